@@ -1,0 +1,96 @@
+package event
+
+import (
+	"errors"
+	"fmt"
+	"iter"
+	"maps"
+	"strconv"
+	"time"
+)
+
+// The attributes of a message that carries an event.
+const (
+	AttrTable          = "Topic" // the name that the Java Spez gave it
+	AttrID             = "spez_id"
+	AttrOp             = "spez_op"
+	AttrCommitTime     = "spez_commit_ts"
+	AttrSchema         = "spez_schema"
+	AttrFormat         = "spez_format"
+	AttrVersion        = "spez_version"
+	AttrTransactionID  = "spez_txn_id"
+	AttrTransactionTag = "spez_txn_tag"
+)
+
+// version numbers the message contract. It rises only for a change that an
+// older reader would misread; a new attribute is not one.
+const version = 1
+
+// ErrNewerVersion reports a message from a later release of Spez. The message
+// is sound: upgrade the reader.
+var ErrNewerVersion = errors.New("the event was written by a newer Spez: upgrade this reader")
+
+// Attributes returns the attributes that travel with e.Data, in a new map.
+func (e *Event) Attributes() map[string]string {
+	attrs := make(map[string]string, 8)
+	maps.Insert(attrs, e.AllAttributes())
+	return attrs
+}
+
+// AllAttributes yields the same pairs as [Event.Attributes], in a fixed order
+// and without building a map.
+func (e *Event) AllAttributes() iter.Seq2[string, string] {
+	return func(yield func(string, string) bool) {
+		_ = yield(AttrTable, e.Table) &&
+			yield(AttrID, e.ID) &&
+			yield(AttrOp, string(e.Op)) &&
+			yield(AttrCommitTime, e.CommitTime.UTC().Format(time.RFC3339Nano)) &&
+			yield(AttrSchema, e.SchemaName) &&
+			yield(AttrFormat, string(e.Format)) &&
+			yield(AttrVersion, strconv.Itoa(version)) &&
+			(e.TransactionID == "" || yield(AttrTransactionID, e.TransactionID)) &&
+			(e.TransactionTag == "" || yield(AttrTransactionTag, e.TransactionTag))
+	}
+}
+
+// Parse returns the event that a message carries. The event shares data.
+// Unknown attributes are ignored, and a message with no version is version 1.
+func Parse(attrs map[string]string, data []byte) (Event, error) {
+	if text, ok := attrs[AttrVersion]; ok {
+		v, err := strconv.Atoi(text)
+		if err != nil || v < 1 {
+			return Event{}, fmt.Errorf("attribute %s is not a version number", AttrVersion)
+		}
+		if v > version {
+			return Event{}, fmt.Errorf("version %d, and this release reads up to %d: %w", v, version, ErrNewerVersion)
+		}
+	}
+	for _, name := range [...]string{AttrID, AttrTable, AttrOp, AttrCommitTime, AttrSchema, AttrFormat} {
+		if attrs[name] == "" {
+			return Event{}, fmt.Errorf("not a Spez event: attribute %s is missing", name)
+		}
+	}
+	e := Event{
+		ID:             attrs[AttrID],
+		Table:          attrs[AttrTable],
+		Op:             Op(attrs[AttrOp]),
+		SchemaName:     attrs[AttrSchema],
+		TransactionID:  attrs[AttrTransactionID],
+		TransactionTag: attrs[AttrTransactionTag],
+		Data:           data,
+	}
+	switch e.Op {
+	case Upsert, Snapshot, Insert, Update, Delete:
+	default:
+		return Event{}, fmt.Errorf("attribute %s: unknown operation %.40q", AttrOp, e.Op)
+	}
+	var err error
+	if e.Format, err = ParseFormat(attrs[AttrFormat]); err != nil {
+		return Event{}, fmt.Errorf("attribute %s: %w", AttrFormat, err)
+	}
+	if e.CommitTime, err = time.Parse(time.RFC3339Nano, attrs[AttrCommitTime]); err != nil {
+		return Event{}, fmt.Errorf("attribute %s is not an RFC 3339 time", AttrCommitTime)
+	}
+	e.CommitTime = e.CommitTime.UTC()
+	return e, nil
+}

@@ -1,0 +1,91 @@
+// Package event defines what Spez sends: one change to one row, as a message
+// body and a set of attributes. It does no I/O.
+package event
+
+import (
+	"fmt"
+	"strconv"
+	"time"
+)
+
+// Op says what happened to a row.
+type Op string
+
+// A table scan cannot tell an insert from an update, so it sends only Upsert.
+// The others come from a change stream.
+const (
+	Upsert   Op = "upsert"
+	Snapshot Op = "snapshot" // the row as it stood when the feed read it
+	Insert   Op = "insert"
+	Update   Op = "update"
+	Delete   Op = "delete" // only the key columns are set
+)
+
+// Format is the encoding of an event's data.
+type Format string
+
+// The formats hold the same values, and one row always gives the same bytes.
+const (
+	JSON   Format = "json"   // Avro's JSON encoding
+	Binary Format = "binary" // one bare Avro datum
+	Plain  Format = "plain"  // ordinary JSON, with no union wrappers
+)
+
+// ParseFormat returns the format that name stands for.
+func ParseFormat(name string) (Format, error) {
+	switch f := Format(name); f {
+	case JSON, Binary, Plain:
+		return f, nil
+	}
+	return "", fmt.Errorf("unknown format %.40q: use json, binary or plain", name)
+}
+
+// Event is one change to one row.
+type Event struct {
+	// ID is the same whenever this change is sent, by any feed. The IDs of one
+	// row sort in commit order.
+	ID string
+	// Table is the table's name, after its schema and a dot if it has one.
+	Table string
+	// Op says what happened.
+	Op Op
+	// CommitTime is when the change committed, or when a Snapshot row was read.
+	CommitTime time.Time
+	// SchemaName names the Avro schema that Data was written with.
+	SchemaName string
+	// Format is the encoding of Data.
+	Format Format
+	// TransactionID and TransactionTag describe the source transaction. Only a
+	// change stream knows them.
+	TransactionID, TransactionTag string
+	// Data is the encoded row.
+	Data []byte
+}
+
+// RowID identifies the event's row without revealing its key. It is equal for
+// all changes to one row, and differs between rows, tables and databases.
+func (e *Event) RowID() string {
+	if len(e.ID) != idLen {
+		return e.ID // not made by NewID, so nothing relates it to another event
+	}
+	return e.ID[:rowLen]
+}
+
+// Lane spreads rows evenly over n lanes, and always gives a row the same one.
+// It returns 0 if n is less than 2.
+func (e *Event) Lane(n int) int {
+	if n < 2 {
+		return 0
+	}
+	// FNV-1a, spelled out because the mapping is part of the message contract.
+	h := uint32(2166136261)
+	for _, c := range []byte(e.RowID()) {
+		h = (h ^ uint32(c)) * 16777619
+	}
+	return int(uint64(h) * uint64(n) >> 32)
+}
+
+// OrderingKey returns the Pub/Sub ordering key of one of a table's lanes.
+func OrderingKey(table string, lane int) string {
+	return table + "/" + strconv.Itoa(lane)
+}
