@@ -1,0 +1,146 @@
+// Package config turns flags, variables and the settings file into checked
+// Settings.
+package config
+
+import (
+	"fmt"
+	"log/slog"
+	"strings"
+	"time"
+
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+
+	"github.com/spez/spez/event"
+)
+
+// Settings holds every setting, checked and with its default filled in. The
+// list in keys.go says what each means.
+type Settings struct {
+	ProjectID     string // empty if only the credentials can tell
+	InstanceName  string
+	DBName        string
+	StateDatabase string // empty for the source; else an ID or a full name
+	DatabaseRole  string
+
+	// Tables has an entry for each table of tableName, with the tables block applied.
+	Tables []Table
+	// Defaults is what holds for a table that the tables block does not name.
+	Defaults Table
+
+	FeedName           string
+	ReplicaName        string
+	ChangeStream       string
+	Snapshot           bool
+	LeaseDuration      time.Duration
+	CheckpointInterval time.Duration
+	GracePeriod        time.Duration
+	MaxBufferBytes     int
+	Priority           spannerpb.RequestOptions_Priority
+
+	PubSubEndpoint string
+	Subscription   string
+	BucketName     string
+	BucketRegion   string
+	Function       string
+
+	AdminAddress    string
+	GoogleTelemetry bool
+	LogLevel        slog.Level
+	LogFormat       string // auto, text or json
+
+	tableNames []string
+}
+
+// Table holds the settings that may differ from table to table.
+type Table struct {
+	Name            string
+	AvroNamespace   string
+	TimestampColumn string
+	Format          event.Format
+	PollRate        time.Duration
+	RecordLimit     int
+	OrderingLanes   int
+	Start           time.Time // zero for the beginning
+	StartNow        bool
+	IncludeColumns  []string
+	ExcludeColumns  []string
+	ShardIndex      string // empty to find one, or NoShards
+	PublishToPubSub bool
+	Topic           string // empty for one named after the table
+	Queue           string // likewise
+}
+
+// NoShards is the shardIndex that turns sharded scans off.
+const NoShards = "none"
+
+// Error reports settings that are missing or wrong.
+type Error struct {
+	// Problems each name a setting, where it was set, and what would be right.
+	Problems []string
+}
+
+func (e *Error) Error() string { return strings.Join(e.Problems, "\n") }
+
+func asError(problems []string) error {
+	if len(problems) == 0 {
+		return nil
+	}
+	return &Error{problems}
+}
+
+// Missing returns the error for settings that a command needs and nobody set.
+func Missing(names ...string) error {
+	var problems []string
+	for _, name := range names {
+		k := keyNamed(name)
+		problems = append(problems, fmt.Sprintf("%s is not set: pass --%s, set %s, or add it to %s", name, k.flag(), k.variable(), DefaultFile))
+	}
+	return asError(problems)
+}
+
+// NeedDatabase checks that the source database is named.
+func (s *Settings) NeedDatabase() error { return Missing(s.unsetDatabase()...) }
+
+// NeedTables checks that the source database and at least one table are named.
+func (s *Settings) NeedTables() error {
+	unset := s.unsetDatabase()
+	if len(s.Tables) == 0 {
+		unset = append(unset, "tableName")
+	}
+	return Missing(unset...)
+}
+
+func (s *Settings) unsetDatabase() (unset []string) {
+	if s.InstanceName == "" {
+		unset = append(unset, "instanceName")
+	}
+	if s.DBName == "" {
+		unset = append(unset, "dbName")
+	}
+	return unset
+}
+
+// Table returns the settings of any table, whether tableName has it or not.
+func (s *Settings) Table(name string) Table {
+	for _, t := range s.Tables {
+		if strings.EqualFold(t.Name, name) {
+			return t
+		}
+	}
+	t := s.Defaults
+	t.Name = name
+	return t
+}
+
+// conflicts finds settings that are each valid and do not go together.
+func (s *Settings) conflicts() (problems []string) {
+	if s.Snapshot && s.ChangeStream == "" {
+		problems = append(problems, "snapshot needs changeStream: a scan already sends the rows that exist")
+	}
+	for _, t := range s.Tables {
+		if len(t.IncludeColumns) > 0 && len(t.ExcludeColumns) > 0 {
+			problems = append(problems, fmt.Sprintf("table %s has both includeColumns and excludeColumns: keep one", t.Name))
+		}
+	}
+	return problems
+}

@@ -1,0 +1,143 @@
+package config
+
+import (
+	"log/slog"
+	"regexp"
+	"strings"
+	"time"
+
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+
+	"github.com/spez/spez/event"
+)
+
+// key describes one setting. Its flag and variable follow from its name.
+type key struct {
+	name, initial string
+	// help is the flag's usage; the word in backquotes names its argument.
+	help string
+	// alias is a second, weaker variable: mostly the Java Spez's.
+	alias        string
+	isBool, list bool
+	// One of these checks the text and stores it.
+	set      func(*Settings, string) error
+	setTable func(*Table, string) error
+}
+
+// field joins a parser to the place that takes its result.
+func field[S, T any](parse func(string) (T, error), place func(*S) *T) func(*S, string) error {
+	return func(s *S, text string) (err error) {
+		*place(s), err = parse(text)
+		return err
+	}
+}
+
+var keys = []key{
+	{name: "projectId", alias: "GOOGLE_CLOUD_PROJECT", help: "Google Cloud project `ID`, if not that of the credentials",
+		set: field(resourceID, func(s *Settings) *string { return &s.ProjectID })},
+	{name: "instanceName", alias: "INSTANCE_NAME", help: "Spanner instance `ID`",
+		set: field(resourceID, func(s *Settings) *string { return &s.InstanceName })},
+	{name: "dbName", alias: "DB_NAME", help: "source database `ID`",
+		set: field(resourceID, func(s *Settings) *string { return &s.DBName })},
+	{name: "tableName", alias: "TABLE_NAME", list: true, help: "`TABLES` to capture, with commas between",
+		set: field(sqlNames, func(s *Settings) *[]string { return &s.tableNames })},
+	{name: "stateDatabase", help: "`DATABASE` for positions and queues, if not the source: an ID or a full name",
+		set: field(databaseName, func(s *Settings) *string { return &s.StateDatabase })},
+	{name: "databaseRole", help: "`ROLE` for fine-grained access to the source",
+		set: field(sqlName, func(s *Settings) *string { return &s.DatabaseRole })},
+
+	{name: "avroNamespace", alias: "AVRO_NAMESPACE", initial: "spez", help: "`NAMESPACE` of the Avro record",
+		setTable: field(namespace, func(t *Table) *string { return &t.AvroNamespace })},
+	{name: "format", initial: "json", help: "`FORMAT` of events: json, binary or plain",
+		setTable: field(oneOf(map[string]event.Format{"json": event.JSON, "binary": event.Binary, "plain": event.Plain}), func(t *Table) *event.Format { return &t.Format })},
+	{name: "includeColumns", list: true, help: "send only these `COLUMNS`, and the key",
+		setTable: field(sqlNames, func(t *Table) *[]string { return &t.IncludeColumns })},
+	{name: "excludeColumns", list: true, help: "leave these `COLUMNS` out",
+		setTable: field(sqlNames, func(t *Table) *[]string { return &t.ExcludeColumns })},
+	{name: "timestampColumn", initial: "Timestamp", help: "commit-timestamp `COLUMN` that a scan follows",
+		setTable: field(sqlName, func(t *Table) *string { return &t.TimestampColumn })},
+	{name: "shardIndex", help: "`INDEX` on (shard, timestamp) to scan by, or none; by default Spez looks for one",
+		setTable: field(sqlName, func(t *Table) *string { return &t.ShardIndex })},
+	{name: "pollRate", alias: "POLL_RATE", initial: "1000", help: "pause between polls once caught up: milliseconds or a `DURATION`",
+		setTable: field(millisOr(duration(time.Millisecond, 24*time.Hour)), func(t *Table) *time.Duration { return &t.PollRate })},
+	{name: "recordLimit", alias: "RECORD_LIMIT", initial: "200", help: "most `ROWS` in a batch to the sink; no cap on throughput",
+		setTable: field(integer(1, 1_000_000), func(t *Table) *int { return &t.RecordLimit })},
+	{name: "startingTimestamp", alias: "STARTING_TIMESTAMP", help: "`TIME` to start from while no position is stored: RFC 3339 or now",
+		setTable: setStart},
+	{name: "publishToPubSub", alias: "PUBLISH_TO_PUBSUB", initial: "true", isBool: true, help: "publish to Pub/Sub; =false sends to a queue in Spanner",
+		setTable: field(boolean, func(t *Table) *bool { return &t.PublishToPubSub })},
+	{name: "topic", help: "Pub/Sub `TOPIC`, if not one named after each table",
+		setTable: field(pubsubName("topics"), func(t *Table) *string { return &t.Topic })},
+	{name: "queue", help: "`QUEUE` that takes the events, if not <table>_queue",
+		setTable: field(sqlName, func(t *Table) *string { return &t.Queue })},
+	{name: "orderingLanes", initial: "16", help: "`NUMBER` of ordering keys per table; 0 turns ordering off",
+		setTable: field(integer(0, 1024), func(t *Table) *int { return &t.OrderingLanes })},
+
+	{name: "changeStream", help: "read this change `STREAM` instead of scanning",
+		set: field(sqlName, func(s *Settings) *string { return &s.ChangeStream })},
+	{name: "snapshot", initial: "false", isBool: true, help: "before the change stream, send the rows that exist",
+		set: field(boolean, func(s *Settings) *bool { return &s.Snapshot })},
+	{name: "feedName", initial: "default", help: "replicas with one `NAME` share the work; another name is another feed",
+		set: field(label, func(s *Settings) *string { return &s.FeedName })},
+	{name: "replicaName", help: "this process's `NAME` as an owner, if not the host's",
+		set: field(label, func(s *Settings) *string { return &s.ReplicaName })},
+	{name: "leaseDuration", initial: "10s", help: "`DURATION` after which a silent replica loses its work",
+		set: field(duration(100*time.Millisecond, time.Hour), func(s *Settings) *time.Duration { return &s.LeaseDuration })},
+	{name: "checkpointInterval", initial: "1s", help: "`DURATION` between writes of the positions",
+		set: field(duration(time.Millisecond, time.Hour), func(s *Settings) *time.Duration { return &s.CheckpointInterval })},
+	{name: "gracePeriod", initial: "20s", help: "`DURATION` that work in flight gets after a stop signal",
+		set: field(duration(time.Millisecond, time.Hour), func(s *Settings) *time.Duration { return &s.GracePeriod })},
+	{name: "maxBufferBytes", help: "`SIZE` of the rows held between source and sink, such as 64MiB",
+		set: field(size(1<<20, 1<<40), func(s *Settings) *int { return &s.MaxBufferBytes })},
+	{name: "priority", initial: "medium", help: "Spanner `PRIORITY` of reads: low, medium or high",
+		set: field(oneOf(priorities), func(s *Settings) *spannerpb.RequestOptions_Priority { return &s.Priority })},
+
+	{name: "pubsubEndpoint", help: "regional Pub/Sub `HOST:PORT`, for replicas in several regions",
+		set: field(address, func(s *Settings) *string { return &s.PubSubEndpoint })},
+	{name: "subscription", help: "Pub/Sub `SUBSCRIPTION` that the rolling archiver reads",
+		set: field(pubsubName("subscriptions"), func(s *Settings) *string { return &s.Subscription })},
+	{name: "bucketName", alias: "BUCKET_NAME", help: "the archive: gs://bucket/prefix or a `BUCKET` name",
+		set: field(verbatim, func(s *Settings) *string { return &s.BucketName })},
+	{name: "bucketRegion", alias: "BUCKET_REGION", help: "`LOCATION` in which setup creates the bucket",
+		set: field(label, func(s *Settings) *string { return &s.BucketRegion })},
+	{name: "function", alias: "FUNCTION", help: "`NAME` of the Cloud Run function, if one archives",
+		set: field(label, func(s *Settings) *string { return &s.Function })},
+
+	{name: "adminAddress", help: "serve probes, metrics and the status page on this `HOST:PORT`",
+		set: field(address, func(s *Settings) *string { return &s.AdminAddress })},
+	{name: "googleTelemetry", initial: "false", isBool: true, help: "export to Google Cloud Trace and Monitoring",
+		set: field(boolean, func(s *Settings) *bool { return &s.GoogleTelemetry })},
+	{name: "logLevel", initial: "info", help: "least `LEVEL` logged: debug, info, warn or error",
+		set: field(oneOf(levels), func(s *Settings) *slog.Level { return &s.LogLevel })},
+	{name: "logFormat", initial: "auto", help: "log `FORMAT`: text, json, or auto for text on a terminal",
+		set: field(oneOf(map[string]string{"auto": "auto", "text": "text", "json": "json"}), func(s *Settings) *string { return &s.LogFormat })},
+}
+
+var (
+	priorities = map[string]spannerpb.RequestOptions_Priority{
+		"low":    spannerpb.RequestOptions_PRIORITY_LOW,
+		"medium": spannerpb.RequestOptions_PRIORITY_MEDIUM,
+		"high":   spannerpb.RequestOptions_PRIORITY_HIGH,
+	}
+	levels = map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
+
+	wordStart = regexp.MustCompile(`[A-Z]`)
+)
+
+func (k *key) flag() string {
+	return strings.ToLower(wordStart.ReplaceAllString(strings.ReplaceAll(k.name, "PubSub", "Pubsub"), "-$0"))
+}
+
+func (k *key) variable() string {
+	return "SPEZ_" + strings.ToUpper(strings.ReplaceAll(k.flag(), "-", "_"))
+}
+
+// keyNamed returns nil if there is no such setting.
+func keyNamed(name string) *key {
+	for i := range keys {
+		if keys[i].name == name {
+			return &keys[i]
+		}
+	}
+	return nil
+}

@@ -1,0 +1,170 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/knadh/koanf/providers/confmap"
+	"github.com/knadh/koanf/providers/env/v2"
+	"github.com/knadh/koanf/providers/posflag"
+	"github.com/knadh/koanf/v2"
+	"github.com/spf13/pflag"
+)
+
+// entry is a setting's text and where it was set. The fields are exported
+// because koanf copies values by reflection.
+type entry struct{ Text, Origin string }
+
+// AddFlags defines --config and a flag for every setting.
+func AddFlags(flags *pflag.FlagSet) {
+	flags.String("config", "", "settings `FILE` (default ./"+DefaultFile+", if it exists)")
+	for _, k := range keys {
+		if k.isBool {
+			flags.Bool(k.flag(), k.initial == "true", k.help)
+		} else {
+			flags.String(k.flag(), k.initial, k.help)
+		}
+	}
+}
+
+// JavaArgs respells the Java Spez's -Dspez.key=value and -Dconfig.file=FILE as flags.
+func JavaArgs(args []string) ([]string, error) {
+	args = slices.Clone(args)
+	for i, arg := range args {
+		if arg == "--" {
+			break
+		}
+		property, value, _ := strings.Cut(arg, "=")
+		if property == "-Dconfig.file" {
+			args[i] = "--config=" + value
+		} else if name, ok := strings.CutPrefix(property, "-Dspez."); ok {
+			k := keyNamed(name)
+			if k == nil {
+				return nil, &Error{[]string{property + ": " + unknownKey(name)}}
+			}
+			args[i] = "--" + k.flag() + "=" + value
+		}
+	}
+	return args, nil
+}
+
+// Load reads the settings from parsed flags, an environment as [os.Environ]
+// gives it, and the settings file, in that order of strength. Its error is an
+// [*Error] with every problem that it found.
+func Load(flags *pflag.FlagSet, environ []string) (*Settings, error) {
+	path, _ := flags.GetString("config")
+	file, err := readFile(path, environ)
+	if err != nil {
+		return nil, &Error{[]string{err.Error()}}
+	}
+	layers := koanf.New(".")
+	if err := errors.Join(
+		layers.Load(confmap.Provider(file.settings, ""), nil),
+		layers.Load(variables(environ, func(k *key) string { return k.alias }), nil),
+		layers.Load(variables(environ, (*key).variable), nil),
+		layers.Load(changedFlags(flags), nil),
+	); err != nil {
+		return nil, err
+	}
+
+	s, problems := new(Settings), file.problems
+	for i := range keys {
+		e, _ := layers.Get(keys[i].name).(entry)
+		problems = append(problems, keys[i].apply(s, &s.Defaults, e)...)
+	}
+	problems = append(problems, s.resolveTables(file)...)
+	if err := asError(append(problems, s.conflicts()...)); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// variables provides the variables that name gives for the keys. Others are
+// ignored, since Kubernetes sets SPEZ_PORT and more for a Service named spez;
+// and so are empty ones, which is how templates spell "not set".
+func variables(environ []string, name func(*key) string) koanf.Provider {
+	known := map[string]string{}
+	for i := range keys {
+		if variable := name(&keys[i]); variable != "" {
+			known[variable] = keys[i].name
+		}
+	}
+	return env.Provider(".", env.Opt{
+		EnvironFunc: func() []string { return environ },
+		TransformFunc: func(variable, text string) (string, any) {
+			if strings.TrimSpace(text) == "" {
+				return "", nil
+			}
+			return known[variable], entry{text, variable}
+		},
+	})
+}
+
+func changedFlags(flags *pflag.FlagSet) koanf.Provider {
+	return posflag.ProviderWithFlag(flags, ".", nil, func(f *pflag.Flag) (string, any) {
+		i := slices.IndexFunc(keys, func(k key) bool { return k.flag() == f.Name })
+		if i < 0 || !f.Changed {
+			return "", nil
+		}
+		return keys[i].name, entry{f.Value.String(), "--" + f.Name}
+	})
+}
+
+// apply stores e, or the default if e is empty, in s or t.
+func (k *key) apply(s *Settings, t *Table, e entry) (problems []string) {
+	text := cmp.Or(strings.TrimSpace(e.Text), k.initial)
+	var err error
+	if k.set != nil {
+		err = k.set(s, text)
+	} else {
+		err = k.setTable(t, text)
+	}
+	if err != nil {
+		return []string{fmt.Sprintf("%s: %s cannot be %.80q: %v", e.Origin, k.name, text, err)}
+	}
+	return nil
+}
+
+// resolveTables fills s.Tables from tableName, or else from the tables block.
+func (s *Settings) resolveTables(f *file) (problems []string) {
+	blocks := map[string]Table{}
+	for _, b := range f.tables {
+		t := s.Defaults
+		for _, name := range slices.Sorted(maps.Keys(b.settings)) {
+			problems = append(problems, keyNamed(name).apply(s, &t, b.settings[name])...)
+		}
+		blocks[strings.ToLower(b.name)] = t
+	}
+	own := f.tableNames()
+	if len(s.tableNames) == 0 {
+		s.tableNames = own
+	}
+	for _, name := range s.tableNames {
+		t, ok := blocks[strings.ToLower(name)]
+		if !ok {
+			t = s.Defaults
+		}
+		t.Name = name
+		s.Tables = append(s.Tables, t)
+	}
+
+	// A misspelt table would silently lose its settings, and send columns that
+	// were to be left out. Only a choice among the file's own tables may leave
+	// a block unused.
+	_, listed := f.settings["tableName"]
+	narrowed := !slices.ContainsFunc(s.tableNames, func(name string) bool { return !hasName(own, name) })
+	for _, b := range f.tables {
+		if !hasName(s.tableNames, b.name) && (!hasName(own, b.name) || !listed && !narrowed) {
+			problems = append(problems, fmt.Sprintf("%s: tables has settings for %s, which is not in tableName%s", b.origin, b.name, suggest(b.name, s.tableNames)))
+		}
+	}
+	return problems
+}
+
+func hasName(names []string, name string) bool {
+	return slices.ContainsFunc(names, func(n string) bool { return strings.EqualFold(n, name) })
+}
