@@ -1,0 +1,179 @@
+package main
+
+import (
+	"bytes"
+	"net"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+)
+
+// The tests run the command as a real process: this binary, with asCommand set.
+const (
+	asCommand = "SPEZ_TEST_AS_COMMAND"
+	patience  = 90 * time.Second
+)
+
+func TestMain(m *testing.M) {
+	if os.Getenv(asCommand) != "" {
+		main()
+	}
+	os.Exit(m.Run())
+}
+
+// cli runs spez in an empty directory, with none of the developer's settings.
+type cli struct {
+	t     *testing.T
+	dir   string
+	env   []string
+	stdin string
+}
+
+// newCLI takes the variables of the processes, usually speztest's Environ.
+// Whatever service they do not name, the metadata server included, is a
+// listener that fails the test when it is called.
+func newCLI(t *testing.T, environ ...string) cli {
+	t.Helper()
+	trap, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		for conn, err := trap.Accept(); err == nil; conn, err = trap.Accept() {
+			t.Error("spez called a service that the test did not give it")
+			conn.Close()
+		}
+	})
+	t.Cleanup(func() { trap.Close(); wg.Wait() })
+
+	c := cli{t: t, dir: t.TempDir()}
+	c.env = []string{asCommand + "=1", "PATH=" + os.Getenv("PATH"), "HOME=" + c.dir, "GORACE=atexit_sleep_ms=0"}
+	for _, name := range []string{"SPANNER_EMULATOR_HOST", "PUBSUB_EMULATOR_HOST", "STORAGE_EMULATOR_HOST", "GCE_METADATA_HOST", "HTTPS_PROXY"} {
+		c.env = append(c.env, name+"="+trap.Addr().String())
+	}
+	return c.with(environ...)
+}
+
+// with returns a cli that also sets these variables.
+func (c cli) with(environ ...string) cli {
+	c.env = slices.Concat(c.env, environ)
+	return c
+}
+
+// input returns a cli whose processes read this text.
+func (c cli) input(text string) cli {
+	c.stdin = text
+	return c
+}
+
+// ok runs a command that must succeed, and returns its standard output.
+func (c cli) ok(args ...string) string {
+	c.t.Helper()
+	return c.start(args...).exits(0).stdout.String()
+}
+
+// fails runs a command that must exit with code, and returns the ended process.
+func (c cli) fails(code int, args ...string) *process {
+	c.t.Helper()
+	return c.start(args...).exits(code)
+}
+
+// process is a running spez. It does not outlive the test.
+type process struct {
+	t              *testing.T
+	cmd            *exec.Cmd
+	stdout, stderr output
+	done           chan struct{}
+}
+
+func (c cli) start(args ...string) *process {
+	c.t.Helper()
+	self, err := os.Executable()
+	if err != nil {
+		c.t.Fatal(err)
+	}
+	p := &process{t: c.t, cmd: exec.Command(self, args...), done: make(chan struct{})}
+	p.cmd.Dir, p.cmd.Env = c.dir, c.env
+	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = strings.NewReader(c.stdin), &p.stdout, &p.stderr
+	if err := p.cmd.Start(); err != nil {
+		c.t.Fatal(err)
+	}
+	go func() { _ = p.cmd.Wait(); close(p.done) }()
+	c.t.Cleanup(p.kill)
+	return p
+}
+
+func (p *process) String() string {
+	return "spez " + strings.Join(p.cmd.Args[1:], " ") + "\nstdout:\n" + p.stdout.String() + "stderr:\n" + p.stderr.String()
+}
+
+// exits waits for the end, and checks the exit code.
+func (p *process) exits(code int) *process {
+	p.t.Helper()
+	select {
+	case <-p.done:
+	case <-time.After(patience):
+		p.t.Fatalf("still running: %v", p)
+	}
+	if got := p.cmd.ProcessState.ExitCode(); got != code {
+		p.t.Fatalf("exit code %d, want %d: %v", got, code, p)
+	}
+	return p
+}
+
+// stop sends SIGTERM, which must end the process cleanly.
+func (p *process) stop() *process {
+	p.t.Helper()
+	_ = p.cmd.Process.Signal(syscall.SIGTERM)
+	return p.exits(0)
+}
+
+func (p *process) kill() {
+	_ = p.cmd.Process.Kill()
+	<-p.done
+}
+
+// says waits until the process has printed each text, on either stream.
+func (p *process) says(texts ...string) *process {
+	p.t.Helper()
+	deadline := time.After(patience)
+	for _, text := range texts {
+		for ended := false; !strings.Contains(p.stdout.String()+p.stderr.String(), text); {
+			if ended {
+				p.t.Fatalf("never said %q: %v", text, p)
+			}
+			select {
+			case <-p.done:
+				ended = true
+			case <-deadline:
+				ended = true
+			case <-time.After(10 * time.Millisecond):
+			}
+		}
+	}
+	return p
+}
+
+// output can be read while the process writes to it.
+type output struct {
+	mu  sync.Mutex
+	buf bytes.Buffer
+}
+
+func (o *output) Write(p []byte) (int, error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.buf.Write(p)
+}
+
+func (o *output) String() string {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.buf.String()
+}

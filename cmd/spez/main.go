@@ -1,0 +1,57 @@
+// Spez turns writes to Cloud Spanner into events, and works with the queues
+// and archives that they go to. Run "spez help" for its commands.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/internal/console"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // so that a second signal kills
+	os.Exit(execute(ctx, os.Args[1:]))
+}
+
+// usageError is a mistake on the command line.
+type usageError struct{ error }
+
+// usagef returns an error that makes the process exit with code 2.
+func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// execute runs one command and returns the exit code.
+func execute(ctx context.Context, args []string) int {
+	a := &app{console: console.New(os.Stderr)}
+	root := a.rootCommand()
+	cmd := root
+	args, err := config.JavaArgs(args)
+	if err == nil {
+		root.SetArgs(args)
+		cmd, err = root.ExecuteContextC(ctx)
+	}
+	interrupted := ctx.Err() != nil && (errors.Is(err, context.Canceled) || errors.Is(err, context.Cause(ctx)) || status.Code(err) == codes.Canceled)
+	if err == nil || interrupted {
+		return 0
+	}
+
+	fmt.Fprintln(a.console, "spez:", strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "\n      "))
+	if _, ok := errors.AsType[*config.Error](err); ok {
+		return 2
+	}
+	if _, ok := errors.AsType[usageError](err); ok || a.settings == nil {
+		fmt.Fprintf(a.console, "Run '%s --help' for usage.\n", cmd.CommandPath())
+		return 2
+	}
+	return 1
+}

@@ -1,0 +1,73 @@
+package main
+
+import (
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/spez/spez/internal/config"
+)
+
+func (a *app) rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "spez",
+		Short: "Turn writes to Cloud Spanner into events",
+		Long: `Spez turns writes to Cloud Spanner into events, and sends them to Pub/Sub or to
+a queue in Spanner.
+
+Every setting is a flag (--poll-rate), a variable (SPEZ_POLL_RATE) and a key in
+spez.conf (pollRate), in that order of strength.`,
+		Example: `  spez demo
+  spez setup --instance-name shop --db-name orders --table-name Orders
+  spez run   --instance-name shop --db-name orders --table-name Orders`,
+		Version:       version(),
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetVersionTemplate("spez {{.Version}}\n")
+	config.AddFlags(root.PersistentFlags())
+
+	group := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
+		for _, cmd := range commands {
+			cmd.GroupID = title
+			a.prepare(cmd)
+			root.AddCommand(cmd)
+		}
+	}
+	group("Try it") // demo, dev, simulate
+
+	group("Capture") // setup, run, schema
+
+	group("Use the events") // tail, queue, archive
+
+	group("Operate") // status, doctor, rewind, rejects
+
+	root.AddCommand(versionCommand())
+	return root
+}
+
+// prepare makes cmd and its subcommands run inside an open app. It wraps RunE,
+// not a pre-run hook, so that whatever fails sooner is known to be bad usage.
+func (a *app) prepare(cmd *cobra.Command) {
+	for _, sub := range cmd.Commands() {
+		a.prepare(sub)
+	}
+	if cmd.Args == nil {
+		cmd.Args = cobra.NoArgs
+	}
+	run := cmd.RunE
+	if run == nil {
+		// Cobra checks arguments, and so refuses an unknown subcommand, only if there is something to run.
+		cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+		return
+	}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		settings, err := config.Load(cmd.Root().PersistentFlags(), os.Environ())
+		if err != nil {
+			return err
+		}
+		defer a.open(cmd.Context(), settings)()
+		return run(cmd, args)
+	}
+}

@@ -1,0 +1,158 @@
+// Package clients opens the Google Cloud clients that the settings describe,
+// each once and only when a command asks for it.
+package clients
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+
+	"cloud.google.com/go/auth/credentials"
+	"cloud.google.com/go/pubsub/v2"
+	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
+	"cloud.google.com/go/spanner"
+	database "cloud.google.com/go/spanner/admin/database/apiv1"
+	"cloud.google.com/go/storage"
+	"google.golang.org/api/option"
+
+	"github.com/spez/spez/internal/config"
+)
+
+// Emulated reports whether any service is an emulator. Spez then looks for no
+// credentials of its own accord, and exports nothing to Google.
+func Emulated() bool {
+	return os.Getenv("SPANNER_EMULATOR_HOST")+os.Getenv("PUBSUB_EMULATOR_HOST")+os.Getenv("STORAGE_EMULATOR_HOST") != ""
+}
+
+// Set holds a process's clients. Its methods are safe for concurrent use, and
+// all but Close return the same result each time.
+type Set struct {
+	// Project is projectId, or else the project of the credentials.
+	Project func() (string, error)
+	// Source is the database that is captured.
+	Source func() (*spanner.Client, error)
+	// State is the database of positions and queues. Without stateDatabase it is Source.
+	State func() (*spanner.Client, error)
+	// Admin changes schemas.
+	Admin func() (*database.DatabaseAdminClient, error)
+	// PubSub publishes and subscribes.
+	PubSub func() (*pubsub.Client, error)
+	// Schemas reads and writes Pub/Sub's schema resources.
+	Schemas func() (*pubsubapi.SchemaClient, error)
+	// Storage is Cloud Storage, over HTTP.
+	Storage func() (*storage.Client, error)
+
+	settings *config.Settings
+	mu       sync.Mutex
+	closers  []func()
+}
+
+// New returns a Set with nothing open yet. The clients outlive ctx, since a
+// clean stop still needs them.
+func New(ctx context.Context, settings *config.Settings) *Set {
+	ctx = context.WithoutCancel(ctx)
+	s := &Set{settings: settings}
+	s.Project = sync.OnceValues(func() (string, error) { return s.findProject(ctx) })
+	s.Source = sync.OnceValues(func() (*spanner.Client, error) {
+		return s.openDatabase(ctx, settings.DBName, settings.DatabaseRole)
+	})
+	s.State = s.Source
+	if settings.StateDatabase != "" {
+		s.State = sync.OnceValues(func() (*spanner.Client, error) { return s.openDatabase(ctx, settings.StateDatabase, "") })
+	}
+	s.Admin = once(s, "Spanner", func() (*database.DatabaseAdminClient, error) { return database.NewDatabaseAdminClient(ctx) })
+	s.Schemas = once(s, "Pub/Sub", func() (*pubsubapi.SchemaClient, error) { return pubsubapi.NewSchemaClient(ctx) })
+	s.Storage = once(s, "Cloud Storage", func() (*storage.Client, error) { return storage.NewClient(ctx) })
+	s.PubSub = once(s, "Pub/Sub", func() (*pubsub.Client, error) {
+		project, err := s.Project()
+		if err != nil {
+			return nil, err
+		}
+		var opts []option.ClientOption
+		if settings.PubSubEndpoint != "" && os.Getenv("PUBSUB_EMULATOR_HOST") == "" {
+			opts = append(opts, option.WithEndpoint(settings.PubSubEndpoint))
+		}
+		return pubsub.NewClient(ctx, project, opts...)
+	})
+	return s
+}
+
+func once[C interface{ Close() error }](s *Set, service string, open func() (C, error)) func() (C, error) {
+	return sync.OnceValues(func() (C, error) {
+		c, err := open()
+		if err != nil {
+			return c, fmt.Errorf("connect to %s: %w", service, err)
+		}
+		s.onClose(func() { _ = c.Close() })
+		return c, nil
+	})
+}
+
+func (s *Set) findProject(ctx context.Context) (string, error) {
+	if s.settings.ProjectID != "" {
+		return s.settings.ProjectID, nil
+	}
+	if Emulated() {
+		return "", config.Missing("projectId")
+	}
+	creds, err := credentials.DetectDefault(&credentials.DetectOptions{Scopes: spannerScopes})
+	if err != nil {
+		return "", fmt.Errorf("%w; run `gcloud auth application-default login`, or `spez dev` for a local stack", err)
+	}
+	project, err := creds.ProjectID(ctx)
+	if err != nil {
+		return "", fmt.Errorf("ask the credentials for their project: %w", err)
+	}
+	if project == "" {
+		return "", config.Missing("projectId")
+	}
+	return project, nil
+}
+
+var spannerScopes = []string{spanner.Scope}
+
+// DatabaseName returns the full name of a database of the configured instance.
+// A name that is full already stays as it is.
+func (s *Set) DatabaseName(db string) (string, error) {
+	if strings.Contains(db, "/") {
+		return db, nil
+	}
+	if db == "" || s.settings.InstanceName == "" {
+		return "", s.settings.NeedDatabase()
+	}
+	project, err := s.Project()
+	return fmt.Sprintf("projects/%s/instances/%s/databases/%s", project, s.settings.InstanceName, db), err
+}
+
+func (s *Set) openDatabase(ctx context.Context, db, role string) (*spanner.Client, error) {
+	name, err := s.DatabaseName(db)
+	if err != nil {
+		return nil, err
+	}
+	// The client's own metrics would go to Cloud Monitoring unasked.
+	client, err := spanner.NewClientWithConfig(ctx, name, spanner.ClientConfig{DatabaseRole: role, DisableNativeMetrics: true})
+	if err != nil {
+		return nil, fmt.Errorf("connect to %s: %w", name, err)
+	}
+	s.onClose(client.Close)
+	return client, nil
+}
+
+func (s *Set) onClose(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closers = append(s.closers, f)
+}
+
+// Close closes the clients that were opened.
+func (s *Set) Close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, f := range slices.Backward(s.closers) {
+		f()
+	}
+	s.closers = nil
+}
