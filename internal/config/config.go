@@ -49,6 +49,7 @@ type Settings struct {
 	LogFormat       string // auto, text or json
 
 	tableNames []string
+	blocks     map[string]Table // the tables block, by lower-case name
 }
 
 // Table holds the settings that may differ from table to table.
@@ -122,12 +123,10 @@ func (s *Settings) unsetDatabase() (unset []string) {
 
 // Table returns the settings of any table, whether tableName has it or not.
 func (s *Settings) Table(name string) Table {
-	for _, t := range s.Tables {
-		if strings.EqualFold(t.Name, name) {
-			return t
-		}
+	t, ok := s.blocks[strings.ToLower(name)]
+	if !ok {
+		t = s.Defaults
 	}
-	t := s.Defaults
 	t.Name = name
 	return t
 }

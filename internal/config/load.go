@@ -131,25 +131,20 @@ func (k *key) apply(s *Settings, t *Table, e entry) (problems []string) {
 
 // resolveTables fills s.Tables from tableName, or else from the tables block.
 func (s *Settings) resolveTables(f *file) (problems []string) {
-	blocks := map[string]Table{}
+	s.blocks = map[string]Table{}
 	for _, b := range f.tables {
 		t := s.Defaults
 		for _, name := range slices.Sorted(maps.Keys(b.settings)) {
 			problems = append(problems, keyNamed(name).apply(s, &t, b.settings[name])...)
 		}
-		blocks[strings.ToLower(b.name)] = t
+		s.blocks[strings.ToLower(b.name)] = t
 	}
 	own := f.tableNames()
 	if len(s.tableNames) == 0 {
 		s.tableNames = own
 	}
 	for _, name := range s.tableNames {
-		t, ok := blocks[strings.ToLower(name)]
-		if !ok {
-			t = s.Defaults
-		}
-		t.Name = name
-		s.Tables = append(s.Tables, t)
+		s.Tables = append(s.Tables, s.Table(name))
 	}
 
 	// A misspelt table would silently lose its settings, and send columns that
