@@ -1,0 +1,74 @@
+// Package setup works out what the settings need in Google Cloud, and either
+// creates it or prints the commands that would.
+package setup
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"regexp"
+	"strings"
+)
+
+// Step is one thing that must exist.
+type Step struct {
+	// What names it, as in "topic Orders".
+	What string
+	// Commands are the shell commands that make it. See [Command].
+	Commands []string
+	// Apply makes it, and is safe to repeat and to race. A step without Apply,
+	// such as a grant, is only ever printed.
+	Apply func(context.Context) error
+	// Optional steps are printed as comments.
+	Optional bool
+}
+
+// Plan is steps in the order in which they must be taken.
+type Plan []Step
+
+// Apply takes the steps, and writes a line to w for each.
+func (p Plan) Apply(ctx context.Context, w io.Writer) error {
+	for _, step := range p {
+		if step.Apply == nil {
+			continue
+		}
+		if err := step.Apply(ctx); err != nil {
+			return fmt.Errorf("%s: %w", step.What, err)
+		}
+		if _, err := fmt.Fprintln(w, "ready:", step.What); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Script returns the plan as a shell script.
+func (p Plan) Script() string {
+	var blocks []string
+	for _, step := range p {
+		block := comment(step.What)
+		for _, command := range step.Commands {
+			if step.Optional {
+				command = comment(command)
+			}
+			block += "\n" + command
+		}
+		blocks = append(blocks, block+"\n")
+	}
+	return strings.Join(blocks, "\n")
+}
+
+func comment(text string) string { return "# " + strings.ReplaceAll(text, "\n", "\n# ") }
+
+var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
+
+// Command joins words into a shell command, quoting those that need it.
+func Command(words ...string) string {
+	quoted := make([]string, len(words))
+	for i, word := range words {
+		if quoted[i] = word; !plainWord.MatchString(word) {
+			quoted[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+		}
+	}
+	return strings.Join(quoted, " ")
+}
