@@ -1,0 +1,89 @@
+package changerecord
+
+import (
+	"strconv"
+	"time"
+
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	"google.golang.org/protobuf/types/known/structpb"
+)
+
+// node is a GoogleSQL value with its type. Fields are found by name, so that
+// new ones do no harm, and one that is missing reads as zero.
+type node struct {
+	t *spannerpb.Type
+	v *structpb.Value
+}
+
+func (n node) field(name string) node {
+	values := n.v.GetListValue().GetValues()
+	for i, f := range n.t.GetStructType().GetFields() {
+		if f.Name == name && i < len(values) {
+			return node{f.Type, values[i]}
+		}
+	}
+	return node{}
+}
+
+func (n node) text(field string) string { return n.field(field).v.GetStringValue() }
+
+func (n node) time(field string) time.Time {
+	t, _ := time.Parse(time.RFC3339Nano, n.text(field)) // Record.complete refuses a zero time
+	return t
+}
+
+// each converts the elements of an array.
+func each[T any](array node, convert func(node) T) []T {
+	values := array.v.GetListValue().GetValues()
+	out := make([]T, len(values))
+	for i, v := range values {
+		out[i] = convert(node{array.t.GetArrayElementType(), v})
+	}
+	return out
+}
+
+func fromStructs(array node) []Record {
+	var records []Record
+	for _, v := range array.v.GetListValue().GetValues() {
+		n := node{array.t.GetArrayElementType(), v}
+		records = append(records, each(n.field("data_change_record"), changeRecord)...)
+		records = append(records, each(n.field("heartbeat_record"), heartbeatRecord)...)
+		records = append(records, each(n.field("child_partitions_record"), childrenRecord)...)
+	}
+	return records
+}
+
+func changeRecord(n node) Record {
+	return Record{Change: &Change{
+		CommitTime:   n.time("commit_timestamp"),
+		SequenceText: n.text("record_sequence"),
+		Transaction:  n.text("server_transaction_id"),
+		Tag:          n.text("transaction_tag"),
+		Table:        n.text("table_name"),
+		ModType:      n.text("mod_type"),
+		CaptureType:  n.text("value_capture_type"),
+		Columns: each(n.field("column_types"), func(n node) Column {
+			ordinal, _ := strconv.ParseInt(n.text("ordinal_position"), 10, 64) // without it, the record's order stands
+			return Column{Name: n.text("name"), Type: JSON(n.text("type")), Key: n.field("is_primary_key").v.GetBoolValue(), Ordinal: ordinal}
+		}),
+		Mods: each(n.field("mods"), func(n node) Mod {
+			return Mod{Keys: JSON(n.text("keys")), NewValues: JSON(n.text("new_values"))}
+		}),
+	}}
+}
+
+func heartbeatRecord(n node) Record {
+	return Record{Heartbeat: &Heartbeat{Time: n.time("timestamp")}}
+}
+
+func childrenRecord(n node) Record {
+	return Record{Children: &Children{
+		Start: n.time("start_timestamp"),
+		Partitions: each(n.field("child_partitions"), func(n node) Child {
+			return Child{
+				Token:   n.text("token"),
+				Parents: each(n.field("parent_partition_tokens"), func(n node) string { return n.v.GetStringValue() }),
+			}
+		}),
+	}}
+}

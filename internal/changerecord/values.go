@@ -1,0 +1,128 @@
+package changerecord
+
+import (
+	"encoding/json"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/internal/dialect"
+)
+
+// Type is a column's type as a record gives it.
+type Type struct {
+	Code    string `json:"code"`
+	Element *Type  `json:"array_element_type"`
+	Proto   string `json:"proto_type_fqn"`
+}
+
+// ParseType parses [Column.Type].
+func ParseType(text JSON) (Type, error) {
+	var t Type
+	if err := json.Unmarshal([]byte(text), &t); err != nil || t.Code == "" || t.Code == "ARRAY" && t.Element == nil {
+		return Type{}, fmt.Errorf("%w: a column's type is %.100q", errMalformed, text)
+	}
+	for e := &t; e != nil; e = e.Element {
+		if e.Code == "INT" { // Google's samples spell it so
+			e.Code = "INT64"
+		}
+	}
+	return t, nil
+}
+
+var postgresNames = map[string]string{
+	"BOOL": "boolean", "INT64": "bigint", "FLOAT32": "real", "FLOAT64": "double precision",
+	"STRING": "character varying", "BYTES": "bytea", "TIMESTAMP": "timestamp with time zone", "JSON": "jsonb",
+}
+
+// SQL spells the type as DDL would, without a length.
+func (t Type) SQL(d dialect.Dialect) string {
+	switch {
+	case t.Element != nil:
+		return fmt.Sprintf(d.Pick("ARRAY<%s>", "%s[]"), t.Element.SQL(d))
+	case t.Code == "PROTO" || t.Code == "ENUM":
+		return t.Code + "<" + t.Proto + ">"
+	case d != dialect.PostgreSQL:
+		return t.Code
+	case postgresNames[t.Code] != "":
+		return postgresNames[t.Code]
+	}
+	return strings.ToLower(t.Code)
+}
+
+// Values is a mod's columns by name. It can be used again for the next mod.
+type Values map[string]json.RawMessage
+
+// Read replaces the values with those of m.
+func (v Values) Read(m Mod) error {
+	clear(v)
+	for _, object := range []JSON{m.Keys, m.NewValues} {
+		if object == "" || object == "null" {
+			continue
+		}
+		if json.Unmarshal([]byte(object), (*map[string]json.RawMessage)(&v)) != nil {
+			return errMalformed
+		}
+	}
+	return nil
+}
+
+// Wire converts a value of a mod to the form in which a read returns it. Streams
+// are documented to send some numbers bare and are seen to send them quoted, so
+// both pass, and an integer never goes through a float.
+func (t Type) Wire(raw json.RawMessage) (*structpb.Value, error) {
+	if string(raw) == "null" {
+		return structpb.NewNullValue(), nil
+	}
+	if t.Element != nil {
+		return t.Element.list(raw)
+	}
+	text := string(raw)
+	if raw[0] == '"' {
+		if text = text[1 : len(text)-1]; strings.Contains(text, `\`) && json.Unmarshal(raw, &text) != nil {
+			return nil, errMalformed
+		}
+	}
+	switch t.Code {
+	case "BOOL":
+		b, err := strconv.ParseBool(text)
+		if err != nil {
+			return nil, errMalformed
+		}
+		return structpb.NewBoolValue(b), nil
+	case "FLOAT32":
+		return float(text, 32)
+	case "FLOAT64":
+		return float(text, 64)
+	}
+	return structpb.NewStringValue(text), nil
+}
+
+func (t Type) list(raw json.RawMessage) (*structpb.Value, error) {
+	var elements []json.RawMessage
+	if json.Unmarshal(raw, &elements) != nil {
+		return nil, errMalformed
+	}
+	values := make([]*structpb.Value, len(elements))
+	for i, e := range elements {
+		var err error
+		if values[i], err = t.Wire(e); err != nil {
+			return nil, err
+		}
+	}
+	return structpb.NewListValue(&structpb.ListValue{Values: values}), nil
+}
+
+func float(text string, bits int) (*structpb.Value, error) {
+	f, err := strconv.ParseFloat(text, bits)
+	if err != nil {
+		return nil, errMalformed
+	}
+	// AsInterface spells NaN and the infinities as Spanner does.
+	if name, special := structpb.NewNumberValue(f).AsInterface().(string); special {
+		return structpb.NewStringValue(name), nil
+	}
+	return structpb.NewNumberValue(f), nil
+}

@@ -1,0 +1,85 @@
+// Package share decides which units a replica takes and gives up. It does no
+// I/O and reads no clock.
+//
+// There is no leader. Replicas that see the same state reach the same plan, and
+// where they see different states the tokens settle it. Nobody steals from a
+// live owner: one that has too much finishes what it has sent and lets go, so
+// rebalancing repeats nothing.
+package share
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/spez/spez/internal/state"
+)
+
+// Plan is one replica's next move.
+type Plan struct {
+	// Take are units that have no live owner and fall to this replica.
+	Take []state.Unit
+	// Keep are units that are stored as this replica's, within its share.
+	Keep []state.Unit
+	// Give are units beyond its share.
+	Give []state.Unit
+}
+
+// Decide plans for the replica self, which can work on the given units. Only
+// replicas of its scope share them, but any live owner's lease is respected.
+func Decide(self state.Replica, replicas []state.Replica, units []state.Unit, now time.Time) Plan {
+	peers := []string{self.ID}
+	held := map[string]int{self.ID: 0} // by every live replica
+	for _, r := range replicas {
+		if r.ID != self.ID && r.LiveAt(now) {
+			held[r.ID] = 0
+			if r.Scope == self.Scope {
+				peers = append(peers, r.ID)
+			}
+		}
+	}
+	var free, mine []state.Unit
+	for _, u := range units {
+		_, live := held[u.Owner]
+		switch {
+		case len(u.Position.Parents) > 0:
+		case !live:
+			free = append(free, u)
+		case u.Owner == self.ID:
+			mine = append(mine, u)
+			fallthrough
+		default:
+			held[u.Owner]++
+		}
+	}
+	total := len(free)
+	for _, id := range peers {
+		total += held[id]
+	}
+
+	// The remainder goes to those who hold most, so a settled feed stays still.
+	// Free units are dealt out in the same order, so replicas do not race.
+	slices.SortFunc(peers, func(a, b string) int { return cmp.Or(held[b]-held[a], cmp.Compare(a, b)) })
+	var plan Plan
+	for rank, id := range peers {
+		quota := total / len(peers)
+		if rank < total%len(peers) {
+			quota++
+		}
+		dealt := min(max(quota-held[id], 0), len(free))
+		if id == self.ID {
+			keep := min(quota, len(mine))
+			plan = Plan{Take: free[:dealt], Keep: mine[:keep], Give: mine[keep:]}
+		}
+		free = free[dealt:]
+	}
+	return plan
+}
+
+// MayTake is the check inside the claiming transaction. seen is the unit as it
+// was planned on, at time now; stored and owner are as the transaction reads
+// them, and owner is nil if it has no lease.
+func MayTake(self string, seen, stored state.Unit, owner *state.Replica, now time.Time) bool {
+	return stored.Token == seen.Token && len(stored.Position.Parents) == 0 &&
+		(stored.Owner == self || owner == nil || !owner.LiveAt(now))
+}
