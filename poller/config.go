@@ -1,0 +1,237 @@
+package poller
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"regexp"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/catalog"
+	"github.com/spez/spez/internal/state"
+)
+
+// Config configures a [Poller]. A zero field takes its default.
+type Config struct {
+	// Source is the database to read. It is required, and is only ever read
+	// unless it also holds the state.
+	Source *spanner.Client
+	// State is the database that holds the state tables. The default is Source.
+	State *spanner.Client
+	// Tables are the tables to capture. At least one is required.
+	Tables []Table
+	// Sink takes the events of tables that have no Sink of their own. Run and
+	// Resend need one.
+	Sink Sink
+
+	// Feed names the positions. Replicas with one name share the work, and
+	// another name starts afresh. The default is "default".
+	Feed string
+	// Replica is how this process appears as an owner, before a suffix that is
+	// new for each run. The default is the host's name.
+	Replica string
+
+	// ChangeStream, if set, is read in place of scanning the tables.
+	ChangeStream string
+	// Snapshot sends the rows that a table already holds when the feed first
+	// reads it from ChangeStream.
+	Snapshot bool
+	// Once makes Run return when every position has passed the time it began.
+	Once bool
+
+	// LeaseDuration is how long a silent replica keeps its units. The default
+	// is 10 seconds, and the least is 100 milliseconds.
+	LeaseDuration time.Duration
+	// CheckpointInterval is how often positions are stored, and so how much a
+	// crash repeats. The default is one second. A quarter of LeaseDuration is
+	// used if that is less.
+	CheckpointInterval time.Duration
+	// GracePeriod is how long a stop waits for the sink to confirm what has
+	// been read. The default is 20 seconds.
+	GracePeriod time.Duration
+	// MaxBufferBytes bounds the events that all tables together have read and
+	// the sink has not confirmed. A unit that holds none may always read one
+	// batch. The default is 32 MiB.
+	MaxBufferBytes int64
+	// Priority is the priority of reads of the tables. The default is medium.
+	Priority spannerpb.RequestOptions_Priority
+
+	// OnTake is called before this replica starts on a unit. OnRelease is called
+	// when it has stopped sending for one. Calls for different units may
+	// overlap, and hold up only their own unit.
+	OnTake    func(Unit)
+	OnRelease func(Unit, ReleaseReason)
+
+	// Logger, TracerProvider and MeterProvider default to the global ones.
+	Logger         *slog.Logger
+	TracerProvider trace.TracerProvider
+	MeterProvider  metric.MeterProvider
+}
+
+// NoShards, as a [Table.ShardIndex], keeps a table's scan in one unit.
+const NoShards = "-"
+
+// Table configures one table. A zero field takes its default.
+type Table struct {
+	// Name is required. A table in a named schema is "schema.table".
+	Name string
+	// Include, if set, lists the only columns to send. Exclude lists columns
+	// not to send. Key columns are always sent.
+	Include, Exclude []string
+	// Namespace is the Avro namespace. The default is "spez".
+	Namespace string
+	// Format is the encoding of events. The default is [event.JSON].
+	Format event.Format
+
+	// Start is the position to begin after while none is stored, and StartNow
+	// begins at Spanner's present time. The default is the beginning. A change
+	// stream begins at the earliest start of its tables, or with a snapshot.
+	Start    time.Time
+	StartNow bool
+
+	// TimestampColumn is the commit-timestamp column that a scan goes by. The
+	// default is "Timestamp".
+	TimestampColumn string
+	// PollInterval is a scan's pause once it has caught up. The default is one
+	// second.
+	PollInterval time.Duration
+	// ShardIndex names an index on (an INT64 column, TimestampColumn) to scan
+	// by, or is [NoShards]. By default such an index is used if its first column
+	// is generated or has "shard" in its name, unless Lanes is 1.
+	ShardIndex string
+
+	// Sink overrides [Config.Sink].
+	Sink Sink
+	// BatchSize is the most events in a [Batch]. The default is 200. No batch
+	// exceeds 1,000 events, whatever this says.
+	BatchSize int
+	// Lanes is the number of ordering keys, and of batches in flight for each
+	// unit. The default is 16. With 1, a scan sends rows in commit order.
+	Lanes int
+	// Unordered leaves batches without an ordering key.
+	Unordered bool
+}
+
+const (
+	maxBatchSize = 1000 // Pub/Sub's limit, and far inside a commit's
+	maxLanes     = 1024
+	minLease     = 100 * time.Millisecond
+)
+
+var (
+	feedName  = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,128}$`)
+	tableName = regexp.MustCompile(`^(\w{1,128}\.)?\w{1,128}$`)
+)
+
+func (c Config) withDefaults() Config {
+	c.State = cmp.Or(c.State, c.Source)
+	c.Feed = cmp.Or(c.Feed, "default")
+	host, _ := os.Hostname() // the name is only for people to read
+	c.Replica = cmp.Or(c.Replica, host, "spez")
+	c.LeaseDuration = cmp.Or(c.LeaseDuration, 10*time.Second)
+	c.CheckpointInterval = min(cmp.Or(c.CheckpointInterval, time.Second), c.LeaseDuration/4)
+	c.GracePeriod = cmp.Or(c.GracePeriod, 20*time.Second)
+	c.MaxBufferBytes = cmp.Or(c.MaxBufferBytes, 32<<20)
+	c.Priority = cmp.Or(c.Priority, spannerpb.RequestOptions_PRIORITY_MEDIUM)
+	c.Logger = cmp.Or(c.Logger, slog.Default())
+
+	tables := make([]Table, len(c.Tables))
+	for i, t := range c.Tables {
+		t.Namespace = cmp.Or(t.Namespace, "spez")
+		t.Format = cmp.Or(t.Format, event.JSON)
+		t.TimestampColumn = cmp.Or(t.TimestampColumn, "Timestamp")
+		t.PollInterval = cmp.Or(t.PollInterval, time.Second)
+		t.BatchSize = min(cmp.Or(t.BatchSize, 200), maxBatchSize)
+		t.Lanes = cmp.Or(t.Lanes, 16)
+		if t.Sink == nil {
+			t.Sink = c.Sink
+		}
+		tables[i] = t
+	}
+	c.Tables = tables
+	return c
+}
+
+func (c Config) validate() error {
+	switch {
+	case c.Source == nil:
+		return errors.New("Config.Source is required")
+	case len(c.Tables) == 0:
+		return errors.New("Config.Tables is empty: name at least one table")
+	case !feedName.MatchString(c.Feed):
+		return fmt.Errorf("Config.Feed %q must be up to 128 letters, digits and _.-", c.Feed)
+	case c.Snapshot && c.ChangeStream == "":
+		return errors.New("Config.Snapshot needs Config.ChangeStream: a scan sends existing rows anyway")
+	case c.LeaseDuration < minLease:
+		return fmt.Errorf("Config.LeaseDuration must be at least %v", minLease)
+	case c.CheckpointInterval < 0 || c.GracePeriod < 0 || c.MaxBufferBytes < 0:
+		return errors.New("Config.CheckpointInterval, GracePeriod and MaxBufferBytes must not be negative")
+	}
+	seen := map[string]bool{}
+	for _, t := range c.Tables {
+		if err := t.validate(); err != nil {
+			return fmt.Errorf("table %q: %w", t.Name, err)
+		}
+		if seen[catalog.Fold(t.Name)] {
+			return fmt.Errorf("table %q is listed twice", t.Name)
+		}
+		seen[catalog.Fold(t.Name)] = true
+		if c.ChangeStream != "" && t.transactional() != c.Tables[0].transactional() {
+			return errors.New("the tables of a change stream share its positions, so all or none must use the queue (a TxSink): give the others a feed of their own")
+		}
+	}
+	return nil
+}
+
+func (t Table) validate() error {
+	switch {
+	case !tableName.MatchString(t.Name):
+		return errors.New("Table.Name must be letters, digits and underscores, after a schema and a dot if there is one")
+	case state.IsTable(t.Name):
+		return errors.New("it is one of Spez's own tables, and capturing it would feed on itself")
+	case len(t.Include) > 0 && len(t.Exclude) > 0:
+		return errors.New("set Table.Include or Table.Exclude, not both")
+	case t.StartNow && !t.Start.IsZero():
+		return errors.New("set Table.Start or Table.StartNow, not both")
+	case t.PollInterval < 0 || t.BatchSize < 0:
+		return errors.New("Table.PollInterval and BatchSize must not be negative")
+	case t.Lanes < 0 || t.Lanes > maxLanes:
+		return fmt.Errorf("Table.Lanes must be between 1 and %d", maxLanes)
+	}
+	_, err := event.ParseFormat(string(t.Format))
+	return err
+}
+
+func (t Table) transactional() bool {
+	_, ok := t.Sink.(TxSink)
+	return ok
+}
+
+// inCommitOrder reports whether a scan owes its sink the order of commits.
+func (t Table) inCommitOrder() bool { return t.Lanes == 1 && !t.Unordered }
+
+// The remaining time limits follow from the lease, which is the one setting that
+// says how long the operator will wait for a silent part.
+
+// callTimeout bounds a call on the state, so that one that hangs costs no lease.
+func (c Config) callTimeout() time.Duration { return max(c.LeaseDuration/2, 2*time.Second) }
+
+// sendTimeout bounds one attempt to send a batch, and any other slow call.
+func (c Config) sendTimeout() time.Duration { return max(6*c.LeaseDuration, 10*time.Second) }
+
+// turn is how long a large read may keep others waiting.
+func (c Config) turn() time.Duration { return max(c.LeaseDuration/2, time.Second) }
+
+// surveyInterval is how often the catalog is read for new indexes and the like.
+func (c Config) surveyInterval() time.Duration { return 3 * c.LeaseDuration }
+
+// snapshotTurn is how long a snapshot holds its stream back at a time.
+func (c Config) snapshotTurn() time.Duration { return min(2*c.LeaseDuration, 10*time.Minute) }

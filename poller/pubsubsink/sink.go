@@ -1,0 +1,140 @@
+// Package pubsubsink publishes a poller's events to Pub/Sub, at least once and in
+// order per row.
+//
+// It stores each schema as a Pub/Sub schema resource before the first event that
+// names it. Order holds only within one region, so give the client a regional
+// endpoint if replicas run in several.
+package pubsubsink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"cloud.google.com/go/iam/apiv1/iampb"
+	"cloud.google.com/go/pubsub/v2"
+	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
+	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
+	"github.com/googleapis/gax-go/v2"
+	"go.opentelemetry.io/otel/propagation"
+	"go.opentelemetry.io/otel/trace"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/spez/spez/internal/schemastore/pubsubschemas"
+	"github.com/spez/spez/poller"
+)
+
+// Config configures a [Sink].
+type Config struct {
+	// Client publishes. It is required.
+	Client *pubsub.Client
+	// Schemas stores the schemas, in the topic's project. It is required.
+	Schemas *pubsubapi.SchemaClient
+	// Topic is a topic's ID or full name. By default each table goes to the topic
+	// [TopicID] in Client's project. The sink creates no topic.
+	Topic string
+}
+
+// Sink is a [poller.Sink]. It is safe for concurrent use.
+type Sink struct {
+	cfg     Config
+	project string
+	schemas *pubsubschemas.Store
+}
+
+// New returns a Sink. It makes no calls.
+func New(cfg Config) (*Sink, error) {
+	if cfg.Client == nil || cfg.Schemas == nil {
+		return nil, errors.New("pubsubsink: Config.Client and Config.Schemas are required")
+	}
+	s := &Sink{cfg: cfg, project: cfg.Client.Project()}
+	if parts := strings.Split(cfg.Topic, "/"); len(parts) == 4 && parts[0] == "projects" && parts[2] == "topics" {
+		s.project, s.cfg.Topic = parts[1], parts[3]
+	} else if len(parts) > 1 {
+		return nil, fmt.Errorf("pubsubsink: Config.Topic %q must be an ID or projects/PROJECT/topics/ID", cfg.Topic)
+	}
+	s.schemas = pubsubschemas.New(cfg.Schemas, s.project)
+	return s, nil
+}
+
+// TopicID returns the topic that a table's events go to by default: its name,
+// after "spez-" if Pub/Sub would refuse the name alone.
+func TopicID(table string) string {
+	lower := strings.ToLower(table)
+	if len(table) < 3 || strings.HasPrefix(lower, "goog") || lower[0] < 'a' || lower[0] > 'z' {
+		return "spez-" + table
+	}
+	return table
+}
+
+func (s *Sink) topic(table string) string {
+	id := s.cfg.Topic
+	if id == "" {
+		id = TopicID(table)
+	}
+	return "projects/" + s.project + "/topics/" + id
+}
+
+// noRetry leaves retries to the caller, who knows whether its lease still holds.
+var noRetry = gax.WithRetry(func() gax.Retryer { return nil })
+
+// Send publishes a batch, in as many requests as its size needs, and tries each
+// once. An event too large for any request gives a [poller.Permanent] error
+// before anything is published.
+func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
+	if len(b.Events) == 0 {
+		return nil
+	}
+	if err := s.schemas.Put(ctx, b.Schema); err != nil {
+		return err
+	}
+	carrier := propagation.MapCarrier{}
+	if trace.SpanContextFromContext(ctx).IsSampled() {
+		propagation.TraceContext{}.Inject(ctx, carrier)
+	}
+	topic := s.topic(b.Events[0].Table)
+	requests, err := marshal(topic, b, carrier.Get(traceAttribute))
+	if err != nil {
+		return poller.Permanent(err)
+	}
+	for _, req := range requests {
+		if _, err := s.cfg.Client.TopicAdminClient.Publish(ctx, req, noRetry); err != nil {
+			return explain(topic, err)
+		}
+	}
+	return nil
+}
+
+// Check returns an error, with its fix, if a table's topic is missing or this
+// account may not publish to it.
+func (s *Sink) Check(ctx context.Context, table string) error {
+	const publish = "pubsub.topics.publish"
+	topic, admin := s.topic(table), s.cfg.Client.TopicAdminClient
+	// A publisher need not be allowed to look at its topic.
+	_, err := admin.GetTopic(ctx, &pubsubpb.GetTopicRequest{Topic: topic}, noRetry)
+	if err != nil && status.Code(err) != codes.PermissionDenied {
+		return explain(topic, err)
+	}
+	// An emulator cannot answer this, so only a clear no counts.
+	granted, err := admin.TestIamPermissions(ctx, &iampb.TestIamPermissionsRequest{Resource: topic, Permissions: []string{publish}}, noRetry)
+	if err == nil && !slices.Contains(granted.GetPermissions(), publish) {
+		err = status.Error(codes.PermissionDenied, "the account lacks "+publish)
+	}
+	if code := status.Code(err); code == codes.PermissionDenied || code == codes.NotFound {
+		return explain(topic, err)
+	}
+	return nil
+}
+
+func explain(topic string, err error) error {
+	switch status.Code(err) {
+	case codes.NotFound:
+		return fmt.Errorf("topic %s does not exist: run `spez setup`, or correct the topic setting: %w", topic, err)
+	case codes.PermissionDenied:
+		return fmt.Errorf("this account may not publish to %s: grant it roles/pubsub.publisher: %w", topic, err)
+	}
+	return fmt.Errorf("publish to %s: %w", topic, err)
+}
