@@ -1,0 +1,75 @@
+package queue
+
+import (
+	"context"
+	"time"
+
+	"github.com/googleapis/gax-go/v2"
+
+	"github.com/spez/spez/internal/outage"
+)
+
+// hold starts the renewal of these messages' leases.
+func (p *pool) hold(ds []*Delivery) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, d := range ds {
+		p.held[d] = true
+	}
+}
+
+// forget ends it.
+func (p *pool) forget(ds verdicts) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for d := range ds {
+		delete(p.held, d)
+	}
+}
+
+// keepLeases renews leases that have run for a third of their time, so that a
+// quick handler never pays for a renewal.
+func (p *pool) keepLeases(ctx context.Context) {
+	lease, tracker := p.cfg.LeaseDuration, outage.New(p.log, "renew leases")
+	for gax.Sleep(ctx, lease/8) == nil {
+		aging := verdicts{}
+		p.mu.Lock()
+		for d := range p.held {
+			if st := d.status(); st.result == "" && time.Until(st.until) < lease/3*2 {
+				aging[d] = verdict{action: extend, after: lease}
+			}
+		}
+		p.mu.Unlock()
+		if err := p.settle(ctx, aging); err == nil {
+			tracker.Succeeded(ctx)
+		} else if ctx.Err() == nil {
+			p.q.tel.failed(ctx)
+			tracker.Failed(ctx, err)
+		}
+	}
+}
+
+// watchLeases cancels handlers before their leases end. It does no I/O, so a
+// renewal that hangs cannot hold it up.
+func (p *pool) watchLeases(ctx context.Context) {
+	tick := p.cfg.LeaseDuration / 16
+	for gax.Sleep(ctx, tick) == nil {
+		p.mu.Lock()
+		for j := range p.running {
+			if j.lapsed(time.Now().Add(tick)) {
+				j.cancel(ErrClaimLost)
+			}
+		}
+		p.mu.Unlock()
+	}
+}
+
+// lapsed reports whether, at t, another receiver could hold one of j's messages.
+func (j *job) lapsed(t time.Time) bool {
+	for _, d := range j.deliveries {
+		if st := d.status(); st.result == lose || st.result == "" && st.until.Before(t) {
+			return true
+		}
+	}
+	return false
+}

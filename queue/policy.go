@@ -1,0 +1,99 @@
+package queue
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"time"
+)
+
+// Permanent marks a failure that no retry can mend. The message becomes a dead
+// letter at once.
+func Permanent(err error) error {
+	if err == nil {
+		return nil
+	}
+	return permanentError{err}
+}
+
+type permanentError struct{ error }
+
+func (e permanentError) Unwrap() error { return e.error }
+
+// Snooze returns an error that asks for the message again after d. It does not
+// count as an attempt.
+func Snooze(d time.Duration) error { return snoozeError(d) }
+
+type snoozeError time.Duration
+
+func (e snoozeError) Error() string { return fmt.Sprintf("snoozed for %v", time.Duration(e)) }
+
+// errLeaseExpired is the last error of an attempt that nobody settled.
+var errLeaseExpired = errors.New("the lease ran out: the receiver crashed, hung or could not reach Spanner")
+
+// action is something done to a claimed message. The values label metrics.
+type action string
+
+const (
+	ack     action = "acked"
+	retry   action = "retried"
+	snooze  action = "snoozed"
+	release action = "released"
+	bury    action = "dead"
+	extend  action = "extended"
+	lose    action = "lost" // only ever a result
+)
+
+// verdict is what a receiver wants done with a delivery.
+type verdict struct {
+	action action
+	after  time.Duration // for retry, snooze and extend
+	reason string        // for retry and bury
+}
+
+// policy decides what follows a failure.
+type policy struct {
+	maxAttempts            int // 0 for no limit
+	minBackoff, maxBackoff time.Duration
+}
+
+const maxReasonBytes = 4 << 10
+
+// judge returns the verdict on an attempt that ended with err.
+func (p policy) judge(attempt int, err error) verdict {
+	if err == nil {
+		return verdict{action: ack}
+	}
+	if d, ok := errors.AsType[snoozeError](err); ok {
+		return verdict{action: snooze, after: time.Duration(d)}
+	}
+	reason := err.Error()
+	reason = strings.ToValidUTF8(reason[:min(len(reason), maxReasonBytes)], "\uFFFD")
+	if _, ok := errors.AsType[permanentError](err); ok || p.exhausted(attempt) {
+		return verdict{action: bury, reason: reason}
+	}
+	return verdict{action: retry, after: p.backoff(attempt), reason: reason}
+}
+
+func (p policy) exhausted(attempts int) bool { return p.maxAttempts > 0 && attempts >= p.maxAttempts }
+
+// backoff doubles with each attempt, and adds up to a quarter so that messages
+// which failed together do not return together.
+func (p policy) backoff(attempt int) time.Duration {
+	d := p.minBackoff
+	for ; attempt > 1 && d < p.maxBackoff; attempt-- {
+		d += min(d, p.maxBackoff-d)
+	}
+	return max(d, d+rand.N(d/4+1)) // the sum may overflow
+}
+
+// ailing reports whether a message has used up half its attempts.
+func (p policy) ailing(attempts int) bool { return p.maxAttempts > 0 && attempts*2 >= p.maxAttempts }
+
+// suspect reports whether r may be what kills its receivers. A crash costs every
+// message that the process held an attempt, so a receiver holds one suspect at a
+// time: the guilty one then ends as a dead letter, and its neighbours do not.
+func (p policy) suspect(r *row) bool {
+	return r.state == claimed && p.ailing(int(r.attempts)) && !p.exhausted(int(r.attempts))
+}
