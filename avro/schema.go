@@ -65,6 +65,10 @@ var (
 	notInNames     = regexp.MustCompile(`\W`)
 )
 
+// typeNames cannot name a record. Avro forbids the primitives, and a reader may
+// take a field's "array" to mean the record of that name.
+var typeNames = strings.Fields("null boolean int long float double bytes string record enum array map fixed")
+
 // NewSchema returns the schema of a table with these columns, in this order.
 // The table may be "schema.table". An empty namespace means "spez".
 func NewSchema(namespace, table string, cols []Column) (*Schema, error) {
@@ -150,8 +154,8 @@ func (s *Schema) document() document {
 		d.Namespace, d.Name = d.Namespace+"."+avroName(schema), table
 	}
 	d.Name = avroName(d.Name)
-	if slices.Contains(kindNames[:Array], d.Name) || d.Name == "int" {
-		d.Name += "_" // no namespace may define a primitive's name
+	if slices.Contains(typeNames, d.Name) {
+		d.Name += "_"
 	}
 	for i, f := range s.fields {
 		c := s.columns[i]
