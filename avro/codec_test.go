@@ -3,6 +3,7 @@ package avro_test
 import (
 	"bytes"
 	"encoding/json"
+	"math"
 	"strings"
 	"testing"
 	"time"
@@ -46,6 +47,16 @@ func TestAnyRowSurvivesEachFormat(t *testing.T) {
 	})
 }
 
+// sameInfinity allows for goavro, which reads 1e999 as a float64 even in a float field.
+var sameInfinity = cmp.FilterValues(func(a, b any) bool {
+	if _, ok := b.(float32); ok {
+		a, b = b, a
+	}
+	narrow, _ := a.(float32)
+	wide, _ := b.(float64)
+	return math.IsInf(wide, 0) && float64(narrow) == wide
+}, cmp.Ignore())
+
 func TestGoavroAgrees(t *testing.T) {
 	t.Parallel()
 	rapid.Check(t, func(t *rapid.T) {
@@ -61,7 +72,7 @@ func TestGoavroAgrees(t *testing.T) {
 			if err != nil || len(rest) > 0 {
 				t.Fatalf("goavro read %s %q with error %v and left %q", f, data, err, rest)
 			}
-			if diff := cmp.Diff(s.native, got, exactly); diff != "" {
+			if diff := cmp.Diff(s.native, got, exactly, sameInfinity); diff != "" {
 				t.Fatalf("%s %q (-sent +goavro):\n%s", f, data, diff)
 			}
 		}
