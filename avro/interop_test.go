@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"cloud.google.com/go/spanner"
@@ -70,7 +71,9 @@ func TestJavaReadsOurJSON(t *testing.T) {
 
 func TestPubSubAcceptsOurMessages(t *testing.T) {
 	t.Parallel()
-	env, ctx := speztest.New(t, speztest.Config{GooglePubSub: true}), t.Context()
+	env := speztest.New(t, speztest.Config{GooglePubSub: true})
+	ctx, cancel := context.WithTimeout(t.Context(), 8*time.Second)
+	defer cancel()
 	project, admin := "projects/"+env.Project, env.PubSub.TopicAdminClient
 	for i, s := range jsonSamples(15) {
 		id := s.schema.Name() + "-" + strconv.Itoa(i)

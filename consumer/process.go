@@ -1,0 +1,230 @@
+package consumer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"runtime/debug"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/subscription"
+	"github.com/spez/spez/queue"
+)
+
+var (
+	// errNotTried is the result of an event that must come again through no fault
+	// of its own: one ahead of it in its row failed, or the consumer is stopping.
+	errNotTried = errors.New("not tried")
+	errTimeout  = fmt.Errorf("the handler timed out: %w", context.DeadlineExceeded)
+)
+
+// run is one call of Run or RunBatch.
+type run struct {
+	*Consumer
+	reader  *reader
+	handler BatchHandler
+	batches bool
+	stop    context.CancelCauseFunc // ends intake
+
+	failOnce sync.Once
+	failure  error // read only after all workers have returned
+}
+
+// fail stops the run. The first error is the one that Run returns.
+func (r *run) fail(err error) {
+	if err != nil {
+		r.failOnce.Do(func() { r.failure = err })
+		r.stop(err)
+	}
+}
+
+// delivery is a message on its way to a handler. One worker owns it at a time.
+type delivery struct {
+	event      Event
+	id         string // the transport's
+	row        string
+	attributes map[string]string
+	run        *run
+	parseErr   error
+	result     error // of the latest process
+
+	inOnce  bool // Once has had the event in this call of the handler
+	applied bool // and its transaction committed, in this call or an earlier one
+
+	claim *queue.Delivery // from a queue
+
+	// The rest is for a subscription.
+	message *subscription.Message
+	size    int
+	arrived time.Time
+	settled bool
+	pause   time.Duration // before the next attempt
+}
+
+func (r *run) newDelivery(id string, attributes map[string]string, data []byte) *delivery {
+	d := &delivery{id: id, row: id, attributes: attributes, run: r}
+	if d.event.Event, d.parseErr = parse(attributes, data); d.parseErr == nil {
+		d.row = d.event.RowID()
+	} else if e := (event.Event{ID: attributes[event.AttrID]}); e.ID != "" {
+		d.row = e.RowID() // the row's later events must not pass even a damaged one
+	}
+	d.event.Attempt, d.event.from = 1, d
+	return d
+}
+
+// process gives every delivery of a batch its result. Waits end with intake, and
+// handlers run under work.
+func (r *run) process(intake, work context.Context, batch []*delivery) {
+	var damaged, failed rowSet
+	good := make([]*delivery, 0, len(batch))
+	for _, d := range batch {
+		if d.result = errNotTried; !damaged[d.row] {
+			d.result = r.open(intake, d)
+		}
+		if d.result != nil {
+			damaged.add(d.row)
+			continue
+		}
+		good = append(good, d)
+	}
+	// An event that has failed before goes alone, and spares the others the halving.
+	retried := func(d *delivery) bool { return d.event.Attempt > 1 }
+	for len(good) > 0 {
+		n := slices.IndexFunc(good, retried)
+		if n < 0 {
+			n = len(good)
+		}
+		n = max(n, 1)
+		r.try(intake, work, good[:n], &failed)
+		good = good[n:]
+	}
+}
+
+type rowSet map[string]bool
+
+func (s *rowSet) add(row string) {
+	if *s == nil {
+		*s = make(rowSet)
+	}
+	(*s)[row] = true
+}
+
+// open makes d's event ready for a handler, or returns d's result.
+func (r *run) open(ctx context.Context, d *delivery) error {
+	err := d.parseErr
+	if err == nil {
+		err = r.reader.complete(ctx, &d.event)
+	}
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, ErrUndecodable):
+		r.report(ctx, fmt.Errorf("message %s: %w", d.id, err))
+		return Permanent(err)
+	case ctx.Err() == nil:
+		r.fail(fmt.Errorf("message %s of %s: %w", d.id, r.cfg.Source, err))
+	}
+	return errNotTried
+}
+
+// try calls the handler, and halves a batch that fails. Nothing is tried after a
+// failure in its own row.
+func (r *run) try(intake, work context.Context, batch []*delivery, failed *rowSet) {
+	free := batch[:0:0]
+	for _, d := range batch {
+		if d.result = errNotTried; !(*failed)[d.row] && intake.Err() == nil {
+			free = append(free, d)
+		}
+	}
+	if len(free) == 0 {
+		return
+	}
+	switch err := r.call(work, free); {
+	case err == nil:
+		for _, d := range free {
+			d.result = nil
+		}
+	case work.Err() != nil: // the stop or a lost claim is to blame, not the events
+		for _, d := range free {
+			failed.add(d.row)
+		}
+	case len(free) == 1:
+		free[0].result = err
+		failed.add(free[0].row)
+	default:
+		r.try(intake, work, free[:len(free)/2], failed)
+		r.try(intake, work, free[len(free)/2:], failed)
+	}
+}
+
+// call calls the handler once, and turns a panic or a timeout into its error.
+func (r *run) call(ctx context.Context, batch []*delivery) (err error) {
+	events := make([]*Event, len(batch))
+	for i, d := range batch {
+		e := d.event // a copy, so that what one attempt does to it the next does not see
+		events[i], d.inOnce = &e, false
+	}
+	if r.cfg.Timeout != Unlimited {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, r.cfg.Timeout, errTimeout)
+		defer cancel()
+	}
+	ctx, call := r.tel.startCall(ctx, batch)
+	returned := false
+	defer func() {
+		kind := ""
+		switch v := recover(); {
+		case v != nil:
+			kind, err = failedPanic, fmt.Errorf("panic: %v", v)
+			r.log.ErrorContext(ctx, "a handler panicked", "event", batch[0].event.ID, "stack", string(debug.Stack()))
+		case !returned: // runtime.Goexit, which takes the worker with it
+			kind = failedPanic
+			r.fail(errors.New("consumer: a handler ended its goroutine"))
+		case err != nil && errors.Is(context.Cause(ctx), errTimeout):
+			kind, err = failedTimeout, fmt.Errorf("the handler timed out after %v: %w", r.cfg.Timeout, err)
+		case err != nil:
+			kind = failedError
+		}
+		r.tel.endCall(ctx, call, batch, kind)
+	}()
+	err = r.handler(ctx, events)
+	returned = true
+	return err
+}
+
+// outcome is what becomes of a delivery.
+type outcome int
+
+const (
+	acknowledge outcome = iota
+	giveBack            // with no attempt lost
+	retry
+	deadLetter
+)
+
+func (c *Config) judge(attempt int, result error) outcome {
+	_, permanent := errors.AsType[permanentError](result)
+	switch {
+	case result == nil:
+		return acknowledge
+	case result == errNotTried: //nolint:errorlint // never wrapped
+		return giveBack
+	case permanent || c.MaxAttempts != Unlimited && attempt >= c.MaxAttempts:
+		return deadLetter
+	}
+	return retry
+}
+
+// backoff doubles with each attempt, and adds up to a quarter so that events
+// which failed together do not return together.
+func (c *Config) backoff(attempt int) time.Duration {
+	d := c.MinBackoff
+	for ; attempt > 1 && d < c.MaxBackoff; attempt-- {
+		d += min(d, c.MaxBackoff-d)
+	}
+	return max(d, d+rand.N(d/4+1)) // the sum may overflow
+}
