@@ -72,7 +72,7 @@ func TestJavaReadsOurJSON(t *testing.T) {
 func TestPubSubAcceptsOurMessages(t *testing.T) {
 	t.Parallel()
 	env := speztest.New(t, speztest.Config{GooglePubSub: true})
-	ctx, cancel := context.WithTimeout(t.Context(), 8*time.Second)
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	project, admin := "projects/"+env.Project, env.PubSub.TopicAdminClient
 	for i, s := range jsonSamples(15) {
