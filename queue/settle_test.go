@@ -1,0 +1,156 @@
+package queue
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/speztest"
+)
+
+func TestLostClaimIsFenced(t *testing.T) {
+	bothDialects(t, func(g *rig) {
+		g.send("", "a")
+		frozen, rival := g.receiver(ReceiverConfig{}), g.receiver(ReceiverConfig{})
+		for what, try := range map[string]func(*Delivery) error{
+			"AckTx":   func(d *Delivery) error { return g.inTx(d.AckTx) },
+			"Ack":     func(d *Delivery) error { return frozen.Ack(g.ctx, d) },
+			"Nack":    func(d *Delivery) error { return frozen.Nack(g.ctx, Permanent(errors.New("no")), d) },
+			"Release": func(d *Delivery) error { return frozen.Release(g.ctx, d) },
+			"Extend":  func(d *Delivery) error { return frozen.Extend(g.ctx, time.Hour, d) },
+		} {
+			old := g.claims(frozen, "a")[0]
+			g.elapse("a")
+			current := g.claims(rival, "a")[0]
+			if current.Attempt != old.Attempt+1 || current.LastError != errLeaseExpired.Error() {
+				g.Errorf("attempt %d after %d, because %q", current.Attempt, old.Attempt, current.LastError)
+			}
+			if err := try(old); !errors.Is(err, ErrClaimLost) {
+				g.Fatalf("%s: %v", what, err)
+			}
+			g.ok(rival.Release(g.ctx, current))
+		}
+	})
+}
+
+func TestAckTxFollowsItsTransactionAndWorksOnce(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "a")
+	d, rollback := g.claims(g.receiver(ReceiverConfig{}), "a")[0], errors.New("roll back")
+	if err := g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		return errors.Join(d.AckTx(ctx, tx), rollback)
+	}); !errors.Is(err, rollback) {
+		t.Fatal(err)
+	}
+	g.has(Stats{InFlight: 1})
+
+	g.env.Inject(speztest.Fault{Method: "Commit", Times: 1, DropReply: true})
+	if err := g.inTx(d.AckTx); err == nil {
+		t.Fatal("the reply was not dropped")
+	}
+	g.send("", "a") // another message under the same key
+	if err := g.inTx(d.AckTx); !errors.Is(err, ErrClaimLost) {
+		t.Fatalf("a second AckTx: %v", err)
+	}
+	g.ok(d.receiver.Ack(g.ctx, d))
+	g.has(Stats{Due: 1})
+}
+
+func TestExtendNeverShortens(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "a")
+	r := g.receiver(ReceiverConfig{})
+	d := g.claims(r, "a")[0]
+	g.elapse("a")
+	g.ok(r.Extend(g.ctx, 2*time.Hour, d))
+	g.ok(r.Extend(g.ctx, 0, d))
+	stored := must(g.table.get(g.ctx, g.client.Single(), []*row{d.row}, controlColumns, spanner.ReadOptions{}))["a"]
+	if left := time.Until(stored.dueAt); left < 110*time.Minute {
+		t.Errorf("the lease has %v left", left)
+	}
+}
+
+func TestCrashesEndInADeadLetterAndSpareTheNeighbours(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "a", "poison", "b")
+	r := g.receiver(ReceiverConfig{MaxAttempts: 4})
+	for g.counts().Pending() > 0 {
+		r.sweepNext()
+		ds := must(r.Claim(g.ctx, 10))
+		if slices.Contains(keysOf(ds), "poison") {
+			g.elapse(keysOf(ds)...)
+		} else {
+			g.ok(r.Ack(g.ctx, ds...))
+		}
+	}
+	if dead := g.dead(); len(dead) != 1 || dead[0].Key != "poison" || dead[0].Attempts != 4 || dead[0].LastError != errLeaseExpired.Error() {
+		t.Errorf("dead letters: %+v", dead)
+	}
+}
+
+func TestDeadLetters(t *testing.T) {
+	bothDialects(t, func(g *rig) {
+		g.send("g", "c", "b", "a")
+		g.send("", "x", "y")
+		r := g.receiver(ReceiverConfig{MaxPerGroup: 3})
+		g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), g.claims(r, "c", "b", "a", "x", "y")...))
+		g.send("g", "pending")
+		for d, err := range g.DeadLetters(g.ctx) {
+			if err != nil || d.Key != "c" || d.Group != "g" || string(d.Payload) != "c" || !d.DiedAt.After(d.SentAt) {
+				g.Errorf("the first dead letter is %+v, %v", d, err)
+			}
+			break
+		}
+		if got := []int{must(g.Cancel(g.ctx, "x")), must(g.Purge(g.ctx, "x", "x", "pending", "", "unknown")), must(g.RedriveAll(g.ctx))}; !slices.Equal(got, []int{0, 1, 4}) {
+			g.Errorf("cancelled, purged and redrove %v", got)
+		}
+		ds := g.claims(g.receiver(ReceiverConfig{MaxPerGroup: 9}), "pending", "c", "b", "a", "y")
+		if ds[1].Attempt != 1 {
+			g.Errorf("attempt %d", ds[1].Attempt)
+		}
+		g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), ds[4]))
+		if n := must(g.PurgeAll(g.ctx)); n != 1 {
+			g.Errorf("purged %d", n)
+		}
+		g.has(Stats{InFlight: 4})
+	})
+}
+
+func TestCancelAndReschedule(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "held")
+	g.claims(g.receiver(ReceiverConfig{}), "held")
+	g.ok(g.Send(g.ctx, Message{Key: "reminder", Delay: time.Hour}))
+	if _, err := g.Cancel(g.ctx, "reminder", "held"); !errors.Is(err, ErrInFlight) {
+		t.Fatal(err)
+	}
+	g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		n, err := g.CancelTx(ctx, tx, "reminder")
+		if n != 1 {
+			t.Errorf("cancelled %d", n)
+		}
+		return errors.Join(err, g.SendTx(ctx, tx, Message{Key: "reminder"}))
+	}))
+	g.has(Stats{Due: 1, InFlight: 1})
+}
+
+func TestOldestDue(t *testing.T) {
+	bothDialects(t, func(g *rig) {
+		g.ok(g.Send(g.ctx, Message{Key: "a", Delay: time.Hour}))
+		if s := must(g.Stats(g.ctx)); s.OldestDue != 0 {
+			g.Errorf("with nothing due: %+v", s)
+		}
+		sent := must(g.client.Apply(g.ctx, must(g.Mutations(g.ctx, Message{}))))
+		if s := must(g.Stats(g.ctx)); s.OldestDue != s.Time.Sub(sent) {
+			g.Errorf("sent at %v: %+v", sent, s)
+		}
+		g.elapse("a")
+		if s := must(g.Stats(g.ctx)); s.Due != 2 || s.OldestDue < 59*time.Second {
+			g.Errorf("after the delay: %+v", s)
+		}
+	})
+}
