@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -124,9 +125,16 @@ func (e *Env) startPubSub(ctx context.Context, cfg Config) error {
 	if jar == "" || err != nil {
 		return errNoPubSubEmulator
 	}
-	// The flags halve the CPU that a short-lived JVM spends on starting.
+	// Given port 0, this emulator does not say which one it took.
+	free, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	_, port, _ := net.SplitHostPort(free.Addr().String())
+	_ = free.Close()
+	// The first flags make a short-lived JVM start with less CPU.
 	addr, err := e.launch(ctx, pubsubReady, java, "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData",
-		"-jar", jar, "--host=127.0.0.1", "--port=0")
+		"-jar", jar, "--host=127.0.0.1", "--port="+port)
 	if err != nil {
 		return err
 	}
@@ -155,8 +163,7 @@ func findInSDK(variable, pattern string) string {
 	return files[len(files)-1]
 }
 
-// launch starts a server that picks its own port, so that no two can pick the
-// same, and returns the address once the server has printed it.
+// launch starts a server, and returns its address once it has printed its port.
 func (e *Env) launch(ctx context.Context, ready *regexp.Regexp, program string, args ...string) (string, error) {
 	out := &child.Output{Limit: 4 << 10}
 	cmd := exec.Command(program, args...) //nolint:noctx // It outlives ctx; Close ends it.
