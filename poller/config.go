@@ -184,6 +184,10 @@ func (c Config) validate() error {
 			return fmt.Errorf("table %q is listed twice", t.Name)
 		}
 		seen[catalog.Fold(t.Name)] = true
+		if sink, ok := t.Sink.(TxSink); ok && sink.Database() != c.State.DatabaseName() {
+			return fmt.Errorf("table %q: its sink writes to %s, but must commit with the positions in %s: give it the client of Config.State",
+				t.Name, sink.Database(), c.State.DatabaseName())
+		}
 		if c.ChangeStream != "" && t.transactional() != c.Tables[0].transactional() {
 			return errors.New("the tables of a change stream share its positions, so all or none must use the queue (a TxSink): give the others a feed of their own")
 		}

@@ -82,7 +82,7 @@ func (s *scanReader) window(ctx context.Context, pl *plan, pos state.Position) (
 	switch {
 	case root && pos.Shards != nil && !pl.indexes(pos.Shards):
 		return false, s.mergeShards(ctx)
-	case !root && !pl.selects(pos.Shards) && pos.Stop.IsZero():
+	case !root && !pl.indexes(pos.Shards) && pos.Stop.IsZero():
 		return true, nil // the table's scan is about to merge its shards
 	case pos.Backfill:
 		s.turn.large = true
@@ -95,7 +95,7 @@ func (s *scanReader) window(ctx context.Context, pl *plan, pos state.Position) (
 		return false, s.sorted(ctx, pl, pos)
 	case root && pl.shards != nil:
 		return s.splitShards(ctx, pl, pos)
-	case !root && pl.indexes(pos.Shards):
+	case !root:
 		return s.pollShard(ctx, pl, pos)
 	}
 	return true, s.sorted(ctx, pl, pos)

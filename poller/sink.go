@@ -49,6 +49,8 @@ func (f SinkFunc) Send(ctx context.Context, b Batch) error { return f(ctx, b) }
 // is written exactly once and in the order in which it was read.
 type TxSink interface {
 	Sink
+	// Database returns the full name of the database that the mutations are for.
+	Database() string
 	// Mutations returns the writes for a batch: at most 60 cells for each event.
 	// It may be called more than once for a batch, and must not apply them.
 	Mutations(ctx context.Context, b Batch) ([]*spanner.Mutation, error)
