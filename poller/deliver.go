@@ -126,6 +126,7 @@ func (w *worker) account(ctx context.Context, items []*item) {
 		}
 		t.rows.Add(rows)
 		t.bytes.Add(bytes)
+		w.telemetry.sent(ctx, t, rows, bytes)
 	}
 }
 

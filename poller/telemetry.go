@@ -24,7 +24,7 @@ type telemetry struct {
 
 	errors, retries, rejects metric.Int64Counter
 	sendTime, pollTime       metric.Float64Histogram
-	rows, bytes              metric.Int64ObservableCounter
+	rows, bytes              metric.Int64Counter
 	units                    metric.Int64ObservableGauge
 	lag                      metric.Float64ObservableGauge
 }
@@ -40,8 +40,8 @@ func newTelemetry(cfg Config) (*telemetry, error) {
 	t := &telemetry{feed: cfg.Feed, tracer: cfg.TracerProvider.Tracer(scope), meter: m}
 	seconds := metric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
 	var errs [9]error
-	t.rows, errs[0] = m.Int64ObservableCounter("spez.poller.rows", metric.WithUnit("{row}"), metric.WithDescription("Rows that the sink has confirmed."))
-	t.bytes, errs[1] = m.Int64ObservableCounter("spez.poller.bytes", metric.WithUnit("By"), metric.WithDescription("Encoded bytes that the sink has confirmed."))
+	t.rows, errs[0] = m.Int64Counter("spez.poller.rows", metric.WithUnit("{row}"), metric.WithDescription("Rows that the sink has confirmed."))
+	t.bytes, errs[1] = m.Int64Counter("spez.poller.bytes", metric.WithUnit("By"), metric.WithDescription("Encoded bytes that the sink has confirmed."))
 	t.errors, errs[2] = m.Int64Counter("spez.poller.errors", metric.WithUnit("{error}"), metric.WithDescription("Failed reads, sends and checkpoints."))
 	t.retries, errs[3] = m.Int64Counter("spez.poller.retries", metric.WithUnit("{retry}"), metric.WithDescription("Batches sent again after an error."))
 	t.rejects, errs[4] = m.Int64Counter("spez.poller.rejected", metric.WithUnit("{row}"), metric.WithDescription("Rows recorded as rejected."))
@@ -69,13 +69,11 @@ func (t *telemetry) observe(progress func() []Progress) (stop func(), err error)
 	registration, err := t.meter.RegisterCallback(func(ctx context.Context, o metric.Observer) error {
 		for _, p := range progress() {
 			labels := metric.WithAttributeSet(t.labels(p.Table))
-			o.ObserveInt64(t.rows, p.Rows, labels)
-			o.ObserveInt64(t.bytes, p.Bytes, labels)
 			o.ObserveInt64(t.units, int64(p.Units), labels)
 			o.ObserveFloat64(t.lag, p.Lag.Seconds(), labels)
 		}
 		return nil
-	}, t.rows, t.bytes, t.units, t.lag)
+	}, t.units, t.lag)
 	if err != nil {
 		return nil, err
 	}
@@ -107,8 +105,14 @@ func (t *telemetry) timed(ctx context.Context, name string, tb *table, h metric.
 // ready starts a table's counters at zero, so that an alert sees their first rise.
 func (t *telemetry) ready(tb *table) {
 	tb.labels = metric.WithAttributeSet(t.labels(tb.Name))
+	t.sent(context.Background(), tb, 0, 0)
 	t.retries.Add(context.Background(), 0, tb.labels)
 	t.rejects.Add(context.Background(), 0, tb.labels)
+}
+
+func (t *telemetry) sent(ctx context.Context, tb *table, rows, bytes int64) {
+	t.rows.Add(ctx, rows, tb.labels)
+	t.bytes.Add(ctx, bytes, tb.labels)
 }
 
 func (t *telemetry) failed(ctx context.Context, tb *table, err error) {
