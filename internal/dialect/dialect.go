@@ -10,6 +10,7 @@ import (
 
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
+	"google.golang.org/grpc/codes"
 )
 
 // Dialect is a database's SQL dialect. It converts to and from
@@ -34,7 +35,9 @@ func Of(ctx context.Context, client *spanner.Client) (Dialect, error) {
 		}
 		return err
 	})
-	if err != nil {
+	if spanner.ErrCode(err) == codes.NotFound {
+		return 0, fmt.Errorf("database %s does not exist: create it, or correct projectId, instanceName or dbName: %w", client.DatabaseName(), err)
+	} else if err != nil {
 		return 0, fmt.Errorf("open database %s: %w", client.DatabaseName(), err)
 	}
 	return d, nil
