@@ -75,6 +75,22 @@ func TestBoardKeepsTwoMinutesAndTheLastError(t *testing.T) {
 	}
 }
 
+func TestAnErrorCountsUntilTheTableMovesOn(t *testing.T) {
+	at := time.Unix(100, 0)
+	for _, c := range []struct {
+		rows    int64
+		lag     time.Duration
+		failing bool
+	}{{0, time.Minute, true}, {1, time.Minute, false}, {0, 0, false}} {
+		var b board
+		b.sample(at, []Table{{Name: "a", LastError: "down", LastErrorTime: at}})
+		b.sample(at.Add(30*time.Second), []Table{{Name: "a", Rows: c.rows, Lag: c.lag, LastError: "down", LastErrorTime: at}})
+		if got := b.view().Tables[0]; got.Failing != c.failing {
+			t.Errorf("%+v: got %+v", c, got)
+		}
+	}
+}
+
 func TestPageInChromium(t *testing.T) {
 	t.Parallel()
 	const markup = `<img src=x onerror="document.title='broken'"><b>down</b>`

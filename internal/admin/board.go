@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -26,6 +27,8 @@ type Table struct {
 	Standby bool
 	// LastError must hold no row data and no key.
 	LastError string
+	// LastErrorTime is when that was. Zero means that it goes on.
+	LastErrorTime time.Time
 }
 
 // Shared is the stored state that all replicas see.
@@ -56,6 +59,7 @@ type Queue struct {
 	Name             string  `json:"name"`
 	Due              int64   `json:"due"`
 	Delayed          int64   `json:"delayed"`
+	Blocked          int64   `json:"blocked"`
 	InFlight         int64   `json:"in_flight"`
 	Dead             int64   `json:"dead"`
 	OldestDueSeconds float64 `json:"oldest_due_seconds"`
@@ -101,11 +105,13 @@ func (b *board) sample(now time.Time, tables []Table) {
 		if elapsed := now.Sub(b.sampled); seen && elapsed > 0 {
 			rate = float64(max(t.Rows-v.Rows, 0)) / elapsed.Seconds()
 		}
+		if at := cmp.Or(t.LastErrorTime, now); t.LastError != "" && !at.Equal(v.ErrorTime) {
+			v.LastError, v.ErrorTime, v.Failing = t.LastError, at, true
+		} else if t.LastError == "" || t.Rows != v.Rows || now.Sub(at) > t.Lag+sampleEvery {
+			v.Failing = false // rows have moved since the error, or the position has passed it
+		}
 		v.Name, v.Rows, v.State, v.Standby = t.Name, t.Rows, t.State, t.Standby
 		v.Lags, v.Rates = push(v.Lags, t.Lag.Seconds()), push(v.Rates, rate)
-		if v.Failing = t.LastError != ""; v.Failing {
-			v.LastError, v.ErrorTime = t.LastError, now
-		}
 		next[t.Name] = v
 	}
 	b.tables, b.sampled = next, now
