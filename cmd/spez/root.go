@@ -37,11 +37,11 @@ spez.conf (pollRate), in that order of strength.`,
 	}
 	group("Try it") // demo, dev, simulate
 
-	group("Capture") // setup, run, schema
+	group("Capture", a.setupCommand(), a.runCommand(), a.schemaCommand())
 
 	group("Use the events") // tail, queue, archive
 
-	group("Operate") // status, doctor, rewind, rejects
+	group("Operate", a.statusCommand(), a.rewindCommand(), a.rejectsCommand(), a.switchSourceCommand())
 
 	root.AddCommand(versionCommand())
 	return root

@@ -1,0 +1,61 @@
+package main
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/poller"
+)
+
+func (a *app) rejectsCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "rejects",
+		Short: "Send rejected rows again, or dismiss them",
+		Long: `A row that the sink can never take, such as one over Pub/Sub's size limit, is
+recorded and passed over. "spez status" lists these rows with their IDs.`,
+		Example: "  spez rejects resend --all",
+	}
+	cmd.AddCommand(
+		a.rejectsAction(&cobra.Command{
+			Use:   "resend [ID...]",
+			Short: "Send rejected rows again, as they are now",
+			Example: `  spez rejects resend --all
+  spez rejects resend --table Orders --exclude-columns Scan`,
+		}, "resent", true, (*poller.Poller).Resend),
+		a.rejectsAction(&cobra.Command{
+			Use:     "dismiss [ID...]",
+			Short:   "Forget rejected rows without sending them",
+			Example: "  spez rejects dismiss --table Orders",
+		}, "dismissed", false, (*poller.Poller).Dismiss))
+	return cmd
+}
+
+func (a *app) rejectsAction(cmd *cobra.Command, done string, sends bool, act func(*poller.Poller, context.Context, poller.RejectFilter) (int, error)) *cobra.Command {
+	var filter poller.RejectFilter
+	var all bool
+	cmd.Flags().StringVar(&filter.Table, "table", "", "the rejected rows of this `TABLE`")
+	cmd.Flags().BoolVar(&all, "all", false, "all the feed's rejected rows")
+	cmd.Args = func(_ *cobra.Command, ids []string) error {
+		if all == (len(ids) > 0 || filter.Table != "") {
+			return usagef("choose the rows by ID or --table, or else pass --all")
+		}
+		return nil
+	}
+	cmd.RunE = func(cmd *cobra.Command, ids []string) error {
+		f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: sends, Logger: a.log})
+		if err != nil {
+			return err
+		}
+		filter.IDs = ids
+		n, err := act(f.Poller, cmd.Context(), filter)
+		fmt.Fprintf(cmd.OutOrStdout(), "rejected rows %s: %d\n", done, n)
+		if err == nil && n < len(ids) {
+			return fmt.Errorf("%d of the IDs name no rejected row of feed %s: `spez status` lists them", len(ids)-n, a.settings.FeedName)
+		}
+		return err
+	}
+	return cmd
+}

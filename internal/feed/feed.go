@@ -1,0 +1,147 @@
+// Package feed builds the poller and the sinks that the settings describe, and
+// reports on them for the commands and the status page.
+package feed
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"slices"
+
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/spez/spez/internal/clients"
+	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/pubsubsink"
+	"github.com/spez/spez/poller/queuesink"
+	"github.com/spez/spez/queue"
+)
+
+// Config describes a Feed. Settings and Clients are required.
+type Config struct {
+	Settings *config.Settings
+	Clients  *clients.Set
+	// Sinks connects the sinks too. Without them a Feed can do all but send.
+	Sinks bool
+	// Once is as in [poller.Config].
+	Once bool
+
+	Logger         *slog.Logger
+	TracerProvider trace.TracerProvider
+	MeterProvider  metric.MeterProvider
+}
+
+// Feed is the poller of the configured feed.
+type Feed struct {
+	*poller.Poller
+	cfg    Config
+	queues []*queue.Queue
+}
+
+// New makes no call to any service.
+func New(cfg Config) (*Feed, error) {
+	s := cfg.Settings
+	if err := s.NeedTables(); err != nil {
+		return nil, err
+	}
+	pc := poller.Config{
+		Feed: s.FeedName, Replica: s.ReplicaName, ChangeStream: s.ChangeStream, Snapshot: s.Snapshot, Once: cfg.Once,
+		LeaseDuration: s.LeaseDuration, CheckpointInterval: s.CheckpointInterval, GracePeriod: s.GracePeriod,
+		MaxBufferBytes: int64(s.MaxBufferBytes), Priority: s.Priority,
+		Logger: cfg.Logger, TracerProvider: cfg.TracerProvider, MeterProvider: cfg.MeterProvider,
+	}
+	var err error
+	if pc.Source, err = cfg.Clients.Source(); err != nil {
+		return nil, err
+	}
+	if pc.State, err = cfg.Clients.State(); err != nil {
+		return nil, err
+	}
+	for _, t := range s.Tables {
+		table := pollerTable(t)
+		if cfg.Sinks {
+			if table.Sink, err = newSink(cfg.Clients, t); err != nil {
+				return nil, err
+			}
+		}
+		pc.Tables = append(pc.Tables, table)
+	}
+	f := &Feed{cfg: cfg}
+	for _, name := range Queues(s.Tables) {
+		q, err := queue.New(queue.Config{Client: pc.State, Name: name, Logger: cfg.Logger, MeterProvider: cfg.MeterProvider})
+		if err != nil {
+			return nil, &config.Error{Problems: []string{err.Error()}}
+		}
+		f.queues = append(f.queues, q)
+	}
+	if f.Poller, err = poller.New(pc); err != nil {
+		return nil, &config.Error{Problems: []string{err.Error()}}
+	}
+	return f, nil
+}
+
+func pollerTable(t config.Table) poller.Table {
+	table := poller.Table{
+		Name: t.Name, Namespace: t.AvroNamespace, TimestampColumn: t.TimestampColumn, Format: t.Format,
+		PollInterval: t.PollRate, BatchSize: t.RecordLimit, Lanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0,
+		Start: t.Start, StartNow: t.StartNow, Include: t.IncludeColumns, Exclude: t.ExcludeColumns, ShardIndex: t.ShardIndex,
+	}
+	if t.ShardIndex == config.NoShards {
+		table.ShardIndex = poller.NoShards
+	}
+	return table
+}
+
+func newSink(c *clients.Set, t config.Table) (poller.Sink, error) {
+	if !t.PublishToPubSub {
+		state, err := c.State()
+		if err != nil {
+			return nil, err
+		}
+		return queuesink.New(queuesink.Config{Client: state, Queue: t.Queue})
+	}
+	client, err := c.PubSub()
+	if err != nil {
+		return nil, err
+	}
+	schemas, err := c.Schemas()
+	if err != nil {
+		return nil, err
+	}
+	return pubsubsink.New(pubsubsink.Config{Client: client, Schemas: schemas, Topic: t.Topic})
+}
+
+// Topics returns the ID or full name of each topic that the tables go to.
+func Topics(tables []config.Table) (topics []string) {
+	for _, t := range tables {
+		if topic := cmp.Or(t.Topic, pubsubsink.TopicID(t.Name)); t.PublishToPubSub && !slices.Contains(topics, topic) {
+			topics = append(topics, topic)
+		}
+	}
+	return topics
+}
+
+// Queues returns the name of each queue that the tables go to.
+func Queues(tables []config.Table) (queues []string) {
+	for _, t := range tables {
+		if name := cmp.Or(t.Queue, queuesink.QueueName(t.Name)); !t.PublishToPubSub && !slices.Contains(queues, name) {
+			queues = append(queues, name)
+		}
+	}
+	return queues
+}
+
+// Run captures as [poller.Poller.Run] does. Meanwhile it reports the depth of
+// the feed's queues, which matters most when they have lost their receivers.
+func (f *Feed) Run(ctx context.Context) error {
+	for _, q := range f.queues {
+		stop, err := q.ObserveDepth()
+		if err != nil {
+			return err
+		}
+		defer stop()
+	}
+	return f.Poller.Run(ctx)
+}

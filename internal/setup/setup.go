@@ -1,0 +1,254 @@
+package setup
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"slices"
+	"strings"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	database "cloud.google.com/go/spanner/admin/database/apiv1"
+	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
+	"google.golang.org/grpc/codes"
+
+	"github.com/spez/spez/internal/clients"
+	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/internal/ddl"
+	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/queuesink"
+)
+
+// lookTimeout bounds the reads that a plan is made from.
+const lookTimeout = 30 * time.Second
+
+// Config says what to set up. All but Sample are required.
+type Config struct {
+	Settings *config.Settings
+	Clients  *clients.Set
+	// Sample also creates the source database, and a sample table for each name
+	// that has none.
+	Sample bool
+	Logger *slog.Logger
+}
+
+// planner holds what has been learnt of the databases.
+type planner struct {
+	Config
+	feed          *feed.Feed
+	project       string
+	source, state db
+
+	sourceDialect, stateDialect dialect.Dialect
+	topics                      []string // full names
+	sourceDDL                   poller.SourceDDL
+}
+
+// Run creates what is missing, and writes a line to w for each thing that is ready.
+func Run(ctx context.Context, cfg Config, w io.Writer) error {
+	p, err := newPlanner(cfg)
+	if err != nil {
+		return err
+	}
+	if err := p.sample().Apply(ctx, w); err != nil {
+		return err
+	}
+	// The source is checked before all else, so that a typo leaves nothing behind.
+	if err := p.look(ctx); err != nil {
+		return err
+	}
+	rest, err := p.rest()
+	if err != nil {
+		return err
+	}
+	return rest.Apply(ctx, w)
+}
+
+// Print writes the shell commands that Run stands for, and those that only a
+// person should run. It changes nothing. If it cannot read the databases, it
+// says so and goes by the settings alone.
+func Print(ctx context.Context, cfg Config, w io.Writer) error {
+	p, err := newPlanner(cfg)
+	if err != nil {
+		return err
+	}
+	if err := p.look(ctx); err != nil {
+		cfg.Logger.WarnContext(ctx, "the commands may be incomplete, and assume GoogleSQL where the dialect is unknown", "error", err)
+	}
+	rest, err := p.rest()
+	if err != nil {
+		return err
+	}
+	_, err = io.WriteString(w, slices.Concat(p.sample(), rest).Script())
+	return err
+}
+
+func newPlanner(cfg Config) (*planner, error) {
+	f, err := feed.New(feed.Config{Settings: cfg.Settings, Clients: cfg.Clients, Logger: cfg.Logger})
+	if err != nil {
+		return nil, err
+	}
+	project, err1 := cfg.Clients.Project()
+	source, err2 := cfg.Clients.DatabaseName(cfg.Settings.DBName)
+	state, err3 := cfg.Clients.DatabaseName(cmp.Or(cfg.Settings.StateDatabase, cfg.Settings.DBName))
+	return &planner{
+		Config: cfg, feed: f, project: project, source: db(source), state: db(state),
+		sourceDialect: dialect.GoogleSQL, stateDialect: dialect.GoogleSQL,
+	}, errors.Join(err1, err2, err3)
+}
+
+// look reads the databases. After an error, p keeps what it had learnt.
+func (p *planner) look(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
+	defer cancel()
+	d, err := dialectOf(ctx, p.Clients.Source)
+	if spanner.ErrCode(err) == codes.NotFound {
+		return fmt.Errorf("%s does not exist: check instanceName and dbName, or pass --sample to create it with a sample table", p.source)
+	} else if err != nil {
+		return err
+	}
+	p.sourceDialect = d
+	if d, err = dialectOf(ctx, p.Clients.State); err == nil {
+		p.stateDialect = d
+	} else if spanner.ErrCode(err) != codes.NotFound {
+		return err
+	}
+	for _, t := range p.Settings.Tables {
+		if _, err := p.feed.Schema(ctx, t.Name); err != nil {
+			return err
+		}
+	}
+	p.sourceDDL, err = p.feed.SourceDDL(ctx)
+	return err
+}
+
+func dialectOf(ctx context.Context, open func() (*spanner.Client, error)) (dialect.Dialect, error) {
+	client, err := open()
+	if err != nil {
+		return 0, err
+	}
+	return dialect.Of(ctx, client)
+}
+
+func (p *planner) sample() Plan {
+	if !p.Sample {
+		return nil
+	}
+	statements := func(d dialect.Dialect) (list []string) {
+		for _, t := range p.Settings.Tables {
+			list = append(list, sampleTable(d, t.Name, t.TimestampColumn))
+		}
+		return list
+	}
+	return Plan{p.database(p.source), {
+		What:     "sample tables in " + p.source.id(),
+		Commands: p.source.update(statements(p.sourceDialect)),
+		Apply: func(ctx context.Context) error {
+			d, err := dialectOf(ctx, p.Clients.Source)
+			if err != nil {
+				return err
+			}
+			return p.alterSource(ctx, statements(d))
+		},
+	}}
+}
+
+// rest returns the steps that follow the source's tables.
+func (p *planner) rest() (plan Plan, err error) {
+	if p.state != p.source {
+		plan = append(plan, p.database(p.state))
+	}
+	plan = append(plan, Step{
+		What:     "state tables in " + p.state.id(),
+		Commands: p.state.update(poller.DDL(databasepb.DatabaseDialect(p.stateDialect))),
+		Apply:    p.inState(poller.Create),
+	})
+	for _, name := range feed.Queues(p.Settings.Tables) {
+		step, err := p.queue(name)
+		if err != nil {
+			return nil, err
+		}
+		plan = append(plan, step)
+	}
+	for _, name := range feed.Topics(p.Settings.Tables) {
+		if !strings.Contains(name, "/") {
+			name = "projects/" + p.project + "/topics/" + name
+		}
+		p.topics = append(p.topics, name)
+		plan = append(plan, p.topic(name))
+	}
+	if stream := p.sourceDDL.Stream; len(stream) > 0 {
+		plan = append(plan, Step{
+			What: "change stream " + p.Settings.ChangeStream, Commands: p.source.update(stream),
+			Apply: func(ctx context.Context) error { return p.createStream(ctx, stream) },
+		})
+	}
+	if shards := p.sourceDDL.Shards; len(shards) > 0 {
+		plan = append(plan, Step{Optional: true, Commands: p.source.update(shards),
+			What: "optional: a shard column and its index, so that a poll reads only new rows.\nThis alters your tables, so Spez never runs it."})
+	}
+	return append(plan, p.roles()), nil
+}
+
+func (p *planner) queue(name string) (Step, error) {
+	statements, err := queuesink.DDL(databasepb.DatabaseDialect(p.stateDialect), name)
+	return Step{
+		What:     "queue " + name,
+		Commands: p.state.update(statements),
+		Apply: p.inState(func(ctx context.Context, admin *database.DatabaseAdminClient, state *spanner.Client) error {
+			return queuesink.Create(ctx, admin, state, name)
+		}),
+	}, err
+}
+
+func (p *planner) database(d db) Step {
+	return Step{What: "database " + string(d), Commands: []string{d.gcloud("create")}, Apply: func(ctx context.Context) error {
+		admin, err := p.Clients.Admin()
+		if err != nil {
+			return err
+		}
+		return d.create(ctx, admin)
+	}}
+}
+
+func (p *planner) inState(create func(context.Context, *database.DatabaseAdminClient, *spanner.Client) error) func(context.Context) error {
+	return func(ctx context.Context) error {
+		admin, err := p.Clients.Admin()
+		if err != nil {
+			return err
+		}
+		// A client that has once met a missing database keeps that error, and the
+		// database may have been created since look.
+		state, err := spanner.NewClientWithConfig(ctx, string(p.state), spanner.ClientConfig{DisableNativeMetrics: true})
+		if err != nil {
+			return err
+		}
+		defer state.Close()
+		return create(ctx, admin, state)
+	}
+}
+
+func (p *planner) alterSource(ctx context.Context, statements []string) error {
+	admin, err := p.Clients.Admin()
+	if err != nil {
+		return err
+	}
+	return ddl.Apply(ctx, admin, string(p.source), statements)
+}
+
+// createStream forgives losing a race, since a stream has no IF NOT EXISTS.
+func (p *planner) createStream(ctx context.Context, statements []string) error {
+	err := p.alterSource(ctx, statements)
+	if err != nil {
+		if left, again := p.feed.SourceDDL(ctx); again == nil && len(left.Stream) == 0 {
+			return nil
+		}
+	}
+	return err
+}
