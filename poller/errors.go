@@ -59,3 +59,6 @@ func isOutage(err error) bool {
 	}
 	return false
 }
+
+// IsPermanent reports whether a sink marked err as [Permanent].
+func IsPermanent(err error) bool { return isPermanent(err) }
