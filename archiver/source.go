@@ -1,0 +1,143 @@
+package archiver
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/spez/spez/internal/archive"
+	"github.com/spez/spez/internal/outage"
+	"github.com/spez/spez/internal/schemastore/pubsubschemas"
+	"github.com/spez/spez/internal/schemastore/spannerschemas"
+	"github.com/spez/spez/internal/subscription"
+	"github.com/spez/spez/queue"
+)
+
+// source is a subscription or a queue. run feeds a roller until ctx ends, and
+// closes it while its acknowledgements can still be sent.
+type source struct {
+	name string
+	run  func(ctx context.Context, r *roller) error
+}
+
+func (w *Writer) subscriptionSource(id string) source {
+	name := subscription.Name(w.cfg.PubSub, id)
+	return source{name: name, run: func(ctx context.Context, r *roller) error {
+		project, err := w.schemaProject(ctx, name)
+		if err != nil || ctx.Err() != nil {
+			return err
+		}
+		r.start(archive.NewEncoder(pubsubschemas.New(w.cfg.Schemas, project)))
+
+		receiving, stop := context.WithCancel(context.WithoutCancel(ctx))
+		defer stop()
+		defer r.closeAt(ctx, stop)()
+		limits := subscription.Limits{Messages: w.share / minCharge, Bytes: w.share}
+		return subscription.Receive(receiving, w.cfg.PubSub, name, limits, func(m *subscription.Message) {
+			msg := message{id: m.ID, attrs: m.Attributes, data: m.Data, size: m.Size, stored: m.Ack}
+			m.Attributes, m.Data = nil, nil
+			r.add(ctx, msg) // one that is refused goes back when receiving ends
+		})
+	}}
+}
+
+// schemaProject returns the project of a subscription's topic, which is where
+// the poller stores its schemas. Without the right to ask, it assumes the
+// subscription's own.
+func (w *Writer) schemaProject(ctx context.Context, name string) (string, error) {
+	trouble := outage.New(w.cfg.Logger, "look up "+name)
+	for {
+		call, cancel := context.WithTimeout(ctx, callTimeout)
+		sub, err := w.cfg.PubSub.SubscriptionAdminClient.GetSubscription(call, &pubsubpb.GetSubscriptionRequest{Subscription: name})
+		cancel()
+		switch status.Code(err) {
+		case codes.OK, codes.PermissionDenied:
+			trouble.Succeeded(ctx)
+			if strings.HasPrefix(sub.GetTopic(), "projects/") { // unless it was deleted
+				name = sub.GetTopic()
+			}
+			return strings.Split(name, "/")[1], nil
+		case codes.NotFound, codes.InvalidArgument:
+			return "", fmt.Errorf("subscription %s does not exist: spez setup creates it: %w", name, err)
+		}
+		if trouble.Wait(ctx, err) != nil {
+			return "", nil
+		}
+	}
+}
+
+// A queue's handler waits until its batch is stored, so many run at once. A roll
+// takes at most half of them by size and a quarter by time, which leaves some to
+// receive while it is uploaded.
+const queueHandlers = 64
+
+func (w *Writer) queueSource(name string) (source, error) {
+	cfg := w.cfg
+	q, err := queue.New(queue.Config{Client: cfg.Spanner, Name: name, Logger: cfg.Logger, TracerProvider: cfg.TracerProvider, MeterProvider: cfg.MeterProvider})
+	if err != nil {
+		return source{}, err
+	}
+	receiver, err := q.NewReceiver(queue.ReceiverConfig{
+		Concurrency: queueHandlers, BatchSize: w.share / minCharge / queueHandlers, BatchWait: cfg.RollInterval / (queueHandlers / 4),
+		MaxBufferBytes: int64(w.share), MaxPerGroup: 1000, LeaseDuration: cfg.LeaseDuration, GracePeriod: cfg.GracePeriod,
+		// No message is at fault for an outage of Storage, however long.
+		MaxAttempts: queue.Unlimited, Timeout: queue.Unlimited,
+	})
+	return source{name: name, run: func(ctx context.Context, r *roller) error {
+		r.start(archive.NewEncoder(spannerschemas.New(cfg.Spanner)))
+		defer r.closeAt(ctx, func() {})()
+		return receiver.RunBatch(ctx, func(handling context.Context, ds []*queue.Delivery) error {
+			return r.addAndWait(ctx, handling, ds)
+		})
+	}}, err
+}
+
+// addAndWait returns nil, which acknowledges the batch, once all of it is stored.
+func (r *roller) addAndWait(intake, handling context.Context, ds []*queue.Delivery) error {
+	var stored atomic.Int64
+	all := make(chan struct{})
+	count := func() {
+		if stored.Add(1) == int64(len(ds)) {
+			close(all)
+		}
+	}
+	for _, d := range ds {
+		m := message{id: d.Key, attrs: d.Attributes, data: d.Payload, size: len(d.Payload) + len(d.Key) + len(d.Group), stored: count}
+		for k, v := range d.Attributes {
+			m.size += len(k) + len(v)
+		}
+		if !r.add(intake, m) {
+			return queue.Snooze(0)
+		}
+	}
+	select {
+	case <-all:
+		return nil
+	case <-r.closed:
+	case <-handling.Done():
+	}
+	if stored.Load() == int64(len(ds)) {
+		return nil
+	}
+	return queue.Snooze(0)
+}
+
+// closeAt closes r when ctx ends, and then calls after. The function that it
+// returns does so at once if that is still to come, and waits for it.
+func (r *roller) closeAt(ctx context.Context, after func()) func() {
+	closeNow := sync.OnceFunc(func() {
+		r.close()
+		after()
+	})
+	stop := context.AfterFunc(ctx, closeNow)
+	return func() {
+		stop()
+		closeNow()
+	}
+}

@@ -1,0 +1,255 @@
+package archive
+
+import (
+	"bufio"
+	"bytes"
+	"compress/flate"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"strconv"
+	"sync"
+
+	"github.com/spez/spez/event"
+)
+
+const (
+	// version numbers the stored form: containers, poison and the layout.
+	version = 1
+
+	magic    = "Obj\x01"
+	syncSize = 16
+
+	// blockBytes is the most in a block of several records. BigQuery takes 16 MB.
+	blockBytes = 1 << 20
+	// MaxBlockBytes is the most that a block may inflate to. The largest message
+	// grows to less than this in Avro binary, even as an array of zeros.
+	MaxBlockBytes  = 64 << 20
+	maxHeaderBytes = 2 << 20
+
+	metaSchema  = "avro.schema"
+	metaCodec   = "avro.codec"
+	metaVersion = "spez.version"
+	metaFormat  = "spez.format" // the format that the events were sent in
+	metaEvents  = "spez.events" // shows a file that was cut between two blocks
+)
+
+var errTruncated = errors.New("the container is truncated")
+
+// Blocks gathers the records of one container. The zero value is empty.
+type Blocks struct {
+	blocks        []block
+	events, bytes int
+}
+
+type block struct {
+	data   []byte
+	events int
+}
+
+// Add copies a record in.
+func (b *Blocks) Add(record []byte) {
+	if n := len(b.blocks); n == 0 || len(b.blocks[n-1].data)+len(record) > blockBytes {
+		b.blocks = append(b.blocks, block{})
+	}
+	last := &b.blocks[len(b.blocks)-1]
+	last.data, last.events = append(last.data, record...), last.events+1
+	b.events, b.bytes = b.events+1, b.bytes+len(record)
+}
+
+// Size returns the bytes of the records, before compression.
+func (b *Blocks) Size() int { return b.bytes }
+
+var deflaters = sync.Pool{New: func() any {
+	w, _ := flate.NewWriter(nil, flate.BestSpeed) // the level is valid
+	return w
+}}
+
+// container returns an Avro object container file. The same records always give
+// the same bytes.
+func (b *Blocks) container(schema string, format event.Format) []byte {
+	file := []byte(magic)
+	meta := []string{
+		metaSchema, schema, metaCodec, "deflate",
+		metaVersion, strconv.Itoa(version), metaFormat, string(format), metaEvents, strconv.Itoa(b.events),
+	}
+	file = binary.AppendVarint(file, int64(len(meta)/2))
+	for _, text := range meta {
+		file = append(binary.AppendVarint(file, int64(len(text))), text...)
+	}
+	file = append(file, 0)
+
+	// Readers that split a file search it for the marker. No row can contain a
+	// hash of itself.
+	hash := sha256.New()
+	for _, blk := range b.blocks {
+		hash.Write(blk.data)
+	}
+	marker := hash.Sum(nil)[:syncSize]
+	file = append(file, marker...)
+
+	deflater, _ := deflaters.Get().(*flate.Writer)
+	defer deflaters.Put(deflater)
+	var packed bytes.Buffer
+	for _, blk := range b.blocks {
+		packed.Reset()
+		deflater.Reset(&packed)
+		_, _ = deflater.Write(blk.data) // a Buffer takes everything
+		_ = deflater.Close()
+		file = binary.AppendVarint(binary.AppendVarint(file, int64(blk.events)), int64(packed.Len()))
+		file = append(append(file, packed.Bytes()...), marker...)
+	}
+	return file
+}
+
+// Scanner reads containers, one block in memory at a time. The zero value is
+// ready, and keeps its buffers and schemas from one container to the next.
+type Scanner struct {
+	in       *bufio.Reader
+	inflater io.ReadCloser
+	block    bytes.Buffer
+	schemas  schemaCache // by text
+}
+
+// Scan calls each with the events of a container, until that fails. An event is
+// in the binary format, and its Data is valid only during the call. The events
+// of a block are passed on only after the whole block has been inflated.
+func (s *Scanner) Scan(r io.Reader, each func(Kind, event.Event) error) error {
+	if s.in == nil {
+		s.in, s.inflater = bufio.NewReader(nil), flate.NewReader(nil)
+	}
+	s.in.Reset(r)
+	h, err := s.header()
+	if err != nil {
+		return err
+	}
+	for left := h.events; left > 0; {
+		n, err := s.nextBlock(h.marker)
+		if err != nil {
+			return err
+		}
+		data := s.block.Bytes()
+		for ; n > 0; n, left = n-1, left-1 {
+			var e event.Event
+			if e, data, err = h.kind.Schema.Next(data); err != nil {
+				return fmt.Errorf("a record is damaged: %w", err)
+			}
+			if err := each(h.kind, e); err != nil {
+				return err
+			}
+		}
+		if len(data) > 0 || left < 0 {
+			return errors.New("a block holds more records than the container says")
+		}
+	}
+	// Reading to the end also makes the Storage client check its checksum.
+	if _, err := s.in.ReadByte(); !errors.Is(err, io.EOF) {
+		return errors.New("the container goes on after its last record")
+	}
+	return nil
+}
+
+type header struct {
+	kind   Kind
+	events int
+	marker []byte
+}
+
+func (s *Scanner) header() (h header, err error) {
+	if start, _ := s.in.Peek(len(magic)); string(start) != magic {
+		return h, errors.New("not an Avro container")
+	}
+	_, _ = s.in.Discard(len(magic))
+	meta, err := s.metadata()
+	if err != nil {
+		return h, err
+	}
+	v, _ := strconv.Atoi(meta[metaVersion])
+	if v > version {
+		return h, fmt.Errorf("a newer Spez wrote it, in version %d, and this release reads up to %d: upgrade this reader", v, version)
+	}
+	h.events, _ = strconv.Atoi(meta[metaEvents])
+	h.kind.Format, err = event.ParseFormat(meta[metaFormat])
+	if err != nil || v < 1 || h.events < 1 || meta[metaCodec] != "deflate" {
+		return h, errors.New("an Avro container that Spez did not write")
+	}
+	if h.kind.Schema, err = s.schemas.parse(meta[metaSchema]); err != nil {
+		return h, err
+	}
+	h.marker, err = s.bytes(syncSize)
+	return h, err
+}
+
+// metadata reads the header's map as Spez writes it, in blocks without sizes.
+func (s *Scanner) metadata() (map[string]string, error) {
+	meta, room := map[string]string{}, maxHeaderBytes
+	for {
+		pairs, err := s.length(room, "header")
+		if pairs == 0 || err != nil {
+			return meta, err
+		}
+		for range pairs {
+			var pair [2][]byte
+			for i := range pair {
+				n, err := s.length(room, "header")
+				if err != nil {
+					return nil, err
+				}
+				if pair[i], err = s.bytes(n); err != nil {
+					return nil, err
+				}
+				room -= n + 1
+			}
+			meta[string(pair[0])] = string(pair[1])
+		}
+	}
+}
+
+// nextBlock inflates a block into s.block, and returns its number of records.
+func (s *Scanner) nextBlock(marker []byte) (events int, err error) {
+	if events, err = s.length(MaxBlockBytes, "block"); err != nil {
+		return 0, err
+	}
+	size, err := s.length(2*MaxBlockBytes, "block")
+	if err != nil {
+		return 0, err
+	}
+	packed := &io.LimitedReader{R: s.in, N: int64(size)}
+	_ = s.inflater.(flate.Resetter).Reset(packed, nil)
+	s.block.Reset()
+	_, err = s.block.ReadFrom(io.LimitReader(s.inflater, MaxBlockBytes+1))
+	switch {
+	case s.block.Len() > MaxBlockBytes:
+		return 0, fmt.Errorf("a block inflates past the limit of %d MiB", MaxBlockBytes>>20)
+	case errors.Is(err, io.ErrUnexpectedEOF):
+		return 0, errTruncated
+	case err != nil:
+		return 0, fmt.Errorf("a block is damaged: %w", err)
+	}
+	end, err := s.bytes(syncSize)
+	if err == nil && !bytes.Equal(end, marker) {
+		err = errors.New("a block is damaged: it does not end with the container's marker")
+	}
+	return events, err
+}
+
+func (s *Scanner) length(limit int, of string) (int, error) {
+	n, err := binary.ReadVarint(s.in)
+	switch {
+	case errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF):
+		return 0, errTruncated
+	case err != nil || n < 0 || n > int64(limit):
+		return 0, fmt.Errorf("a %s is damaged, or past the limit of its size", of)
+	}
+	return int(n), nil
+}
+
+func (s *Scanner) bytes(n int) ([]byte, error) {
+	data := make([]byte, n)
+	if _, err := io.ReadFull(s.in, data); err != nil {
+		return nil, errTruncated
+	}
+	return data, nil
+}

@@ -1,0 +1,123 @@
+package archive
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"sync"
+	"time"
+
+	"github.com/spez/spez/avro"
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/schemastore"
+)
+
+// Kind is what all events of a container have in common, besides their day.
+type Kind struct {
+	Schema *avro.Archive
+	// Format is the one that the events were sent in. They are stored in binary.
+	Format event.Format
+}
+
+// Record is an event that is ready for a container.
+type Record struct {
+	Kind
+	ID         string
+	CommitTime time.Time
+	Data       []byte
+}
+
+// PoisonError reports a message that will never be an event, however often it
+// is tried. It quotes none of the message's data.
+type PoisonError struct{ Reason error }
+
+func (e *PoisonError) Error() string { return e.Reason.Error() }
+
+// IsNewer reports whether err is about a sound message from a later Spez.
+func IsNewer(err error) bool {
+	return errors.Is(err, event.ErrNewerVersion) || errors.Is(err, avro.ErrNewerVersion)
+}
+
+// Encoder turns messages into records. It is safe for concurrent use.
+type Encoder struct {
+	store   *schemastore.Store
+	schemas schemaCache // by name
+}
+
+// NewEncoder returns an Encoder for messages whose schemas are in store.
+func NewEncoder(store *schemastore.Store) *Encoder { return &Encoder{store: store} }
+
+// Encode returns a message as a record, whose Data is appended to buf. An error
+// is a [*PoisonError], or satisfies [IsNewer], or else may pass.
+func (c *Encoder) Encode(ctx context.Context, buf []byte, attrs map[string]string, data []byte) (Record, error) {
+	e, err := event.Parse(attrs, data)
+	if IsNewer(err) {
+		return Record{}, err
+	} else if err != nil {
+		return Record{}, &PoisonError{err}
+	}
+	schema := c.schemas.get(e.SchemaName)
+	if schema == nil {
+		row, err := c.store.Get(ctx, e.SchemaName)
+		if errors.Is(err, schemastore.ErrNotFound) {
+			return Record{}, &PoisonError{err}
+		} else if err != nil {
+			return Record{}, err
+		}
+		schema = c.schemas.put(e.SchemaName, avro.NewArchive(row))
+	}
+	switch year := e.CommitTime.Year(); {
+	case e.Table != schema.Schema().Table():
+		err = fmt.Errorf("attribute %s does not name the table of schema %s", event.AttrTable, e.SchemaName)
+	case len(url.QueryEscape(e.Table)) > maxTableBytes:
+		err = errors.New("the table's name is too long for a folder")
+	case year < 1 || year > 9999:
+		err = fmt.Errorf("attribute %s lies outside the years 1 to 9999", event.AttrCommitTime)
+	default:
+		buf, err = schema.Append(buf, &e)
+	}
+	if err == nil && len(buf) > MaxBlockBytes {
+		err = fmt.Errorf("the row is over %d MiB in Avro binary", MaxBlockBytes>>20)
+	}
+	if err != nil {
+		return Record{}, &PoisonError{err}
+	}
+	return Record{Kind: Kind{schema, e.Format}, ID: e.ID, CommitTime: e.CommitTime, Data: buf}, nil
+}
+
+const maxCachedSchemaBytes = 4 << 20
+
+// schemaCache starts afresh when it is full. The zero value is empty.
+type schemaCache struct {
+	mu      sync.RWMutex
+	schemas map[string]*avro.Archive
+	bytes   int
+}
+
+func (c *schemaCache) get(key string) *avro.Archive {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return c.schemas[key]
+}
+
+func (c *schemaCache) put(key string, schema *avro.Archive) *avro.Archive {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.bytes += len(schema.String()); c.schemas == nil || c.bytes > maxCachedSchemaBytes {
+		c.schemas, c.bytes = map[string]*avro.Archive{}, len(schema.String())
+	}
+	c.schemas[key] = schema
+	return schema
+}
+
+func (c *schemaCache) parse(text string) (*avro.Archive, error) {
+	if schema := c.get(text); schema != nil {
+		return schema, nil
+	}
+	schema, err := avro.ParseArchive(text)
+	if err != nil {
+		return nil, err
+	}
+	return c.put(text, schema), nil
+}
