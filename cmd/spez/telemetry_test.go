@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"net/http"
+	"net/http/httptest"
 	"regexp"
 	"slices"
 	"strconv"
@@ -134,6 +136,26 @@ func TestOneTraceFromASendToItsHandler(t *testing.T) {
 	if got := lineage(t, r, "handler"); got != "send jobs > process jobs > handler" {
 		t.Errorf("the trace is %s", got)
 	}
+}
+
+func TestStuckCollectorStopsNothing(t *testing.T) {
+	t.Parallel()
+	called := make(chan struct{}, 1)
+	collector := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+		select {
+		case called <- struct{}{}:
+		default:
+		}
+		<-t.Context().Done()
+	}))
+	t.Cleanup(collector.Close)
+	s := newShop(t).setUp()
+	p := s.with("OTEL_EXPORTER_OTLP_ENDPOINT="+collector.URL, "OTEL_BSP_SCHEDULE_DELAY=1", "OTEL_BSP_MAX_QUEUE_SIZE=1",
+		"OTEL_EXPORTER_OTLP_TIMEOUT=3600000", "OTEL_BSP_EXPORT_TIMEOUT=3600000").start("run")
+	proctest.Eventually(t, "the collector is called", func() bool { return len(called) > 0 })
+	s.paint("Paints", 1, 100)
+	s.awaitMessages(100)
+	p.stop().says("telemetry was dropped")
 }
 
 // scrape returns a series of the table Paints, or -1 if there is none.

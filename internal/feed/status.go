@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/spez/spez/internal/admin"
+	"github.com/spez/spez/poller"
 )
 
 // Status is the stored state of a feed. Its JSON is what `spez status --json`
@@ -158,25 +159,32 @@ func (f *Feed) local() (tables []admin.Table) {
 // Backfill returns a function that describes the backfills in progress, or
 // returns "" if there are none. The function is for one goroutine.
 func (f *Feed) Backfill() func() string {
-	lastTime, lastRows := time.Now(), map[string]int64{}
+	since, before := time.Now(), map[string]int64{}
 	return func() string {
-		var names []string
-		var rows, bytes, fresh int64
-		for _, p := range f.Progress() {
-			if p.Backfilling {
-				names, rows, bytes, fresh = append(names, p.Table), rows+p.Rows, bytes+p.Bytes, fresh+p.Rows-lastRows[p.Table]
-			}
-			lastRows[p.Table] = p.Rows
+		all := f.Progress()
+		line := describeBackfill(all, before, time.Since(since))
+		since = time.Now()
+		for _, p := range all {
+			before[p.Table] = p.Rows
 		}
-		rate := float64(fresh) / time.Since(lastTime).Seconds()
-		lastTime = time.Now()
-		what := strings.Join(names, ", ")
-		switch {
-		case len(names) == 0:
-			return ""
-		case len(names) > 3:
-			what = fmt.Sprint(len(names), " tables")
-		}
-		return fmt.Sprintf("backfilling %s: %d rows, %.1f MB, %.0f rows/s", what, rows, float64(bytes)/1e6, rate)
+		return line
 	}
+}
+
+func describeBackfill(all []poller.Progress, before map[string]int64, elapsed time.Duration) string {
+	var names []string
+	var rows, bytes, fresh int64
+	for _, p := range all {
+		if p.Backfilling {
+			names, rows, bytes, fresh = append(names, p.Table), rows+p.Rows, bytes+p.Bytes, fresh+p.Rows-before[p.Table]
+		}
+	}
+	what := strings.Join(names, ", ")
+	switch {
+	case len(names) == 0:
+		return ""
+	case len(names) > 3:
+		what = fmt.Sprint(len(names), " tables")
+	}
+	return fmt.Sprintf("backfilling %s: %d rows, %.1f MB, %.0f rows/s", what, rows, float64(bytes)/1e6, float64(fresh)/elapsed.Seconds())
 }
