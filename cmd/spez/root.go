@@ -41,7 +41,7 @@ spez.conf (pollRate), in that order of strength.`,
 
 	group("Use the events") // tail, queue, archive
 
-	group("Operate", a.statusCommand(), a.rewindCommand(), a.rejectsCommand(), a.switchSourceCommand())
+	group("Operate", a.statusCommand(), a.doctorCommand(), a.rewindCommand(), a.rejectsCommand(), a.switchSourceCommand())
 
 	root.AddCommand(versionCommand())
 	return root
