@@ -25,6 +25,7 @@ import (
 	"google.golang.org/grpc/status"
 	"sigs.k8s.io/yaml"
 
+	"github.com/spez/spez/archiver"
 	"github.com/spez/spez/consumer"
 	"github.com/spez/spez/internal/otlptest"
 	"github.com/spez/spez/internal/proctest"
@@ -227,7 +228,8 @@ func instruments(t *testing.T) map[string]string {
 	_, err1 := poller.New(poller.Config{Source: env.Spanner, Tables: []poller.Table{{Name: "T"}}, MeterProvider: meters})
 	_, err2 := queue.New(queue.Config{Client: env.Spanner, Name: "jobs", MeterProvider: meters})
 	_, err3 := consumer.New(consumer.Config{Source: consumer.Subscription(env.PubSub, "test"), MeterProvider: meters})
-	if err := errors.Join(err1, err2, err3); err != nil {
+	_, err4 := archiver.New(archiver.Config{Storage: env.Storage, Bucket: "bucket", Spanner: env.Spanner, Queues: []string{"jobs"}, MeterProvider: meters})
+	if err := errors.Join(err1, err2, err3, err4); err != nil {
 		t.Fatal(err)
 	}
 	return names

@@ -45,3 +45,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.messaging_destination_name }}{{ $labels.messaging_destination_subscription_name }} has dead letters."
+      - alert: SpezArchiveFailing
+        expr: sum(rate(spez_archiver_errors_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The archiver cannot store events.
+      - alert: SpezArchivePoison
+        expr: sum(increase(spez_archiver_poison_total[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The archiver met messages that it could not decode.
