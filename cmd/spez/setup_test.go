@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/speztest"
 )
@@ -24,6 +26,14 @@ func TestSetupIsSafeToRace(t *testing.T) {
 		p.exits(0).says("databases/fresh", "databases/positions", "state tables in positions", "topics/Paints")
 	}
 	c.ok("run", "--once")
+
+	// An account that may create nothing can still repeat it.
+	for _, method := range []string{"CreateDatabase", "CreateTopic"} {
+		s.stack.Inject(speztest.Fault{Method: method, Err: status.Error(codes.PermissionDenied, "denied")})
+	}
+	c.ok("setup")
+	c.fails(1, "setup", "--state-database", "another").says("roles/spanner.databaseAdmin")
+	c.fails(1, "setup", "--topic", "another").says("roles/pubsub.editor")
 }
 
 // gcloudCalls runs a script in a real shell, with a gcloud that only reports its

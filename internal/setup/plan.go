@@ -8,7 +8,11 @@ import (
 	"io"
 	"regexp"
 	"strings"
+	"time"
 )
+
+// stepTimeout is long, because Spanner can take minutes over a schema change.
+const stepTimeout = 15 * time.Minute
 
 // Step is one thing that must exist.
 type Step struct {
@@ -32,7 +36,9 @@ func (p Plan) Apply(ctx context.Context, w io.Writer) error {
 		if step.Apply == nil {
 			continue
 		}
-		if err := step.Apply(ctx); err != nil {
+		stepCtx, cancel := context.WithTimeout(ctx, stepTimeout)
+		err := step.Apply(stepCtx)
+		if cancel(); err != nil {
 			return fmt.Errorf("%s: %w", step.What, err)
 		}
 		if _, err := fmt.Fprintln(w, "ready:", step.What); err != nil {

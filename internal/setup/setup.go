@@ -146,7 +146,7 @@ func (p *planner) sample() Plan {
 		}
 		return list
 	}
-	return Plan{p.database(p.source), {
+	return Plan{p.database(p.source, p.Clients.Source), {
 		What:     "sample tables in " + p.source.id(),
 		Commands: p.source.update(statements(p.sourceDialect)),
 		Apply: func(ctx context.Context) error {
@@ -162,7 +162,7 @@ func (p *planner) sample() Plan {
 // rest returns the steps that follow the source's tables.
 func (p *planner) rest() (plan Plan, err error) {
 	if p.state != p.source {
-		plan = append(plan, p.database(p.state))
+		plan = append(plan, p.database(p.state, p.Clients.State))
 	}
 	plan = append(plan, Step{
 		What:     "state tables in " + p.state.id(),
@@ -207,8 +207,12 @@ func (p *planner) queue(name string) (Step, error) {
 	}, err
 }
 
-func (p *planner) database(d db) Step {
+func (p *planner) database(d db, open func() (*spanner.Client, error)) Step {
 	return Step{What: "database " + string(d), Commands: []string{d.gcloud("create")}, Apply: func(ctx context.Context) error {
+		// Whoever may not create databases is refused even for one that exists.
+		if _, err := dialectOf(ctx, open); err == nil {
+			return nil
+		}
 		admin, err := p.Clients.Admin()
 		if err != nil {
 			return err
@@ -223,13 +227,10 @@ func (p *planner) inState(create func(context.Context, *database.DatabaseAdminCl
 		if err != nil {
 			return err
 		}
-		// A client that has once met a missing database keeps that error, and the
-		// database may have been created since look.
-		state, err := spanner.NewClientWithConfig(ctx, string(p.state), spanner.ClientConfig{DisableNativeMetrics: true})
+		state, err := p.Clients.State()
 		if err != nil {
 			return err
 		}
-		defer state.Close()
 		return create(ctx, admin, state)
 	}
 }
