@@ -35,7 +35,7 @@ func execute(ctx context.Context, args []string) int {
 	a := &app{console: console.New(os.Stderr)}
 	root := a.rootCommand()
 	cmd := root
-	args, err := config.JavaArgs(args)
+	args, err := config.Respell(args)
 	if err == nil {
 		root.SetArgs(args)
 		cmd, err = root.ExecuteContextC(ctx)

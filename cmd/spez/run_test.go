@@ -105,6 +105,7 @@ func TestReadOnlySource(t *testing.T) {
 	s := newShop(t).setUp()
 	s.paint("Paints", 1, 2)
 	s.stack.Inject(speztest.ReadOnly(s.stack.Database))
+	s.fails(1, "setup").says("stateDatabase", "roles/spanner.databaseUser")
 	s.fails(1, "run", "--once").says("stateDatabase", "roles/spanner.databaseUser")
 
 	s.cli = s.with("SPEZ_STATE_DATABASE=positions")

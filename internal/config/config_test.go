@@ -25,7 +25,7 @@ func load(t *testing.T, text, environ, args string) (*Settings, error) {
 	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	argv, err := JavaArgs(append([]string{"-Dconfig.file=" + path}, strings.Fields(args)...))
+	argv, err := Respell(append([]string{"-Dconfig.file=" + path}, strings.Fields(args)...))
 	if err != nil {
 		return nil, err
 	}
@@ -99,10 +99,10 @@ func TestOrderOfStrength(t *testing.T) {
 
 func TestSpellings(t *testing.T) {
 	s := mustLoad(t, `spez { maxBufferBytes = 64 MiB, format = Binary, startingTimestamp = "2020-01-02 03:00:00+02:00" }`,
-		"PUBLISH_TO_PUBSUB=False GOOGLE_CLOUD_PROJECT=example.com:p", "--table-name a,b --snapshot --change-stream s")
+		"PUBLISH_TO_PUBSUB=False GOOGLE_CLOUD_PROJECT=example.com:p", "--table-name a,b --table-name c --snapshot true --google-telemetry false --change-stream s")
 	want := time.Date(2020, 1, 2, 1, 0, 0, 0, time.UTC)
 	if d := s.Defaults; s.MaxBufferBytes != 64<<20 || d.Format != event.Binary || d.Start != want || d.PublishToPubSub ||
-		s.ProjectID != "example.com:p" || len(s.Tables) != 2 || !s.Snapshot {
+		s.ProjectID != "example.com:p" || len(s.Tables) != 3 || !s.Snapshot || s.GoogleTelemetry {
 		t.Errorf("got %+v", s)
 	}
 }

@@ -23,33 +23,41 @@ type entry struct{ Text, Origin string }
 func AddFlags(flags *pflag.FlagSet) {
 	flags.String("config", "", "settings `FILE` (default ./"+DefaultFile+", if it exists)")
 	for _, k := range keys {
-		if k.isBool {
+		switch {
+		case k.isBool:
 			flags.Bool(k.flag(), k.initial == "true", k.help)
-		} else {
+		case k.list:
+			flags.StringArray(k.flag(), nil, k.help) // so that a repeated flag adds, and drops nothing
+		default:
 			flags.String(k.flag(), k.initial, k.help)
 		}
 	}
 }
 
-// JavaArgs respells the Java Spez's -Dspez.key=value and -Dconfig.file=FILE as flags.
-func JavaArgs(args []string) ([]string, error) {
-	args = slices.Clone(args)
+// Respell turns into plain flags what the flag parser does not know: the Java
+// Spez's -Dspez.key=value and -Dconfig.file=FILE, and a setting's true or false
+// as a word of its own.
+func Respell(args []string) ([]string, error) {
+	out := make([]string, 0, len(args))
 	for i, arg := range args {
-		if arg == "--" {
-			break
-		}
 		property, value, _ := strings.Cut(arg, "=")
-		if property == "-Dconfig.file" {
-			args[i] = "--config=" + value
-		} else if name, ok := strings.CutPrefix(property, "-Dspez."); ok {
-			k := keyNamed(name)
-			if k == nil {
-				return nil, &Error{[]string{property + ": " + unknownKey(name)}}
-			}
-			args[i] = "--" + k.flag() + "=" + value
+		name, isSetting := strings.CutPrefix(property, "-Dspez.")
+		switch {
+		case arg == "--":
+			return append(out, args[i:]...), nil
+		case property == "-Dconfig.file":
+			out = append(out, "--config="+value)
+		case isSetting && keyNamed(name) == nil:
+			return nil, &Error{[]string{property + ": " + unknownKey(name)}}
+		case isSetting:
+			out = append(out, "--"+keyNamed(name).flag()+"="+value)
+		case (arg == "true" || arg == "false") && i > 0 && slices.ContainsFunc(keys, func(k key) bool { return k.isBool && "--"+k.flag() == args[i-1] }):
+			out[len(out)-1] += "=" + arg
+		default:
+			out = append(out, arg)
 		}
 	}
-	return args, nil
+	return out, nil
 }
 
 // Load reads the settings from parsed flags, an environment as [os.Environ]
@@ -110,7 +118,11 @@ func changedFlags(flags *pflag.FlagSet) koanf.Provider {
 		if i < 0 || !f.Changed {
 			return "", nil
 		}
-		return keys[i].name, entry{f.Value.String(), "--" + f.Name}
+		text := f.Value.String()
+		if list, ok := f.Value.(pflag.SliceValue); ok {
+			text = strings.Join(list.GetSlice(), ",")
+		}
+		return keys[i].name, entry{text, "--" + f.Name}
 	})
 }
 

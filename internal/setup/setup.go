@@ -15,6 +15,7 @@ import (
 	database "cloud.google.com/go/spanner/admin/database/apiv1"
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/internal/clients"
 	"github.com/spez/spez/internal/config"
@@ -231,7 +232,10 @@ func (p *planner) inState(create func(context.Context, *database.DatabaseAdminCl
 		if err != nil {
 			return err
 		}
-		return create(ctx, admin, state)
+		if err = create(ctx, admin, state); status.Code(err) == codes.PermissionDenied && p.state == p.source {
+			return fmt.Errorf("to leave the source read-only, set stateDatabase; otherwise: %w", err)
+		}
+		return err
 	}
 }
 
