@@ -20,7 +20,8 @@ const (
 )
 
 func TestMain(m *testing.M) {
-	if os.Getenv(asCommand) != "" {
+	// The demo's children inherit no variables, but it names them spez.
+	if os.Getenv(asCommand) != "" || os.Args[0] == "spez" {
 		main()
 	}
 	os.Exit(m.Run())

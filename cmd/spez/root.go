@@ -35,17 +35,20 @@ spez.conf (pollRate), in that order of strength.`,
 			root.AddCommand(cmd)
 		}
 	}
-	group("Try it") // demo, dev, simulate
+	group("Try it", a.demoCommand()) // dev, simulate
 
 	group("Capture", a.setupCommand(), a.runCommand(), a.schemaCommand())
 
-	group("Use the events") // tail, queue, archive
+	group("Use the events", a.queueCommand()) // tail, archive
 
 	group("Operate", a.statusCommand(), a.doctorCommand(), a.rewindCommand(), a.rejectsCommand(), a.switchSourceCommand())
 
 	root.AddCommand(versionCommand())
 	return root
 }
+
+// ignoresSettings annotates a command that must work even beside a broken spez.conf.
+const ignoresSettings = "ignores-settings"
 
 // prepare makes cmd and its subcommands run inside an open app. It wraps RunE,
 // not a pre-run hook, so that whatever fails sooner is known to be bad usage.
@@ -63,9 +66,12 @@ func (a *app) prepare(cmd *cobra.Command) {
 		return
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		settings, err := config.Load(cmd.Root().PersistentFlags(), os.Environ())
-		if err != nil {
-			return err
+		settings := &config.Settings{LogFormat: "auto"}
+		if _, ok := cmd.Annotations[ignoresSettings]; !ok {
+			var err error
+			if settings, err = config.Load(cmd.Root().PersistentFlags(), os.Environ()); err != nil {
+				return err
+			}
 		}
 		defer a.open(cmd.Context(), settings)()
 		return run(cmd, args)

@@ -1,0 +1,74 @@
+package main
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/internal/demo"
+	"github.com/spez/spez/speztest"
+)
+
+func TestDemoIgnoresSettingsAndKeepsRunning(t *testing.T) {
+	t.Parallel()
+	c := newCLI(t, "SPEZ_POLL_RATE=nonsense", "TABLE_NAME=other", "PUBLISH_TO_PUBSUB=false", "SPEZ_TEST_CLOUD_INSTANCE=nonsense",
+		"SPEZ_SPANNER_EMULATOR="+os.Getenv("SPEZ_SPANNER_EMULATOR"))
+	if err := os.WriteFile(filepath.Join(c.dir, "spez.conf"), []byte("spez {"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	p := c.start("demo", "--keep").says("Ctrl-C")
+	out := p.stdout.String()
+	for _, want := range []string{`upsert    {"ID":`, "kill -9", "snapshot  {", `delete    {"ID":3`, "spez_table=Orders", "Every check passed"} {
+		if !strings.Contains(out, want) {
+			t.Errorf("no %q in: %v", want, p)
+		}
+	}
+	resp, err := http.Get(regexp.MustCompile(`http://127\.0\.0\.1:\d+/?`).FindString(out))
+	if err != nil {
+		t.Fatal(err, p)
+	}
+	defer resp.Body.Close()
+	if page, _ := io.ReadAll(resp.Body); !bytes.Contains(page, []byte("<html")) {
+		t.Errorf("the status page is:\n%s", page)
+	}
+	if p.stop(); p.stderr.String() != "" {
+		t.Errorf("the demo logged: %v", p)
+	}
+}
+
+// saboteur spoils the demo's database once the queue's part is over.
+type saboteur struct {
+	bytes.Buffer
+	spoil func()
+}
+
+func (s *saboteur) Write(p []byte) (int, error) {
+	if bytes.Contains(p, []byte("5. ")) && s.spoil != nil {
+		s.spoil()
+		s.spoil = nil
+	}
+	return s.Buffer.Write(p)
+}
+
+func TestDemoTallyCanFail(t *testing.T) {
+	t.Parallel()
+	env := speztest.New(t, speztest.Config{})
+	out := &saboteur{spoil: func() {
+		if _, err := env.Spanner.Apply(t.Context(), []*spanner.Mutation{spanner.Delete("Payments", spanner.AllKeys())}); err != nil {
+			t.Error(err)
+		}
+	}}
+	self, _ := os.Executable()
+	err := demo.Run(t.Context(), demo.Config{Env: env, Program: self, Out: out})
+	if !errors.Is(err, demo.ErrTally) || strings.Count(out.String(), "FAILED") != 1 {
+		t.Errorf("got %v after:\n%s", err, out)
+	}
+}

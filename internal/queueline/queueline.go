@@ -1,0 +1,148 @@
+// Package queueline reads and writes queue messages as lines of JSON. What it
+// writes it can read, so the output of one command can be piped to another.
+package queueline
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/spez/spez/queue"
+)
+
+// maxLineBytes has room for the largest payload with every byte escaped.
+const maxLineBytes = 64 << 20
+
+// Line is one message. Reading ignores SentAt and the fields after it.
+type Line struct {
+	Key        string            `json:"key"`
+	Payload    *string           `json:"payload,omitempty"`
+	Base64     *string           `json:"payload_base64,omitempty"`
+	Group      string            `json:"group,omitempty"`
+	Attributes map[string]string `json:"attributes,omitempty"`
+	Delay      string            `json:"delay,omitempty"`
+	DeliverAt  string            `json:"deliver_at,omitempty"`
+
+	SentAt    time.Time `json:"sent_at,omitzero"`
+	Attempts  int       `json:"attempts,omitempty"`
+	LastError string    `json:"last_error,omitempty"`
+	DiedAt    time.Time `json:"died_at,omitzero"`
+}
+
+// From returns the line of a message. A payload that is not text goes as base64.
+func From(e queue.Envelope) Line {
+	l := Line{Key: e.Key, Group: e.Group, Attributes: e.Attributes, SentAt: e.SentAt.UTC()}
+	if utf8.Valid(e.Payload) {
+		l.Payload = new(string(e.Payload))
+	} else {
+		l.Base64 = new(base64.StdEncoding.EncodeToString(e.Payload))
+	}
+	return l
+}
+
+// Print writes l and a newline in one call to w.
+func (l Line) Print(w io.Writer) error {
+	enc := json.NewEncoder(w)
+	enc.SetEscapeHTML(false)
+	return enc.Encode(l)
+}
+
+// Input is a valid message and the number of its line.
+type Input struct {
+	queue.Message
+	Line int
+}
+
+// Read yields the messages in r, and skips blank lines. An error ends it.
+func Read(r io.Reader) iter.Seq2[Input, error] {
+	return func(yield func(Input, error) bool) {
+		lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
+		lines.Buffer(nil, maxLineBytes)
+		n := 1
+		for ; lines.Scan(); n++ {
+			text := bytes.TrimSpace(lines.Bytes())
+			if len(text) == 0 {
+				continue
+			}
+			m, err := parse(text)
+			if err != nil {
+				yield(Input{}, fmt.Errorf("line %d: %w", n, err))
+				return
+			}
+			if !yield(Input{m, n}, nil) {
+				return
+			}
+		}
+		if err := lines.Err(); errors.Is(err, bufio.ErrTooLong) {
+			yield(Input{}, fmt.Errorf("line %d is over 64 MiB, and a payload is at most 10 MiB", n))
+		} else if err != nil {
+			yield(Input{}, fmt.Errorf("line %d: %w", n, err))
+		}
+	}
+}
+
+const example = `as in {"key": "a", "payload": "text"}`
+
+func parse(text []byte) (queue.Message, error) {
+	// The decoder would replace bad bytes without a word.
+	if !utf8.Valid(text) || bytes.IndexByte(text, 0) >= 0 {
+		return queue.Message{}, errors.New("not UTF-8: save the input as UTF-8, and put binary data into payload_base64")
+	}
+	if text[0] != '{' {
+		return queue.Message{}, errors.New("not a JSON object: write one on each line, " + example)
+	}
+	var l Line
+	dec := json.NewDecoder(bytes.NewReader(text))
+	dec.DisallowUnknownFields()
+	err := dec.Decode(&l)
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return queue.Message{}, fmt.Errorf("%s has the wrong type: give values as strings, %s", wrong.Field, example)
+	}
+	switch {
+	case err != nil:
+		return queue.Message{}, fmt.Errorf("%s: write one whole object on each line, %s", strings.TrimPrefix(err.Error(), "json: "), example)
+	case dec.InputOffset() < int64(len(text)):
+		return queue.Message{}, errors.New("text follows the object: write one object on each line, with no comma")
+	}
+	m, err := l.message()
+	if err != nil {
+		return m, err
+	}
+	return m, m.Validate()
+}
+
+func (l Line) message() (m queue.Message, err error) {
+	m = queue.Message{Key: l.Key, Group: l.Group, Attributes: l.Attributes}
+	switch {
+	case (l.Payload == nil) == (l.Base64 == nil):
+		return m, errors.New("give either payload or payload_base64, " + example)
+	case l.Payload != nil:
+		m.Payload = []byte(*l.Payload)
+	default:
+		if m.Payload, err = base64.StdEncoding.DecodeString(*l.Base64); err != nil {
+			return m, fmt.Errorf("payload_base64 must be standard, padded base64: %w", err)
+		}
+	}
+	if l.Delay != "" {
+		if m.Delay, err = time.ParseDuration(l.Delay); err != nil {
+			return m, errors.New(`delay must be a duration with a unit, such as "90s" or "2h"`)
+		}
+	}
+	if l.DeliverAt != "" {
+		if m.DeliverAt, err = time.Parse(time.RFC3339, l.DeliverAt); err != nil {
+			return m, errors.New(`deliver_at must be an RFC 3339 time, such as "2027-01-31T09:00:00Z"`)
+		}
+	}
+	return m, nil
+}
