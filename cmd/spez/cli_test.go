@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"net"
 	"os"
 	"os/exec"
@@ -11,6 +10,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/spez/spez/internal/child"
 )
 
 // The tests run the command as a real process: this binary, with asCommand set.
@@ -89,8 +90,8 @@ func (c cli) fails(code int, args ...string) *process {
 type process struct {
 	t              *testing.T
 	cmd            *exec.Cmd
-	stdout, stderr output
-	done           chan struct{}
+	stdout, stderr child.Output
+	done           <-chan struct{}
 }
 
 func (c cli) start(args ...string) *process {
@@ -99,13 +100,15 @@ func (c cli) start(args ...string) *process {
 	if err != nil {
 		c.t.Fatal(err)
 	}
-	p := &process{t: c.t, cmd: exec.Command(self, args...), done: make(chan struct{})}
+	p := &process{t: c.t, cmd: exec.Command(self, args...)}
+	p.stdout.Limit, p.stderr.Limit = 64<<20, 64<<20
 	p.cmd.Dir, p.cmd.Env = c.dir, c.env
 	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = strings.NewReader(c.stdin), &p.stdout, &p.stderr
-	if err := p.cmd.Start(); err != nil {
+	started, err := child.Start(p.cmd)
+	if err != nil {
 		c.t.Fatal(err)
 	}
-	go func() { _ = p.cmd.Wait(); close(p.done) }()
+	p.done = started.Done()
 	c.t.Cleanup(p.kill)
 	return p
 }
@@ -159,22 +162,4 @@ func (p *process) says(texts ...string) *process {
 		}
 	}
 	return p
-}
-
-// output can be read while the process writes to it.
-type output struct {
-	mu  sync.Mutex
-	buf bytes.Buffer
-}
-
-func (o *output) Write(p []byte) (int, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.buf.Write(p)
-}
-
-func (o *output) String() string {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.buf.String()
 }

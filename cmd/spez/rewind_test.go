@@ -48,7 +48,7 @@ func TestRewindUnderTwoLiveReplicas(t *testing.T) {
 		}
 		return begins
 	}})
-	<-held
+	proctest.Eventually(t, "a checkpoint is held", func() bool { return len(held) > 0 })
 	out := s.ok("rewind", "--to", stamp(to), "--table", "Paints")
 	release()
 	wantAll(t, out, "Paints: moved from ", " to "+stamp(to)+"; what follows is sent again")
