@@ -178,6 +178,7 @@ func (b *broker) stream(ctx context.Context, x *exchange, first *pubsubpb.Stream
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
+	defer func() { _ = b.with(first.Subscription, func(s *subscription) { s.hangUp(time.Now(), p) }) }()
 	pinged := make(chan struct{}, 1)
 	go func() { cancel(b.listen(x, first.Subscription, pinged)) }()
 	for ctx.Err() == nil {

@@ -51,6 +51,7 @@ type delivery struct {
 	attempts int32
 	ackID    string // empty unless leased
 	deadline time.Time
+	seen     bool // the client has extended this lease, as it does on receipt
 }
 
 // puller is a stream, or one Pull call. A limit of zero is none.
@@ -127,7 +128,7 @@ func (s *subscription) lease(now time.Time, seq *sequence, p *puller) *pubsubpb.
 	s.lastAck++
 	d.ackID = strconv.FormatInt(s.lastAck, 10)
 	d.deadline = now.Add(time.Duration(cmp.Or(p.ackSeconds, s.config.AckDeadlineSeconds, 10)) * time.Second)
-	d.attempts++
+	d.attempts, d.seen = d.attempts+1, false
 	s.leased[d.ackID] = d
 	m := &pubsubpb.ReceivedMessage{AckId: d.ackID, Message: d.msg}
 	if s.config.DeadLetterPolicy != nil {
@@ -170,9 +171,18 @@ func (s *subscription) ack(ids ...string) {
 func (s *subscription) extend(now time.Time, seconds int32, ids ...string) {
 	for _, id := range ids {
 		if d := s.leased[id]; d != nil && seconds > 0 {
-			d.deadline = now.Add(time.Duration(seconds) * time.Second)
+			d.deadline, d.seen = now.Add(time.Duration(seconds)*time.Second), true
 		} else if d != nil {
 			s.giveBack(now, d)
+		}
+	}
+}
+
+// hangUp shortens the leases of what was still on its way when p's stream ended.
+func (s *subscription) hangUp(now time.Time, p *puller) {
+	for _, d := range s.leased {
+		if d.seq.holder == p && !d.seen {
+			d.deadline = now.Add(time.Second)
 		}
 	}
 }
