@@ -97,7 +97,7 @@ var keys = []key{
 	{name: "subscription", help: "Pub/Sub `SUBSCRIPTION` that the rolling archiver reads",
 		set: field(pubsubName("subscriptions"), func(s *Settings) *string { return &s.Subscription })},
 	{name: "bucketName", alias: "BUCKET_NAME", help: "the archive: gs://bucket/prefix or a `BUCKET` name",
-		set: field(verbatim, func(s *Settings) *string { return &s.BucketName })},
+		set: field(bucketLocation, func(s *Settings) *string { return &s.BucketName })},
 	{name: "bucketRegion", alias: "BUCKET_REGION", help: "`LOCATION` in which setup creates the bucket",
 		set: field(label, func(s *Settings) *string { return &s.BucketRegion })},
 	{name: "function", alias: "FUNCTION", help: "`NAME` of the Cloud Run function, if one archives",

@@ -37,8 +37,6 @@ var (
 	}
 )
 
-func verbatim(s string) (string, error) { return s, nil }
-
 // matching accepts the empty text too, which means that nothing is set.
 func matching(pattern, advice string) func(string) (string, error) {
 	re := regexp.MustCompile("^(?:" + pattern + ")?$")

@@ -62,7 +62,7 @@ func New(cfg Config) (*Feed, error) {
 	for _, t := range s.Tables {
 		table := pollerTable(t)
 		if cfg.Sinks {
-			if table.Sink, err = newSink(cfg.Clients, t); err != nil {
+			if table.Sink, err = NewSink(cfg.Clients, t); err != nil {
 				return nil, err
 			}
 		}
@@ -94,7 +94,8 @@ func pollerTable(t config.Table) poller.Table {
 	return table
 }
 
-func newSink(c *clients.Set, t config.Table) (poller.Sink, error) {
+// NewSink returns the sink that a table's settings describe.
+func NewSink(c *clients.Set, t config.Table) (poller.Sink, error) {
 	if !t.PublishToPubSub {
 		state, err := c.State()
 		if err != nil {

@@ -143,7 +143,7 @@ func (p *planner) sample() Plan {
 	}
 	statements := func(d dialect.Dialect) (list []string) {
 		for _, t := range p.Settings.Tables {
-			list = append(list, sampleTable(d, t.Name, t.TimestampColumn))
+			list = append(list, SampleTable(d, t.Name, t.TimestampColumn))
 		}
 		return list
 	}
@@ -184,6 +184,11 @@ func (p *planner) rest() (plan Plan, err error) {
 		p.topics = append(p.topics, name)
 		plan = append(plan, p.topic(name))
 	}
+	archiving, err := p.archive()
+	if err != nil {
+		return nil, err
+	}
+	plan = append(plan, archiving...)
 	if stream := p.sourceDDL.Stream; len(stream) > 0 {
 		plan = append(plan, Step{
 			What: "change stream " + p.Settings.ChangeStream, Commands: p.source.update(stream),

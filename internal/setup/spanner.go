@@ -61,8 +61,8 @@ func (d db) await(ctx context.Context, admin *database.DatabaseAdminClient) erro
 	}
 }
 
-// sampleTable is the table of the Java Spez's walk-through, under any name.
-func sampleTable(d dialect.Dialect, table, timestampColumn string) string {
+// SampleTable is the table of the Java Spez's walk-through, under any name.
+func SampleTable(d dialect.Dialect, table, timestampColumn string) string {
 	return fmt.Sprintf(d.Pick(
 		"CREATE TABLE IF NOT EXISTS %s (\n  ID INT64 NOT NULL,\n  Color STRING(MAX),\n  Name STRING(MAX),\n  %s TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)\n) PRIMARY KEY (ID)",
 		"CREATE TABLE IF NOT EXISTS %s (\n  id bigint PRIMARY KEY,\n  color text,\n  name text,\n  %s spanner.commit_timestamp NOT NULL\n)"),

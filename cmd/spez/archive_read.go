@@ -1,0 +1,170 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/spez/spez/archiver"
+	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/internal/eventline"
+	"github.com/spez/spez/internal/feed"
+)
+
+// archiveChoice holds the flags that choose events from the archive.
+type archiveChoice struct {
+	tables   []string
+	from, to string
+}
+
+func (c *archiveChoice) addFlags(cmd *cobra.Command) {
+	cmd.Flags().StringSliceVar(&c.tables, "table", nil, "only these `TABLES`; by default those of tableName, or else all")
+	cmd.Flags().StringVar(&c.from, "from", "", "only events committed at or after this `TIME`: RFC 3339, a date, or a span such as -2h")
+	cmd.Flags().StringVar(&c.to, "to", "", "only events committed before this `TIME`")
+}
+
+func (a *app) archiveCatCommand() *cobra.Command {
+	var choice archiveChoice
+	cmd := &cobra.Command{
+		Use:   "cat",
+		Short: "Print archived events as JSON lines",
+		Long: `Print archived events as JSON lines, once each and in commit order.
+
+A foreign or damaged object is named, the rest is still read, and the exit code is 1.`,
+		Example: `  spez archive cat --bucket-name gs://shop-archive/events --table Orders --from -2h
+  spez archive cat --from 2026-03-01 --to 2026-03-02 | jq .row`,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return a.readArchive(choice, func(r *archiver.Reader) error { return a.printArchive(cmd.Context(), r, cmd.OutOrStdout()) })
+		},
+	}
+	choice.addFlags(cmd)
+	return cmd
+}
+
+func (a *app) printArchive(ctx context.Context, r *archiver.Reader, w io.Writer) (err error) {
+	out, damaged := bufio.NewWriter(w), 0
+	defer func() { err = errors.Join(err, out.Flush()) }()
+	var line []byte
+	for e, err := range r.Events(ctx) {
+		if _, ok := errors.AsType[*archiver.ObjectError](err); ok {
+			damaged++
+			a.log.ErrorContext(ctx, "cannot read all of an object", "error", err)
+			continue
+		} else if err != nil {
+			return err
+		}
+		if line, err = eventline.Append(line[:0], &e.Event, e.Schema); err != nil {
+			return fmt.Errorf("event %s: %w", e.ID, err)
+		}
+		if _, err := out.Write(line); err != nil {
+			return nil //nolint:nilerr // Flush returns it again.
+		}
+	}
+	if damaged > 0 {
+		return fmt.Errorf("foreign or damaged objects, named above: %d", damaged)
+	}
+	return nil
+}
+
+func (a *app) archiveReplayCommand() *cobra.Command {
+	var choice archiveChoice
+	cmd := &cobra.Command{
+		Use:   "replay",
+		Short: "Send archived events again",
+		Long: `Send archived events again, with their ids and in commit order per row.
+
+They go where run would send them, unless --topic or --queue names another place.
+A foreign or damaged object is named, the rest is still sent, and the exit code is 1.`,
+		Example: `  spez archive replay --table Orders --from 2026-03-01 --topic orders-rebuild
+  spez archive replay --table Orders --queue rebuild_queue`,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			toTopic, toQueue := cmd.Flags().Changed("topic"), cmd.Flags().Changed("queue")
+			if toTopic && toQueue {
+				return usagef("give --topic or --queue, not both")
+			}
+			return a.readArchive(choice, func(r *archiver.Reader) error {
+				sent, err := r.Replay(cmd.Context(), func(table string) (archiver.Destination, error) {
+					t := a.settings.Table(table)
+					if toTopic || toQueue { // stronger than a table's own settings
+						t.PublishToPubSub, t.Topic, t.Queue = toTopic, a.settings.Defaults.Topic, a.settings.Defaults.Queue
+					}
+					return a.replayDestination(cmd.Context(), t)
+				})
+				if err == nil || sent > 0 {
+					fmt.Fprintln(cmd.OutOrStdout(), "events sent:", sent)
+				}
+				if err != nil && cmd.Context().Err() != nil {
+					a.log.Warn("the replay was stopped before its end", "day", r.Progress().Day.Format(time.DateOnly))
+				}
+				return err
+			})
+		},
+	}
+	choice.addFlags(cmd)
+	return cmd
+}
+
+func (a *app) replayDestination(ctx context.Context, t config.Table) (archiver.Destination, error) {
+	sink, err := feed.NewSink(a.clients, t)
+	if checked, ok := sink.(interface {
+		Check(context.Context, string) error
+	}); ok && err == nil {
+		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+		defer cancel()
+		err = checked.Check(ctx, t.Name)
+	}
+	return archiver.Destination{Sink: sink, Lanes: t.OrderingLanes}, err
+}
+
+// readArchive calls f with a reader of the chosen events, and shows its progress.
+func (a *app) readArchive(choice archiveChoice, f func(*archiver.Reader) error) (err error) {
+	s := a.settings
+	if s.BucketName == "" {
+		return config.Missing("bucketName")
+	}
+	cfg := archiver.ReaderConfig{Bucket: s.BucketName, Tables: choice.tables, MaxBufferBytes: s.MaxBufferBytes, Logger: a.log}
+	if len(cfg.Tables) == 0 {
+		for _, t := range s.Tables {
+			cfg.Tables = append(cfg.Tables, t.Name)
+		}
+	}
+	if cfg.From, cfg.To, err = choice.span(time.Now()); err != nil {
+		return err
+	}
+	if cfg.Storage, err = a.clients.Storage(); err != nil {
+		return err
+	}
+	r, err := archiver.NewReader(cfg)
+	if err != nil {
+		return err
+	}
+	defer a.progress(func() string {
+		p := r.Progress()
+		if p.Days == 0 {
+			return "listing the archive"
+		}
+		return fmt.Sprintf("%s (day %d of %d): %d objects read, %d events", p.Day.Format(time.DateOnly), min(p.Done+1, p.Days), p.Days, p.Objects, p.Events)
+	})()
+	return f(r)
+}
+
+func (c *archiveChoice) span(now time.Time) (from, to time.Time, err error) {
+	if c.from != "" {
+		if from, err = config.ParseTime(c.from, now); err != nil {
+			return from, to, usagef("--from: %w", err)
+		}
+	}
+	if c.to != "" {
+		if to, err = config.ParseTime(c.to, now); err != nil {
+			return from, to, usagef("--to: %w", err)
+		} else if !to.After(from) {
+			return from, to, usagef("--to must be after --from; for one whole day, give --to the next date")
+		}
+	}
+	return from, to, nil
+}
