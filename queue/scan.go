@@ -76,9 +76,12 @@ func (s *scanner) scan(ctx context.Context, limit int) (found []*row, err error)
 			}
 		}
 	}
-	start := s.next
+	spans := [][2]int{{0, sections}}
+	if s.next > 0 { // there is a backlog, so one section may well be enough
+		spans = [][2]int{{s.next, s.next + 1}, {s.next + 1, sections}, {0, s.next}}
+	}
 	s.next = 0
-	for _, span := range [][2]int{{start, sections}, {0, start}} {
+	for _, span := range spans {
 		if span[0] == span[1] || len(found) == limit {
 			continue
 		}
