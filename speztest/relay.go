@@ -121,7 +121,7 @@ func (r *relay) statement(ctx context.Context, x *exchange, req transactional) e
 	if resumed, ok := req.(interface{ GetResumeToken() []byte }); ok && len(resumed.GetResumeToken()) > 0 {
 		return status.Error(codes.Aborted, "the stream broke, and the Spanner emulator cannot resume one: read again")
 	}
-	x.send = splitRows(x.send)
+	x.send = r.mendLineage(ctx, req, splitRows(x.send))
 	selector := req.GetTransaction()
 	if opts := selector.GetBegin(); opts != nil {
 		txn, err := r.begin(ctx, req.GetSession(), opts)
