@@ -84,7 +84,7 @@ func (w *worker) deliverTx(ctx context.Context, _ string, items []*item) error {
 func sift(items []*item, try func([]*item) error) (rejects []*item, err error) {
 	n := slices.IndexFunc(items, func(it *item) bool { return it.refusal != nil || it.layout != items[0].layout })
 	if n < 0 {
-		if err = try(items); !isPermanent(err) {
+		if err = try(items); !IsPermanent(err) {
 			return nil, err
 		}
 		if len(items) == 1 {

@@ -59,6 +59,3 @@ func isOutage(err error) bool {
 	}
 	return false
 }
-
-// IsPermanent reports whether a sink marked err as [Permanent].
-func IsPermanent(err error) bool { return isPermanent(err) }

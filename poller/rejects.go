@@ -91,7 +91,7 @@ func (p *Poller) eachReject(ctx context.Context, f RejectFilter, do func(context
 			switch cancel(); {
 			case err == nil:
 				done++
-			case !isPermanent(err):
+			case !IsPermanent(err):
 				return done, errors.Join(append(failures, err)...)
 			case len(failures) < 10:
 				failures = append(failures, fmt.Errorf("%s of table %s is still rejected: %w", after.ID, p.displayName(after.Table), err))

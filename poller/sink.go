@@ -74,4 +74,5 @@ type permanentError struct{ error }
 
 func (e permanentError) Unwrap() error { return e.error }
 
-func isPermanent(err error) bool { return errors.As(err, new(permanentError)) }
+// IsPermanent reports whether a sink marked err as [Permanent].
+func IsPermanent(err error) bool { return errors.As(err, new(permanentError)) }

@@ -20,7 +20,8 @@ const (
 	// heartbeat is the shortest interval that Spanner allows.
 	heartbeat = time.Second
 	// maxRetention is the longest that any stream keeps its records.
-	maxRetention = 31 * 24 * time.Hour
+	maxRetention = 31 * day
+	day          = 24 * time.Hour
 	// retentionMargin keeps a feed that starts at the edge of retention from
 	// falling over it before the partitions have been taken.
 	retentionMargin = 10 * time.Minute
@@ -34,10 +35,12 @@ func (p *Poller) streamQuery(ctx context.Context, token string, start, end time.
 	if err != nil {
 		return nil, err
 	}
-	name, err := p.streamName(ctx, cat)
-	if err != nil {
-		return nil, err
+	if p.stream.Load() == nil {
+		if _, err := p.describeStream(ctx, cat, latest); err != nil {
+			return nil, err
+		}
 	}
+	name := *p.stream.Load()
 	sql := "SELECT ChangeRecord FROM " + cat.Dialect.Quote("READ_"+name) + "(@p1, @p2, @p3, @p4)"
 	if cat.Dialect == dialect.PostgreSQL {
 		sql = "SELECT * FROM " + cat.Dialect.Quote("spanner.read_json_"+name) + "(@p1, @p2, @p3, @p4, null)"
@@ -45,17 +48,6 @@ func (p *Poller) streamQuery(ctx context.Context, token string, start, end time.
 	stmt := cat.Dialect.Statement(sql, start.Truncate(time.Microsecond), spanner.NullTime{Time: end, Valid: !end.IsZero()},
 		spanner.NullString{StringVal: token, Valid: token != ""}, heartbeat.Milliseconds())
 	return request{"spez-stream", p.cfg.Priority}.query(stmt), nil
-}
-
-// streamName returns the stream's name as the database spells it.
-func (p *Poller) streamName(ctx context.Context, cat catalog.Catalog) (string, error) {
-	if name := p.stream.Load(); name != nil {
-		return *name, nil
-	}
-	if err := p.checkStream(ctx, cat, latest); err != nil {
-		return "", err
-	}
-	return *p.stream.Load(), nil
 }
 
 // outOfRange reports whether a stream query was refused for its start time.
@@ -80,6 +72,8 @@ func (p *Poller) retained(ctx context.Context, at time.Time) (bool, error) {
 // earliest returns the first time from which the stream can be read. No view
 // says when a stream was created, so it searches by asking.
 func (p *Poller) earliest(ctx context.Context) (time.Time, error) {
+	ctx, cancel := context.WithTimeout(ctx, 2*p.cfg.sendTimeout())
+	defer cancel()
 	good, err := p.now(ctx)
 	if err != nil {
 		return good, err
@@ -95,14 +89,28 @@ func (p *Poller) earliest(ctx context.Context) (time.Time, error) {
 			bad = mid
 		}
 	}
-	// The edge of retention lies a whole number of hours back, and moves. The time
-	// of creation does neither, and must be kept exactly.
-	if age := now.Sub(good) + retentionMargin/2; age > 24*time.Hour && age%time.Hour < retentionMargin {
-		if still, err := p.retained(ctx, good); err != nil || !still {
-			return good.Add(retentionMargin), err
-		}
+	cat, err := p.catalog(ctx)
+	if err != nil {
+		return good, err
 	}
-	return good, nil
+	s, err := p.describeStream(ctx, cat, latest)
+	if err == nil && atEdge(now.Sub(good), s.Options["retention_period"]) {
+		good = good.Add(retentionMargin)
+	}
+	return good, err
+}
+
+// atEdge reports whether a stream's oldest record is about to expire. The default
+// retention is one day or seven, depending on when the stream was made.
+func atEdge(age time.Duration, retention string) bool {
+	periods := []time.Duration{day, 7 * day}
+	if days, ok := strings.CutSuffix(retention, "d"); ok {
+		hours, _ := time.ParseDuration(days + "h")
+		periods = []time.Duration{24 * hours}
+	} else if period, err := time.ParseDuration(retention); err == nil {
+		periods = []time.Duration{period}
+	}
+	return slices.ContainsFunc(periods, func(p time.Duration) bool { return (age - p).Abs() < retentionMargin })
 }
 
 // checkRetained returns a fatal problem if the feed reads a stream that no
@@ -127,15 +135,25 @@ func (p *Poller) checkRetained(ctx context.Context, position time.Time) error {
 // checkStream returns a fatal problem unless the stream, as it was at a time,
 // gave whole rows of the planned tables.
 func (p *Poller) checkStream(ctx context.Context, cat catalog.Catalog, at time.Time, plans ...*plan) error {
-	s, err := cat.Stream(ctx, at, p.cfg.ChangeStream)
+	s, err := p.describeStream(ctx, cat, at)
 	if err != nil {
 		return err
 	}
+	return errors.Join(streamProblems(cat.Dialect, s, plans)...)
+}
+
+func (p *Poller) describeStream(ctx context.Context, cat catalog.Catalog, at time.Time) (*catalog.Stream, error) {
+	ctx, cancel := context.WithTimeout(ctx, p.cfg.sendTimeout())
+	defer cancel()
+	s, err := cat.Stream(ctx, at, p.cfg.ChangeStream)
+	if err != nil {
+		return nil, err
+	}
 	if s == nil {
-		return fatalf("run `spez setup`, or correct changeStream", "change stream %s does not exist in %s", p.cfg.ChangeStream, cat.Client.DatabaseName())
+		return nil, fatalf("run `spez setup`, or correct changeStream", "change stream %s does not exist in %s", p.cfg.ChangeStream, cat.Client.DatabaseName())
 	}
 	p.stream.Store(&s.Name)
-	return errors.Join(streamProblems(cat.Dialect, s, plans)...)
+	return s, nil
 }
 
 func streamProblems(d dialect.Dialect, s *catalog.Stream, plans []*plan) []error {

@@ -111,6 +111,9 @@ func (w *worker) read(ctx context.Context) {
 		case ctx.Err() != nil, errors.Is(err, errAgain):
 		case errors.Is(err, errStalled):
 			_ = w.out.pipe.drain(ctx) // fails only when the loop is about to end
+		case isFatal(err):
+			w.failed(ctx, w.table, err)
+			<-ctx.Done() // the run is ending
 		case err != nil:
 			w.failed(ctx, w.table, err)
 			_ = w.readOutage.Wait(ctx, err) // likewise
@@ -173,7 +176,7 @@ func (w *worker) retry(ctx context.Context, tracker *outage.Tracker, t *table, f
 		if err == nil {
 			tracker.Succeeded(ctx)
 		}
-		if err == nil || isPermanent(err) || errors.Is(err, errFenced) || ctx.Err() != nil {
+		if err == nil || IsPermanent(err) || errors.Is(err, errFenced) || ctx.Err() != nil {
 			return err
 		}
 		if w.failed(ctx, t, err) && w.quitting.Load() {

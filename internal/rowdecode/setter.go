@@ -119,7 +119,9 @@ func setterFor(src source, t reflect.Type) setter {
 	return setBasic
 }
 
-func isBytes(t reflect.Type) bool { return t.Kind() == reflect.Slice && t.Elem().Kind() == reflect.Uint8 }
+func isBytes(t reflect.Type) bool {
+	return t.Kind() == reflect.Slice && t.Elem().Kind() == reflect.Uint8
+}
 
 // pointerSetter always points at a new value: the old one may be another row's.
 func pointerSetter(set setter, elem reflect.Type) setter {

@@ -39,17 +39,18 @@ func Decide(self state.Replica, replicas []state.Replica, units []state.Unit, no
 		}
 	}
 	var free, mine []state.Unit
-	for _, u := range units {
-		_, live := held[u.Owner]
+	for i := range units {
+		u := &units[i]
+		n, live := held[u.Owner]
 		switch {
 		case len(u.Position.Parents) > 0:
 		case !live:
-			free = append(free, u)
+			free = append(free, *u)
 		case u.Owner == self.ID:
-			mine = append(mine, u)
+			mine = append(mine, *u)
 			fallthrough
 		default:
-			held[u.Owner]++
+			held[u.Owner] = n + 1
 		}
 	}
 	total := len(free)

@@ -1,0 +1,322 @@
+package poller_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/pubsub/v2"
+	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
+	"cloud.google.com/go/spanner"
+	"go.opentelemetry.io/otel/exporters/otlp/otlpmetric/otlpmetrichttp"
+	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracehttp"
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/benchkit"
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/speztest"
+)
+
+// rounds is how often each contender runs, in turn. The median counts.
+const rounds = 5
+
+// benchStack has the example table and a topic that nobody subscribes to.
+func benchStack(b *testing.B) (stack, job, *atomic.Int64) {
+	s := itemsStack(b, googleSQL)
+	_, err := s.PubSub.TopicAdminClient.CreateTopic(b.Context(), &pubsubpb.Topic{Name: "projects/" + s.Project + "/topics/" + items})
+	must(b, err)
+	published := &atomic.Int64{}
+	s.Inject(speztest.Fault{Method: "Publish", Match: func(c speztest.Call) bool {
+		published.Add(int64(len(c.Request.(*pubsubpb.PublishRequest).Messages)))
+		return false
+	}})
+	j := s.job()
+	j.Once, j.Lease, j.Checkpoint, j.Tables[0].PollInterval = true, 0, 0, 0 // the defaults
+	return s, j, published
+}
+
+// usages holds one contender's runs.
+type usages []benchkit.Usage
+
+func median[T time.Duration | float64](values []T) T {
+	return slices.Sorted(slices.Values(values))[len(values)/2]
+}
+
+func (u usages) median(of func(benchkit.Usage) time.Duration) float64 {
+	values := make([]time.Duration, len(u))
+	for i := range u {
+		values[i] = of(u[i])
+	}
+	return median(values).Seconds()
+}
+
+func (u usages) cpu() float64 { return u.median(func(u benchkit.Usage) time.Duration { return u.CPU }) }
+
+func (u usages) wall() float64 {
+	return u.median(func(u benchkit.Usage) time.Duration { return u.Wall })
+}
+
+var feeds atomic.Int64
+
+// measure runs a child on a new feed, and checks how many messages it published.
+func (s stack) measure(child string, j job, published *atomic.Int64, want int, env ...string) benchkit.Usage {
+	published.Store(0)
+	j.Feed = fmt.Sprint("bench", feeds.Add(1))
+	usage := benchkit.Run(s.t, append(s.Environ(), env...), child, j.String())
+	equal(s.t, child+"'s messages", int(published.Load()), want)
+	return usage
+}
+
+func BenchmarkReachDrain(b *testing.B) {
+	s, j, published := benchStack(b)
+	rows := 100_000 * benchkit.Scale()
+	s.put(0, rows, 5000, "a name of ordinary length")
+	collector := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	defer collector.Close()
+	traced := j
+	traced.Telemetry = true
+	var ours, bare, withTelemetry usages
+	for range rounds {
+		ours = append(ours, s.measure("ours", j, published, rows))
+		bare = append(bare, s.measure("bare-scan", j, published, rows))
+		withTelemetry = append(withTelemetry, s.measure("ours", traced, published, rows, "OTEL_EXPORTER_OTLP_ENDPOINT="+collector.URL))
+	}
+	benchkit.Ratio(b, "cpu-s", ours.cpu(), bare.cpu(), benchkit.AtMost(0.6))
+	benchkit.Ratio(b, "wall-s", ours.wall(), bare.wall(), benchkit.AtMost(1.1))
+	benchkit.Ratio(b, "telemetry-cpu-s", withTelemetry.cpu(), ours.cpu(), benchkit.AtMost(1.05))
+}
+
+func exportTelemetry(ctx context.Context, cfg *poller.Config) (flush func(), err error) {
+	spans, spansErr := otlptracehttp.New(ctx)
+	metrics, metricsErr := otlpmetrichttp.New(ctx)
+	if err := errors.Join(spansErr, metricsErr); err != nil {
+		return nil, err
+	}
+	tracers := sdktrace.NewTracerProvider(sdktrace.WithBatcher(spans))
+	meters := sdkmetric.NewMeterProvider(sdkmetric.WithReader(sdkmetric.NewPeriodicReader(metrics)))
+	cfg.TracerProvider, cfg.MeterProvider = tracers, meters
+	return func() {
+		if err := errors.Join(tracers.Shutdown(ctx), meters.Shutdown(ctx)); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			os.Exit(1) // a run that exported nothing must not count
+		}
+	}, nil
+}
+
+// bareScan streams the query and hands the unencoded values to the official
+// Publisher, with attributes of the same sizes that cost it nothing to make.
+func bareScan(ctx context.Context, args []string) error {
+	c, err := connect(ctx, args)
+	if err != nil {
+		return err
+	}
+	publisher := c.pubsub.Publisher(items)
+	publisher.EnableMessageOrdering = true
+	var keys [16]string
+	for i := range keys {
+		keys[i] = event.OrderingKey(items, i)
+	}
+	id, schema := event.NewID(event.Change{}), "spez-"+strings.Repeat("0", 32)
+	var results []*pubsub.PublishResult
+	stmt := spanner.Statement{SQL: "SELECT ID, Color, Name, Timestamp FROM " + items + " WHERE Timestamp > @t ORDER BY Timestamp, ID", Params: map[string]any{"t": time.Time{}}}
+	rows := c.spanner.Single().Query(ctx, stmt)
+	if benchkit.Scale() > 1 { // the emulator cannot sort so many
+		rows.Stop()
+		rows = c.spanner.Single().Read(ctx, items, spanner.AllKeys(), []string{"ID", "Color", "Name", "Timestamp"})
+	}
+	err = rows.Do(func(row *spanner.Row) error {
+		data := make([]byte, 0, 96)
+		for i := range row.Size() {
+			data = append(data, row.ColumnValue(i).GetStringValue()...)
+		}
+		results = append(results, publisher.Publish(ctx, &pubsub.Message{Data: data, OrderingKey: keys[len(results)%16], Attributes: map[string]string{
+			event.AttrTable: items, event.AttrID: id, event.AttrOp: "upsert", event.AttrCommitTime: row.ColumnValue(3).GetStringValue(),
+			event.AttrSchema: schema, event.AttrFormat: "json", event.AttrVersion: "1",
+		}}))
+		return nil
+	})
+	for _, result := range results {
+		if _, err := result.Get(ctx); err != nil {
+			return err
+		}
+	}
+	return err
+}
+
+func BenchmarkReachBacklogMemory(b *testing.B) {
+	s, j, published := benchStack(b)
+	s.Inject(speztest.Fault{Method: "Publish", Delay: 300 * time.Millisecond})
+	rows, name := 1100*benchkit.Scale(), strings.Repeat("x", 100_000)
+	s.put(0, rows, 100, name)
+	once := s.measure("ours", j, published, rows)
+	s.put(rows, 2*rows, 100, name)
+	twice := s.measure("ours", j, published, 2*rows)
+	benchkit.Figure(b, "peak-MiB", once.PeakMiB, benchkit.AtMost(200))
+	benchkit.Ratio(b, "twice-the-backlog-MiB", twice.PeakMiB, once.PeakMiB, benchkit.Target{})
+}
+
+func BenchmarkReachStream(b *testing.B) {
+	for _, c := range []struct {
+		perCommit, rows int
+		target          float64
+	}{{100, 50_000, 3.5}, {1, 5000, 2.3}} {
+		b.Run(fmt.Sprint("commits-of-", c.perCommit), func(b *testing.B) {
+			s, j, published := benchStack(b)
+			j.Stream, j.Rows, j.Tables[0].Start = "changes", c.rows*benchkit.Scale(), s.streamConfig(nil).Tables[0].Start
+			s.put(0, j.Rows, c.perCommit, "a name of ordinary length")
+			var ours, bare usages
+			for range 3 {
+				ours = append(ours, s.measure("ours", j, published, j.Rows))
+				bare = append(bare, s.measure("bare-stream", j, published, 0))
+			}
+			perChange := 1e6 / float64(j.Rows)
+			benchkit.Ratio(b, "cpu-µs/change", ours.cpu()*perChange, bare.cpu()*perChange, benchkit.AtMost(c.target))
+		})
+	}
+}
+
+var errEnough = errors.New("enough")
+
+// bareStream reads a stream's changes and does nothing with them.
+func bareStream(ctx context.Context, args []string) error {
+	c, err := connect(ctx, args)
+	if err != nil {
+		return err
+	}
+	var changes atomic.Int64
+	err = readStream(ctx, c.spanner, c.Tables[0].Start, func(_ string, mods int) error {
+		if changes.Add(int64(mods)) == int64(c.Rows) {
+			return errEnough
+		}
+		return nil
+	})
+	if errors.Is(err, errEnough) {
+		return nil
+	}
+	return err
+}
+
+// readStream follows all partitions of the stream, with no care for order.
+func readStream(ctx context.Context, client *spanner.Client, start time.Time, each func(commitTime string, mods int) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	var started sync.Map
+	var read func(token spanner.NullString, start string)
+	read = func(token spanner.NullString, start string) {
+		stmt := spanner.Statement{SQL: "SELECT ChangeRecord FROM READ_changes(@s, NULL, @t, 1000)", Params: map[string]any{"t": token}}
+		stmt.Params["s"], _ = time.Parse(time.RFC3339Nano, start)
+		group.Go(func() error {
+			return client.Single().Query(ctx, stmt).Do(func(row *spanner.Row) error {
+				kinds := row.ColumnValue(0).GetListValue().Values[0].GetListValue().Values
+				for _, record := range kinds[2].GetListValue().GetValues() {
+					fields := record.GetListValue().Values
+					for _, child := range fields[2].GetListValue().Values {
+						token := child.GetListValue().Values[0].GetStringValue()
+						if _, again := started.LoadOrStore(token, true); !again {
+							read(spanner.NullString{StringVal: token, Valid: true}, fields[0].GetStringValue())
+						}
+					}
+				}
+				for _, record := range kinds[0].GetListValue().GetValues() {
+					fields := record.GetListValue().Values
+					return each(fields[0].GetStringValue(), len(fields[6].GetListValue().Values))
+				}
+				return nil
+			})
+		})
+	}
+	read(spanner.NullString{}, start.Format(time.RFC3339Nano))
+	return group.Wait()
+}
+
+// Both readers follow the same live writes. Each delay is counted from the
+// commit's timestamp, so the emulator's clock offset cancels in the difference.
+func BenchmarkReachStreamLatency(b *testing.B) {
+	s, j, _ := benchStack(b)
+	cfg := s.streamConfig(nil)
+	commits := 200 * benchkit.Scale()
+	ours, bare := make(chan time.Duration, commits), make(chan time.Duration, commits)
+	since := func(commitTime string) time.Duration {
+		at, _ := time.Parse(time.RFC3339Nano, commitTime)
+		return time.Since(at)
+	}
+	s.Inject(speztest.Fault{Method: "Publish", Match: func(c speztest.Call) bool {
+		for _, m := range c.Request.(*pubsubpb.PublishRequest).Messages {
+			ours <- since(m.Attributes[event.AttrCommitTime])
+		}
+		return false
+	}})
+	go func() {
+		_ = readStream(b.Context(), s.Spanner, cfg.Tables[0].Start, func(commitTime string, _ int) error { // it ends with the benchmark
+			bare <- since(commitTime)
+			return nil
+		})
+	}()
+	j.Once, j.Stream, j.Tables[0].StartNow = false, "changes", true
+	s.spawn("ours", j)
+	s.awaitPast(s.poller(cfg), s.status(s.poller(cfg)).Time.Add(time.Second))
+	var ourDelays, bareDelays []time.Duration
+	for id := range commits {
+		s.put(id, id+1, 1, "a")
+		time.Sleep(37 * time.Millisecond)
+	}
+	for range commits {
+		ourDelays, bareDelays = append(ourDelays, <-ours), append(bareDelays, <-bare)
+	}
+	ms := func(d time.Duration) float64 { return d.Seconds() * 1000 }
+	benchkit.Ratio(b, "median-ms", ms(median(ourDelays)), ms(median(bareDelays)), benchkit.Target{})
+	benchkit.Figure(b, "ms-behind-bare", ms(median(ourDelays)-median(bareDelays)), benchkit.AtMost(20))
+}
+
+// A poll here is one round of all 16 shards and the scan that guards the gaps.
+func BenchmarkReachIdleShards(b *testing.B) {
+	poll := func(rows int) float64 {
+		s := itemsStack(b, googleSQL)
+		s.addShards()
+		s.put(0, rows, 2000, "a")
+		cfg := s.config(&recorder{})
+		cfg.CheckpointInterval, cfg.Tables[0].StartNow, cfg.Tables[0].PollInterval = time.Second, true, time.Nanosecond
+		polls := s.counter(tagged("spez-shard"))
+		p := s.start(cfg)
+		defer p.stop()
+		proctest.Eventually(b, "17 units", func() bool { return p.Progress()[0].Units == 17 })
+		awaitMore(b, polls, 100)
+		began, before := time.Now(), polls.Load()
+		awaitMore(b, polls, 17*100)
+		return time.Since(began).Seconds() * 1000 * 17 / float64(polls.Load()-before)
+	}
+	benchkit.Ratio(b, "ms/poll", poll(100_000*benchkit.Scale()), poll(1000*benchkit.Scale()), benchkit.AtMost(2))
+}
+
+func BenchmarkReachIdleTables(b *testing.B) {
+	s, tables := manyTables(b, 100)
+	j := s.job()
+	j.Lease, j.Checkpoint, j.Tables = 0, 0, nil
+	for _, name := range tables {
+		j.Tables = append(j.Tables, poller.Table{Name: name})
+		must(b, s.Subscribe(b.Context(), "spez-"+name, "sub-"+name))
+	}
+	child := proctest.StartChild(b, s.Environ(), "ours", j.String())
+	p := s.poller(s.config(nil, tables...))
+	s.awaitStatus(p, strconv.Itoa(len(tables))+" units", func(st poller.Status) bool { return slices.Equal(shares(st), []int{len(tables)}) })
+	s.awaitPast(p, s.status(p).Time)
+	const watch = 15 * time.Second
+	before := s.Count("Commit")
+	time.Sleep(watch)
+	benchkit.Figure(b, "commits/s", float64(s.Count("Commit")-before)/watch.Seconds(), benchkit.AtMost(2))
+	child.Stop()
+	benchkit.Figure(b, "peak-MiB", benchkit.Wait(b, child).PeakMiB, benchkit.AtMost(100))
+}

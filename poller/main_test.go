@@ -1,0 +1,130 @@
+package poller_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/pubsub/v2"
+	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
+	"cloud.google.com/go/spanner"
+	"go.uber.org/goleak"
+	"google.golang.org/api/option"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/spez/spez/internal/benchkit"
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/pubsubsink"
+	"github.com/spez/spez/poller/queuesink"
+)
+
+func TestMain(m *testing.M) {
+	proctest.Main(m, proctest.Children{
+		"poller":      runPoller,
+		"ours":        benchkit.Measured(runPoller),
+		"bare-scan":   benchkit.Measured(bareScan),
+		"bare-stream": benchkit.Measured(bareStream),
+	})
+}
+
+// job is what a child process is to do.
+type job struct {
+	Project, Database string
+	Feed, Stream      string
+	Tables            []poller.Table
+	Queue             bool
+	Once, Snapshot    bool
+	Telemetry         bool
+	Lease, Checkpoint time.Duration
+	// Rows is how many a bare loop, or a benchmark's poller, is to read.
+	Rows int
+}
+
+func (s stack) job() job {
+	return job{
+		Project: s.Project, Database: s.Spanner.DatabaseName(), Lease: time.Second, Checkpoint: 100 * time.Millisecond,
+		Tables: []poller.Table{{Name: items, PollInterval: 100 * time.Millisecond}},
+	}
+}
+
+func (j job) String() string {
+	text, _ := json.Marshal(j) // it holds no sink
+	return string(text)
+}
+
+func (s stack) spawn(caller string, j job) *proctest.Process {
+	return proctest.StartChild(s.t, s.EnvironFor(caller), "poller", j.String())
+}
+
+// clients are a child's own connections to the parent's stack.
+type clients struct {
+	job
+	spanner *spanner.Client
+	pubsub  *pubsub.Client
+	schemas *pubsubapi.SchemaClient
+}
+
+func connect(ctx context.Context, args []string) (*clients, error) {
+	c := &clients{}
+	var errs [4]error
+	errs[0] = json.Unmarshal([]byte(args[0]), &c.job)
+	c.spanner, errs[1] = spanner.NewClient(ctx, c.Database)
+	c.pubsub, errs[2] = pubsub.NewClient(ctx, c.Project)
+	c.schemas, errs[3] = pubsubapi.NewSchemaClient(ctx, option.WithEndpoint(os.Getenv("PUBSUB_EMULATOR_HOST")),
+		option.WithoutAuthentication(), option.WithGRPCDialOption(grpc.WithTransportCredentials(insecure.NewCredentials())))
+	return c, errors.Join(errs[:]...)
+}
+
+func runPoller(ctx context.Context, args []string) error {
+	c, err := connect(ctx, args)
+	if err != nil {
+		return err
+	}
+	cfg := poller.Config{
+		Source: c.spanner, Tables: c.Tables, Feed: c.Feed, ChangeStream: c.Stream, Snapshot: c.Snapshot, Once: c.Once,
+		LeaseDuration: c.Lease, CheckpointInterval: c.Checkpoint,
+		OnTake:    func(u poller.Unit) { fmt.Println("took", u) },
+		OnRelease: func(u poller.Unit, reason poller.ReleaseReason) { fmt.Println("gave up", u, reason) },
+	}
+	if c.Queue {
+		cfg.Sink, err = queuesink.New(queuesink.Config{Client: c.spanner})
+	} else {
+		cfg.Sink, err = pubsubsink.New(pubsubsink.Config{Client: c.pubsub, Schemas: c.schemas})
+	}
+	if err != nil {
+		return err
+	}
+	if c.Telemetry {
+		flush, err := exportTelemetry(ctx, &cfg)
+		if err != nil {
+			return err
+		}
+		defer flush()
+	}
+	p, err := poller.New(cfg)
+	if err != nil {
+		return err
+	}
+	return p.Run(ctx)
+}
+
+// Not parallel, so that the only goroutines to appear are this test's.
+func TestRunLeavesNoGoroutines(t *testing.T) {
+	s := itemsStack(t, googleSQL)
+	cfg := s.streamConfig(&recorder{})
+	s.put(0, 10, 5, "a")
+	s.once(cfg)
+	cfg.Feed, cfg.ChangeStream = "scan", ""
+	s.once(cfg)
+	proctest.Eventually(t, "the poller's goroutines end", func() bool {
+		err := goleak.Find()
+		return err == nil || !strings.Contains(err.Error(), "spez/poller.")
+	})
+}
