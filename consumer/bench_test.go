@@ -104,7 +104,9 @@ func backlog(b *testing.B, n, size int, names ...string) *feed {
 func BenchmarkReachReceive(b *testing.B) {
 	n := 50_000 * benchkit.Scale()
 	f := backlog(b, n, 60, "bare", "batches")
-	run := func(mode string) benchkit.Usage { return benchkit.Run(b, f.env.Environ(), "drain", mode, strconv.Itoa(n)) }
+	run := func(mode string) benchkit.Usage {
+		return benchkit.Run(b, f.env.Environ(), "drain", mode, strconv.Itoa(n))
+	}
 	bare, ours, batches := run("bare"), run("orders"), run("batches")
 	rate := func(d time.Duration) float64 { return float64(n) / d.Seconds() }
 	benchkit.Ratio(b, "events/s", rate(ours.Wall), rate(bare.Wall), benchkit.AtLeast(0.8))

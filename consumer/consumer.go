@@ -78,8 +78,11 @@ type Config struct {
 	// GracePeriod is how long running handlers may go on after a stop. The default is 20s.
 	GracePeriod time.Duration
 
-	// PollInterval and LeaseDuration apply to a queue, as in [queue.ReceiverConfig].
-	PollInterval, LeaseDuration time.Duration
+	// LeaseDuration is how long the events of a consumer that has died wait for
+	// another. The default is 30s. On Pub/Sub it is kept from 10s to 10 minutes.
+	LeaseDuration time.Duration
+	// PollInterval is the longest pause between looks at an idle queue. The default is 1s.
+	PollInterval time.Duration
 
 	// OnStart is called when the source has been checked and receiving begins.
 	OnStart func()
@@ -110,6 +113,7 @@ func (c Config) withDefaults() Config {
 	c.MaxBackoff = cmp.Or(c.MaxBackoff, max(c.MinBackoff, 10*time.Minute))
 	c.MinBackoff = cmp.Or(c.MinBackoff, min(c.MaxBackoff, time.Second))
 	c.GracePeriod = cmp.Or(c.GracePeriod, 20*time.Second)
+	c.LeaseDuration = cmp.Or(c.LeaseDuration, 30*time.Second)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	if c.OnStart == nil {
 		c.OnStart = func() {}
@@ -143,6 +147,7 @@ func (c Config) validate() error {
 	need(c.MinBackoff > 0, "MinBackoff", "not be negative")
 	need(c.MaxBackoff >= c.MinBackoff, "MaxBackoff", "be at least MinBackoff")
 	need(c.GracePeriod > 0, "GracePeriod", "not be negative")
+	need(c.LeaseDuration > 0, "LeaseDuration", "not be negative")
 	return errors.Join(errs...)
 }
 

@@ -109,7 +109,8 @@ func newFeed(t testing.TB, transport string, cfg speztest.Config) *feed {
 	cfg.GooglePubSub = transport == "google"
 	env, ctx := speztest.New(t, cfg), t.Context()
 	f := &feed{TB: t, env: env, cfg: consumer.Config{
-		MinBackoff: time.Millisecond, MaxBackoff: 5 * time.Millisecond, BatchWait: 10 * time.Millisecond, PollInterval: 20 * time.Millisecond, Logger: quiet,
+		MinBackoff: time.Millisecond, MaxBackoff: 5 * time.Millisecond, BatchWait: 10 * time.Millisecond, PollInterval: 20 * time.Millisecond,
+		LeaseDuration: 10 * time.Second, Logger: quiet,
 	}}
 	if transport == "queue" {
 		must(0, queue.Create(ctx, env.Admin, env.Spanner, "orders"))

@@ -62,6 +62,7 @@ func TestOrderPerRowThroughFailuresAndRestarts(t *testing.T) {
 			}
 			l.await((round+1)*len(all)/4 - (3-round)*6) // all but the last round stop with work left
 			must(0, r.stop())
+			println("round", round, l.size(), time.Now().String())
 		}
 	}, "google")
 }

@@ -32,6 +32,7 @@ var errStopped = errors.New("the consumer stopped")
 // for its own dead-letter policy, which keeps no reason.
 func (r *run) receiveSubscription(intake context.Context) error {
 	limits := subscription.Limits{Messages: max(minHeld, r.cfg.Concurrency), Bytes: r.cfg.MaxBufferBytes, Hold: maxHold}
+	limits.Lease = min(max(r.cfg.LeaseDuration, 10*time.Second), 10*time.Minute)
 	s := newScheduler(1, r.cfg.BatchBytes, 0)
 	if r.batches {
 		limits.Messages = max(minHeld, r.cfg.BatchSize*(r.cfg.Concurrency+1))

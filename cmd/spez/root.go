@@ -35,11 +35,11 @@ spez.conf (pollRate), in that order of strength.`,
 			root.AddCommand(cmd)
 		}
 	}
-	group("Try it", a.demoCommand(), a.devCommand()) // simulate
+	group("Try it", a.demoCommand(), a.devCommand(), a.simulateCommand())
 
 	group("Capture", a.setupCommand(), a.runCommand(), a.schemaCommand())
 
-	group("Use the events", a.queueCommand(), a.archiveCommand()) // tail
+	group("Use the events", a.tailCommand(), a.queueCommand(), a.archiveCommand())
 
 	group("Operate", a.statusCommand(), a.doctorCommand(), a.rewindCommand(), a.rejectsCommand(), a.switchSourceCommand())
 

@@ -19,6 +19,9 @@ type Limits struct {
 	Messages, Bytes int
 	// Hold is how long a message's lease is renewed. Zero means an hour.
 	Hold time.Duration
+	// Lease is the most that one renewal asks for, from 10s to 10 minutes, and so
+	// how long a dead reader's messages wait. Zero leaves it to the client.
+	Lease time.Duration
 }
 
 // Message is a message that stays leased until it is acked, or Receive ends.
@@ -75,6 +78,7 @@ func Receive(ctx context.Context, client *pubsub.Client, name string, limits Lim
 	sub.ReceiveSettings.MaxOutstandingMessages = limits.Messages
 	sub.ReceiveSettings.MaxOutstandingBytes = limits.Bytes
 	sub.ReceiveSettings.MaxExtension = limits.Hold
+	sub.ReceiveSettings.MaxDurationPerAckExtension = limits.Lease
 
 	// The client returns only when every message is settled. The callbacks'
 	// context ends with ctx, and also when the stream fails.
