@@ -22,7 +22,7 @@ import (
 	"github.com/spez/spez/queue"
 )
 
-// Unlimited, as MaxAttempts or Timeout, lifts that limit.
+// Unlimited lifts the limit of MaxAttempts or Timeout.
 const Unlimited = queue.Unlimited
 
 // Handler handles one event. Returning nil acknowledges it. An error or a panic
@@ -131,7 +131,7 @@ func (c Config) validate() error {
 	var errs []error
 	need := func(ok bool, field, rule string) {
 		if !ok {
-			errs = append(errs, fmt.Errorf("Config.%s must %s", field, rule))
+			errs = append(errs, fmt.Errorf("%s must %s", "Config."+field, rule))
 		}
 	}
 	need(c.Source.valid(), "Source", "come from Subscription or Queue, with a client and a name")

@@ -116,9 +116,9 @@ func TestDecodeMatchesFields(t *testing.T) {
 		note    string
 	}
 	columns := []string{"ID INT64", "NAME STRING", "author STRING", "Skipped STRING", "note STRING", "Unknown BOOL"}
-	got := row{Skipped: "kept", Missing: "from another row"}
+	got := row{Skipped: "kept", Missing: "from another row", note: "kept"}
 	must(0, eventOf(event.Binary, `["1", "n", "a", "s", "x", true]`, columns...).Decode(&got))
-	if want := (row{Audit: &Audit{Author: "a"}, Key: 1, Name: "n", Skipped: "kept"}); !reflect.DeepEqual(got, want) {
+	if want := (row{Audit: &Audit{Author: "a"}, Key: 1, Name: "n", Skipped: "kept", note: "kept"}); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 

@@ -30,7 +30,7 @@ type findings []Finding
 
 // add adds an error, or each of several that were joined.
 func (f *findings) add(subject string, err error) {
-	if joined, ok := err.(interface{ Unwrap() []error }); ok { //nolint:errorlint // only the outermost error is a list of findings
+	if joined, ok := err.(interface{ Unwrap() []error }); ok { // only the outermost error is a list of findings
 		for _, err := range joined.Unwrap() {
 			f.add(subject, err)
 		}

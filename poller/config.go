@@ -76,7 +76,7 @@ type Config struct {
 	MeterProvider  metric.MeterProvider
 }
 
-// NoShards, as a [Table.ShardIndex], keeps a table's scan in one unit.
+// NoShards is the [Table.ShardIndex] that keeps a table's scan in one unit.
 const NoShards = "-"
 
 // Table configures one table. A zero field takes its default.

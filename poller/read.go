@@ -115,7 +115,8 @@ func (w *worker) pass(ctx context.Context, p pass) error {
 			unmarked = 0 // the cursor is past a row that was not sent
 			return err
 		}
-		if unmarked++; !(send && w.out.add(&p.plan.layout, row, last)) && unmarked < skipsPerMark {
+		full := send && w.out.add(&p.plan.layout, row, last)
+		if unmarked++; !full && unmarked < skipsPerMark {
 			return nil
 		}
 		if err := mark(); err != nil || w.out.pushed-start < largeReadBytes && !turn.held() {

@@ -26,7 +26,11 @@ func TestRowsThatCanNeverBeSent(t *testing.T) {
 				return spanner.Update(items, []string{"ID", column, "Timestamp"}, []any{id, value, spanner.CommitTimestamp})
 			}
 			s.put(0, 8, 8, "a")
-			at := s.apply(set(1, "Score", math.NaN()), set(3, "Scan", []byte(strings.Repeat("x", 10<<20))), set(5, "Score", math.NaN()), set(6, "Score", math.NaN()))
+			// A plain Apply may send the large mutation in BeginTransaction, which takes only 10 MiB.
+			at, err := s.Spanner.Apply(t.Context(), []*spanner.Mutation{
+				set(1, "Score", math.NaN()), set(3, "Scan", []byte(strings.Repeat("x", 10<<20))), set(5, "Score", math.NaN()), set(6, "Score", math.NaN()),
+			}, spanner.ApplyAtLeastOnce())
+			must(t, err)
 			cfg := s.config(out.sink)
 			cfg.Tables[0].Lanes = 1
 

@@ -112,7 +112,7 @@ func restartScans(tx *state.Tx, units []state.Unit, tables []*table, start func(
 func (p *Poller) restartStream(tx *state.Tx, stored *state.Feed, units []state.Unit, start, now time.Time) {
 	feed := state.Feed{Stream: strings.ToLower(p.cfg.ChangeStream), Tables: tableIDs(p.tables)}
 	from, _ := watermark(units, "")
-	keep := stored != nil && stored.Stream != "" && !(p.cfg.Snapshot && start.After(from))
+	keep := stored != nil && stored.Stream != "" && (!p.cfg.Snapshot || !start.After(from))
 	if keep {
 		feed.Snapshotted = without(stored.Snapshotted, without(stored.Snapshotted, feed.Tables...)...)
 	}

@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-// Unlimited, as MaxAttempts or Timeout, lifts that limit.
+// Unlimited lifts the limit of MaxAttempts or Timeout.
 const Unlimited = -1
 
 const noByteLimit = math.MaxInt64

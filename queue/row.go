@@ -120,7 +120,7 @@ func (r *row) is(seen *row) bool {
 // timed reports whether due_at says when r is due.
 func (r *row) timed() bool { return r.state == waiting || r.state == claimed }
 
-func (r *row) due(now time.Time) bool { return r.state != dead && !(r.timed() && r.dueAt.After(now)) }
+func (r *row) due(now time.Time) bool { return r.state != dead && (!r.timed() || !r.dueAt.After(now)) }
 
 func (r *row) dueSince() time.Time {
 	if r.timed() {

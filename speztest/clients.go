@@ -172,7 +172,7 @@ func (e *Env) Drain(ctx context.Context, subscription string) ([]*pubsubpb.Pubsu
 	var msgs []*pubsubpb.PubsubMessage
 	client, name := e.PubSub.SubscriptionAdminClient, e.subscriptionName(subscription)
 	for {
-		//nolint:staticcheck // Unreliable in production, but exact on a local server.
+		// Unreliable in production, but exact on a local server.
 		resp, err := client.Pull(ctx, &pubsubpb.PullRequest{Subscription: name, MaxMessages: maxPublishCount, ReturnImmediately: true})
 		if len(resp.GetReceivedMessages()) == 0 {
 			return msgs, err

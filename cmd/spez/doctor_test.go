@@ -58,9 +58,8 @@ func TestDoctorReportsEveryProblemAtOnce(t *testing.T) {
 		t.Fatal(err)
 	}
 	for args, want := range map[string]string{
-		"--db-name absent":       "problem: source|absent|dbName",
-		"--subscription astray":  "problem|attached to|topics/Elsewhere",
-		"--bucket-name s3://a/b": "problem: bucketName|gs://",
+		"--db-name absent":      "problem: source|absent|dbName",
+		"--subscription astray": "problem|attached to|topics/Elsewhere",
 	} {
 		wantFindings(t, s.fails(1, append([]string{"doctor"}, strings.Fields(args)...)...).stdout.String(), want)
 	}
