@@ -1,0 +1,81 @@
+package soak
+
+import (
+	"encoding/json"
+	"flag"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+var plant = flag.Bool("soak.plant", false, "run the soak once for each planted fault")
+
+// Each planted fault breaks one promise, by replacing a piece of one file in an
+// overlay for the compiler. The soak must then fail with the right complaint.
+var plantedFaults = []struct{ name, file, old, new, complaint string }{
+	{
+		"failed publish counts as sent", "poller/pubsubsink/sink.go",
+		"req, noRetry); err != nil {", "req, noRetry); err != nil && false {", `topic \w+: lost`,
+	},
+	{
+		"floats lose digits", "avro/encode.go",
+		"math.Float64bits(x))", "math.Float64bits(x)&^1)", `topic stream_topic: altered`,
+	},
+	{
+		"batch is sent backwards", "poller/deliver.go",
+		"b.Events[i] = it.event", "b.Events[len(items)-1-i] = it.event", `stream_\w+: out of order`,
+	},
+	{
+		"queue commit is repeated after a lost reply", "poller/deliver.go",
+		"if u.Seq < end.seq {", "if u.Seq <= end.seq {", `queue \w+_queue: repeated`,
+	},
+	{
+		"ack ignores a lost claim", "queue/settle.go",
+		"if s.results[d].action != ack {", "if s.results[d].action != ack && false {", `queue \w+: repeated`,
+	},
+	{
+		"consumer forgets the ids it has handled", "consumer/once.go",
+		"[]any{id, source, spanner.CommitTimestamp}", "[]any{fmt.Sprintf(\"%s%p\", id, tx), source, spanner.CommitTimestamp}", `consumer of \w+: repeated`,
+	},
+	{
+		"archiver acks before the upload", "archiver/roller.go",
+		"o.stored, o.links = append(o.stored, m.stored),", "m.stored()\no.stored, o.links = append(o.stored, func() {}),", `archive of \w+: lost`,
+	},
+	{
+		"each read leaks a goroutine", "poller/read.go",
+		"\t\t\tcase <-ctx.Done():\n\t\t\t\treturn\n", "", `leak: poller0`,
+	},
+}
+
+// Without the flag, this only checks that the faults can still be planted.
+func TestPlantedFaultsAreCaught(t *testing.T) {
+	for _, f := range plantedFaults {
+		t.Run(f.name, func(t *testing.T) {
+			must := (&soak{t: t}).must
+			file, err := filepath.Abs("../../" + f.file)
+			must(err)
+			source, err := os.ReadFile(file)
+			must(err)
+			if n := strings.Count(string(source), f.old); n != 1 {
+				t.Fatalf("%s has %q %d times: plant the fault anew", f.file, f.old, n)
+			}
+			if !*plant {
+				return
+			}
+			broken, overlay := filepath.Join(t.TempDir(), "broken.go"), filepath.Join(t.TempDir(), "overlay.json")
+			replacements, err := json.Marshal(map[string]map[string]string{"Replace": {file: broken}})
+			must(err)
+			must(os.WriteFile(broken, []byte(strings.Replace(string(source), f.old, f.new, 1)), 0o600))
+			must(os.WriteFile(overlay, replacements, 0o600))
+			out, err := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", overlay, "-run", "TestSoak", ".", "-soak.duration=1m").CombinedOutput()
+			complaint := regexp.MustCompile(f.complaint + ".*").Find(out)
+			if err == nil || complaint == nil {
+				t.Fatalf("the soak did not say %q:\n%.3000s", f.complaint, out)
+			}
+			t.Logf("%s", complaint)
+		})
+	}
+}

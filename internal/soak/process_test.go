@@ -1,0 +1,223 @@
+package soak
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"runtime"
+	"time"
+
+	"cloud.google.com/go/pubsub/v2"
+	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
+	"cloud.google.com/go/spanner"
+	"cloud.google.com/go/storage"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/spez/spez/archiver"
+	"github.com/spez/spez/consumer"
+	"github.com/spez/spez/internal/clients"
+	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/pubsubsink"
+	"github.com/spez/spez/poller/queuesink"
+	"github.com/spez/spez/queue"
+)
+
+const (
+	lease        = 3 * time.Second
+	pollInterval = 500 * time.Millisecond
+	gracePeriod  = 2 * time.Second
+)
+
+// orders are a child's arguments.
+type orders struct {
+	Project, Database string
+	// Life numbers the processes of a run.
+	Seed, Life uint64
+}
+
+// process is a child, with its own clients.
+type process struct {
+	orders
+	spanner *spanner.Client
+	pubsub  *pubsub.Client
+	schemas *pubsubapi.SchemaClient
+	storage *storage.Client
+}
+
+const levelFormat = "level %d goroutines %d bytes\n"
+
+func child(run func(context.Context, *process) error) func(context.Context, []string) error {
+	return func(ctx context.Context, args []string) error {
+		p := &process{}
+		var errs [5]error
+		errs[0] = json.Unmarshal([]byte(args[0]), &p.orders)
+		set := clients.New(ctx, &config.Settings{ProjectID: p.Project, DBName: p.Database})
+		p.spanner, errs[1] = set.Source()
+		p.pubsub, errs[2] = set.PubSub()
+		p.schemas, errs[3] = set.Schemas()
+		p.storage, errs[4] = set.Storage()
+		if err := errors.Join(errs[:]...); err != nil {
+			return err
+		}
+		go reportLevels()
+		return run(ctx, p)
+	}
+}
+
+func reportLevels() {
+	var stats runtime.MemStats
+	for {
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		fmt.Printf(levelFormat, runtime.NumGoroutine(), stats.HeapAlloc)
+		time.Sleep(2 * time.Second)
+	}
+}
+
+func (f feed) config(db *spanner.Client) poller.Config {
+	cfg := poller.Config{
+		Source: db, Feed: f.name, LeaseDuration: lease, GracePeriod: gracePeriod,
+		Tables: []poller.Table{{Name: "accounts", TimestampColumn: "changed", Format: f.format, PollInterval: pollInterval, BatchSize: 7, Lanes: 3}},
+	}
+	if f.stream {
+		cfg.ChangeStream, cfg.Snapshot = "changes", true
+	} else if f.queue {
+		cfg.Tables[0].ShardIndex = poller.NoShards
+	}
+	return cfg
+}
+
+// poll is a replica of every feed.
+func poll(ctx context.Context, p *process) error {
+	group, ctx := errgroup.WithContext(ctx)
+	for _, f := range feeds {
+		group.Go(func() (err error) {
+			cfg := f.config(p.spanner)
+			if f.queue {
+				cfg.Sink, err = queuesink.New(queuesink.Config{Client: p.spanner, Queue: f.name})
+			} else {
+				cfg.Sink, err = pubsubsink.New(pubsubsink.Config{Client: p.pubsub, Schemas: p.schemas, Topic: f.name})
+			}
+			if err != nil {
+				return err
+			}
+			replica, err := poller.New(cfg)
+			if err != nil {
+				return err
+			}
+			return replica.Run(ctx)
+		})
+	}
+	return group.Wait()
+}
+
+// work handles the jobs and every feed's events, and writes each into a book in
+// the transaction that is to happen exactly once.
+func work(ctx context.Context, p *process) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return p.handleJobs(ctx) })
+	for _, f := range feeds {
+		group.Go(func() error { return p.handleEvents(ctx, f) })
+	}
+	return group.Wait()
+}
+
+// finishHandling is the end of a handler's transaction, and fails now and then.
+func finishHandling(tx *spanner.ReadWriteTransaction, notes []*spanner.Mutation) error {
+	if rand.IntN(30) == 0 {
+		return errors.New("the handler fails now and then")
+	}
+	return tx.BufferWrite(notes)
+}
+
+func (p *process) handleJobs(ctx context.Context) error {
+	q, err := queue.New(queue.Config{Client: p.spanner, Name: jobs})
+	if err != nil {
+		return err
+	}
+	r, err := q.NewReceiver(queue.ReceiverConfig{
+		Concurrency: 2, MaxPerGroup: 5, LeaseDuration: lease, PollInterval: pollInterval, GracePeriod: gracePeriod,
+		MaxAttempts: queue.Unlimited, MinBackoff: 100 * time.Millisecond, MaxBackoff: time.Second,
+	})
+	if err != nil {
+		return err
+	}
+	return r.RunBatch(ctx, func(ctx context.Context, batch []*queue.Delivery) error {
+		notes := make([]*spanner.Mutation, len(batch))
+		for i, d := range batch {
+			var c change
+			if err := json.Unmarshal(d.Payload, &c); err != nil {
+				return err
+			}
+			c.At = d.SentAt
+			notes[i] = note(jobs, i, c)
+		}
+		// Some handlers are slow and ignore their context, so that they are caught
+		// holding messages and go on after their claims are lost.
+		if rand.IntN(4) == 0 {
+			time.Sleep(time.Second)
+			ctx = context.WithoutCancel(ctx)
+		}
+		_, err := p.spanner.ReadWriteTransaction(ctx, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+			if err := r.AckTx(ctx, tx, batch...); err != nil {
+				return err
+			}
+			return finishHandling(tx, notes)
+		})
+		return err
+	})
+}
+
+func (p *process) handleEvents(ctx context.Context, f feed) error {
+	cfg := consumer.Config{
+		Source:      consumer.Subscription(p.pubsub, f.name+"_consumer"),
+		Concurrency: 2, BatchWait: pollInterval, LeaseDuration: lease, PollInterval: pollInterval, GracePeriod: gracePeriod,
+		MaxAttempts: consumer.Unlimited, MinBackoff: 100 * time.Millisecond, MaxBackoff: time.Second,
+	}
+	if f.queue {
+		cfg.Source = consumer.Queue(p.spanner, f.name)
+	}
+	c, err := consumer.New(cfg)
+	if err != nil {
+		return err
+	}
+	return c.RunBatch(ctx, func(ctx context.Context, batch []*consumer.Event) error {
+		return consumer.OnceBatch(ctx, p.spanner, batch, func(_ context.Context, tx *spanner.ReadWriteTransaction, fresh []*consumer.Event) error {
+			notes := make([]*spanner.Mutation, len(fresh))
+			for i, e := range fresh {
+				seen, err := observe(e.Schema, e.Event)
+				if err != nil {
+					return err
+				}
+				notes[i] = note(f.name, i, seen)
+			}
+			return finishHandling(tx, notes)
+		})
+	})
+}
+
+// archive keeps each topic under a prefix of its name.
+func archive(ctx context.Context, p *process) error {
+	group, ctx := errgroup.WithContext(ctx)
+	for _, f := range feeds {
+		if f.queue {
+			continue
+		}
+		group.Go(func() error {
+			w, err := archiver.New(archiver.Config{
+				Storage: p.storage, Bucket: f.archive(), Subscriptions: []string{f.name + "_archive"}, PubSub: p.pubsub, Schemas: p.schemas,
+				RollInterval: time.Second, GracePeriod: gracePeriod,
+			})
+			if err != nil {
+				return err
+			}
+			return w.Run(ctx)
+		})
+	}
+	return group.Wait()
+}
+
+func (f feed) archive() string { return "gs://" + bucket + "/" + f.name }
