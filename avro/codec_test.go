@@ -112,17 +112,21 @@ func TestArchiveRecords(t *testing.T) {
 	})
 }
 
-func TestAppendDoesNotAllocate(t *testing.T) {
+// appendAllocations counts what rows of every type allocate, given room for their output.
+func appendAllocations(f event.Format) float64 {
 	schema, rows := fixtureSchema(), fixtureRows()
 	rows[0][5] = structpb.NewStringValue(strings.Repeat("AP8A", 1000))
 	buf := make([]byte, 0, 1<<16)
+	return testing.AllocsPerRun(100, func() {
+		for _, row := range rows {
+			must(schema.Append(buf, f, row))
+		}
+	})
+}
+
+func TestAppendDoesNotAllocate(t *testing.T) {
 	for _, f := range formats {
-		n := testing.AllocsPerRun(100, func() {
-			for _, row := range rows {
-				must(schema.Append(buf, f, row))
-			}
-		})
-		if n != 0 {
+		if n := appendAllocations(f); n != 0 {
 			t.Errorf("%s: %v allocations", f, n)
 		}
 	}

@@ -1,0 +1,13 @@
+package avro_test
+
+import (
+	"testing"
+
+	"github.com/spez/spez/internal/benchkit"
+)
+
+func BenchmarkReachEncode(b *testing.B) {
+	for _, f := range formats {
+		benchkit.Figure(b, string(f)+"-allocations", appendAllocations(f), benchkit.AtMost(0))
+	}
+}
