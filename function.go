@@ -23,6 +23,7 @@ import (
 	"github.com/GoogleCloudPlatform/functions-framework-go/functions"
 	cloudevents "github.com/cloudevents/sdk-go/v2/event"
 
+	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/archive"
 	"github.com/spez/spez/internal/schemastore/pubsubschemas"
 )
@@ -73,7 +74,7 @@ func (f *function) archive(ctx context.Context, ce cloudevents.Event) error {
 	if _, poison := errors.AsType[*archive.PoisonError](err); poison {
 		return f.keep(ctx, p, err)
 	}
-	if archive.IsNewer(err) {
+	if errors.Is(err, event.ErrNewerVersion) {
 		// A retry succeeds after an upgrade, but the trigger may give up before one.
 		return errors.Join(err, f.keep(ctx, p, err))
 	}

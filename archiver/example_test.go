@@ -22,7 +22,7 @@ func Example() {
 
 	writer, err := archiver.New(archiver.Config{
 		Storage: env.Storage, Bucket: "gs://shop-archive/events",
-		PubSub: env.PubSub, Schemas: env.Schemas, Subscriptions: []string{"Orders-archive"},
+		PubSub: env.PubSub, Subscriptions: []string{"Orders-archive"},
 		RollInterval: 100 * time.Millisecond,
 	})
 	if err != nil {
@@ -50,17 +50,21 @@ func Example() {
 		if err != nil {
 			log.Fatal(err)
 		}
-		fmt.Println(e.Table, e.Op, string(e.Data))
+		var order struct{ ID int64 }
+		if err := e.Decode(&order); err != nil {
+			log.Fatal(err)
+		}
+		fmt.Println(e.Table, e.Op, order.ID)
 	}
 
 	sent, err := reader.Replay(ctx, func(string) (archiver.Destination, error) {
-		sink, err := pubsubsink.New(pubsubsink.Config{Client: env.PubSub, Schemas: env.Schemas})
-		return archiver.Destination{Sink: sink, Lanes: 16}, err
+		sink, err := pubsubsink.New(pubsubsink.Config{Client: env.PubSub})
+		return archiver.Destination{Sink: sink}, err
 	})
 	fmt.Println("sent again:", sent, err)
 	// Output:
-	// Orders upsert {"ID":1}
-	// Orders upsert {"ID":2}
+	// Orders upsert 1
+	// Orders upsert 2
 	// sent again: 2 <nil>
 }
 
@@ -73,8 +77,8 @@ func publishTwoOrders(ctx context.Context) *speztest.Env {
 	}
 	p := must(poller.New(poller.Config{
 		Source: env.Spanner, State: env.Spanner, Once: true, Logger: quiet,
-		Tables: []poller.Table{{Name: "Orders", Include: []string{"ID"}}},
-		Sink:   must(pubsubsink.New(pubsubsink.Config{Client: env.PubSub, Schemas: env.Schemas})),
+		Tables: []poller.Table{{Name: "Orders", IncludeColumns: []string{"ID"}}},
+		Sink:   must(pubsubsink.New(pubsubsink.Config{Client: env.PubSub})),
 	}))
 	must(0, env.Storage.Bucket("shop-archive").Create(ctx, env.Project, nil))
 	must(0, env.Subscribe(ctx, "Orders", "Orders-archive"))

@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"cloud.google.com/go/pubsub/v2"
-	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
 	"cloud.google.com/go/storage"
 	"github.com/google/go-cmp/cmp"
 	"google.golang.org/api/iterator"
@@ -51,11 +50,10 @@ func TestMain(m *testing.M) {
 // childConfig makes clients from the variables of a child process.
 func childConfig(ctx context.Context, project string) (cfg archiver.Config, err error) {
 	ctx = context.WithoutCancel(ctx)
-	var errs [3]error
+	var errs [2]error
 	cfg = archiver.Config{Bucket: location, Subscriptions: []string{"sub"}}
 	cfg.Storage, errs[0] = storage.NewClient(ctx)
 	cfg.PubSub, errs[1] = pubsub.NewClient(ctx, project)
-	cfg.Schemas, errs[2] = pubsubapi.NewSchemaClient(ctx)
 	return cfg, errors.Join(errs[:]...)
 }
 
@@ -101,7 +99,7 @@ func newRig(t testing.TB, ddl ...string) *rig {
 	env := speztest.New(t, speztest.Config{DDL: ddl})
 	check(t, env.Storage.Bucket(bucket).Create(t.Context(), env.Project, nil))
 	check(t, env.Subscribe(t.Context(), "events", "sub"))
-	return &rig{env, t, must(pubsubsink.New(pubsubsink.Config{Client: env.PubSub, Schemas: env.Schemas, Topic: "events"}))}
+	return &rig{env, t, must(pubsubsink.New(pubsubsink.Config{Client: env.PubSub, Topic: "events"}))}
 }
 
 func tableSchema(table string) *avro.Schema {
@@ -158,7 +156,7 @@ type running struct {
 
 // start fills in the clients, the bucket and, unless cfg has a source, the subscription.
 func (r *rig) start(cfg archiver.Config) running {
-	cfg.Storage, cfg.PubSub, cfg.Schemas, cfg.Spanner, cfg.Bucket, cfg.Logger = r.Storage, r.PubSub, r.Schemas, r.Spanner, location, quiet
+	cfg.Storage, cfg.PubSub, cfg.Spanner, cfg.Bucket, cfg.Logger = r.Storage, r.PubSub, r.Spanner, location, quiet
 	if len(cfg.Queues)+len(cfg.Subscriptions) == 0 {
 		cfg.Subscriptions = []string{"sub"}
 	}

@@ -144,8 +144,8 @@ func TestTableToArchiveToReplayToConsumer(t *testing.T) {
 	r.start(archiver.Config{RollInterval: veryShort}).await(published).stop()
 
 	check(t, r.Subscribe(ctx, "rebuild", "rebuild"))
-	sink := must(pubsubsink.New(pubsubsink.Config{Client: r.PubSub, Schemas: r.Schemas, Topic: "rebuild"}))
-	must(r.reader(archiver.ReaderConfig{}).Replay(ctx, func(string) (archiver.Destination, error) { return archiver.Destination{Sink: sink, Lanes: 16}, nil }))
+	sink := must(pubsubsink.New(pubsubsink.Config{Client: r.PubSub, Topic: "rebuild"}))
+	must(r.reader(archiver.ReaderConfig{}).Replay(ctx, func(string) (archiver.Destination, error) { return archiver.Destination{Sink: sink}, nil }))
 
 	// The copy takes whatever comes last, so it is right only if the order is.
 	var mu sync.Mutex

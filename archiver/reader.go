@@ -20,6 +20,7 @@ import (
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/archive"
+	"github.com/spez/spez/internal/rowdecode"
 )
 
 const (
@@ -52,6 +53,15 @@ type Event struct {
 	event.Event
 	// Schema decodes the event's data.
 	Schema *avro.Schema
+}
+
+// Decode stores the row in dst, a pointer to a struct or to a map[string]any, by
+// the rules of the consumer package's Event.Decode.
+func (e *Event) Decode(dst any) error {
+	if err := rowdecode.Decode(e.Schema, &e.Event, dst); err != nil {
+		return fmt.Errorf("decode a row of %s: %w", e.Table, err)
+	}
+	return nil
 }
 
 // ObjectError reports something in the archive that is foreign or damaged.

@@ -158,7 +158,7 @@ func TestReplayKeepsOrderThroughFailures(t *testing.T) {
 		return nil
 	})
 	sent, err := r.reader(archiver.ReaderConfig{}).Replay(t.Context(), func(string) (archiver.Destination, error) {
-		return archiver.Destination{Sink: sink, Lanes: 4}, nil
+		return archiver.Destination{Sink: sink, OrderingLanes: 4}, nil
 	})
 	if sent != 8999 || got != 8999 || !errors.Is(err, archiver.ErrIncomplete) || !strings.HasSuffix(err.Error(), ": 2") {
 		t.Errorf("Replay = %d, %v, and the sink got %d; want 8999 and two left out", sent, err, got)

@@ -1,6 +1,7 @@
 package archiver
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,9 +33,10 @@ var ErrIncomplete = errors.New("the replay is incomplete")
 type Destination struct {
 	// Sink takes the events.
 	Sink poller.Sink
-	// Lanes is the number of ordering keys. Give it the poller's, so that a row
-	// keeps its key. With 0 the batches have none, and go one at a time.
-	Lanes int
+	// OrderingLanes and Unordered are as in [poller.Table], with the same default.
+	// Give them the poller's, so that a row keeps its ordering key.
+	OrderingLanes int
+	Unordered     bool
 }
 
 // Replay sends the events of [Reader.Events] again, with their IDs and in commit
@@ -93,13 +95,16 @@ func (p *replay) add(e Event) (err error) {
 		} else if d.Sink == nil {
 			return fmt.Errorf("the destination of table %s has no Sink", e.Table)
 		}
+		if d.OrderingLanes = cmp.Or(d.OrderingLanes, event.DefaultLanes); d.Unordered {
+			d.OrderingLanes = 1
+		}
 		p.destinations[e.Table] = d
 	}
-	l := lane{e.Table, e.Lane(d.Lanes)}
+	l := lane{e.Table, e.Lane(d.OrderingLanes)}
 	batches := p.lanes[l]
 	if n := len(batches); n == 0 || batches[n-1].Schema.Name() != e.SchemaName || len(batches[n-1].Events) == replayBatchSize {
 		b := poller.Batch{Schema: e.Schema}
-		if d.Lanes > 0 {
+		if !d.Unordered {
 			b.OrderingKey = event.OrderingKey(e.Table, l.number)
 		}
 		batches = append(batches, b)

@@ -124,7 +124,7 @@ func (r *roller) encode(ctx context.Context, buf []byte, m message) (archive.Rec
 			}
 			return record, err
 		}
-		if archive.IsNewer(err) {
+		if errors.Is(err, event.ErrNewerVersion) {
 			r.fail(fmt.Errorf("message %s of %s: %w", m.id, r.source, err))
 			return record, err
 		}

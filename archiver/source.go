@@ -33,7 +33,11 @@ func (w *Writer) subscriptionSource(id string) source {
 		if err != nil || ctx.Err() != nil {
 			return err
 		}
-		r.start(archive.NewEncoder(pubsubschemas.New(w.cfg.Schemas, project)))
+		schemas, err := pubsubschemas.Beside(w.cfg.PubSub.TopicAdminClient, project)
+		if err != nil {
+			return err
+		}
+		r.start(archive.NewEncoder(schemas))
 
 		receiving, stop := context.WithCancel(context.WithoutCancel(ctx))
 		defer stop()
@@ -85,7 +89,7 @@ func (w *Writer) queueSource(name string) (source, error) {
 	}
 	receiver, err := q.NewReceiver(queue.ReceiverConfig{
 		Concurrency: queueHandlers, BatchSize: w.share / minCharge / queueHandlers, BatchWait: cfg.RollInterval / (queueHandlers / 4),
-		MaxBufferBytes: int64(w.share), MaxPerGroup: 1000, LeaseDuration: cfg.LeaseDuration, GracePeriod: cfg.GracePeriod,
+		MaxBufferBytes: w.share, MaxPerGroup: 1000, LeaseDuration: cfg.LeaseDuration, GracePeriod: cfg.GracePeriod,
 		// No message is at fault for an outage of Storage, however long.
 		MaxAttempts: queue.Unlimited, Timeout: queue.Unlimited,
 	})

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"cloud.google.com/go/pubsub/v2"
-	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/storage"
 	"github.com/googleapis/gax-go/v2"
@@ -36,10 +35,9 @@ type Config struct {
 	Storage *storage.Client
 	Bucket  string
 
-	// Subscriptions are IDs or full names. They need PubSub and Schemas.
+	// Subscriptions are IDs or full names. They need PubSub.
 	Subscriptions []string
 	PubSub        *pubsub.Client
-	Schemas       *pubsubapi.SchemaClient
 	// Queues are names of queues in the database of Spanner. An archived message
 	// leaves its queue. There must be at least one subscription or queue.
 	Queues  []string
@@ -118,8 +116,8 @@ func (c *Config) validate() error {
 		return errors.New("Config.Storage is required")
 	case sources == 0:
 		return errors.New("Config.Subscriptions or Config.Queues must name something to archive")
-	case len(c.Subscriptions) > 0 && (c.PubSub == nil || c.Schemas == nil):
-		return errors.New("Config.Subscriptions needs Config.PubSub and Config.Schemas")
+	case len(c.Subscriptions) > 0 && c.PubSub == nil:
+		return errors.New("Config.Subscriptions needs Config.PubSub")
 	case len(c.Queues) > 0 && c.Spanner == nil:
 		return errors.New("Config.Queues needs Config.Spanner")
 	case c.RollInterval < 0 || c.RollInterval > maxRollInterval:

@@ -307,12 +307,12 @@ func TestMissingThingsAreNamed(t *testing.T) {
 		"Storage":        func(c *archiver.Config) { c.Storage = nil },
 		"Bucket":         func(c *archiver.Config) { c.Bucket = "s3://x" },
 		"Subscriptions":  func(c *archiver.Config) { c.Subscriptions = nil },
-		"Schemas":        func(c *archiver.Config) { c.Schemas = nil },
+		"PubSub":         func(c *archiver.Config) { c.PubSub = nil },
 		"Spanner":        func(c *archiver.Config) { c.Queues = []string{"q"} },
 		"RollInterval":   func(c *archiver.Config) { c.RollInterval = time.Hour },
 		"MaxBufferBytes": func(c *archiver.Config) { c.MaxBufferBytes = 1 },
 	} {
-		cfg := archiver.Config{Storage: r.Storage, Bucket: location, Subscriptions: []string{"sub"}, PubSub: r.PubSub, Schemas: r.Schemas}
+		cfg := archiver.Config{Storage: r.Storage, Bucket: location, Subscriptions: []string{"sub"}, PubSub: r.PubSub}
 		change(&cfg)
 		if _, err := archiver.New(cfg); err == nil || !strings.Contains(err.Error(), "Config."+field) {
 			t.Errorf("New = %v, want a word on %s", err, field)

@@ -16,14 +16,13 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/spez/spez/event"
 )
 
 // version numbers the text of a schema. A schema's name is a hash of that text,
 // so the version must rise with any change to how it is written.
 const version = 1
-
-// ErrNewerVersion reports a schema from a later release of Spez.
-var ErrNewerVersion = errors.New("the schema was written by a newer Spez: upgrade this reader")
 
 // Schema is the Avro schema of a table, with the plan for encoding and decoding
 // its rows. It is immutable and safe for concurrent use.
@@ -199,7 +198,7 @@ func rebuild(text string, extra int) (*Schema, error) {
 	err := json.Unmarshal([]byte(text), &d)
 	switch {
 	case d.Version > version:
-		return nil, fmt.Errorf("version %d, and this release reads up to %d: %w", d.Version, version, ErrNewerVersion)
+		return nil, fmt.Errorf("schema version %d, and this release reads up to %d: %w", d.Version, version, event.ErrNewerVersion)
 	case err != nil:
 		return nil, fmt.Errorf("not a Spez schema: %w", err)
 	case d.Version < 1:

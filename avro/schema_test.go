@@ -87,7 +87,7 @@ func TestParseSchema(t *testing.T) {
 		t.Errorf("indenting changed the name from %s to %s", schema.Name(), got)
 	}
 	newer := strings.Replace(schema.String(), `"spezVersion":1`, `"spezVersion":2`, 1)
-	if _, err := avro.ParseSchema(newer); !errors.Is(err, avro.ErrNewerVersion) {
+	if _, err := avro.ParseSchema(newer); !errors.Is(err, event.ErrNewerVersion) {
 		t.Errorf("version 2 gave %v", err)
 	}
 	for _, text := range []string{

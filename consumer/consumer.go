@@ -4,7 +4,7 @@
 // [Watch] shows new events and remembers nothing. A [Consumer] is for work that
 // must be done: it acknowledges an event only after its handler has succeeded or
 // the event has become a dead letter. Events of one row reach the handler in
-// order and one call at a time. An event can come more than once; [Once] makes
+// order and one call at a time. An event can come more than once; [ExactlyOnce] makes
 // its writes to Spanner happen exactly once.
 package consumer
 
@@ -19,6 +19,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/queue"
 )
 
@@ -36,16 +37,7 @@ type BatchHandler func(context.Context, []*Event) error
 
 // Permanent marks a failure that no retry can mend. The event becomes a dead
 // letter at once.
-func Permanent(err error) error {
-	if err == nil {
-		return nil
-	}
-	return permanentError{err}
-}
-
-type permanentError struct{ error }
-
-func (e permanentError) Unwrap() error { return e.error }
+func Permanent(err error) error { return failure.Permanent(err) }
 
 // Config configures a [Consumer]. Zero means the default.
 type Config struct {
@@ -195,7 +187,7 @@ func (c *Consumer) RunBatch(ctx context.Context, h BatchHandler) error {
 }
 
 func (c *Consumer) run(ctx context.Context, batches bool, h BatchHandler) error {
-	reader, err := newReader(ctx, c.cfg.Source, c.log, c.report)
+	reader, err := newReader(c.cfg.Source, c.log, c.report)
 	if err != nil {
 		return err
 	}

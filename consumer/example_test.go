@@ -29,7 +29,7 @@ func shop(ctx context.Context) (env *speztest.Env, capture func()) {
 	must(env.Spanner.Apply(ctx, []*spanner.Mutation{spanner.Insert("Orders", []string{"ID", "Color", "Timestamp"}, []any{7, "red", spanner.CommitTimestamp})}))
 	must(0, env.Subscribe(ctx, "Orders", "billing"))
 	must(0, poller.Create(ctx, env.Admin, env.Spanner))
-	sink := must(pubsubsink.New(pubsubsink.Config{Client: env.PubSub, Schemas: env.Schemas}))
+	sink := must(pubsubsink.New(pubsubsink.Config{Client: env.PubSub}))
 	p := must(poller.New(poller.Config{Source: env.Spanner, Tables: []poller.Table{{Name: "Orders"}}, Sink: sink, Once: true, Logger: quiet}))
 	return env, func() { must(0, p.Run(context.WithoutCancel(ctx))) }
 }
@@ -78,7 +78,7 @@ func ExampleConsumer_Run() {
 	// <nil>
 }
 
-func ExampleOnceBatch() {
+func ExampleExactlyOnceBatch() {
 	ctx, stop := context.WithTimeout(context.Background(), time.Minute)
 	defer stop()
 	env, capture := shop(ctx)
@@ -95,7 +95,7 @@ func ExampleOnceBatch() {
 	}
 	err = c.RunBatch(ctx, func(ctx context.Context, events []*consumer.Event) error {
 		defer stop()
-		return consumer.OnceBatch(ctx, db, events, func(_ context.Context, tx *spanner.ReadWriteTransaction, fresh []*consumer.Event) error {
+		return consumer.ExactlyOnceBatch(ctx, db, events, func(_ context.Context, tx *spanner.ReadWriteTransaction, fresh []*consumer.Event) error {
 			var invoices []*spanner.Mutation
 			for _, e := range fresh {
 				var order Order

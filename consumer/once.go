@@ -25,7 +25,7 @@ const (
 	onceTag      = "spez-once"
 )
 
-// DDL returns the statements that create the table in which [Once] records
+// DDL returns the statements that create the table in which [ExactlyOnce] records
 // events. They are safe to repeat.
 func DDL(d databasepb.DatabaseDialect) []string {
 	return []string{dialect.Dialect(d).Pick(`CREATE TABLE IF NOT EXISTS `+handledTable+` (
@@ -50,23 +50,23 @@ func Create(ctx context.Context, admin *database.DatabaseAdminClient, client *sp
 	return ddl.Apply(ctx, admin, client.DatabaseName(), DDL(databasepb.DatabaseDialect(d)))
 }
 
-// Once runs f in a transaction whose writes happen exactly once for e, however
+// ExactlyOnce runs f in a transaction whose writes happen exactly once for e, however
 // often e is delivered. As in any Spanner transaction, f itself may run again.
-// A handler may call Once only one time for an event, and should return its error.
+// A handler may call ExactlyOnce only one time for an event, and should return its error.
 //
 // An event from a queue in the client's database is acknowledged in the
 // transaction. Any other has its ID recorded there for 35 days, in the table that
 // [Create] makes, and a repeat returns nil without calling f.
-func Once(ctx context.Context, client *spanner.Client, e *Event, f func(context.Context, *spanner.ReadWriteTransaction) error) error {
-	return OnceBatch(ctx, client, []*Event{e}, func(ctx context.Context, tx *spanner.ReadWriteTransaction, _ []*Event) error {
+func ExactlyOnce(ctx context.Context, client *spanner.Client, e *Event, f func(context.Context, *spanner.ReadWriteTransaction) error) error {
+	return ExactlyOnceBatch(ctx, client, []*Event{e}, func(ctx context.Context, tx *spanner.ReadWriteTransaction, _ []*Event) error {
 		return f(ctx, tx)
 	})
 }
 
-// OnceBatch is [Once] for events of one batch, in one transaction. It gives f
+// ExactlyOnceBatch is [ExactlyOnce] for events of one batch, in one transaction. It gives f
 // those that are not repeats, in order. Each takes some of the commit's mutations:
 // three in the table of IDs, and about as many in a queue.
-func OnceBatch(ctx context.Context, client *spanner.Client, events []*Event, f func(context.Context, *spanner.ReadWriteTransaction, []*Event) error) error {
+func ExactlyOnceBatch(ctx context.Context, client *spanner.Client, events []*Event, f func(context.Context, *spanner.ReadWriteTransaction, []*Event) error) error {
 	pending, err := enterOnce(events)
 	if err != nil || len(pending) == 0 {
 		return err
@@ -96,10 +96,10 @@ func enterOnce(events []*Event) (pending []*Event, err error) {
 	for _, e := range events {
 		switch d := e.from; {
 		case d == nil || d.run != events[0].from.run:
-			return nil, Permanent(errors.New("consumer: Once needs events that one Consumer gave to its handler"))
+			return nil, Permanent(errors.New("consumer: ExactlyOnce needs events that one Consumer gave to its handler"))
 		case d.inOnce:
 			// Skipping it as a repeat would lose the second transaction's writes.
-			return nil, Permanent(errors.New("consumer: Once was called twice for one event: make all its writes in one transaction"))
+			return nil, Permanent(errors.New("consumer: ExactlyOnce was called twice for one event: make all its writes in one transaction"))
 		case d.applied:
 			d.inOnce = true
 		default:
@@ -133,7 +133,7 @@ func recordIDs(ctx context.Context, tx *spanner.ReadWriteTransaction, events []*
 		return nil
 	})
 	if spanner.ErrCode(err) == codes.NotFound {
-		return nil, fmt.Errorf("consumer: Once needs the table %s, which consumer.Create makes: %w", handledTable, err)
+		return nil, fmt.Errorf("consumer: ExactlyOnce needs the table %s, which consumer.Create makes: %w", handledTable, err)
 	}
 	if err != nil {
 		return nil, err

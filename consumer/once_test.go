@@ -75,11 +75,11 @@ func keepTotals(ctx context.Context, args []string) error {
 	c := must(consumer.New(cfg))
 	if args[2] == "batches" {
 		return c.RunBatch(ctx, func(ctx context.Context, events []*consumer.Event) error {
-			return consumer.OnceBatch(ctx, db, events, count)
+			return consumer.ExactlyOnceBatch(ctx, db, events, count)
 		})
 	}
 	return c.Run(ctx, func(ctx context.Context, e *consumer.Event) error {
-		return consumer.Once(ctx, db, e, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		return consumer.ExactlyOnce(ctx, db, e, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
 			return count(ctx, tx, []*consumer.Event{e})
 		})
 	})
@@ -133,7 +133,7 @@ func TestOnce(t *testing.T) {
 		results := make(chan string, 10)
 		f.run(func(ctx context.Context, e *consumer.Event) error {
 			once := func(fail error) error {
-				return consumer.Once(ctx, db, e, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+				return consumer.ExactlyOnce(ctx, db, e, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
 					return errors.Join(count(ctx, tx, []*consumer.Event{e}), fail)
 				})
 			}
@@ -156,7 +156,7 @@ func TestOnce(t *testing.T) {
 		})
 		for _, want := range []string{"consumer.Create", "rolled back", "<nil>", "called twice", "<nil>"} {
 			if got := receive(t, want, results); !strings.Contains(got, want) {
-				t.Errorf("Once returned %s, want %s", got, want)
+				t.Errorf("ExactlyOnce returned %s, want %s", got, want)
 			}
 		}
 		if rows, _ := readTotals(t, db); len(rows) != 1 || rows[0] != [2]int64{2, 2} {

@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/internal/subscription"
 	"github.com/spez/spez/queue"
 )
@@ -52,7 +52,7 @@ type delivery struct {
 	parseErr   error
 	result     error // of the latest process
 
-	inOnce  bool // Once has had the event in this call of the handler
+	inOnce  bool // ExactlyOnce has had the event in this call of the handler
 	applied bool // and its transaction committed, in this call or an earlier one
 
 	claim *queue.Delivery // from a queue
@@ -207,24 +207,13 @@ const (
 )
 
 func (c *Config) judge(attempt int, result error) outcome {
-	_, permanent := errors.AsType[permanentError](result)
 	switch {
 	case result == nil:
 		return acknowledge
 	case result == errNotTried: //nolint:errorlint // never wrapped
 		return giveBack
-	case permanent || c.MaxAttempts != Unlimited && attempt >= c.MaxAttempts:
+	case failure.IsPermanent(result) || c.MaxAttempts != Unlimited && attempt >= c.MaxAttempts:
 		return deadLetter
 	}
 	return retry
-}
-
-// backoff doubles with each attempt, and adds up to a quarter so that events
-// which failed together do not return together.
-func (c *Config) backoff(attempt int) time.Duration {
-	d := c.MinBackoff
-	for ; attempt > 1 && d < c.MaxBackoff; attempt-- {
-		d += min(d, c.MaxBackoff-d)
-	}
-	return max(d, d+rand.N(d/4+1)) // the sum may overflow
 }

@@ -21,8 +21,8 @@ func (c *Consumer) openQueue() (err error) {
 		return err
 	}
 	c.receiver, err = c.queue.NewReceiver(queue.ReceiverConfig{
-		Concurrency: cfg.Concurrency, MaxBufferBytes: int64(cfg.MaxBufferBytes),
-		BatchSize: cfg.BatchSize, BatchBytes: int64(cfg.BatchBytes), BatchWait: cfg.BatchWait, MaxPerGroup: min(cfg.BatchSize, maxPerRow),
+		Concurrency: cfg.Concurrency, MaxBufferBytes: cfg.MaxBufferBytes,
+		BatchSize: cfg.BatchSize, BatchBytes: cfg.BatchBytes, BatchWait: cfg.BatchWait, MaxPerGroup: min(cfg.BatchSize, maxPerRow),
 		MaxAttempts: cfg.MaxAttempts, MinBackoff: cfg.MinBackoff, MaxBackoff: cfg.MaxBackoff,
 		PollInterval: cfg.PollInterval, LeaseDuration: cfg.LeaseDuration, GracePeriod: cfg.GracePeriod,
 		Timeout: queue.Unlimited, // ours is per call, and leaves out the wait for a schema

@@ -8,9 +8,7 @@ import (
 	"strings"
 
 	"cloud.google.com/go/pubsub/v2"
-	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
 	"cloud.google.com/go/spanner"
-	"google.golang.org/api/option"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
@@ -71,27 +69,20 @@ type reader struct {
 	report  func(context.Context, error)
 }
 
-func newReader(ctx context.Context, s Source, log *slog.Logger, report func(context.Context, error)) (*reader, error) {
+func newReader(s Source, log *slog.Logger, report func(context.Context, error)) (*reader, error) {
 	r := &reader{outage: outage.New(log, "fetch a schema"), report: report}
 	if s.spanner != nil {
 		r.schemas = spannerschemas.New(s.spanner)
 		return r, nil
 	}
-	return r, r.useProjectOf(ctx, s.pubsub, s.String())
+	return r, r.useProjectOf(s.pubsub, s.String())
 }
 
 // useProjectOf looks for schemas in the project of a topic or subscription.
-func (r *reader) useProjectOf(ctx context.Context, client *pubsub.Client, name string) error {
-	// Sharing the connection gives the schema client the caller's endpoint and
-	// credentials, and leaves nothing of it to close.
-	conn := client.SubscriptionAdminClient.Connection() //nolint:staticcheck // any connection of the pool will do
-	schemas, err := pubsubapi.NewSchemaClient(ctx, option.WithGRPCConn(conn))
-	if err != nil {
-		return fmt.Errorf("open Pub/Sub's schemas: %w", err)
-	}
+func (r *reader) useProjectOf(client *pubsub.Client, name string) (err error) {
 	project, _, _ := strings.Cut(strings.TrimPrefix(name, "projects/"), "/")
-	r.schemas = pubsubschemas.New(schemas, project)
-	return nil
+	r.schemas, err = pubsubschemas.Beside(client.TopicAdminClient, project)
+	return err
 }
 
 // parse and complete make an event in two steps, since only the second can block.
@@ -126,7 +117,7 @@ func (r *reader) fetch(ctx context.Context, name string) (*avro.Schema, error) {
 			return schema, nil
 		case errors.Is(err, schemastore.ErrNotFound):
 			return nil, fmt.Errorf("%w: %w", ErrUndecodable, err)
-		case errors.Is(err, avro.ErrNewerVersion) || ctx.Err() != nil:
+		case errors.Is(err, event.ErrNewerVersion) || ctx.Err() != nil:
 			return nil, err
 		}
 		r.report(ctx, err)

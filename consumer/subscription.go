@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/internal/outage"
 	"github.com/spez/spez/internal/subscription"
 )
@@ -84,7 +85,7 @@ func (r *run) settle(ctx context.Context, d *delivery, burials *outage.Tracker) 
 	case retry:
 		r.log.WarnContext(ctx, "a handler failed", "event", d.event.ID, "attempt", d.event.Attempt, "error", d.result)
 		r.tel.retries.Add(ctx, 1, r.tel.labels)
-		d.pause = r.cfg.backoff(d.event.Attempt)
+		d.pause = failure.Backoff(d.event.Attempt, r.cfg.MinBackoff, r.cfg.MaxBackoff)
 		d.event.Attempt++
 		return
 	case deadLetter:
@@ -117,7 +118,7 @@ func (r *run) checkSubscription(ctx context.Context) error {
 		r.log.WarnContext(ctx, "the subscription has no message ordering, so a row's events can arrive out of order")
 	}
 	if strings.HasPrefix(sub.GetTopic(), "projects/") { // a deleted topic has no project
-		if err := r.reader.useProjectOf(ctx, source.pubsub, sub.GetTopic()); err != nil {
+		if err := r.reader.useProjectOf(source.pubsub, sub.GetTopic()); err != nil {
 			return err
 		}
 	}

@@ -81,7 +81,7 @@ func newTelemetry(cfg Config) (*telemetry, error) {
 	t.deadLetters = counter("spez.consumer.dead_letters", "{message}", "Messages that became dead letters.")
 	t.timeouts = counter("spez.consumer.timeouts", "{call}", "Handler calls that timed out.")
 	t.panics = counter("spez.consumer.panics", "{call}", "Handler calls that panicked.")
-	t.repeats = counter("spez.consumer.repeats", "{event}", "Events that Once skipped as already handled.")
+	t.repeats = counter("spez.consumer.repeats", "{event}", "Events that ExactlyOnce skipped as already handled.")
 	t.errors = counter("spez.consumer.errors", "{error}", "Failures outside the handler.")
 	if err := errors.Join(errs...); err != nil {
 		return nil, err

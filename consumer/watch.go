@@ -68,7 +68,7 @@ func (w *watcher) run(ctx context.Context, yield func(*Event, error) bool) error
 	if err := w.findTopic(ctx); err != nil {
 		return err
 	}
-	reader, err := newReader(ctx, w.source, w.log, func(context.Context, error) {})
+	reader, err := newReader(w.source, w.log, func(context.Context, error) {})
 	if err != nil {
 		return err
 	}

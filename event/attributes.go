@@ -26,9 +26,9 @@ const (
 // older reader would misread; a new attribute is not one.
 const version = 1
 
-// ErrNewerVersion reports a message from a later release of Spez. The message
+// ErrNewerVersion reports a message or a schema from a later release of Spez. It
 // is sound: upgrade the reader.
-var ErrNewerVersion = errors.New("the event was written by a newer Spez: upgrade this reader")
+var ErrNewerVersion = errors.New("it was written by a newer Spez: upgrade this reader")
 
 // Attributes returns the attributes that travel with e.Data, in a new map.
 func (e *Event) Attributes() map[string]string {
@@ -62,7 +62,7 @@ func Parse(attrs map[string]string, data []byte) (Event, error) {
 			return Event{}, fmt.Errorf("attribute %s is not a version number", AttrVersion)
 		}
 		if v > version {
-			return Event{}, fmt.Errorf("version %d, and this release reads up to %d: %w", v, version, ErrNewerVersion)
+			return Event{}, fmt.Errorf("event version %d, and this release reads up to %d: %w", v, version, ErrNewerVersion)
 		}
 	}
 	for _, name := range [...]string{AttrID, AttrTable, AttrOp, AttrCommitTime, AttrSchema, AttrFormat} {

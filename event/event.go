@@ -71,6 +71,9 @@ func (e *Event) RowID() string {
 	return e.ID[:rowLen]
 }
 
+// DefaultLanes is how many lanes a table has unless it is told otherwise.
+const DefaultLanes = 16
+
 // Lane spreads rows evenly over n lanes, and always gives a row the same one.
 // It returns 0 if n is less than 2.
 func (e *Event) Lane(n int) int {

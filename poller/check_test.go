@@ -23,9 +23,11 @@ func TestBadConfigIsRefusedByName(t *testing.T) {
 		"Config.LeaseDuration": func(c *poller.Config) { c.LeaseDuration = time.Millisecond },
 		"listed twice":         func(c *poller.Config) { c.Tables = append(c.Tables, poller.Table{Name: "ORDERS"}) },
 		"Table.Name":           func(c *poller.Config) { c.Tables[0].Name = "a`; DROP TABLE b" },
-		"Table.Lanes":          func(c *poller.Config) { c.Tables[0].Lanes = -1 },
-		"Table.Include":        func(c *poller.Config) { c.Tables[0].Include, c.Tables[0].Exclude = []string{"a"}, []string{"b"} },
-		"unknown format":       func(c *poller.Config) { c.Tables[0].Format = "xml" },
+		"Table.OrderingLanes":  func(c *poller.Config) { c.Tables[0].OrderingLanes = -1 },
+		"Table.IncludeColumns": func(c *poller.Config) {
+			c.Tables[0].IncludeColumns, c.Tables[0].ExcludeColumns = []string{"a"}, []string{"b"}
+		},
+		"unknown format": func(c *poller.Config) { c.Tables[0].Format = "xml" },
 	} {
 		cfg := poller.Config{Source: &spanner.Client{}, Tables: []poller.Table{{Name: "Orders"}}}
 		spoil(&cfg)
@@ -46,7 +48,7 @@ func TestBadSetUpNamesCauseAndFix(t *testing.T) {
 		{func(c *poller.Config) { c.Tables[0].Name = "nope" }, []string{"table nope does not exist", "tableName"}},
 		{func(c *poller.Config) { c.Tables[0].TimestampColumn = "At" }, []string{"has no column At", "one that is: Timestamp"}},
 		{func(c *poller.Config) { c.Tables[0].Name = "bare" }, []string{"not a commit timestamp", "ALTER TABLE `bare` ADD COLUMN"}},
-		{func(c *poller.Config) { c.Tables[0].Exclude = []string{"Colour"} }, []string{"has no column Colour"}},
+		{func(c *poller.Config) { c.Tables[0].ExcludeColumns = []string{"Colour"} }, []string{"has no column Colour"}},
 		{func(c *poller.Config) { c.Tables[0].ShardIndex = "nope" }, []string{"cannot be scanned by index nope"}},
 		{func(c *poller.Config) { c.State = empty }, []string{"is missing from", "spez setup"}},
 		{func(c *poller.Config) { c.ChangeStream = "nope" }, []string{"change stream nope does not exist", "spez setup"}},

@@ -60,7 +60,7 @@ type Config struct {
 	// MaxBufferBytes bounds the events that all tables together have read and
 	// the sink has not confirmed. A unit that holds none may always read one
 	// batch. The default is 32 MiB.
-	MaxBufferBytes int64
+	MaxBufferBytes int
 	// Priority is the priority of reads of the tables. The default is medium.
 	Priority spannerpb.RequestOptions_Priority
 
@@ -77,15 +77,15 @@ type Config struct {
 }
 
 // NoShards is the [Table.ShardIndex] that keeps a table's scan in one unit.
-const NoShards = "-"
+const NoShards = "none"
 
 // Table configures one table. A zero field takes its default.
 type Table struct {
 	// Name is required. A table in a named schema is "schema.table".
 	Name string
-	// Include, if set, lists the only columns to send. Exclude lists columns
-	// not to send. Key columns are always sent.
-	Include, Exclude []string
+	// IncludeColumns, if set, lists the only columns to send. ExcludeColumns lists
+	// columns not to send. Key columns are always sent.
+	IncludeColumns, ExcludeColumns []string
 	// Namespace is the Avro namespace. The default is "spez".
 	Namespace string
 	// Format is the encoding of events. The default is [event.JSON].
@@ -105,7 +105,7 @@ type Table struct {
 	PollInterval time.Duration
 	// ShardIndex names an index on (an INT64 column, TimestampColumn) to scan
 	// by, or is [NoShards]. By default such an index is used if its first column
-	// is generated or has "shard" in its name, unless Lanes is 1.
+	// is generated or has "shard" in its name, unless OrderingLanes is 1.
 	ShardIndex string
 
 	// Sink overrides [Config.Sink].
@@ -113,9 +113,9 @@ type Table struct {
 	// BatchSize is the most events in a [Batch]. The default is 200. No batch
 	// exceeds 1,000 events, whatever this says.
 	BatchSize int
-	// Lanes is the number of ordering keys, and of batches in flight for each
-	// unit. The default is 16. With 1, a scan sends rows in commit order.
-	Lanes int
+	// OrderingLanes is the number of ordering keys, and of batches in flight for
+	// each unit. The default is 16. With 1, a scan sends rows in commit order.
+	OrderingLanes int
 	// Unordered leaves batches without an ordering key.
 	Unordered bool
 }
@@ -150,7 +150,7 @@ func (c Config) withDefaults() Config {
 		t.TimestampColumn = cmp.Or(t.TimestampColumn, "Timestamp")
 		t.PollInterval = cmp.Or(t.PollInterval, time.Second)
 		t.BatchSize = min(cmp.Or(t.BatchSize, 200), maxBatchSize)
-		t.Lanes = cmp.Or(t.Lanes, 16)
+		t.OrderingLanes = cmp.Or(t.OrderingLanes, event.DefaultLanes)
 		if t.Sink == nil {
 			t.Sink = c.Sink
 		}
@@ -201,14 +201,14 @@ func (t Table) validate() error {
 		return errors.New("Table.Name must be letters, digits and underscores, after a schema and a dot if there is one")
 	case state.IsTable(t.Name):
 		return errors.New("it is one of Spez's own tables, and capturing it would feed on itself")
-	case len(t.Include) > 0 && len(t.Exclude) > 0:
-		return errors.New("set Table.Include or Table.Exclude, not both")
+	case len(t.IncludeColumns) > 0 && len(t.ExcludeColumns) > 0:
+		return errors.New("set Table.IncludeColumns or Table.ExcludeColumns, not both")
 	case t.StartNow && !t.Start.IsZero():
 		return errors.New("set Table.Start or Table.StartNow, not both")
 	case t.PollInterval < 0 || t.BatchSize < 0:
 		return errors.New("Table.PollInterval and BatchSize must not be negative")
-	case t.Lanes < 0 || t.Lanes > maxLanes:
-		return fmt.Errorf("Table.Lanes must be between 1 and %d", maxLanes)
+	case t.OrderingLanes < 0 || t.OrderingLanes > maxLanes:
+		return fmt.Errorf("Table.OrderingLanes must be between 1 and %d", maxLanes)
 	}
 	_, err := event.ParseFormat(string(t.Format))
 	return err
@@ -220,7 +220,7 @@ func (t Table) transactional() bool {
 }
 
 // inCommitOrder reports whether a scan owes its sink the order of commits.
-func (t Table) inCommitOrder() bool { return t.Lanes == 1 && !t.Unordered }
+func (t Table) inCommitOrder() bool { return t.OrderingLanes == 1 && !t.Unordered }
 
 // The remaining time limits follow from the lease, which is the one setting that
 // says how long the operator will wait for a silent part.

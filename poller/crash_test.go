@@ -192,7 +192,7 @@ func TestFrozenOwnerIsFenced(t *testing.T) {
 			out := s.outlet(kind)
 			s.put(0, 200, 200, "a")
 			j := s.job()
-			j.Queue, j.Tables[0].Lanes, j.Tables[0].BatchSize = kind == "queue", 1, 10
+			j.Queue, j.Tables[0].OrderingLanes, j.Tables[0].BatchSize = kind == "queue", 1, 10
 
 			// The owner freezes with all rows read, and its first batch not yet sent.
 			trying := func(c speztest.Call) bool {
@@ -228,7 +228,7 @@ func TestQueueSinkIsExactlyOnceThroughKills(t *testing.T) {
 	commits := s.counter(sends)
 	s.Inject(speztest.Fault{Match: oneIn(4, sends), DropReply: true})
 	j := s.job()
-	j.Queue, j.Tables[0].Lanes = true, 1
+	j.Queue, j.Tables[0].OrderingLanes = true, 1
 	for i := range 4 {
 		p := s.spawn("victim", j)
 		var receiver sync.WaitGroup
@@ -257,7 +257,7 @@ func followStream(t *testing.T, d databasepb.DatabaseDialect, kind string) {
 	calls, stopWriting := s.counter(sends), s.churn(uint64(d), 200, true)
 
 	j := s.job()
-	j.Stream, j.Snapshot, j.Queue, j.Checkpoint, j.Tables[0].BatchSize, j.Tables[0].Lanes = "changes", true, kind == "queue", 250*time.Millisecond, 10, 2
+	j.Stream, j.Snapshot, j.Queue, j.Checkpoint, j.Tables[0].BatchSize, j.Tables[0].OrderingLanes = "changes", true, kind == "queue", 250*time.Millisecond, 10, 2
 	replicas := []*proctest.Process{s.spawn("r0", j), s.spawn("r1", j), s.spawn("r2", j)}
 	for round := range 3 {
 		awaitMore(t, calls, 8)

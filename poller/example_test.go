@@ -42,7 +42,7 @@ func Example() {
 
 	p, err := poller.New(poller.Config{
 		Source: env.Spanner,
-		Tables: []poller.Table{{Name: "Orders", Format: event.Plain, Exclude: []string{"Timestamp"}}},
+		Tables: []poller.Table{{Name: "Orders", Format: event.Plain, ExcludeColumns: []string{"Timestamp"}}},
 		Once:   true,
 		Sink: poller.SinkFunc(func(_ context.Context, b poller.Batch) error {
 			for _, e := range b.Events {
@@ -69,14 +69,14 @@ func Example_changeStreamToPubSub() {
 		log.Fatal(err)
 	}
 
-	sink, err := pubsubsink.New(pubsubsink.Config{Client: env.PubSub, Schemas: env.Schemas})
+	sink, err := pubsubsink.New(pubsubsink.Config{Client: env.PubSub})
 	if err != nil {
 		log.Fatal(err)
 	}
 	p, err := poller.New(poller.Config{
 		Source:       env.Spanner,
 		Sink:         sink,
-		Tables:       []poller.Table{{Name: "Orders", Include: []string{"Item"}}},
+		Tables:       []poller.Table{{Name: "Orders", IncludeColumns: []string{"Item"}}},
 		ChangeStream: "OrderChanges",
 		Snapshot:     true,
 		Once:         true,

@@ -5,18 +5,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 	"testing"
 	"time"
 
 	"cloud.google.com/go/pubsub/v2"
-	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
 	"cloud.google.com/go/spanner"
 	"go.uber.org/goleak"
-	"google.golang.org/api/option"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/spez/spez/internal/benchkit"
 	"github.com/spez/spez/internal/proctest"
@@ -68,17 +63,14 @@ type clients struct {
 	job
 	spanner *spanner.Client
 	pubsub  *pubsub.Client
-	schemas *pubsubapi.SchemaClient
 }
 
 func connect(ctx context.Context, args []string) (*clients, error) {
 	c := &clients{}
-	var errs [4]error
+	var errs [3]error
 	errs[0] = json.Unmarshal([]byte(args[0]), &c.job)
 	c.spanner, errs[1] = spanner.NewClient(ctx, c.Database)
 	c.pubsub, errs[2] = pubsub.NewClient(ctx, c.Project)
-	c.schemas, errs[3] = pubsubapi.NewSchemaClient(ctx, option.WithEndpoint(os.Getenv("PUBSUB_EMULATOR_HOST")),
-		option.WithoutAuthentication(), option.WithGRPCDialOption(grpc.WithTransportCredentials(insecure.NewCredentials())))
 	return c, errors.Join(errs[:]...)
 }
 
@@ -96,7 +88,7 @@ func runPoller(ctx context.Context, args []string) error {
 	if c.Queue {
 		cfg.Sink, err = queuesink.New(queuesink.Config{Client: c.spanner})
 	} else {
-		cfg.Sink, err = pubsubsink.New(pubsubsink.Config{Client: c.pubsub, Schemas: c.schemas})
+		cfg.Sink, err = pubsubsink.New(pubsubsink.Config{Client: c.pubsub})
 	}
 	if err != nil {
 		return err

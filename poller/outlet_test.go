@@ -23,7 +23,7 @@ func newSink(t testing.TB, env *speztest.Env, kind string) poller.Sink {
 		must(t, err)
 		return sink
 	}
-	sink, err := pubsubsink.New(pubsubsink.Config{Client: env.PubSub, Schemas: env.Schemas})
+	sink, err := pubsubsink.New(pubsubsink.Config{Client: env.PubSub})
 	must(t, err)
 	return sink
 }

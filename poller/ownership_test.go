@@ -68,7 +68,7 @@ func TestReplicasShareAndHandBackWithoutRepeats(t *testing.T) {
 	cfg := s.config(rec, tables...)
 	cfg.LeaseDuration = time.Hour // nothing below can come of a lapse
 	for i := range cfg.Tables {
-		cfg.Tables[i].Lanes, cfg.Tables[i].BatchSize, cfg.Tables[i].PollInterval = 2, 3, 200*time.Millisecond
+		cfg.Tables[i].OrderingLanes, cfg.Tables[i].BatchSize, cfg.Tables[i].PollInterval = 2, 3, 200*time.Millisecond
 	}
 	cfg.OnTake = func(u poller.Unit) {
 		mu.Lock()

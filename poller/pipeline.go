@@ -130,7 +130,7 @@ func (p *pipeline) push(ctx context.Context, c *chunk, linger, patience time.Dur
 func (p *pipeline) laneOf(it *item) *lane {
 	t, id := it.layout.table, laneID{}
 	if p.serial == 0 {
-		id = laneID{t, it.event.Lane(t.Lanes)}
+		id = laneID{t, it.event.Lane(t.OrderingLanes)}
 	}
 	l := p.lanes[id]
 	if l == nil {

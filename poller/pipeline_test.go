@@ -27,7 +27,7 @@ func TestPositionNeverPassesAnUndeliveredItem(t *testing.T) {
 			const limit = 4000
 			var mu sync.Mutex
 			delivered, lastOf, pushed := map[int64]bool{}, map[string]int64{}, int64(0)
-			l := &layout{table: &table{Table: Table{Name: "t", Lanes: 4, BatchSize: 5}}}
+			l := &layout{table: &table{Table: Table{Name: "t", OrderingLanes: 4, BatchSize: 5}}}
 			p := &pipeline{ctx: t.Context(), budget: &budget{free: limit}, lanes: map[laneID]*lane{}, serial: int(seed%2) * 5}
 			p.deliver = func(_ context.Context, _ string, items []*item) error {
 				time.Sleep(time.Duration(items[0].event.CommitTime.Unix()*7919%50) * time.Millisecond)

@@ -107,11 +107,11 @@ func (p *Poller) planFor(ctx context.Context, cat catalog.Catalog, t *table, inf
 // the key. Only a query tells this in both dialects and on every version.
 func (p *Poller) visibleColumns(ctx context.Context, cat catalog.Catalog, t *table, info *catalog.Table, at time.Time) (map[string]*spannerpb.Type, error) {
 	list := []string{rowAlias + ".*"}
-	if len(t.Include) > 0 {
+	if len(t.IncludeColumns) > 0 {
 		list = nil // a role that may read only some columns is refused *
 	}
 	for _, c := range info.Columns {
-		if info.IsKey(c.Name) || containsFold(t.Include, c.Name) && !isTokenList(c) {
+		if info.IsKey(c.Name) || containsFold(t.IncludeColumns, c.Name) && !isTokenList(c) {
 			list = append(list, rowAlias+"."+cat.Dialect.Quote(c.Name))
 		}
 	}
@@ -167,7 +167,7 @@ func newPlan(t *table, d dialect.Dialect, info *catalog.Table, types map[string]
 }
 
 func (t *table) wants(column string) bool {
-	return !containsFold(t.Exclude, column) && (len(t.Include) == 0 || containsFold(t.Include, column))
+	return !containsFold(t.ExcludeColumns, column) && (len(t.IncludeColumns) == 0 || containsFold(t.IncludeColumns, column))
 }
 
 // checkColumnChoice refuses a misspelled column at the start, when it would
@@ -176,7 +176,7 @@ func checkColumnChoice(t *table, info *catalog.Table) error {
 	if t.plan.Load() != nil {
 		return nil
 	}
-	for _, name := range slices.Concat(t.Include, t.Exclude) {
+	for _, name := range slices.Concat(t.IncludeColumns, t.ExcludeColumns) {
 		if _, ok := info.Column(name); !ok {
 			return problemf("correct the list of columns to include or exclude", "table %s has no column %s", t.Name, name)
 		}

@@ -11,7 +11,6 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/event"
-	"github.com/spez/spez/internal/catalog"
 	"github.com/spez/spez/internal/rowkey"
 	"github.com/spez/spez/internal/state"
 )
@@ -29,13 +28,13 @@ type Reject struct {
 	Reason     string
 }
 
-// RejectFilter picks rejected rows. The zero value picks those of all
-// configured tables.
+// RejectFilter picks rejected rows. The zero value picks none, so that an empty
+// list of IDs dismisses nothing.
 type RejectFilter struct {
-	// Table, if set, picks one table's.
-	Table string
-	// IDs, if set, picks only these.
-	IDs []string
+	// Tables and IDs pick rows. Where both are set, a row must match both.
+	Tables, IDs []string
+	// All picks the rows of all configured tables, if neither of those is set.
+	All bool
 }
 
 // Dismiss forgets rejected rows without sending them, and returns how many.
@@ -101,8 +100,10 @@ func (p *Poller) eachReject(ctx context.Context, f RejectFilter, do func(context
 }
 
 func (p *Poller) picks(f RejectFilter, r state.Reject) bool {
-	table := r.Table == catalog.Fold(f.Table) || f.Table == "" && (p.byID[r.Table] != nil || len(f.IDs) > 0)
-	return table && (len(f.IDs) == 0 || slices.Contains(f.IDs, r.ID))
+	if len(f.Tables)+len(f.IDs) == 0 {
+		return f.All && p.byID[r.Table] != nil
+	}
+	return (len(f.Tables) == 0 || containsFold(f.Tables, r.Table)) && (len(f.IDs) == 0 || slices.Contains(f.IDs, r.ID))
 }
 
 func (p *Poller) resend(ctx context.Context, pl *plan, r state.Reject) error {
@@ -171,7 +172,7 @@ func (p *Poller) reread(ctx context.Context, pl *plan, r state.Reject) (Batch, e
 	it, _ := pl.encode(nil, p.cfg.Source.DatabaseName(), row, c)
 	key := ""
 	if t := pl.table; !t.Unordered && !t.transactional() {
-		key = event.OrderingKey(t.Name, it.event.Lane(t.Lanes))
+		key = event.OrderingKey(t.Name, it.event.Lane(t.OrderingLanes))
 	}
 	return batchOf(key, []*item{&it}), Permanent(it.refusal)
 }

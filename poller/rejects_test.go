@@ -32,7 +32,7 @@ func TestRowsThatCanNeverBeSent(t *testing.T) {
 			}, spanner.ApplyAtLeastOnce())
 			must(t, err)
 			cfg := s.config(out.sink)
-			cfg.Tables[0].Lanes = 1
+			cfg.Tables[0].OrderingLanes = 1
 
 			// The record of a rejection fails at first, and the position must wait for it.
 			s.Inject(speztest.Fault{Match: tagged("spez-reject"), Times: 2, Err: status.Error(codes.DeadlineExceeded, "down")})
@@ -52,7 +52,10 @@ func TestRowsThatCanNeverBeSent(t *testing.T) {
 			wantError(t, errors.New(reasons["ID=1"]), "Score", "NaN")
 			wantError(t, errors.New(reasons["ID=3"]), " bytes")
 
-			n, err := p.Resend(t.Context(), poller.RejectFilter{})
+			n, err := p.Dismiss(t.Context(), poller.RejectFilter{IDs: []string{}})
+			must(t, err)
+			equal(t, "rows dismissed by no IDs", n, 0)
+			n, err = p.Resend(t.Context(), poller.RejectFilter{All: true})
 			wantError(t, err, ids["ID=3"], "still rejected")
 			equal(t, "cleared under the same settings", n, 0)
 			n, err = p.Dismiss(t.Context(), poller.RejectFilter{IDs: []string{ids["ID=5"]}})
@@ -60,8 +63,8 @@ func TestRowsThatCanNeverBeSent(t *testing.T) {
 			equal(t, "dismissed", n, 1)
 
 			s.apply(set(6, "Score", 1.0)) // the scan sends this version, so Resend must not
-			cfg.Tables[0].Format, cfg.Tables[0].Exclude = event.Binary, []string{"Scan"}
-			n, err = s.poller(cfg).Resend(t.Context(), poller.RejectFilter{Table: items})
+			cfg.Tables[0].Format, cfg.Tables[0].ExcludeColumns = event.Binary, []string{"Scan"}
+			n, err = s.poller(cfg).Resend(t.Context(), poller.RejectFilter{Tables: []string{items}})
 			must(t, err)
 			equal(t, "cleared", n, 3)
 			s.once(cfg)

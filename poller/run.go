@@ -94,7 +94,7 @@ func (p *Poller) newReplica() *replica {
 			Scope: fmt.Sprintf("%.8x", sha256.Sum256([]byte(strings.Join(work, ",")))),
 			Lease: p.cfg.LeaseDuration,
 		},
-		budget:  budget{free: p.cfg.MaxBufferBytes},
+		budget:  budget{free: int64(p.cfg.MaxBufferBytes)},
 		turns:   newTurns(),
 		nudges:  make(chan struct{}, 1),
 		workers: map[state.UnitID]*worker{},

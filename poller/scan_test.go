@@ -130,7 +130,7 @@ func TestResumesInsideACommit(t *testing.T) {
 		s := itemsStack(t, d)
 		rec := &recorder{}
 		cfg := s.config(rec)
-		cfg.Tables[0].Lanes = 1
+		cfg.Tables[0].OrderingLanes = 1
 		s.put(500, 1000, 250, "early")
 		s.put(0, 500, 250, "late")
 		breakAfterOne(s, "spez-scan", 6)
@@ -156,7 +156,7 @@ func TestWindowTooLargeToSort(t *testing.T) {
 		}})
 		rec := &recorder{}
 		cfg := s.config(rec)
-		cfg.Tables[0].Start, cfg.Tables[0].Lanes = start, lanes
+		cfg.Tables[0].Start, cfg.Tables[0].OrderingLanes = start, lanes
 		s.once(cfg)
 		exactlyOnce(t, rec.all(), 8)
 		if lanes == 1 {
@@ -215,8 +215,8 @@ func TestAwkwardTables(t *testing.T) {
 		spanner.Insert("Singleton", []string{"Value", "Timestamp"}, []any{9, now}))
 	rec := &recorder{}
 	cfg := s.config(rec, "sales.Order", "Order", "Line", "Singleton")
-	cfg.Tables[0].Exclude, cfg.Tables[1].Exclude = []string{"timestamp", "ID"}, []string{"Timestamp"}
-	cfg.Tables[2].Include, cfg.Tables[3].Include = []string{"price"}, []string{"Value"}
+	cfg.Tables[0].ExcludeColumns, cfg.Tables[1].ExcludeColumns = []string{"timestamp", "ID"}, []string{"Timestamp"}
+	cfg.Tables[2].IncludeColumns, cfg.Tables[3].IncludeColumns = []string{"price"}, []string{"Value"}
 	s.once(cfg)
 	got := map[string]map[string]string{}
 	for _, e := range rec.all() {

@@ -2,12 +2,12 @@ package poller
 
 import (
 	"context"
-	"errors"
 
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/failure"
 )
 
 // Batch is a run of events from one table, all written with one schema.
@@ -28,12 +28,6 @@ type Batch struct {
 // an error the batch is sent again, for as long as it takes, unless the error is
 // [Permanent]. Send must return soon after ctx ends, which it does when the
 // replica's lease lapses. Errors are logged, so keep row data out of them.
-//
-// A Sink may also have the method
-//
-//	Check(ctx context.Context, table string) error
-//
-// to say, before anything is sent, that a table's destination is not ready.
 type Sink interface {
 	Send(ctx context.Context, b Batch) error
 }
@@ -56,23 +50,17 @@ type TxSink interface {
 	Mutations(ctx context.Context, b Batch) ([]*spanner.Mutation, error)
 }
 
-type checker interface {
+// Checker is a [Sink] that can say, before anything is sent, that a table's
+// destination is not ready.
+type Checker interface {
+	Sink
 	Check(ctx context.Context, table string) error
 }
 
 // Permanent marks a sink's error as meaning that it took none of the batch, and
 // can never take one or more of its events. The poller finds those events by
 // sending smaller batches, records them as rejected rows, and goes on.
-func Permanent(err error) error {
-	if err == nil {
-		return nil
-	}
-	return permanentError{err}
-}
-
-type permanentError struct{ error }
-
-func (e permanentError) Unwrap() error { return e.error }
+func Permanent(err error) error { return failure.Permanent(err) }
 
 // IsPermanent reports whether a sink marked err as [Permanent].
-func IsPermanent(err error) bool { return errors.As(err, new(permanentError)) }
+func IsPermanent(err error) bool { return failure.IsPermanent(err) }

@@ -149,7 +149,7 @@ func TestStreamResumesInsideATransaction(t *testing.T) {
 	s := itemsStack(t, googleSQL)
 	rec := &recorder{}
 	cfg := s.streamConfig(rec)
-	cfg.Tables[0].BatchSize, cfg.Tables[0].Lanes, cfg.MaxBufferBytes = 7, 1, 1
+	cfg.Tables[0].BatchSize, cfg.Tables[0].OrderingLanes, cfg.MaxBufferBytes = 7, 1, 1
 	s.put(0, 100, 100, "a")
 	for rec.len() < 100 {
 		ctx, cancel := context.WithCancel(t.Context())
@@ -186,7 +186,7 @@ func TestSnapshotTakesTurnsWithTheStream(t *testing.T) {
 		}
 		cfg := s.streamConfig(rec)
 		cfg.Snapshot, cfg.LeaseDuration, cfg.MaxBufferBytes = true, 500*time.Millisecond, 1
-		cfg.Tables[0].BatchSize, cfg.Tables[0].Lanes = 5, 1
+		cfg.Tables[0].BatchSize, cfg.Tables[0].OrderingLanes = 5, 1
 		s.once(cfg)
 		s.once(cfg)
 		if len(barriers) < 3 {

@@ -103,7 +103,7 @@ func (r *replica) surveyTable(ctx context.Context, cat catalog.Catalog, t *table
 // checkSink asks a sink whether a table's destination is ready. A refusal is a
 // problem in the sink's own words, which name the fix.
 func checkSink(ctx context.Context, t *table) error {
-	sink, ok := t.Sink.(checker)
+	sink, ok := t.Sink.(Checker)
 	if !ok {
 		return nil
 	}

@@ -27,7 +27,7 @@ func (r *Receiver) Claim(ctx context.Context, n int) ([]*Delivery, error) {
 	if n < 1 {
 		return nil, r.q.wrap("claim", fmt.Errorf("cannot claim %d messages: ask for at least 1", n))
 	}
-	b := budget{messages: n, bytes: r.cfg.MaxBufferBytes, firstBytes: noByteLimit, perGroup: r.cfg.MaxPerGroup, suspect: true}
+	b := budget{messages: n, bytes: int64(r.cfg.MaxBufferBytes), firstBytes: noByteLimit, perGroup: r.cfg.MaxPerGroup, suspect: true}
 	var all []*Delivery
 	for {
 		h, err := r.claim(ctx, b)

@@ -157,7 +157,7 @@ func (l *loop) settleResults(ctx context.Context) error {
 
 // budget returns how much to claim now, which may be nothing.
 func (l *loop) budget(ld load) budget {
-	free := l.cfg.MaxBufferBytes - l.heldBytes
+	free := int64(l.cfg.MaxBufferBytes) - l.heldBytes
 	b := budget{bytes: free, firstBytes: free, perGroup: 1, suspect: l.suspects == 0}
 	if l.held == 0 {
 		b.firstBytes = noByteLimit
@@ -167,7 +167,7 @@ func (l *loop) budget(ld load) budget {
 	case l.starved:
 	case l.batches && idle > 0:
 		b.messages, b.perGroup = l.cfg.BatchSize-len(l.batch), l.cfg.MaxPerGroup
-		b.bytes = min(free, l.cfg.BatchBytes-l.batchBytes)
+		b.bytes = min(free, int64(l.cfg.BatchBytes)-l.batchBytes)
 		if len(l.batch) > 0 {
 			b.firstBytes = b.bytes
 		}

@@ -3,23 +3,15 @@ package queue
 import (
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"strings"
 	"time"
+
+	"github.com/spez/spez/internal/failure"
 )
 
 // Permanent marks a failure that no retry can mend. The message becomes a dead
 // letter at once.
-func Permanent(err error) error {
-	if err == nil {
-		return nil
-	}
-	return permanentError{err}
-}
-
-type permanentError struct{ error }
-
-func (e permanentError) Unwrap() error { return e.error }
+func Permanent(err error) error { return failure.Permanent(err) }
 
 // Snooze returns an error that asks for the message again after d. It does not
 // count as an attempt.
@@ -70,7 +62,7 @@ func (p policy) judge(attempt int, err error) verdict {
 	}
 	reason := err.Error()
 	reason = strings.ToValidUTF8(reason[:min(len(reason), maxReasonBytes)], "\uFFFD")
-	if _, ok := errors.AsType[permanentError](err); ok || p.exhausted(attempt) {
+	if failure.IsPermanent(err) || p.exhausted(attempt) {
 		return verdict{action: bury, reason: reason}
 	}
 	return verdict{action: retry, after: p.backoff(attempt), reason: reason}
@@ -78,14 +70,8 @@ func (p policy) judge(attempt int, err error) verdict {
 
 func (p policy) exhausted(attempts int) bool { return p.maxAttempts > 0 && attempts >= p.maxAttempts }
 
-// backoff doubles with each attempt, and adds up to a quarter so that messages
-// which failed together do not return together.
 func (p policy) backoff(attempt int) time.Duration {
-	d := p.minBackoff
-	for ; attempt > 1 && d < p.maxBackoff; attempt-- {
-		d += min(d, p.maxBackoff-d)
-	}
-	return max(d, d+rand.N(d/4+1)) // the sum may overflow
+	return failure.Backoff(attempt, p.minBackoff, p.maxBackoff)
 }
 
 // ailing reports whether a message has used up half its attempts.

@@ -26,7 +26,7 @@ type ReceiverConfig struct {
 	BatchSize int
 	// BatchBytes is the most bytes in a batch of more than one message. The default
 	// is MaxBufferBytes.
-	BatchBytes int64
+	BatchBytes int
 	// BatchWait is how long RunBatch holds a batch's first message while it waits
 	// for more. By default it does not wait.
 	BatchWait time.Duration
@@ -36,7 +36,7 @@ type ReceiverConfig struct {
 	MaxPerGroup int
 	// MaxBufferBytes is the most bytes of messages held at one time, except that a
 	// larger message is taken alone. The default is 64 MiB.
-	MaxBufferBytes int64
+	MaxBufferBytes int
 	// PollInterval is the longest pause between looks at an idle queue. After
 	// activity the pauses start at a few milliseconds. The default is 1s.
 	PollInterval time.Duration

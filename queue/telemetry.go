@@ -152,7 +152,7 @@ func (t *telemetry) claimed(ctx context.Context, ds []*Delivery) {
 func (t *telemetry) settled(ctx context.Context, counts map[action]int) {
 	for a, n := range counts {
 		if a != "" && a != extend {
-			t.outcomes.Add(ctx, int64(n), t.with(attribute.String("outcome", string(a))))
+			t.outcomes.Add(ctx, int64(n), t.with(attribute.String("spez.queue.outcome", string(a))))
 		}
 	}
 	// Adding zero starts the series, so that an alert sees the first dead letter.
@@ -189,7 +189,7 @@ func (q *Queue) ObserveDepth() (stop func(), err error) {
 			return nil
 		}
 		for state, n := range map[string]int64{"due": stats.Due, "delayed": stats.Delayed, "blocked": stats.Blocked, "in_flight": stats.InFlight, "dead": stats.Dead} {
-			o.ObserveInt64(t.depth, n, t.with(attribute.String("state", state)))
+			o.ObserveInt64(t.depth, n, t.with(attribute.String("spez.queue.state", state)))
 		}
 		o.ObserveFloat64(t.oldestDue, stats.OldestDue.Seconds(), t.with())
 		return nil

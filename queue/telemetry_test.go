@@ -67,7 +67,7 @@ func collect(g *rig, reader sdkmetric.Reader) map[string]int64 {
 	for _, m := range rm.ScopeMetrics[0].Metrics {
 		add := func(labels attribute.Set, n int64) {
 			series := m.Name
-			for _, key := range []attribute.Key{"outcome", "state", errorType} {
+			for _, key := range []attribute.Key{"spez.queue.outcome", "spez.queue.state", errorType} {
 				if v, ok := labels.Value(key); ok {
 					series += " " + v.AsString()
 				}

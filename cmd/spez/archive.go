@@ -81,9 +81,6 @@ func (a *app) newArchiver(rollInterval time.Duration) (_ *archiver.Writer, err e
 		if cfg.PubSub, err = a.clients.PubSub(); err != nil {
 			return nil, err
 		}
-		if cfg.Schemas, err = a.clients.Schemas(); err != nil {
-			return nil, err
-		}
 	}
 	if cfg.Storage, err = a.clients.Storage(); err != nil {
 		return nil, err

@@ -14,6 +14,7 @@ import (
 	"github.com/spez/spez/internal/config"
 	"github.com/spez/spez/internal/eventline"
 	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/poller"
 )
 
 // archiveChoice holds the flags that choose events from the archive.
@@ -111,14 +112,12 @@ A foreign or damaged object is named, the rest is still sent, and the exit code 
 
 func (a *app) replayDestination(ctx context.Context, t config.Table) (archiver.Destination, error) {
 	sink, err := feed.NewSink(a.clients, t)
-	if checked, ok := sink.(interface {
-		Check(context.Context, string) error
-	}); ok && err == nil {
+	if checked, ok := sink.(poller.Checker); ok && err == nil {
 		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 		defer cancel()
 		err = checked.Check(ctx, t.Name)
 	}
-	return archiver.Destination{Sink: sink, Lanes: t.OrderingLanes}, err
+	return archiver.Destination{Sink: sink, OrderingLanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0}, err
 }
 
 // readArchive calls f with a reader of the chosen events, and shows its progress.

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/internal/feed"
 	"github.com/spez/spez/internal/queueline"
 	"github.com/spez/spez/queue"
 )
@@ -135,7 +136,7 @@ pause between looks at an idle queue.`,
 		s := a.settings
 		r, err := q.NewReceiver(queue.ReceiverConfig{
 			Once: *once, Concurrency: 1, BatchSize: s.Defaults.RecordLimit, MaxPerGroup: 1000, PollInterval: s.Defaults.PollRate,
-			LeaseDuration: s.LeaseDuration, GracePeriod: s.GracePeriod, MaxBufferBytes: int64(s.MaxBufferBytes),
+			LeaseDuration: s.LeaseDuration, GracePeriod: s.GracePeriod, MaxBufferBytes: s.MaxBufferBytes,
 			MaxAttempts: queue.Unlimited, Timeout: queue.Unlimited,
 		})
 		if err := cmp.Or(err, q.Check(ctx)); err != nil {
@@ -170,15 +171,7 @@ func (a *app) queueStats() *cobra.Command {
 			return err
 		}
 		if *asJSON {
-			return json.NewEncoder(cmd.OutOrStdout()).Encode(struct {
-				Name      string  `json:"name"`
-				Due       int64   `json:"due"`
-				Delayed   int64   `json:"delayed"`
-				Blocked   int64   `json:"blocked"`
-				InFlight  int64   `json:"in_flight"`
-				Dead      int64   `json:"dead"`
-				OldestDue float64 `json:"oldest_due_seconds"`
-			}{q.Name(), s.Due, s.Delayed, s.Blocked, s.InFlight, s.Dead, s.OldestDue.Seconds()})
+			return json.NewEncoder(cmd.OutOrStdout()).Encode(feed.Depth(q.Name(), s))
 		}
 		_, err = fmt.Fprintf(cmd.OutOrStdout(), "due         %d\ndelayed     %d\nblocked     %d\nin flight   %d\ndead        %d\noldest due  %v\n",
 			s.Due, s.Delayed, s.Blocked, s.InFlight, s.Dead, s.OldestDue.Round(time.Millisecond))

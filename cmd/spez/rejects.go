@@ -35,11 +35,10 @@ recorded and passed over. "spez status" lists these rows with their IDs.`,
 
 func (a *app) rejectsAction(cmd *cobra.Command, done string, sends bool, act func(*poller.Poller, context.Context, poller.RejectFilter) (int, error)) *cobra.Command {
 	var filter poller.RejectFilter
-	var all bool
-	cmd.Flags().StringVar(&filter.Table, "table", "", "the rejected rows of this `TABLE`")
-	cmd.Flags().BoolVar(&all, "all", false, "all the feed's rejected rows")
+	cmd.Flags().StringSliceVar(&filter.Tables, "table", nil, "the rejected rows of this `TABLE`; may be repeated")
+	cmd.Flags().BoolVar(&filter.All, "all", false, "all the feed's rejected rows")
 	cmd.Args = func(_ *cobra.Command, ids []string) error {
-		if all == (len(ids) > 0 || filter.Table != "") {
+		if filter.All == (len(ids)+len(filter.Tables) > 0) {
 			return usagef("choose the rows by ID or --table, or else pass --all")
 		}
 		return nil

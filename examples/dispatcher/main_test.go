@@ -47,7 +47,7 @@ func TestEachReportMeetsItsHandler(t *testing.T) {
 	defer stop()
 	go func() { done <- run(running, env.PubSub, log.New(out, "", 0)) }()
 	proctest.Eventually(t, "the start", func() bool { return out.String() != "" })
-	sink := must(pubsubsink.New(pubsubsink.Config{Client: env.PubSub, Schemas: env.Schemas}))
+	sink := must(pubsubsink.New(pubsubsink.Config{Client: env.PubSub}))
 	must(0, must(poller.New(poller.Config{Source: env.Spanner, Tables: []poller.Table{{Name: sim.Table()}}, Sink: sink, Once: true})).Run(ctx))
 
 	dead := 0

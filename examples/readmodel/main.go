@@ -83,7 +83,7 @@ func run(ctx context.Context, project, name string, fromQueue bool) error {
 		return err
 	}
 	return c.Run(ctx, consumer.Typed(func(ctx context.Context, e *consumer.Event, r Report) error {
-		return consumer.Once(ctx, db, e, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		return consumer.ExactlyOnce(ctx, db, e, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
 			return apply(ctx, tx, e, r)
 		})
 	}))

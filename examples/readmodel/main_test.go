@@ -40,7 +40,7 @@ func TestModelEqualsSourceAfterKillsAndRepeats(t *testing.T) {
 			env := speztest.New(t, speztest.Config{DDL: append(consumer.DDL(databasepb.DatabaseDialect_GOOGLE_STANDARD_SQL), modelDDL)})
 			ctx, db := t.Context(), env.Spanner
 			must(0, poller.Create(ctx, env.Admin, db))
-			var sink poller.Sink = must(pubsubsink.New(pubsubsink.Config{Client: env.PubSub, Schemas: env.Schemas}))
+			var sink poller.Sink = must(pubsubsink.New(pubsubsink.Config{Client: env.PubSub}))
 			feeds := []string{"first", "second"} // the second repeats all that the first sends
 			if transport == "queue" {
 				must(0, queuesink.Create(ctx, env.Admin, db, "spez_fleet_queue"))

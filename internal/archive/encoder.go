@@ -34,11 +34,6 @@ type PoisonError struct{ Reason error }
 
 func (e *PoisonError) Error() string { return e.Reason.Error() }
 
-// IsNewer reports whether err is about a sound message from a later Spez.
-func IsNewer(err error) bool {
-	return errors.Is(err, event.ErrNewerVersion) || errors.Is(err, avro.ErrNewerVersion)
-}
-
 // Encoder turns messages into records. It is safe for concurrent use.
 type Encoder struct {
 	store   *schemastore.Store
@@ -52,7 +47,7 @@ func NewEncoder(store *schemastore.Store) *Encoder { return &Encoder{store: stor
 // is a [*PoisonError], or satisfies [IsNewer], or else may pass.
 func (c *Encoder) Encode(ctx context.Context, buf []byte, attrs map[string]string, data []byte) (Record, error) {
 	e, err := event.Parse(attrs, data)
-	if IsNewer(err) {
+	if errors.Is(err, event.ErrNewerVersion) {
 		return Record{}, err
 	} else if err != nil {
 		return Record{}, &PoisonError{err}

@@ -12,7 +12,6 @@ import (
 
 	"cloud.google.com/go/auth/credentials"
 	"cloud.google.com/go/pubsub/v2"
-	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
 	"cloud.google.com/go/spanner"
 	database "cloud.google.com/go/spanner/admin/database/apiv1"
 	"cloud.google.com/go/storage"
@@ -40,8 +39,6 @@ type Set struct {
 	Admin func() (*database.DatabaseAdminClient, error)
 	// PubSub publishes and subscribes.
 	PubSub func() (*pubsub.Client, error)
-	// Schemas reads and writes Pub/Sub's schema resources.
-	Schemas func() (*pubsubapi.SchemaClient, error)
 	// Storage is Cloud Storage, over HTTP.
 	Storage func() (*storage.Client, error)
 
@@ -64,7 +61,6 @@ func New(ctx context.Context, settings *config.Settings) *Set {
 		s.State = sync.OnceValues(func() (*spanner.Client, error) { return s.openDatabase(ctx, settings.StateDatabase, "") })
 	}
 	s.Admin = once(s, "Spanner", func() (*database.DatabaseAdminClient, error) { return database.NewDatabaseAdminClient(ctx) })
-	s.Schemas = once(s, "Pub/Sub", func() (*pubsubapi.SchemaClient, error) { return pubsubapi.NewSchemaClient(ctx) })
 	s.Storage = once(s, "Cloud Storage", func() (*storage.Client, error) { return storage.NewClient(ctx) })
 	s.PubSub = once(s, "Pub/Sub", func() (*pubsub.Client, error) {
 		project, err := s.Project()

@@ -65,14 +65,11 @@ type Table struct {
 	StartNow        bool
 	IncludeColumns  []string
 	ExcludeColumns  []string
-	ShardIndex      string // empty to find one, or NoShards
+	ShardIndex      string // empty to find one, or "none"
 	PublishToPubSub bool
 	Topic           string // empty for one named after the table
 	Queue           string // likewise
 }
-
-// NoShards is the shardIndex that turns sharded scans off.
-const NoShards = "none"
 
 // Error reports settings that are missing or wrong.
 type Error struct {

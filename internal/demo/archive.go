@@ -27,7 +27,7 @@ func (d *demo) archive(ctx context.Context) error {
 		return err
 	}
 	w, err := archiver.New(archiver.Config{
-		Storage: d.Env.Storage, Bucket: bucket, PubSub: d.Env.PubSub, Schemas: d.Env.Schemas,
+		Storage: d.Env.Storage, Bucket: bucket, PubSub: d.Env.PubSub,
 		Subscriptions: []string{"archive"}, RollInterval: time.Second, Logger: quiet,
 	})
 	if err != nil {

@@ -131,10 +131,6 @@ func checkSubscription(ctx context.Context, client *pubsub.Client, name string, 
 // checkSchemas stores each table's schema, as the first event would. Pub/Sub has
 // no way to ask for that right without using it.
 func (c Config) checkSchemas(ctx context.Context, client *pubsub.Client, f *feed.Feed) (found findings) {
-	schemas, err := c.Clients.Schemas()
-	if err != nil {
-		return problem("Pub/Sub", "", "%v", err)
-	}
 	for _, t := range c.Settings.Tables {
 		for _, topic := range feed.Topics([]config.Table{t}) {
 			schema, err := f.Schema(ctx, t.Name)
@@ -142,7 +138,11 @@ func (c Config) checkSchemas(ctx context.Context, client *pubsub.Client, f *feed
 				continue // the poller's check says why
 			}
 			project := strings.Split(subscription.TopicName(client, topic), "/")[1]
-			if err := pubsubschemas.New(schemas, project).Put(ctx, schema); err != nil {
+			schemas, err := pubsubschemas.Beside(client.TopicAdminClient, project)
+			if err == nil {
+				err = schemas.Put(ctx, schema)
+			}
+			if err != nil {
 				found = append(found, problem(t.Name, "grant the roles that `spez setup --print` lists", "its schema cannot be stored: %v", err)...)
 			}
 		}

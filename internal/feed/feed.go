@@ -49,7 +49,7 @@ func New(cfg Config) (*Feed, error) {
 	pc := poller.Config{
 		Feed: s.FeedName, Replica: s.ReplicaName, ChangeStream: s.ChangeStream, Snapshot: s.Snapshot, Once: cfg.Once,
 		LeaseDuration: s.LeaseDuration, CheckpointInterval: s.CheckpointInterval, GracePeriod: s.GracePeriod,
-		MaxBufferBytes: int64(s.MaxBufferBytes), Priority: s.Priority,
+		MaxBufferBytes: s.MaxBufferBytes, Priority: s.Priority,
 		Logger: cfg.Logger, TracerProvider: cfg.TracerProvider, MeterProvider: cfg.MeterProvider,
 	}
 	var err error
@@ -83,15 +83,11 @@ func New(cfg Config) (*Feed, error) {
 }
 
 func pollerTable(t config.Table) poller.Table {
-	table := poller.Table{
+	return poller.Table{
 		Name: t.Name, Namespace: t.AvroNamespace, TimestampColumn: t.TimestampColumn, Format: t.Format,
-		PollInterval: t.PollRate, BatchSize: t.RecordLimit, Lanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0,
-		Start: t.Start, StartNow: t.StartNow, Include: t.IncludeColumns, Exclude: t.ExcludeColumns, ShardIndex: t.ShardIndex,
+		PollInterval: t.PollRate, BatchSize: t.RecordLimit, OrderingLanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0,
+		Start: t.Start, StartNow: t.StartNow, IncludeColumns: t.IncludeColumns, ExcludeColumns: t.ExcludeColumns, ShardIndex: t.ShardIndex,
 	}
-	if t.ShardIndex == config.NoShards {
-		table.ShardIndex = poller.NoShards
-	}
-	return table
 }
 
 // NewSink returns the sink that a table's settings describe.
@@ -107,11 +103,7 @@ func NewSink(c *clients.Set, t config.Table) (poller.Sink, error) {
 	if err != nil {
 		return nil, err
 	}
-	schemas, err := c.Schemas()
-	if err != nil {
-		return nil, err
-	}
-	return pubsubsink.New(pubsubsink.Config{Client: client, Schemas: schemas, Topic: t.Topic})
+	return pubsubsink.New(pubsubsink.Config{Client: client, Topic: t.Topic})
 }
 
 // Topics returns the ID or full name of each topic that the tables go to.

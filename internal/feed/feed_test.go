@@ -15,9 +15,9 @@ import (
 func TestSettingsReachThePoller(t *testing.T) {
 	start := time.Unix(5, 0)
 	got := pollerTable(config.Table{Name: "T", AvroNamespace: "n", TimestampColumn: "At", Format: event.Binary, PollRate: time.Minute,
-		RecordLimit: 7, Start: start, ExcludeColumns: []string{"Card"}, ShardIndex: config.NoShards})
+		RecordLimit: 7, Start: start, ExcludeColumns: []string{"Card"}, ShardIndex: "none"})
 	want := poller.Table{Name: "T", Namespace: "n", TimestampColumn: "At", Format: event.Binary, PollInterval: time.Minute,
-		BatchSize: 7, Start: start, Exclude: []string{"Card"}, ShardIndex: poller.NoShards, Unordered: true}
+		BatchSize: 7, Start: start, ExcludeColumns: []string{"Card"}, ShardIndex: poller.NoShards, Unordered: true}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spez/spez/internal/admin"
 	"github.com/spez/spez/poller"
+	"github.com/spez/spez/queue"
 )
 
 // Status is the stored state of a feed. Its JSON is what `spez status --json`
@@ -127,10 +128,15 @@ func (f *Feed) depths(ctx context.Context) ([]admin.Queue, error) {
 		if err != nil {
 			return nil, err
 		}
-		depths = append(depths, admin.Queue{Name: q.Name(), Due: s.Due, Delayed: s.Delayed, Blocked: s.Blocked,
-			InFlight: s.InFlight, Dead: s.Dead, OldestDueSeconds: s.OldestDue.Seconds()})
+		depths = append(depths, Depth(q.Name(), s))
 	}
 	return depths, nil
+}
+
+// Depth returns a queue's counts as the commands and the status page show them.
+func Depth(name string, s queue.Stats) admin.Queue {
+	return admin.Queue{Name: name, Due: s.Due, Delayed: s.Delayed, Blocked: s.Blocked,
+		InFlight: s.InFlight, Dead: s.Dead, OldestDueSeconds: s.OldestDue.Seconds()}
 }
 
 // Page returns what the status page shows of the feed. It passes on no key.

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/spez/spez/avro"
+	"github.com/spez/spez/event"
 )
 
 const (
@@ -92,7 +93,7 @@ func (s *Store) load(ctx context.Context, name string) (*avro.Schema, error) {
 	}
 	schema, err := avro.ParseSchema(text)
 	switch {
-	case errors.Is(err, avro.ErrNewerVersion):
+	case errors.Is(err, event.ErrNewerVersion):
 		return nil, err
 	case err != nil:
 		return nil, fmt.Errorf("%w: what is stored under the name is %w", ErrNotFound, err)

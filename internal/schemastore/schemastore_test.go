@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/avro"
+	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/internal/schemastore"
 	"github.com/spez/spez/internal/schemastore/pubsubschemas"
@@ -81,7 +82,7 @@ func TestWhatIsStoredIsChecked(t *testing.T) {
 	for text, want := range map[string]error{
 		"garbage":                      schemastore.ErrNotFound,
 		schemaOf(t, "others").String(): schemastore.ErrNotFound,
-		`{"spezVersion":2}`:            avro.ErrNewerVersion,
+		`{"spezVersion":2}`:            event.ErrNewerVersion,
 	} {
 		if _, err := env.Spanner.Apply(ctx, []*spanner.Mutation{spanner.Replace("spez_schemas", []string{"name", "definition"}, []any{s.Name(), text})}); err != nil {
 			t.Fatal(err)

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"cloud.google.com/go/pubsub/v2"
-	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/storage"
 	"golang.org/x/sync/errgroup"
@@ -43,7 +42,6 @@ type process struct {
 	orders
 	spanner *spanner.Client
 	pubsub  *pubsub.Client
-	schemas *pubsubapi.SchemaClient
 	storage *storage.Client
 }
 
@@ -52,13 +50,12 @@ const levelFormat = "level %d goroutines %d bytes\n"
 func child(run func(context.Context, *process) error) func(context.Context, []string) error {
 	return func(ctx context.Context, args []string) error {
 		p := &process{}
-		var errs [5]error
+		var errs [4]error
 		errs[0] = json.Unmarshal([]byte(args[0]), &p.orders)
 		set := clients.New(ctx, &config.Settings{ProjectID: p.Project, DBName: p.Database})
 		p.spanner, errs[1] = set.Source()
 		p.pubsub, errs[2] = set.PubSub()
-		p.schemas, errs[3] = set.Schemas()
-		p.storage, errs[4] = set.Storage()
+		p.storage, errs[3] = set.Storage()
 		if err := errors.Join(errs[:]...); err != nil {
 			return err
 		}
@@ -80,7 +77,7 @@ func reportLevels() {
 func (f feed) config(db *spanner.Client) poller.Config {
 	cfg := poller.Config{
 		Source: db, Feed: f.name, LeaseDuration: lease, GracePeriod: gracePeriod,
-		Tables: []poller.Table{{Name: "accounts", TimestampColumn: "changed", Format: f.format, PollInterval: pollInterval, BatchSize: 7, Lanes: 3}},
+		Tables: []poller.Table{{Name: "accounts", TimestampColumn: "changed", Format: f.format, PollInterval: pollInterval, BatchSize: 7, OrderingLanes: 3}},
 	}
 	if f.stream {
 		cfg.ChangeStream, cfg.Snapshot = "changes", true
@@ -99,7 +96,7 @@ func poll(ctx context.Context, p *process) error {
 			if f.queue {
 				cfg.Sink, err = queuesink.New(queuesink.Config{Client: p.spanner, Queue: f.name})
 			} else {
-				cfg.Sink, err = pubsubsink.New(pubsubsink.Config{Client: p.pubsub, Schemas: p.schemas, Topic: f.name})
+				cfg.Sink, err = pubsubsink.New(pubsubsink.Config{Client: p.pubsub, Topic: f.name})
 			}
 			if err != nil {
 				return err
@@ -185,7 +182,7 @@ func (p *process) handleEvents(ctx context.Context, f feed) error {
 		return err
 	}
 	return c.RunBatch(ctx, func(ctx context.Context, batch []*consumer.Event) error {
-		return consumer.OnceBatch(ctx, p.spanner, batch, func(_ context.Context, tx *spanner.ReadWriteTransaction, fresh []*consumer.Event) error {
+		return consumer.ExactlyOnceBatch(ctx, p.spanner, batch, func(_ context.Context, tx *spanner.ReadWriteTransaction, fresh []*consumer.Event) error {
 			notes := make([]*spanner.Mutation, len(fresh))
 			for i, e := range fresh {
 				seen, err := observe(e.Schema, e.Event)
@@ -208,7 +205,7 @@ func archive(ctx context.Context, p *process) error {
 		}
 		group.Go(func() error {
 			w, err := archiver.New(archiver.Config{
-				Storage: p.storage, Bucket: f.archive(), Subscriptions: []string{f.name + "_archive"}, PubSub: p.pubsub, Schemas: p.schemas,
+				Storage: p.storage, Bucket: f.archive(), Subscriptions: []string{f.name + "_archive"}, PubSub: p.pubsub,
 				RollInterval: time.Second, GracePeriod: gracePeriod,
 			})
 			if err != nil {

@@ -40,7 +40,7 @@ groups:
           summary: "A message in {{ $labels.messaging_destination_name }} has been due for {{ $value | humanizeDuration }}."
       - alert: SpezDeadLetters
         expr: >-
-          max by (messaging_destination_name) (spez_queue_depth{state="dead"}) > 0 or
+          max by (messaging_destination_name) (spez_queue_depth{spez_queue_state="dead"}) > 0 or
           sum by (messaging_destination_subscription_name) (increase(spez_consumer_dead_letters_total{messaging_system="gcp_pubsub"}[1h])) > 0
         labels: {severity: warning}
         annotations:

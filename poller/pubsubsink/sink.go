@@ -15,7 +15,6 @@ import (
 
 	"cloud.google.com/go/iam/apiv1/iampb"
 	"cloud.google.com/go/pubsub/v2"
-	pubsubapi "cloud.google.com/go/pubsub/v2/apiv1"
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"github.com/googleapis/gax-go/v2"
 	"go.opentelemetry.io/otel/propagation"
@@ -29,10 +28,8 @@ import (
 
 // Config configures a [Sink].
 type Config struct {
-	// Client publishes. It is required.
+	// Client publishes, and stores the schemas in the topic's project. It is required.
 	Client *pubsub.Client
-	// Schemas stores the schemas, in the topic's project. It is required.
-	Schemas *pubsubapi.SchemaClient
 	// Topic is a topic's ID or full name. By default each table goes to the topic
 	// [TopicID] in Client's project. The sink creates no topic.
 	Topic string
@@ -47,8 +44,8 @@ type Sink struct {
 
 // New returns a Sink. It makes no calls.
 func New(cfg Config) (*Sink, error) {
-	if cfg.Client == nil || cfg.Schemas == nil {
-		return nil, errors.New("pubsubsink: Config.Client and Config.Schemas are required")
+	if cfg.Client == nil {
+		return nil, errors.New("pubsubsink: Config.Client is required")
 	}
 	s := &Sink{cfg: cfg, project: cfg.Client.Project()}
 	if parts := strings.Split(cfg.Topic, "/"); len(parts) == 4 && parts[0] == "projects" && parts[2] == "topics" {
@@ -56,7 +53,10 @@ func New(cfg Config) (*Sink, error) {
 	} else if len(parts) > 1 {
 		return nil, fmt.Errorf("pubsubsink: Config.Topic %q must be an ID or projects/PROJECT/topics/ID", cfg.Topic)
 	}
-	s.schemas = pubsubschemas.New(cfg.Schemas, s.project)
+	var err error
+	if s.schemas, err = pubsubschemas.Beside(cfg.Client.TopicAdminClient, s.project); err != nil {
+		return nil, fmt.Errorf("pubsubsink: %w", err)
+	}
 	return s, nil
 }
 

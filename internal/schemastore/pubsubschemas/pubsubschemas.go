@@ -8,6 +8,7 @@ import (
 
 	pubsub "cloud.google.com/go/pubsub/v2/apiv1"
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
+	"google.golang.org/api/option"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -20,6 +21,17 @@ type Store = schemastore.Store
 // New returns the store of a project's schemas.
 func New(client *pubsub.SchemaClient, project string) *Store {
 	return schemastore.New(backend{client: client, parent: "projects/" + project})
+}
+
+// Beside is [New] on the connection of another client. That gives it the caller's
+// endpoint and credentials, and leaves nothing of it to close.
+func Beside(other *pubsub.TopicAdminClient, project string) (*Store, error) {
+	conn := other.Connection() //nolint:staticcheck // any connection of the pool will do
+	client, err := pubsub.NewSchemaClient(context.Background(), option.WithGRPCConn(conn))
+	if err != nil {
+		return nil, fmt.Errorf("open Pub/Sub's schemas: %w", err)
+	}
+	return New(client, project), nil
 }
 
 type backend struct {
