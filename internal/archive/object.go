@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"net/http"
+	"strings"
 	"time"
 
 	"cloud.google.com/go/storage"
@@ -76,10 +77,22 @@ func (l Location) Put(ctx context.Context, client *storage.Client, o Object) err
 	w.CRC32C, w.SendCRC32C = crc32.Checksum(o.Data, castagnoli), true
 	_, _ = w.Write(o.Data) // Close returns the same error
 	err := w.Close()
-	if err == nil || HTTPStatus(err) == http.StatusPreconditionFailed {
+	if err == nil || alreadyStored(err) {
 		return nil
 	}
 	return l.Explain("write to", "roles/storage.objectCreator", err)
+}
+
+// alreadyStored reports whether a write was refused because its object exists. An
+// organization policy refuses with the same status, and at times the same reason,
+// so only the message tells them apart. Any doubt counts as not stored.
+func alreadyStored(err error) bool {
+	e, ok := errors.AsType[*googleapi.Error](err)
+	if !ok || e.Code != http.StatusPreconditionFailed {
+		return false
+	}
+	message := strings.ToLower(strings.ReplaceAll(e.Message, "-", ""))
+	return strings.Contains(message, "precondition") && !strings.Contains(message, "constraint")
 }
 
 // Explain adds the cause and the fix to an error of the Storage client.
