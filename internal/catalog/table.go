@@ -142,16 +142,16 @@ func (c Catalog) indexes(ctx context.Context, txn *spanner.ReadOnlyTransaction, 
 	for _, t := range tables {
 		t.Key = keys[[2]string{t.Name, "PRIMARY_KEY"}]
 	}
-	// A PostgreSQL index leaves rows out by a WHERE clause.
-	filter := c.Dialect.Pick("''", "filter")
+	// An index leaves rows out by NULL_FILTERED or by a WHERE clause. The emulator has
+	// no column for the latter in GoogleSQL, so the query cannot name it.
 	return c.perTable(ctx, txn, names,
-		"SELECT table_schema, table_name, index_name, is_null_filtered, "+filter+" FROM information_schema.indexes WHERE %s AND index_type = 'INDEX' AND index_state = 'READ_WRITE' ORDER BY index_name",
+		"SELECT * FROM information_schema.indexes WHERE %s AND index_type = 'INDEX' AND index_state = 'READ_WRITE' ORDER BY index_name",
 		func(table string, f []string) {
 			if t := tables[Fold(table)]; t != nil {
 				schema := table[:strings.IndexByte(table, '.')+1]
 				t.Indexes = append(t.Indexes, Index{Name: schema + f[0], Key: keys[[2]string{table, f[0]}], NullFiltered: yes(f[1]) || f[2] != ""})
 			}
-		})
+		}, "table_schema", "table_name", "index_name", "is_null_filtered", "filter")
 }
 
 func (c Catalog) commitTimestamps(ctx context.Context, txn *spanner.ReadOnlyTransaction, names []string, tables map[string]*Table) error {
@@ -166,7 +166,7 @@ func (c Catalog) commitTimestamps(ctx context.Context, txn *spanner.ReadOnlyTran
 
 // perTable runs a query whose first two columns name a table, with %s standing
 // for the test that picks the named tables. It passes on the other columns.
-func (c Catalog) perTable(ctx context.Context, txn *spanner.ReadOnlyTransaction, names []string, sql string, each func(table string, fields []string)) error {
+func (c Catalog) perTable(ctx context.Context, txn *spanner.ReadOnlyTransaction, names []string, sql string, each func(table string, fields []string), columns ...string) error {
 	wanted := make(map[string]bool, len(names))
 	bare := make([]string, len(names))
 	for i, name := range names {
@@ -178,7 +178,7 @@ func (c Catalog) perTable(ctx context.Context, txn *spanner.ReadOnlyTransaction,
 		if table := c.qualify(f[0], f[1]); wanted[Fold(table)] {
 			each(table, f[2:])
 		}
-	})
+	}, columns...)
 }
 
 func (c Catalog) qualify(schema, name string) string {
@@ -188,23 +188,38 @@ func (c Catalog) qualify(schema, name string) string {
 	return schema + "." + name
 }
 
-// query passes on each row as text, since the dialects disagree on which
-// columns are BOOL. NULL is the empty string.
-func (c Catalog) query(ctx context.Context, txn *spanner.ReadOnlyTransaction, stmt spanner.Statement, each func(fields []string)) error {
+// query passes on the [fields] of each row.
+func (c Catalog) query(ctx context.Context, txn *spanner.ReadOnlyTransaction, stmt spanner.Statement, each func(fields []string), columns ...string) error {
 	err := txn.QueryWithOptions(ctx, stmt, spanner.QueryOptions{RequestTag: "spez-catalog"}).Do(func(row *spanner.Row) error {
-		fields := make([]string, row.Size())
-		for i := range fields {
-			if fields[i] = row.ColumnValue(i).GetStringValue(); row.ColumnValue(i).GetBoolValue() {
-				fields[i] = "YES"
-			}
-		}
-		each(fields)
+		each(fields(row, columns))
 		return nil
 	})
 	if err != nil {
 		return fmt.Errorf("read the information schema of %s: %w", c.Client.DatabaseName(), err)
 	}
 	return nil
+}
+
+// fields returns the named columns of a row, or with no names all of them. They are
+// text, since the dialects disagree on which are BOOL. NULL is the empty string, and
+// so is a column that the row lacks.
+func fields(row *spanner.Row, columns []string) []string {
+	all := make([]string, row.Size())
+	for i := range all {
+		if all[i] = row.ColumnValue(i).GetStringValue(); row.ColumnValue(i).GetBoolValue() {
+			all[i] = "YES"
+		}
+	}
+	if len(columns) == 0 {
+		return all
+	}
+	picked := make([]string, len(columns))
+	for i, name := range row.ColumnNames() {
+		if j := slices.Index(columns, strings.ToLower(name)); j >= 0 {
+			picked[j] = all[i]
+		}
+	}
+	return picked
 }
 
 func yes(s string) bool { return s == "YES" || strings.EqualFold(s, "true") }
