@@ -39,9 +39,10 @@ const (
 	// slack is how far behind its floor a timed section is read, which spares a
 	// slightly late commit the wait for a sweep.
 	slack = time.Second
-	// Sweeps take about a fiftieth of a receiver's time, within these bounds.
-	sweepSpacing       = 50
-	minSweep, maxSweep = time.Second, time.Minute
+	// Sweeps take about a fiftieth of a receiver's time, within these bounds. The
+	// upper one gives way to sweeps so slow that they would take over a tenth.
+	sweepSpacing, slowSweepSpacing = 50, 10
+	minSweep, maxSweep             = time.Second, time.Minute
 )
 
 // scanner finds due messages with read-only reads, which block no sender.
@@ -57,6 +58,9 @@ type scanner struct {
 	floors  [sections]time.Time
 	next    int // the section to start at; it rotates, so that none starves
 	sweepAt time.Time
+	// failed makes the next scan read one section at a time. Each then keeps the floor
+	// that it gains, so a sweep that is too slow for one call still comes to an end.
+	failed bool
 }
 
 // scan returns up to limit due messages, longest due first.
@@ -67,32 +71,28 @@ func (s *scanner) scan(ctx context.Context, limit int) (found []*row, err error)
 			return nil, err
 		}
 	}
-	began := time.Now()
-	sweep := !began.Before(s.sweepAt)
-	if sweep {
+	if began := time.Now(); !began.Before(s.sweepAt) {
+		defer func() {
+			took := time.Since(began)
+			s.sweepAt = time.Now().Add(min(max(sweepSpacing*took, minSweep), max(maxSweep, slowSweepSpacing*took)))
+		}()
 		for i := range s.floors {
 			if scanned[i/shards] != ready {
 				s.floors[i] = time.Time{}
 			}
 		}
 	}
-	spans := [][2]int{{0, sections}}
-	if s.next > 0 { // there is a backlog, so one section may well be enough
-		spans = [][2]int{{s.next, s.next + 1}, {s.next + 1, sections}, {0, s.next}}
-	}
-	s.next = 0
+	spans := s.spans()
+	s.next, s.failed = 0, false
 	for _, span := range spans {
 		if span[0] == span[1] || len(found) == limit {
 			continue
 		}
 		rows, err := s.read(ctx, span[0], span[1], limit-len(found))
-		if err != nil {
+		if s.failed = err != nil; s.failed {
 			return nil, err
 		}
 		found = append(found, rows...)
-	}
-	if sweep {
-		s.sweepAt = time.Now().Add(min(max(sweepSpacing*time.Since(began), minSweep), maxSweep))
 	}
 	slices.SortFunc(found, func(a, b *row) int {
 		if c := a.dueSince().Compare(b.dueSince()); c != 0 {
@@ -101,6 +101,20 @@ func (s *scanner) scan(ctx context.Context, limit int) (found []*row, err error)
 		return sendOrder(a, b)
 	})
 	return found, nil
+}
+
+// spans returns the runs of sections that a scan reads, one call for each.
+func (s *scanner) spans() (spans [][2]int) {
+	switch {
+	case s.failed:
+		for i := range sections {
+			spans = append(spans, [2]int{i, i + 1})
+		}
+		return spans
+	case s.next > 0: // there is a backlog, so one section may well be enough
+		return [][2]int{{s.next, s.next + 1}, {s.next + 1, sections}, {0, s.next}}
+	}
+	return [][2]int{{0, sections}}
 }
 
 // read reads the sections from first up to end, and raises their floors.
