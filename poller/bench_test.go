@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -28,6 +29,7 @@ import (
 	"github.com/spez/spez/internal/benchkit"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/pubsubsink"
 	"github.com/spez/spez/speztest"
 )
 
@@ -289,6 +291,7 @@ func BenchmarkReachIdleShards(b *testing.B) {
 		s.put(0, rows, 2000, "a")
 		cfg := s.config(&recorder{})
 		cfg.CheckpointInterval, cfg.Tables[0].StartNow, cfg.Tables[0].PollInterval = time.Second, true, time.Nanosecond
+		cfg.Logger = slog.New(slog.DiscardHandler)
 		polls := s.counter(tagged("spez-shard"))
 		p := s.start(cfg)
 		defer p.stop()
@@ -307,7 +310,7 @@ func BenchmarkReachIdleTables(b *testing.B) {
 	j.Lease, j.Checkpoint, j.Tables = 0, 0, nil
 	for _, name := range tables {
 		j.Tables = append(j.Tables, poller.Table{Name: name})
-		must(b, s.Subscribe(b.Context(), "spez-"+name, "sub-"+name))
+		must(b, s.Subscribe(b.Context(), pubsubsink.TopicID(name), "sub-"+name))
 	}
 	child := proctest.StartChild(b, s.Environ(), "ours", j.String())
 	p := s.poller(s.config(nil, tables...))

@@ -60,7 +60,7 @@ func (p *Poller) Check(ctx context.Context) []Finding {
 	var sourceErr error
 	within(func(ctx context.Context) { cat, infos, sourceErr = p.tableInfos(ctx) })
 	found.add("source", sourceErr)
-	if sourceErr == nil || p.cfg.State != p.cfg.Source {
+	if sourceErr == nil || p.cfg.State.DatabaseName() != p.cfg.Source.DatabaseName() {
 		within(func(ctx context.Context) { view = p.checkState(ctx, &found) })
 	}
 	var plans []*plan
@@ -141,6 +141,12 @@ func (p *Poller) checkStreamFully(ctx context.Context, cat catalog.Catalog, view
 	s, err := cat.Stream(ctx, latest, p.cfg.ChangeStream)
 	if err != nil || s == nil {
 		return
+	}
+	for _, pl := range plans {
+		if len(pl.unrecorded) > 0 {
+			found.warn(pl.table.Name, "compute them in the consumer, and list them in excludeColumns",
+				"a change stream does not record generated columns, so events lack %s", strings.Join(pl.unrecorded, ", "))
+		}
 	}
 	for _, option := range []string{"exclude_insert", "exclude_update", "exclude_delete", "exclude_ttl_deletes", "allow_txn_exclusion"} {
 		if strings.EqualFold(s.Options[option], "true") {

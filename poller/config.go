@@ -25,6 +25,8 @@ type Config struct {
 	// unless it also holds the state.
 	Source *spanner.Client
 	// State is the database that holds the state tables. The default is Source.
+	// Each open partition of a change stream takes one of a client's 400 or so calls,
+	// so with hundreds of them give Source more channels, and State its own client.
 	State *spanner.Client
 	// Tables are the tables to capture. At least one is required.
 	Tables []Table

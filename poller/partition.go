@@ -2,6 +2,7 @@ package poller
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -22,7 +23,10 @@ const (
 	liveAge = time.Second
 )
 
-var errUnfinished = status.Error(codes.Unavailable, "the partition's query ended without naming its children")
+var (
+	errUnfinished  = status.Error(codes.Unavailable, "the partition's query ended without naming its children")
+	errPastBarrier = errors.New("the partition has passed the snapshot's barrier")
+)
 
 // partitionReader reads one partition of a change stream.
 type partitionReader struct {
@@ -53,18 +57,26 @@ func (r *partitionReader) step(ctx context.Context) (time.Duration, error) {
 	}
 	r.pos, r.places, r.values = r.from, map[string]int{}, changerecord.Values{}
 	start, barrier := r.from.Latest(), barrierOf(view)
-	open, err := r.streamQuery(ctx, r.unit.Part, start, barrier)
+	// The query has no end even with a barrier. Spanner can end a bounded query without
+	// naming the children, and the barrier might then lie beyond the partition's end.
+	open, err := r.streamQuery(ctx, r.unit.Part, start, time.Time{})
 	if err != nil {
 		return 0, err
 	}
-	err = readRows(ctx, r.cfg.Source.Single(), open, max(3*heartbeat, r.cfg.LeaseDuration/2), func(row *spanner.Row) error {
+	err = readRows(ctx, r.cfg.Source.Single(), open, r.turn.patience(max(3*heartbeat, r.cfg.LeaseDuration/2)), func(row *spanner.Row) error {
+		r.turn.heard(nil)
 		records, err := changerecord.Decode(row.ColumnType(0), row.ColumnValue(0))
 		for i := 0; err == nil && i < len(records); i++ {
+			if !barrier.IsZero() && records[i].Time().After(barrier) {
+				return errPastBarrier
+			}
 			err = r.record(ctx, records[i])
 		}
 		return err
 	})
-	switch {
+	switch r.turn.heard(err); {
+	case errors.Is(err, errPastBarrier):
+		return 0, r.out.push(ctx, r.pos.Reached(barrier), 0)
 	case outOfRange(err) && start.Before(view.Time):
 		if gap := r.checkRetained(ctx, start); gap != nil {
 			return 0, gap
@@ -74,10 +86,8 @@ func (r *partitionReader) step(ctx context.Context) (time.Duration, error) {
 		return 0, err
 	case len(r.children) > 0:
 		return 0, r.finish(ctx, r.children...)
-	case barrier.IsZero():
-		return 0, errUnfinished
 	}
-	return 0, r.out.push(ctx, r.pos.Reached(barrier), 0)
+	return 0, errUnfinished
 }
 
 func (r *partitionReader) record(ctx context.Context, rec changerecord.Record) error {

@@ -72,6 +72,8 @@ type plan struct {
 	virtual bool
 	// shards is the index to scan by, if any.
 	shards *catalog.Index
+	// unrecorded are the generated columns that are left out because a stream lacks them.
+	unrecorded []string
 }
 
 // describe plans how to read a table as it was at a time.
@@ -138,8 +140,15 @@ func newPlan(t *table, d dialect.Dialect, info *catalog.Table, types map[string]
 	var sent []avro.Column
 	for _, c := range info.Columns {
 		key := info.IsKey(c.Name)
-		uncaptured := streaming && c.Expression != "" // a stream holds no generated column but a key
-		if !key && (types[c.Name] == nil || isTokenList(c) || uncaptured || !t.wants(c.Name)) {
+		if !key && (types[c.Name] == nil || isTokenList(c) || !t.wants(c.Name)) {
+			continue
+		}
+		if streaming && !key && c.Expression != "" {
+			if len(t.IncludeColumns) > 0 {
+				return nil, problemf("include the columns that it is computed from instead, or scan the table",
+					"column %s of table %s is generated, and a change stream does not record it", c.Name, t.Name)
+			}
+			pl.unrecorded = append(pl.unrecorded, c.Name)
 			continue
 		}
 		if key {

@@ -65,8 +65,20 @@ type turnState struct {
 	// large is set if the last read was, so that the next waits for a turn first.
 	large bool
 	// silences counts reads in a row that Spanner left unanswered. Each doubles
-	// the wait, in case the table is so large that silence is all it can do.
+	// the wait, in case the first row takes that long to find.
 	silences int
+}
+
+// patience returns how long the next read may be silent.
+func (t *turnState) patience(least time.Duration) time.Duration { return least << t.silences }
+
+// heard notes how a read went.
+func (t *turnState) heard(err error) {
+	if errors.Is(err, errSilent) {
+		t.silences = min(t.silences+1, 6)
+	} else if err == nil {
+		t.silences = 0
+	}
 }
 
 // pass is one read of a table's rows.
@@ -103,7 +115,7 @@ func (w *worker) pass(ctx context.Context, p pass) error {
 		unmarked = 0
 		return w.out.push(ctx, p.cursor(last, p.plan.appendKey(nil, row)), backlogLinger)
 	}
-	err := readRows(ctx, p.txn, p.open, w.cfg.sendTimeout()<<w.turn.silences, func(r *spanner.Row) (err error) {
+	err := readRows(ctx, p.txn, p.open, w.turn.patience(w.cfg.sendTimeout()), func(r *spanner.Row) (err error) {
 		if row == nil && p.first != nil {
 			if err := p.first(); err != nil {
 				return err
@@ -128,11 +140,7 @@ func (w *worker) pass(ctx context.Context, p pass) error {
 		_ = mark() // keep what was read; if that fails too, it is read again
 	}
 	w.turn.large = w.out.pushed-start >= largeReadBytes || w.turn.large && err != nil
-	if errors.Is(err, errSilent) {
-		w.turn.silences = min(w.turn.silences+1, 6)
-	} else if err == nil {
-		w.turn.silences = 0
-	}
+	w.turn.heard(err)
 	return err
 }
 

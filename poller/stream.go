@@ -150,7 +150,7 @@ func (p *Poller) describeStream(ctx context.Context, cat catalog.Catalog, at tim
 		return nil, err
 	}
 	if s == nil {
-		return nil, fatalf("run `spez setup`, or correct changeStream", "change stream %s does not exist in %s", p.cfg.ChangeStream, cat.Client.DatabaseName())
+		return nil, fatalf("run `spez setup`, correct changeStream, or grant the database role SELECT on the stream", "change stream %s does not exist in %s", p.cfg.ChangeStream, cat.Client.DatabaseName())
 	}
 	p.stream.Store(&s.Name)
 	return s, nil

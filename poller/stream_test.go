@@ -186,6 +186,12 @@ func TestSnapshotTakesTurnsWithTheStream(t *testing.T) {
 		}
 		cfg := s.streamConfig(rec)
 		cfg.Snapshot, cfg.LeaseDuration, cfg.MaxBufferBytes = true, 500*time.Millisecond, 1
+		bounded := s.counter(func(c speztest.Call) bool {
+			query, _ := c.Request.(*spannerpb.ExecuteSqlRequest)
+			params := query.GetParams().GetFields()
+			return tagged("spez-stream")(c) && params["p2"].GetStringValue() != "" && params["p3"].GetStringValue() != ""
+		})
+		defer func() { equal(t, "partition queries whose end proves nothing", bounded.Load(), 0) }()
 		cfg.Tables[0].BatchSize, cfg.Tables[0].OrderingLanes = 5, 1
 		s.once(cfg)
 		s.once(cfg)
@@ -210,6 +216,32 @@ func TestSnapshotOutlastsVersionRetention(t *testing.T) {
 	if events := rec.all(); events[0].CommitTime.Equal(events[399].CommitTime) {
 		t.Error("the snapshot kept to an expired version")
 	}
+}
+
+func TestAStreamSaysThatItLacksGeneratedColumns(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	must(t, s.ApplyDDL(t.Context(), "ALTER TABLE "+items+" ADD COLUMN Twice INT64 AS (ID * 2) STORED"))
+	cfg := s.streamConfig(&recorder{})
+	if found := s.poller(cfg).Check(t.Context()); !strings.Contains(fmt.Sprint(found), "events lack Twice") {
+		t.Errorf("findings = %v", found)
+	}
+	cfg.Tables[0].IncludeColumns = []string{"Name", "Twice"}
+	wantError(t, s.tryOnce(cfg), "Twice", "is generated")
+}
+
+func TestAStreamThatIsSlowToAnswerIsWaitedFor(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	rec := &recorder{}
+	cfg := s.streamConfig(rec)
+	s.put(0, 3, 3, "a")
+	s.Inject(speztest.Fault{Delay: 4 * time.Second, Match: func(c speztest.Call) bool { // the first limit is 3s
+		query, _ := c.Request.(*spannerpb.ExecuteSqlRequest)
+		return query.GetParams().GetFields()["p3"].GetStringValue() != "" && tagged("spez-stream")(c)
+	}})
+	defer s.start(cfg).stop()
+	proctest.Eventually(t, "the rows", func() bool { return len(rec.all()) == 3 })
 }
 
 func TestAddingATableToAStream(t *testing.T) {

@@ -22,6 +22,19 @@ type Record struct {
 	Children  *Children  `json:"child_partitions_record"`
 }
 
+// Time returns where the record stands in its partition: nothing earlier follows.
+func (r Record) Time() time.Time {
+	switch {
+	case r.Change != nil:
+		return r.Change.CommitTime
+	case r.Heartbeat != nil:
+		return r.Heartbeat.Time
+	case r.Children != nil:
+		return r.Children.Start
+	}
+	return time.Time{}
+}
+
 // Change is part of what one transaction did to one table.
 type Change struct {
 	CommitTime  time.Time `json:"commit_timestamp"`

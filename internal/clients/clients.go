@@ -26,6 +26,10 @@ func Emulated() bool {
 	return os.Getenv("SPANNER_EMULATOR_HOST")+os.Getenv("PUBSUB_EMULATOR_HOST")+os.Getenv("STORAGE_EMULATOR_HOST") != ""
 }
 
+// streamChannels is the size of the pool that reads a change stream. A channel
+// carries about 100 calls, and each open partition is one.
+const streamChannels = 16
+
 // Set holds a process's clients. Its methods are safe for concurrent use, and
 // all but Close return the same result each time.
 type Set struct {
@@ -33,7 +37,7 @@ type Set struct {
 	Project func() (string, error)
 	// Source is the database that is captured.
 	Source func() (*spanner.Client, error)
-	// State is the database of positions and queues. Without stateDatabase it is Source.
+	// State is the database of positions and queues. Without stateDatabase that is Source's.
 	State func() (*spanner.Client, error)
 	// Admin changes schemas.
 	Admin func() (*database.DatabaseAdminClient, error)
@@ -54,12 +58,20 @@ func New(ctx context.Context, settings *config.Settings) *Set {
 	s := &Set{settings: settings}
 	s.Project = sync.OnceValues(func() (string, error) { return s.findProject(ctx) })
 	s.Source = sync.OnceValues(func() (*spanner.Client, error) {
+		if settings.ChangeStream != "" {
+			return s.openDatabase(ctx, settings.DBName, settings.DatabaseRole, option.WithGRPCConnectionPool(streamChannels))
+		}
 		return s.openDatabase(ctx, settings.DBName, settings.DatabaseRole)
 	})
-	s.State = s.Source
-	if settings.StateDatabase != "" {
-		s.State = sync.OnceValues(func() (*spanner.Client, error) { return s.openDatabase(ctx, settings.StateDatabase, "") })
-	}
+	s.State = sync.OnceValues(func() (*spanner.Client, error) {
+		switch {
+		case settings.StateDatabase != "":
+			return s.openDatabase(ctx, settings.StateDatabase, "")
+		case settings.ChangeStream != "": // a lease's renewal must not queue behind partitions
+			return s.openDatabase(ctx, settings.DBName, settings.DatabaseRole)
+		}
+		return s.Source()
+	})
 	s.Admin = once(s, "Spanner", func() (*database.DatabaseAdminClient, error) { return database.NewDatabaseAdminClient(ctx) })
 	s.Storage = once(s, "Cloud Storage", func() (*storage.Client, error) { return storage.NewClient(ctx) })
 	s.PubSub = once(s, "Pub/Sub", func() (*pubsub.Client, error) {
@@ -123,13 +135,13 @@ func (s *Set) DatabaseName(db string) (string, error) {
 	return fmt.Sprintf("projects/%s/instances/%s/databases/%s", project, s.settings.InstanceName, db), err
 }
 
-func (s *Set) openDatabase(ctx context.Context, db, role string) (*spanner.Client, error) {
+func (s *Set) openDatabase(ctx context.Context, db, role string, opts ...option.ClientOption) (*spanner.Client, error) {
 	name, err := s.DatabaseName(db)
 	if err != nil {
 		return nil, err
 	}
 	// The client's own metrics would go to Cloud Monitoring unasked.
-	client, err := spanner.NewClientWithConfig(ctx, name, spanner.ClientConfig{DatabaseRole: role, DisableNativeMetrics: true})
+	client, err := spanner.NewClientWithConfig(ctx, name, spanner.ClientConfig{DatabaseRole: role, DisableNativeMetrics: true}, opts...)
 	if err != nil {
 		return nil, fmt.Errorf("connect to %s: %w", name, err)
 	}

@@ -161,6 +161,7 @@ func (p *planner) archiverRoles(location archive.Location, subscriptions []strin
 			break
 		}
 	}
+	step.Commands = append(step.Commands, p.telemetryRoles(variable)...)
 	return step
 }
 

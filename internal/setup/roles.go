@@ -30,6 +30,9 @@ func (p *planner) roles() Step {
 	case role != "":
 		grant(p.source.gcloud(bind, "--condition=None"), "roles/spanner.fineGrainedAccessUser")
 		grant(p.source.gcloud(bind, `--condition=title=spez,expression=resource.name.endsWith("/databaseRoles/`+role+`")`), "roles/spanner.databaseRoleUser")
+		if stream := p.Settings.ChangeStream; stream != "" {
+			step.Commands = append(step.Commands, comment("Database role "+role+" needs SELECT on the tables and on change stream "+stream+",\nand EXECUTE on the stream's read function."))
+		}
 	case p.state != p.source:
 		grant(p.source.gcloud(bind), "roles/spanner.databaseReader")
 	default:
@@ -51,10 +54,15 @@ func (p *planner) roles() Step {
 			"--permissions=pubsub.schemas.create,pubsub.schemas.get"))
 		grant(onProject(project), "projects/"+project+"/roles/spezSchemaWriter")
 	}
-	if p.Settings.GoogleTelemetry {
-		grant(onProject(p.project), "roles/telemetry.tracesWriter")
-		grant(onProject(p.project), "roles/telemetry.metricsWriter")
-		grant(onProject(p.project), "roles/serviceusage.serviceUsageConsumer")
-	}
+	step.Commands = append(step.Commands, p.telemetryRoles(variable)...)
 	return step
+}
+
+func (p *planner) telemetryRoles(variable string) (commands []string) {
+	if p.Settings.GoogleTelemetry {
+		for _, role := range []string{"roles/telemetry.tracesWriter", "roles/telemetry.metricsWriter", "roles/serviceusage.serviceUsageConsumer"} {
+			commands = append(commands, Grant(onProject(p.project), variable, role))
+		}
+	}
+	return commands
 }
