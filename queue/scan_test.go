@@ -13,7 +13,6 @@ import (
 // On a busy queue, a read of all sections from their start steps over days of
 // deleted entries.
 func TestASweepTooSlowForOneCallStillEnds(t *testing.T) {
-	t.Parallel()
 	g := plainRig(t)
 	g.ok(g.Send(g.ctx, Message{Key: "a"}))
 	g.env.Inject(speztest.Fault{Err: grpcstatus.Error(codes.DeadlineExceeded, "too slow"), Match: func(c speztest.Call) bool {
