@@ -71,7 +71,7 @@ func benchOurs(ctx context.Context, args []string) error {
 		return err
 	}
 	// The last events roll by time. The wait for that counts against the rate.
-	cfg.RollInterval = 300 * time.Millisecond
+	cfg.RollInterval = 100 * time.Millisecond
 	w, err := archiver.New(cfg)
 	if err != nil {
 		return err

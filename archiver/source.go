@@ -19,6 +19,9 @@ import (
 	"github.com/spez/spez/queue"
 )
 
+// inboxSize is how many of the messages held may wait to be encoded.
+const inboxSize = 1024
+
 // source is a subscription or a queue. run feeds a roller until ctx ends, and
 // closes it while its acknowledgements can still be sent.
 type source struct {
@@ -43,12 +46,40 @@ func (w *Writer) subscriptionSource(id string) source {
 		defer stop()
 		defer r.closeAt(ctx, stop)()
 		limits := subscription.Limits{Messages: w.share / minCharge, Bytes: w.share}
+		add, stopAdding := r.adder(ctx)
+		defer stopAdding()
 		return subscription.Receive(receiving, w.cfg.PubSub, name, limits, func(m *subscription.Message) {
 			msg := message{id: m.ID, attrs: m.Attributes, data: m.Data, size: m.Size, stored: m.Ack}
 			m.Attributes, m.Data = nil, nil
-			r.add(ctx, msg) // one that is refused goes back when receiving ends
+			add(msg) // one that is not taken goes back when receiving ends
 		})
 	}}
+}
+
+// adder returns a function that adds messages, in order, on one lasting goroutine.
+// Pub/Sub's client starts a goroutine for each message, and growing that one's stack
+// for the encoder would cost more than the encoding.
+func (r *roller) adder(ctx context.Context) (add func(message), stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	inbox := make(chan message, inboxSize)
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		for {
+			select {
+			case m := <-inbox:
+				r.add(ctx, m)
+			case <-ctx.Done():
+				return
+			}
+		}
+	})
+	add = func(m message) {
+		select {
+		case inbox <- m:
+		case <-ctx.Done():
+		}
+	}
+	return add, func() { cancel(); wg.Wait() }
 }
 
 // schemaProject returns the project of a subscription's topic, which is where
