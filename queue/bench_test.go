@@ -2,6 +2,7 @@ package queue
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"testing"
 	"time"
@@ -12,80 +13,107 @@ import (
 	"github.com/spez/spez/speztest"
 )
 
-// The baseline is the least that a queue on Spanner can be: no shards, attempts,
-// fence, groups or handlers.
-var bareDDL = []string{
-	"CREATE TABLE bare (id STRING(MAX) NOT NULL, payload BYTES(MAX), due TIMESTAMP NOT NULL) PRIMARY KEY (id)",
-	"CREATE INDEX bare_by_due ON bare (due)",
+// bare describes a table to the bare loop, which has no attempts, fence, groups or handlers.
+type bare struct {
+	table, index string
+	due          spanner.KeySet
+	keyColumn    string
+	key          func(string) spanner.Key
+	claim        func(key string) *spanner.Mutation
 }
 
-// bareLoop claims and deletes in batches of 100.
-func bareLoop(g *rig) (handled int) {
+// bareOn is the bare loop on a queue's own table. Beside it, Run shows what its logic costs.
+func bareOn(t table) bare {
+	return bare{t.name, t.byState, spanner.Key{ready}.AsPrefix(), "message_key", primaryKey, func(key string) *spanner.Mutation {
+		return t.move(key, claimed, time.Now().Add(time.Hour), cells{})
+	}}
+}
+
+// least is the smallest table that can be a queue. Beside it, Run also shows what its
+// columns and indexes cost.
+var (
+	leastDDL = []string{
+		"CREATE TABLE least (id STRING(MAX) NOT NULL, payload BYTES(MAX), due TIMESTAMP NOT NULL) PRIMARY KEY (id)",
+		"CREATE INDEX least_by_due ON least (due)",
+	}
+	least = bare{"least", "least_by_due", spanner.Key{untimed}.AsPrefix(), "id",
+		func(id string) spanner.Key { return spanner.Key{id} },
+		func(id string) *spanner.Mutation {
+			return spanner.Update("least", []string{"id", "due"}, []any{id, time.Now().Add(time.Hour)})
+		}}
+)
+
+// run claims and deletes in batches of 100.
+func (l bare) run(g *rig) (handled int) {
 	for {
 		var keys []spanner.Key
 		g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
 			keys = nil
-			due := spanner.KeyRange{Start: spanner.Key{untimed}, End: spanner.Key{time.Now()}, Kind: spanner.ClosedClosed}
-			err := tx.ReadWithOptions(ctx, "bare", due, []string{"id"}, &spanner.ReadOptions{Index: "bare_by_due", Limit: 100}).Do(func(r *spanner.Row) error {
-				var id string
-				err := r.Column(0, &id)
-				keys = append(keys, spanner.Key{id})
-				return err
+			err := tx.ReadWithOptions(ctx, l.table, l.due, []string{l.keyColumn}, &spanner.ReadOptions{Index: l.index, Limit: 100}).Do(func(r *spanner.Row) error {
+				keys = append(keys, l.key(r.ColumnValue(0).GetStringValue()))
+				return nil
 			})
 			if err != nil || len(keys) == 0 {
 				return err
 			}
-			return tx.Read(ctx, "bare", spanner.KeySetFromKeys(keys...), []string{"id", "payload"}).Do(func(r *spanner.Row) error {
-				var id string
+			return tx.Read(ctx, l.table, spanner.KeySetFromKeys(keys...), []string{l.keyColumn, "payload"}).Do(func(r *spanner.Row) error {
+				var key string
 				var payload []byte
-				if err := r.Columns(&id, &payload); err != nil {
+				if err := r.Columns(&key, &payload); err != nil {
 					return err
 				}
-				return tx.BufferWrite([]*spanner.Mutation{spanner.Update("bare", []string{"id", "due"}, []any{id, time.Now().Add(time.Hour)})})
+				return tx.BufferWrite([]*spanner.Mutation{l.claim(key)})
 			})
 		}))
 		if len(keys) == 0 {
 			return handled
 		}
-		must(g.client.Apply(g.ctx, []*spanner.Mutation{spanner.Delete("bare", spanner.KeySetFromKeys(keys...))}))
+		must(g.client.Apply(g.ctx, []*spanner.Mutation{spanner.Delete(l.table, spanner.KeySetFromKeys(keys...))}))
 		handled += len(keys)
 	}
 }
 
-// backlog works off the same messages with Run and with the bare loop.
-func backlog(b *testing.B, group func(key string) string, rate, commitsEach benchkit.Target) {
+// backlog works off the same messages with Run and with both bare loops.
+func backlog(b *testing.B, group func(key string) string, target benchkit.Target) {
 	n, payload := 5000*benchkit.Scale(), make([]byte, 200)
-	g := newRig(b, speztest.Config{DDL: bareDDL})
-	for keys := range slices.Chunk(numbered("m", n), 500) {
+	g := newRig(b, speztest.Config{DDL: leastDDL})
+	g.ok(Create(g.ctx, g.env.Admin, g.client, "twin"))
+	twin := must(New(Config{Client: g.client, Name: "twin"}))
+	for keys := range slices.Chunk(numbered("m", n), 100) {
 		var rows []*spanner.Mutation
 		var msgs []Message
 		for _, key := range keys {
-			rows = append(rows, spanner.Insert("bare", []string{"id", "payload", "due"}, []any{key, payload, time.Now()}))
+			rows = append(rows, spanner.Insert("least", []string{"id", "payload", "due"}, []any{key, payload, untimed}))
 			msgs = append(msgs, Message{Key: key, Payload: payload, Group: group(key)})
 		}
-		must(g.client.Apply(g.ctx, append(rows, must(g.Mutations(g.ctx, msgs...))...)))
+		must(g.client.Apply(g.ctx, rows))
+		g.ok(errors.Join(g.Send(g.ctx, msgs...), twin.Send(g.ctx, msgs...)))
 	}
-	bare := benchkit.Measure(func() {
-		if handled := bareLoop(g); handled != n {
-			b.Fatalf("the bare loop handled %d", handled)
-		}
-	})
+	rate := func(f func()) float64 { return float64(n) / benchkit.Measure(f).Wall.Seconds() }
 	before := g.env.Count("Commit")
-	ours := benchkit.Measure(func() {
+	ours := rate(func() {
 		g.ok(must(g.NewReceiver(ReceiverConfig{Once: true})).Run(g.ctx, func(context.Context, *Delivery) error { return nil }))
 	})
 	g.has(Stats{})
-	benchkit.Ratio(b, "messages/s", float64(n)/ours.Wall.Seconds(), float64(n)/bare.Wall.Seconds(), rate)
-	benchkit.Figure(b, "commits/message", float64(g.env.Count("Commit")-before)/float64(n), commitsEach)
+	benchkit.Figure(b, "commits/message", float64(g.env.Count("Commit")-before)/float64(n), benchkit.AtMost(0.03))
+	baseline := func(l bare) float64 {
+		return rate(func() {
+			if handled := l.run(g); handled != n {
+				b.Fatalf("the bare loop handled %d", handled)
+			}
+		})
+	}
+	benchkit.Ratio(b, "same-table-messages/s", ours, baseline(bareOn(twin.table)), target)
+	benchkit.Ratio(b, "least-table-messages/s", ours, baseline(least), target)
 }
 
 func BenchmarkReachBacklog(b *testing.B) {
-	backlog(b, func(string) string { return "" }, benchkit.AtLeast(0.8), benchkit.AtMost(0.03))
+	backlog(b, func(string) string { return "" }, benchkit.AtLeast(0.8))
 }
 
 // The poller's sink gives each row a group.
 func BenchmarkReachGroupedBacklog(b *testing.B) {
-	backlog(b, func(key string) string { return key }, benchkit.Target{}, benchkit.AtMost(0.03))
+	backlog(b, func(key string) string { return key }, benchkit.Target{})
 }
 
 func BenchmarkReachSendRoundTrips(b *testing.B) {

@@ -133,6 +133,7 @@ type settlement struct {
 	mutations []*spanner.Mutation
 	results   verdicts
 	vanished  map[*Delivery]bool // lost because the message is no longer there
+	acked     []spanner.Key      // deleted by one mutation
 	leaving   []*row
 	woke      bool
 }
@@ -158,6 +159,9 @@ func (r *Receiver) prepare(ctx context.Context, tx *spanner.ReadWriteTransaction
 	s := &settlement{table: r.q.table, now: time.Now(), results: make(verdicts, len(rows)), vanished: map[*Delivery]bool{}}
 	for _, run := range runs {
 		s.decide(run, vs, current)
+	}
+	if len(s.acked) > 0 {
+		s.mutations = append(s.mutations, spanner.Delete(s.table.name, spanner.KeySetFromKeys(s.acked...)))
 	}
 	wakes, err := r.q.table.wakeNext(ctx, tx, s.leaving)
 	s.mutations, s.woke = append(s.mutations, wakes...), s.woke || len(wakes) > 0
@@ -191,7 +195,8 @@ func (s *settlement) apply(d *Delivery, v verdict) {
 	var m *spanner.Mutation
 	switch v.action {
 	case ack:
-		m, s.leaving = t.remove(key), append(s.leaving, d.row)
+		s.acked, s.leaving, s.results[d] = append(s.acked, primaryKey(key)), append(s.leaving, d.row), v
+		return
 	case bury:
 		m = t.move(key, dead, d.row.sentAt, cells{"last_error": v.reason, "group_id": nil, "is_head": false})
 		s.leaving = append(s.leaving, d.row)
