@@ -161,12 +161,14 @@ func (s *recordShape) row(values changerecord.Values, mod changerecord.Mod, c ch
 	if err := values.Read(mod); err != nil {
 		return nil, err
 	}
-	s.buf = s.buf[:0]
-	for _, column := range s.columns {
+	if s.buf == nil {
+		s.buf = make([]*structpb.Value, len(s.columns))
+	}
+	for i, column := range s.columns {
 		v := null
 		if raw, present := values[column.Name]; present && (column.Key || c.op != event.Delete) {
 			var err error
-			if v, err = column.wire.Wire(raw); err != nil {
+			if v, err = column.wire.Wire(raw, s.buf[i]); err != nil {
 				return nil, fmt.Errorf("column %s of %s: %w", column.Name, s.table.Name, err)
 			}
 		} else if column.Key || c.op != event.Delete {
@@ -176,7 +178,7 @@ func (s *recordShape) row(values changerecord.Values, mod changerecord.Mod, c ch
 		if column.commitTimestamp && strings.HasPrefix(v.GetStringValue(), pendingTimestamp) {
 			v = structpb.NewStringValue(c.time.UTC().Format(time.RFC3339Nano))
 		}
-		s.buf = append(s.buf, v)
+		s.buf[i] = v
 	}
 	return s.buf, nil
 }

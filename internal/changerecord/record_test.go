@@ -40,7 +40,7 @@ func TestValuesBecomeThoseOfARead(t *testing.T) {
 		if err := values.Read(Mod{Keys: `{"k":"1"}`, NewValues: JSON(`{ "v" : ` + c.streamed + ` }`)}); err != nil || protojson.Unmarshal([]byte(c.read), want) != nil {
 			t.Fatalf("%s: %v", c.streamed, err)
 		}
-		got, err := typ.Wire(values["v"])
+		got, err := typ.Wire(values["v"], structpb.NewStringValue("the last row's"))
 		if diff := cmp.Diff(want, got, protocmp.Transform()); err != nil || diff != "" {
 			t.Errorf("%s %s: %v %s", c.sql, c.streamed, err, diff)
 		}

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/tidwall/gjson"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/internal/dialect"
@@ -53,7 +54,7 @@ func (t Type) SQL(d dialect.Dialect) string {
 }
 
 // Values is a mod's columns by name. It can be used again for the next mod.
-type Values map[string]json.RawMessage
+type Values map[string]JSON
 
 // Read replaces the values with those of m.
 func (v Values) Read(m Mod) error {
@@ -62,8 +63,13 @@ func (v Values) Read(m Mod) error {
 		if object == "" || object == "null" {
 			continue
 		}
-		if json.Unmarshal([]byte(object), (*map[string]json.RawMessage)(&v)) != nil {
+		// gjson cuts the text up without copying it. encoding/json took a quarter of a stream's CPU.
+		parsed := gjson.Parse(string(object))
+		if !parsed.IsObject() || !gjson.Valid(string(object)) {
 			return errMalformed
+		}
+		for name, value := range parsed.ForEach {
+			v[name.Str] = JSON(value.Raw)
 		}
 	}
 	return nil
@@ -71,9 +77,10 @@ func (v Values) Read(m Mod) error {
 
 // Wire converts a value of a mod to the form in which a read returns it. Streams
 // are documented to send some numbers bare and are seen to send them quoted, so
-// both pass, and an integer never goes through a float.
-func (t Type) Wire(raw json.RawMessage) (*structpb.Value, error) {
-	if string(raw) == "null" {
+// both pass, and an integer never goes through a float. If spare is not nil, it
+// may be overwritten and returned.
+func (t Type) Wire(raw JSON, spare *structpb.Value) (*structpb.Value, error) {
+	if raw == "null" {
 		return structpb.NewNullValue(), nil
 	}
 	if t.Element != nil {
@@ -81,8 +88,12 @@ func (t Type) Wire(raw json.RawMessage) (*structpb.Value, error) {
 	}
 	text := string(raw)
 	if raw[0] == '"' {
-		if text = text[1 : len(text)-1]; strings.Contains(text, `\`) && json.Unmarshal(raw, &text) != nil {
-			return nil, errMalformed
+		if text = text[1 : len(text)-1]; strings.Contains(text, `\`) {
+			var unescaped string
+			if json.Unmarshal([]byte(raw), &unescaped) != nil {
+				return nil, errMalformed
+			}
+			text = unescaped
 		}
 	}
 	switch t.Code {
@@ -97,18 +108,22 @@ func (t Type) Wire(raw json.RawMessage) (*structpb.Value, error) {
 	case "FLOAT64":
 		return float(text, 64)
 	}
+	if kind, ok := spare.GetKind().(*structpb.Value_StringValue); ok {
+		kind.StringValue = text
+		return spare, nil
+	}
 	return structpb.NewStringValue(text), nil
 }
 
-func (t Type) list(raw json.RawMessage) (*structpb.Value, error) {
-	var elements []json.RawMessage
-	if json.Unmarshal(raw, &elements) != nil {
+func (t Type) list(raw JSON) (*structpb.Value, error) {
+	var elements []JSON
+	if json.Unmarshal([]byte(raw), &elements) != nil {
 		return nil, errMalformed
 	}
 	values := make([]*structpb.Value, len(elements))
 	for i, e := range elements {
 		var err error
-		if values[i], err = t.Wire(e); err != nil {
+		if values[i], err = t.Wire(e, nil); err != nil {
 			return nil, err
 		}
 	}

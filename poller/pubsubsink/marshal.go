@@ -2,6 +2,7 @@ package pubsubsink
 
 import (
 	"fmt"
+	"slices"
 
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"google.golang.org/protobuf/encoding/protowire"
@@ -31,7 +32,9 @@ const (
 // fields, which are sent as they are. Building a map of attributes for each
 // message, for reflection to walk twice, costs more than all else that the poller
 // does to a row.
-func marshal(topic string, b poller.Batch, traceParent string) ([]*pubsubpb.PublishRequest, error) {
+//
+// The first request is written into *space, which is replaced if it is too small.
+func marshal(space *[]byte, topic string, b poller.Batch, traceParent string) ([]*pubsubpb.PublishRequest, error) {
 	room := maxRequestBytes - sizeField(len(topic))
 	var requests []*pubsubpb.PublishRequest
 	var buf, head []byte
@@ -52,7 +55,11 @@ func marshal(topic string, b poller.Batch, traceParent string) ([]*pubsubpb.Publ
 			cut()
 		}
 		if buf == nil {
-			buf = make([]byte, 0, min(room, estimate(b.Events[i:], len(head))))
+			if len(requests) > 0 {
+				space = new([]byte)
+			}
+			*space = slices.Grow((*space)[:0], min(room, estimate(b.Events[i:], len(head))))
+			buf = *space
 		}
 		buf = protowire.AppendVarint(protowire.AppendTag(buf, fieldMessages, protowire.BytesType), uint64(size))
 		buf = append(protowire.AppendBytes(protowire.AppendTag(buf, fieldData, protowire.BytesType), e.Data), head...)

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
 	"cloud.google.com/go/iam/apiv1/iampb"
 	"cloud.google.com/go/pubsub/v2"
@@ -81,6 +82,8 @@ func (s *Sink) topic(table string) string {
 // noRetry leaves retries to the caller, who knows whether its lease still holds.
 var noRetry = gax.WithRetry(func() gax.Retryer { return nil })
 
+var spaces = sync.Pool{New: func() any { return new([]byte) }}
+
 // Send publishes a batch, in as many requests as its size needs, and tries each
 // once. An event too large for any request gives a [poller.Permanent] error
 // before anything is published.
@@ -96,7 +99,9 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 		propagation.TraceContext{}.Inject(ctx, carrier)
 	}
 	topic := s.topic(b.Events[0].Table)
-	requests, err := marshal(topic, b, carrier.Get(traceAttribute))
+	space, _ := spaces.Get().(*[]byte)
+	defer spaces.Put(space) // gRPC has made its own copy by the time Publish returns
+	requests, err := marshal(space, topic, b, carrier.Get(traceAttribute))
 	if err != nil {
 		return poller.Permanent(err)
 	}

@@ -53,14 +53,14 @@ func TestRequestsEqualTheLibrarysOwn(t *testing.T) {
 		attrs["traceparent"] = "00-1-2-01"
 		want.Messages = append(want.Messages, &pubsubpb.PubsubMessage{Data: e.Data, Attributes: attrs, OrderingKey: b.OrderingKey})
 	}
-	requests, err := marshal("topic", b, "00-1-2-01")
+	requests, err := marshal(new([]byte), "topic", b, "00-1-2-01")
 	if diff := cmp.Diff([]*pubsubpb.PublishRequest{want}, received(t, requests), protocmp.Transform()); err != nil || diff != "" {
 		t.Errorf("%v %s", err, diff)
 	}
 }
 
 func TestRequestsStayInsideTheLimits(t *testing.T) {
-	requests, _ := marshal("topic", batch(9_000_000), "")
+	requests, _ := marshal(new([]byte), "topic", batch(9_000_000), "")
 	largest := 9_000_000 + 10_000_000 - proto.Size(requests[0])
 	for _, c := range []struct{ sizes, want []int }{
 		{make([]int, 2001), []int{1000, 1000, 1}},
@@ -68,7 +68,7 @@ func TestRequestsStayInsideTheLimits(t *testing.T) {
 		{[]int{1, largest, 1}, []int{1, 1, 1}},
 		{[]int{1, largest + 1}, nil},
 	} {
-		requests, err := marshal("topic", batch(c.sizes...), "")
+		requests, err := marshal(new([]byte), "topic", batch(c.sizes...), "")
 		var got []int
 		for _, req := range received(t, requests) {
 			got = append(got, len(req.Messages))
