@@ -143,6 +143,8 @@ func TestRefusals(t *testing.T) {
 		{"spez {", "", "", "my.conf:1: no } closes"},
 		{"Spez.dbName = x", "", "", "no spez { } section"},
 		{"spez {}\nformat = binary", "", "", "my.conf:2: format stands outside spez"},
+		{"spez {}\ntables { Orders { excludeColumns = [Card] } }", "", "", "my.conf:2: tables stands outside spez"},
+		{"spez {}\nSpez.excludeColumns = [Card]", "", "", "my.conf:2: write Spez in lower case"},
 		{"spez.dbName = ${DB}", "", "", "environment variable DB is not set"},
 		{"spez.dbName = [a]", "", "", "dbName takes a plain value"},
 		{"spez.dbName = a;", "", "", `dbName cannot be "a;"`},

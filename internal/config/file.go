@@ -70,9 +70,12 @@ func inOrder(o *hocon.Value) []string {
 
 func (f *file) readRoot(root *hocon.Value) {
 	for _, name := range inOrder(root) {
-		// Other sections are other programs', but this is a brace closed too soon.
-		if v := root.Fields[name]; keyNamed(name) != nil && v.Kind != hocon.Object {
+		// Other sections are other programs', but these are slips that would lose settings.
+		switch v := root.Fields[name]; {
+		case keyNamed(name) != nil && v.Kind != hocon.Object, name == "tables" && holdsSetting(v):
 			f.refuse(v, "%s stands outside spez { }: move it inside", name)
+		case name != "spez" && strings.EqualFold(name, "spez"):
+			f.refuse(v, "write %s in lower case", name)
 		}
 	}
 	section := root.Fields["spez"]
@@ -90,6 +93,16 @@ func (f *file) readRoot(root *hocon.Value) {
 			f.settings[name] = e
 		}
 	}
+}
+
+// holdsSetting reports whether a key at any depth of v is one of Spez's.
+func holdsSetting(v *hocon.Value) bool {
+	for name, field := range v.Fields {
+		if keyNamed(name) != nil || holdsSetting(field) {
+			return true
+		}
+	}
+	return false
 }
 
 // readTables reads the tables block, or the tables of one named schema in it.
