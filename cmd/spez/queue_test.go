@@ -69,6 +69,7 @@ func TestQueueSaysWhatWasSent(t *testing.T) {
 	if s, err := q.Stats(t.Context()); err != nil || !strings.Contains(said, fmt.Sprintf("the %d messages up to line %[1]d were sent", s.Due)) {
 		t.Errorf("the queue has %+v, %v, and spez said: %s", s, err, said)
 	}
+	c.input(`{"key":"d","payload":""}`+"\n\n"+`{"key":"d","payload":""}`).fails(1, "queue", "send", "jobs").says("line 3 repeats the key of line 1", "no message was sent")
 	c.fails(2, "queue", "send", "no-dashes").says("invalid queue name")
 	c.fails(2, "queue", "stats").says("name one queue")
 	c.fails(1, "queue", "receive", "missing").says("does not exist")

@@ -11,10 +11,12 @@ import (
 	"fmt"
 	"io"
 	"iter"
+	"regexp"
 	"strings"
 	"time"
 	"unicode/utf8"
 
+	"github.com/tidwall/gjson"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
@@ -71,7 +73,7 @@ func Read(r io.Reader) iter.Seq2[Input, error] {
 		lines.Buffer(nil, maxLineBytes)
 		n := 1
 		for ; lines.Scan(); n++ {
-			text := bytes.TrimSpace(lines.Bytes())
+			text := bytes.TrimSpace(bytes.TrimPrefix(lines.Bytes(), []byte("\uFEFF"))) // files that were joined
 			if len(text) == 0 {
 				continue
 			}
@@ -113,13 +115,40 @@ func parse(text []byte) (queue.Message, error) {
 	case err != nil:
 		return queue.Message{}, fmt.Errorf("%s: write one whole object on each line, %s", strings.TrimPrefix(err.Error(), "json: "), example)
 	case dec.InputOffset() < int64(len(text)):
-		return queue.Message{}, errors.New("text follows the object: write one object on each line, with no comma")
+		return queue.Message{}, errors.New("text follows the object: end each object with a line feed, and no comma")
+	case dropsText(text):
+		return queue.Message{}, errors.New(`a field is given twice, or a \u escape is half of a pair: remove one, or use payload_base64`)
 	}
 	m, err := l.message()
 	if err != nil {
 		return m, err
 	}
 	return m, m.Validate()
+}
+
+// escapes matches what must be stepped over, and in its group a lone surrogate.
+var escapes = regexp.MustCompile(`(?i)\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f])|\\\\`)
+
+// dropsText reports whether the decoder has lost some of a valid object without a word.
+func dropsText(text []byte) bool {
+	for _, m := range escapes.FindAllSubmatchIndex(text, -1) {
+		if m[2] >= 0 {
+			return true
+		}
+	}
+	line := gjson.ParseBytes(text)
+	return repeats(line, strings.ToLower) || repeats(line.Get("attributes"), strings.Clone)
+}
+
+func repeats(object gjson.Result, fold func(string) string) bool {
+	seen := map[string]bool{}
+	for name := range object.ForEach {
+		if seen[fold(name.Str)] {
+			return true
+		}
+		seen[fold(name.Str)] = true
+	}
+	return false
 }
 
 func (l Line) message() (m queue.Message, err error) {
@@ -136,7 +165,7 @@ func (l Line) message() (m queue.Message, err error) {
 	}
 	if l.Delay != "" {
 		if m.Delay, err = time.ParseDuration(l.Delay); err != nil {
-			return m, errors.New(`delay must be a duration with a unit, such as "90s" or "2h"`)
+			return m, errors.New(`delay must be a duration with a unit of ms, s, m or h, such as "90s" or "24h"`)
 		}
 	}
 	if l.DeliverAt != "" {

@@ -50,8 +50,11 @@ func TestBadLinesAreNamed(t *testing.T) {
 		`{"payload":{"a":1}}`:                "payload has the wrong type",
 		`{"key":"a"}`:                        "either payload or payload_base64",
 		`{"payload":"","payload_base64":""}`: "either payload or payload_base64",
-		`{"payload_base64":"*"}`:             "padded base64",
-		`{"payload":"","delay":"5"}`:         "with a unit",
+		`{"payload":"a","Payload":"b"}`:      "given twice",
+		`{"payload":"","attributes":{"a":"1","a":"2"}}`:            "given twice",
+		`{"payload":"\ud83d\ude00\ud83d"}`:                         "half of a pair",
+		`{"payload_base64":"*"}`:                                   "padded base64",
+		`{"payload":"","delay":"5"}`:                               "with a unit",
 		`{"payload":"","deliver_at":"01/02/2027"}`:                 "RFC 3339",
 		"{\"payload\":\"caf\xe9\"}":                                "not UTF-8",
 		`{"payload":"","key":"` + strings.Repeat("k", 1025) + `"}`: "1025 bytes of key",
@@ -59,6 +62,13 @@ func TestBadLinesAreNamed(t *testing.T) {
 		if _, err := readAll("{\"payload\":\"\"}\n" + line); err == nil || !strings.HasPrefix(err.Error(), "line 2: ") || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.50s: got %v, want %q", line, err, want)
 		}
+	}
+}
+
+func TestEscapesAndJoinedFiles(t *testing.T) {
+	got, err := readAll("{\"payload\":\"\"}\n\uFEFF" + `{"payload":"\ud83d\ude00 \\ud83d"}`)
+	if err != nil || len(got) != 2 || string(got[1].Payload) != `😀 \ud83d` {
+		t.Errorf("got %+v, %v", got, err)
 	}
 }
 

@@ -33,6 +33,7 @@ type Sender struct {
 
 	sentLine int // the last line that was sent
 	batch    []queue.Message
+	lineOf   map[string]int // the batch's keys
 	bytes    int
 	lastLine int // of the batch
 }
@@ -83,6 +84,9 @@ func (s *Sender) copy(ctx context.Context, r io.Reader) error {
 				}
 				return s.commit(ctx)
 			}
+			if first, repeat := s.lineOf[in.Key]; repeat && in.Key != "" {
+				return fmt.Errorf("line %d repeats the key of line %d: give each message its own, or none", in.Line, first)
+			}
 			if s.add(in); len(s.batch) == 1 {
 				overdue = time.After(commitWait)
 			}
@@ -97,6 +101,10 @@ func (s *Sender) copy(ctx context.Context, r io.Reader) error {
 }
 
 func (s *Sender) add(in Input) {
+	if s.lineOf == nil {
+		s.lineOf = map[string]int{}
+	}
+	s.lineOf[in.Key] = in.Line
 	s.batch, s.lastLine = append(s.batch, in.Message), in.Line
 	s.bytes += len(in.Key) + len(in.Group) + len(in.Payload)
 	for name, value := range in.Attributes {
@@ -117,6 +125,6 @@ func (s *Sender) commit(ctx context.Context) error {
 		return fmt.Errorf("lines %d to %d: %w", s.sentLine+1, s.lastLine, err)
 	}
 	s.Sent.Add(int64(len(s.batch)))
-	s.sentLine, s.batch, s.bytes = s.lastLine, nil, 0
+	s.sentLine, s.batch, s.lineOf, s.bytes = s.lastLine, nil, nil, 0
 	return nil
 }
