@@ -133,7 +133,9 @@ func recordIDs(ctx context.Context, tx *spanner.ReadWriteTransaction, events []*
 		return nil
 	})
 	if spanner.ErrCode(err) == codes.NotFound {
-		return nil, fmt.Errorf("consumer: ExactlyOnce needs the table %s, which consumer.Create makes: %w", handledTable, err)
+		// No event is to blame, and retries would end by making dead letters of them all.
+		err = fmt.Errorf("consumer: ExactlyOnce needs the table %s, which consumer.Create makes: %w", handledTable, err)
+		events[0].from.run.fail(err)
 	}
 	if err != nil {
 		return nil, err

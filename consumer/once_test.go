@@ -130,6 +130,11 @@ func TestOnce(t *testing.T) {
 		// In another database a queue cannot be acked, so both transports record IDs.
 		db := must(f.env.NewDatabase(t.Context(), databasepb.DatabaseDialect_GOOGLE_STANDARD_SQL, totalsDDL(dialect.GoogleSQL)))
 		f.send(change(schema, 1, 1), change(schema, 1, 1), change(schema, 1, 2))
+		err := f.run(func(ctx context.Context, e *consumer.Event) error { return consumer.ExactlyOnce(ctx, db, e, nil) }).ended(t)
+		if status.Code(err) != codes.NotFound || !strings.Contains(err.Error(), "consumer.Create") {
+			t.Fatalf("with no table of IDs, Run = %v", err)
+		}
+		must(0, consumer.Create(t.Context(), f.env.Admin, db))
 		results := make(chan string, 10)
 		f.run(func(ctx context.Context, e *consumer.Event) error {
 			once := func(fail error) error {
@@ -138,12 +143,7 @@ func TestOnce(t *testing.T) {
 				})
 			}
 			if rowOf(e).Version == 1 {
-				if err := once(nil); status.Code(err) == codes.NotFound {
-					results <- err.Error()
-					must(0, consumer.Create(ctx, f.env.Admin, db))
-					return err
-				}
-				return nil
+				return once(nil)
 			}
 			if e.Attempt == 1 {
 				results <- fmt.Sprint(once(errors.New("rolled back")))
@@ -154,7 +154,7 @@ func TestOnce(t *testing.T) {
 			results <- fmt.Sprint(once(nil))
 			return nil
 		})
-		for _, want := range []string{"consumer.Create", "rolled back", "<nil>", "called twice", "<nil>"} {
+		for _, want := range []string{"rolled back", "<nil>", "called twice", "<nil>"} {
 			if got := receive(t, want, results); !strings.Contains(got, want) {
 				t.Errorf("ExactlyOnce returned %s, want %s", got, want)
 			}
