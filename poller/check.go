@@ -73,6 +73,10 @@ func (p *Poller) Check(ctx context.Context) []Finding {
 			if found.add(t.Name, err); err == nil {
 				plans = append(plans, pl)
 				p.checkScan(ctx, pl, &found)
+				if pl.info.Name != t.Name {
+					found.warn(t.Name, "keep to one spelling, or name the topic",
+						"the database spells it %s; both spellings share a position, but each has its own default topic", pl.info.Name)
+				}
 			}
 		})
 	}

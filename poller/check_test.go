@@ -2,6 +2,7 @@ package poller_test
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -65,6 +66,9 @@ func TestBadSetUpNamesCauseAndFix(t *testing.T) {
 		wantError(t, errors.New(strings.Join(found, ": ")), c.want...)
 	}
 	equal(t, "findings of a sound set-up", s.poller(s.config(&recorder{})).Check(t.Context()), nil)
+	if found := s.poller(s.config(&recorder{}, strings.ToUpper(items))).Check(t.Context()); !strings.Contains(fmt.Sprint(found), "spells it "+items) {
+		t.Errorf("findings of a name in capitals: %v", found)
+	}
 }
 
 func TestOnceFinishesTheTablesThatItCan(t *testing.T) {

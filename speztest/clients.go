@@ -56,7 +56,11 @@ func (e *Env) connect(ctx context.Context, cfg Config) (err error) {
 		return err
 	}
 	e.onClose(e.Storage.Close)
-	e.Spanner, err = e.createDatabase(ctx, e.Database, cfg.Dialect, cfg.DDL)
+	statements, err := ddl.Read(strings.NewReader(strings.Join(cfg.DDL, "\n;")))
+	if err != nil {
+		return fmt.Errorf("Config.DDL: %w", err)
+	}
+	e.Spanner, err = e.createDatabase(ctx, e.Database, cfg.Dialect, statements)
 	return err
 }
 

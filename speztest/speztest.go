@@ -38,7 +38,8 @@ import (
 type Config struct {
 	// Dialect is the database's SQL dialect. The default is GoogleSQL.
 	Dialect databasepb.DatabaseDialect
-	// DDL is applied to the new database.
+	// DDL is applied to the new database. An element may be the text of a whole
+	// schema file, with comments and semicolons.
 	DDL []string
 	// GooglePubSub uses Google's Pub/Sub emulator, which needs Java and takes
 	// seconds to start, but checks messages against a topic's schema.

@@ -28,7 +28,8 @@ func (a *app) devCommand() *cobra.Command {
 		Long: `Runs a local Spanner, Pub/Sub and Cloud Storage until stopped, and prints the
 variables that point Spez and Google's clients at them. The database has the
 example table, or the schema of --ddl. Nothing is kept after a stop.`,
-		Example: `  spez dev > dev.env &
+		Example: `  rm -f dev.env; spez dev > dev.env &
+  until [ -s dev.env ]; do sleep 0.2; done
   source dev.env && spez setup && spez run
 
   spez dev --ddl schema.sql --db-name orders --port 9400`,

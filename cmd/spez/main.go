@@ -46,6 +46,9 @@ func execute(ctx context.Context, args []string) int {
 	}
 
 	fmt.Fprintln(a.console, "spez:", strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "\n      "))
+	if host := os.Getenv("SPANNER_EMULATOR_HOST"); host != "" && unanswered(err) {
+		fmt.Fprintf(a.console, "SPANNER_EMULATOR_HOST is %s. Is that emulator, or `spez dev`, still running?\n", host)
+	}
 	if _, ok := errors.AsType[*config.Error](err); ok {
 		return 2
 	}
@@ -54,4 +57,9 @@ func execute(ctx context.Context, args []string) int {
 		return 2
 	}
 	return 1
+}
+
+func unanswered(err error) bool {
+	code := status.Code(err)
+	return code == codes.DeadlineExceeded || code == codes.Unavailable || errors.Is(err, context.DeadlineExceeded)
 }

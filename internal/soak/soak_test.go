@@ -2,7 +2,6 @@ package soak
 
 import (
 	"flag"
-	"strings"
 	"testing"
 	"time"
 
@@ -113,7 +112,7 @@ func newSoak(t *testing.T) *soak {
 	if *seed%2 == 0 {
 		d = databasepb.DatabaseDialect_POSTGRESQL
 	}
-	ddl := strings.Split(dialect.Dialect(d).Pick(googleSQLDDL, postgreSQLDDL), ";")
+	ddl := []string{dialect.Dialect(d).Pick(googleSQLDDL, postgreSQLDDL)}
 	env := speztest.New(t, speztest.Config{Dialect: d, DDL: ddl, PartitionLifetime: 4 * time.Second})
 	s, ctx := &soak{env, t, dialect.Dialect(d), map[string][]change{}}, t.Context()
 	s.must(poller.Create(ctx, s.Admin, s.Spanner))
