@@ -92,7 +92,7 @@ func (e *Env) spannerEmulator(ctx context.Context, cfg Config) (string, error) {
 	if cfg.PartitionLifetime > 0 {
 		args = append(args, fmt.Sprintf("--override_change_stream_partition_token_alive_seconds=%.0f", math.Ceil(cfg.PartitionLifetime.Seconds())))
 	}
-	return e.launch(ctx, spannerReady, program, args...)
+	return e.launch(ctx, spannerReady, program, append(args, cfg.EmulatorFlags...)...)
 }
 
 // useCloudSpanner sends Spanner calls to a real instance, with the machine's

@@ -53,7 +53,7 @@ func (s *soak) await(c *chaos, what string, left func() int) {
 			s.t.Errorf("%s is stuck with %d to go", what, least)
 			return
 		}
-		time.Sleep(pollInterval)
+		time.Sleep(pollInterval())
 		c.checkAlive()
 		if n := left(); n < least {
 			least, since = n, time.Now()

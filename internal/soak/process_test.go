@@ -24,17 +24,19 @@ import (
 	"github.com/spez/spez/queue"
 )
 
-const (
-	lease        = 3 * time.Second
-	pollInterval = 500 * time.Millisecond
-	gracePeriod  = 2 * time.Second
-)
+// All of the soak's times follow from the lease, which a child has from its orders.
+var lease time.Duration
+
+func pollInterval() time.Duration { return lease / 6 }
+
+func gracePeriod() time.Duration { return lease * 2 / 3 }
 
 // orders are a child's arguments.
 type orders struct {
 	Project, Database string
 	// Life numbers the processes of a run.
 	Seed, Life uint64
+	Lease      time.Duration
 }
 
 // process is a child, with its own clients.
@@ -52,6 +54,7 @@ func child(run func(context.Context, *process) error) func(context.Context, []st
 		p := &process{}
 		var errs [4]error
 		errs[0] = json.Unmarshal([]byte(args[0]), &p.orders)
+		lease = p.Lease
 		set := clients.New(ctx, &config.Settings{ProjectID: p.Project, DBName: p.Database})
 		p.spanner, errs[1] = set.Source()
 		p.pubsub, errs[2] = set.PubSub()
@@ -76,8 +79,8 @@ func reportLevels() {
 
 func (f feed) config(db *spanner.Client) poller.Config {
 	cfg := poller.Config{
-		Source: db, Feed: f.name, LeaseDuration: lease, GracePeriod: gracePeriod,
-		Tables: []poller.Table{{Name: "accounts", TimestampColumn: "changed", Format: f.format, PollInterval: pollInterval, BatchSize: 7, OrderingLanes: 3}},
+		Source: db, Feed: f.name, LeaseDuration: lease, CheckpointInterval: lease / 4, GracePeriod: gracePeriod(),
+		Tables: []poller.Table{{Name: "accounts", TimestampColumn: "changed", Format: f.format, PollInterval: pollInterval(), BatchSize: 7, OrderingLanes: 3}},
 	}
 	if f.stream {
 		cfg.ChangeStream, cfg.Snapshot = "changes", true
@@ -136,7 +139,7 @@ func (p *process) handleJobs(ctx context.Context) error {
 		return err
 	}
 	r, err := q.NewReceiver(queue.ReceiverConfig{
-		Concurrency: 2, MaxPerGroup: 5, LeaseDuration: lease, PollInterval: pollInterval, GracePeriod: gracePeriod,
+		Concurrency: 2, MaxPerGroup: 5, LeaseDuration: lease, PollInterval: pollInterval(), GracePeriod: gracePeriod(),
 		MaxAttempts: queue.Unlimited, MinBackoff: 100 * time.Millisecond, MaxBackoff: time.Second,
 	})
 	if err != nil {
@@ -155,7 +158,7 @@ func (p *process) handleJobs(ctx context.Context) error {
 		// Some handlers are slow and ignore their context, so that they are caught
 		// holding messages and go on after their claims are lost.
 		if rand.IntN(4) == 0 {
-			time.Sleep(time.Second)
+			time.Sleep(lease / 3)
 			ctx = context.WithoutCancel(ctx)
 		}
 		_, err := p.spanner.ReadWriteTransaction(ctx, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
@@ -171,7 +174,7 @@ func (p *process) handleJobs(ctx context.Context) error {
 func (p *process) handleEvents(ctx context.Context, f feed) error {
 	cfg := consumer.Config{
 		Source:      consumer.Subscription(p.pubsub, f.name+"_consumer"),
-		Concurrency: 2, BatchWait: pollInterval, LeaseDuration: lease, PollInterval: pollInterval, GracePeriod: gracePeriod,
+		Concurrency: 2, BatchWait: pollInterval(), LeaseDuration: lease, PollInterval: pollInterval(), GracePeriod: gracePeriod(),
 		MaxAttempts: consumer.Unlimited, MinBackoff: 100 * time.Millisecond, MaxBackoff: time.Second,
 	}
 	if f.queue {
@@ -206,7 +209,7 @@ func archive(ctx context.Context, p *process) error {
 		group.Go(func() error {
 			w, err := archiver.New(archiver.Config{
 				Storage: p.storage, Bucket: f.archive(), Subscriptions: []string{f.name + "_archive"}, PubSub: p.pubsub,
-				RollInterval: time.Second, GracePeriod: gracePeriod,
+				RollInterval: lease / 3, GracePeriod: gracePeriod(),
 			})
 			if err != nil {
 				return err

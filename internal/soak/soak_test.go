@@ -2,6 +2,7 @@ package soak
 
 import (
 	"flag"
+	"fmt"
 	"testing"
 	"time"
 
@@ -24,6 +25,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
+	flag.DurationVar(&lease, "soak.lease", 3*time.Second, "the lease, which sets the pace of all else")
 	proctest.Main(m, proctest.Children{
 		"writer": child(write), "poller": child(poll), "worker": child(work), "archiver": child(archive),
 	})
@@ -88,6 +90,7 @@ func TestSoak(t *testing.T) {
 	s.awaitFeeds(c, "every feed has begun", func(st poller.Status) bool { return len(st.Units) > 0 })
 	c.add("writer", 2)
 	c.run(*duration / 2)
+	t.Log("half way:", c.tally)
 	s.must(s.ApplyDDL(t.Context(), "ALTER TABLE accounts ADD COLUMN extra "+s.dialect.Pick("INT64", "bigint")))
 	c.run(*duration / 2)
 	c.calm()
@@ -113,7 +116,9 @@ func newSoak(t *testing.T) *soak {
 		d = databasepb.DatabaseDialect_POSTGRESQL
 	}
 	ddl := []string{dialect.Dialect(d).Pick(googleSQLDDL, postgreSQLDDL)}
-	env := speztest.New(t, speztest.Config{Dialect: d, DDL: ddl, PartitionLifetime: 4 * time.Second})
+	env := speztest.New(t, speztest.Config{Dialect: d, DDL: ddl, PartitionLifetime: lease + time.Second,
+		// At its own 100 ms, the emulator spends half a core on looking at idle partitions.
+		EmulatorFlags: []string{fmt.Sprint("--change_streams_partition_query_chop_interval=", min(lease/9, time.Second))}})
 	s, ctx := &soak{env, t, dialect.Dialect(d), map[string][]change{}}, t.Context()
 	s.must(poller.Create(ctx, s.Admin, s.Spanner))
 	s.must(consumer.Create(ctx, s.Admin, s.Spanner))

@@ -33,7 +33,7 @@ func newWriter(db *spanner.Client, seed, life uint64) *writer {
 
 func write(ctx context.Context, p *process) error {
 	w := newWriter(p.spanner, p.Seed, p.Life)
-	for gax.Sleep(ctx, time.Duration(w.random.IntN(800))*time.Millisecond) == nil {
+	for gax.Sleep(ctx, time.Duration(w.random.Int64N(int64(lease/4)))) == nil {
 		if err := w.commit(ctx); err != nil {
 			slog.Warn("a write failed; the ledger says whether it committed", "error", err)
 		}
