@@ -146,6 +146,25 @@ func (c *chaos) checkAlive() {
 	}
 }
 
+// explainFailure logs where the feeds stand and what the pollers last said,
+// which tells a stuck unit from an emulator that cannot keep up.
+func (c *chaos) explainFailure() {
+	if !c.t.Failed() {
+		return
+	}
+	for _, f := range feeds {
+		status := c.status(f)
+		for _, u := range status.Units {
+			c.t.Logf("%s: %s is %s behind, with owner %q", f.name, u.Unit, u.Lag.Round(time.Second), u.Owner)
+		}
+	}
+	for _, m := range c.members {
+		if m.kind == "poller" {
+			c.t.Logf("%s last said:\n%s", m.name, m.lastWords())
+		}
+	}
+}
+
 func (m *member) lastWords() string { return m.Stderr()[max(0, len(m.Stderr())-2000):] }
 
 func (c *chaos) terminate(m *member) {

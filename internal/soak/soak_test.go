@@ -84,6 +84,7 @@ func TestSoak(t *testing.T) {
 	existing := s.writeExistingRows()
 
 	c := newChaos(s)
+	defer c.explainFailure()
 	c.add("poller", 3)
 	c.add("worker", 2)
 	c.add("archiver", 2)
@@ -149,16 +150,20 @@ func (s *soak) writeExistingRows() time.Time {
 	return now
 }
 
+func (s *soak) status(f feed) poller.Status {
+	p, err := poller.New(f.config(s.Spanner))
+	s.must(err)
+	status, err := p.Status(s.t.Context())
+	s.must(err)
+	return status
+}
+
 func (s *soak) awaitFeeds(c *chaos, what string, ok func(poller.Status) bool) {
 	for _, f := range feeds {
-		p, err := poller.New(f.config(s.Spanner))
-		s.must(err)
 		proctest.Eventually(s.t, what+": "+f.name, func() bool {
-			time.Sleep(200 * time.Millisecond) // each look takes the emulator from the pollers
+			time.Sleep(pollInterval()) // each look takes the emulator from the pollers
 			c.checkAlive()
-			status, err := p.Status(s.t.Context())
-			s.must(err)
-			return ok(status)
+			return ok(s.status(f))
 		})
 	}
 }

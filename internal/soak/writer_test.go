@@ -48,8 +48,9 @@ func (w *writer) commit(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	rows := append(w.random.Perm(hotRows)[:1+w.random.IntN(3)], hotRows+w.random.IntN(1<<30))
 	_, err = w.db.ReadWriteTransaction(ctx, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		// Each attempt draws anew: a fault may report as aborted one that committed.
+		rows := append(w.random.Perm(hotRows)[:1+w.random.IntN(3)], hotRows+w.random.IntN(1<<30))
 		for _, id := range rows {
 			_, err := tx.ReadRow(ctx, "accounts", spanner.Key{id}, []string{"id"})
 			if err != nil && spanner.ErrCode(err) != codes.NotFound {
