@@ -56,6 +56,11 @@ func (c *chaos) spawn(m *member) {
 
 // run abuses each member in its own rhythm, so that abuses overlap.
 func (c *chaos) run(d time.Duration) {
+	// A lost reply is the hardest fault to survive, and by turns alone a short run
+	// can end without one on a given path. So one delivery in twenty always loses it.
+	defer c.Inject(speztest.Fault{DropReply: true, Match: func(call speztest.Call) bool {
+		return call.Caller != "" && delivers(call) && rand.IntN(20) == 0
+	}})()
 	for end := time.Now().Add(d); time.Now().Before(end); time.Sleep(20 * time.Millisecond) {
 		c.checkAlive()
 		for _, m := range c.members {
@@ -77,6 +82,15 @@ func (c *chaos) within(d time.Duration) time.Time {
 
 func (c *chaos) abuse(m *member) (mend func()) {
 	switch n := c.random.IntN(10); {
+	case n < 2 && !m.elder:
+		// The worst time to die is with work taken on and not yet stored.
+		c.tally["kill"]++
+		release := c.Inject(speztest.Fault{Caller: m.name, Match: stores, Stall: true, Err: status.Error(codes.Unavailable, "the soak's fault")})
+		return func() {
+			m.Kill()
+			release()
+			c.spawn(m)
+		}
 	case n < 3 && !m.elder:
 		c.tally["kill"]++
 		m.Kill()
@@ -103,9 +117,7 @@ func (c *chaos) fault(m *member) speztest.Fault {
 	// Half of the faults spare all but the calls that deliver, which a process
 	// that cannot even read would never get to.
 	if c.random.IntN(2) == 0 {
-		f.Match = func(call speztest.Call) bool {
-			return slices.Contains([]string{"Commit", "Publish", "WriteObject", "Acknowledge"}, call.Method) && rand.IntN(share) == 0
-		}
+		f.Match = func(call speztest.Call) bool { return delivers(call) && rand.IntN(share) == 0 }
 	}
 	kind := []string{"fail", "drop reply", "drop reply", "delay", "stall", "break stream"}[c.random.IntN(6)]
 	switch c.tally[kind]++; kind {
@@ -122,6 +134,12 @@ func (c *chaos) fault(m *member) speztest.Fault {
 	}
 	return f
 }
+
+func stores(call speztest.Call) bool {
+	return slices.Contains([]string{"Commit", "Publish", "WriteObject"}, call.Method)
+}
+
+func delivers(call speztest.Call) bool { return stores(call) || call.Method == "Acknowledge" }
 
 // calm ends all abuse.
 func (c *chaos) calm() {

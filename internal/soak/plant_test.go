@@ -3,6 +3,7 @@ package soak
 import (
 	"encoding/json"
 	"flag"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -11,7 +12,7 @@ import (
 	"testing"
 )
 
-var plant = flag.Bool("soak.plant", false, "run the soak once for each planted fault")
+var plant = flag.Bool("soak.plant", false, "run the soak against each planted fault")
 
 // Each planted fault breaks one promise, by replacing a piece of one file in an
 // overlay for the compiler. The soak must then fail with the right complaint.
@@ -70,12 +71,17 @@ func TestPlantedFaultsAreCaught(t *testing.T) {
 			must(err)
 			must(os.WriteFile(broken, []byte(strings.Replace(string(source), f.old, f.new, 1)), 0o600))
 			must(os.WriteFile(overlay, replacements, 0o600))
-			out, err := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", overlay, "-run", "TestSoak", ".", "-soak.duration=1m").CombinedOutput()
-			complaint := regexp.MustCompile(f.complaint + ".*").Find(out)
-			if err == nil || complaint == nil {
-				t.Fatalf("the soak did not say %q:\n%.3000s", f.complaint, out)
+			// Some faults show only if a kill lands well, which one minute does not promise.
+			var out []byte
+			for run := range 3 {
+				out, err = exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", overlay, "-run", "TestSoak", ".",
+					"-soak.duration=1m", fmt.Sprint("-soak.seed=", run+1)).CombinedOutput()
+				if complaint := regexp.MustCompile(f.complaint + ".*").Find(out); err != nil && complaint != nil {
+					t.Logf("in run %d: %s", run+1, complaint)
+					return
+				}
 			}
-			t.Logf("%s", complaint)
+			t.Fatalf("the soak did not say %q:\n%.3000s", f.complaint, out)
 		})
 	}
 }
