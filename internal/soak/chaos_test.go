@@ -15,6 +15,8 @@ import (
 	"github.com/spez/spez/speztest"
 )
 
+var errUnavailable = status.Error(codes.Unavailable, "the soak's fault")
+
 // member is a place that one process after another fills.
 type member struct {
 	*proctest.Process
@@ -56,11 +58,11 @@ func (c *chaos) spawn(m *member) {
 
 // run abuses each member in its own rhythm, so that abuses overlap.
 func (c *chaos) run(d time.Duration) {
-	// A lost reply is the hardest fault to survive, and by turns alone a short run
-	// can end without one on a given path. So one delivery in twenty always loses it.
-	defer c.Inject(speztest.Fault{DropReply: true, Match: func(call speztest.Call) bool {
-		return call.Caller != "" && delivers(call) && rand.IntN(20) == 0
-	}})()
+	// By turns alone, a short run can end with no fault on a given path. So all the
+	// while one delivery in twenty fails, and another loses its reply.
+	sometimes := func(call speztest.Call) bool { return call.Caller != "" && delivers(call) && rand.IntN(20) == 0 }
+	defer c.Inject(speztest.Fault{Match: sometimes, Err: errUnavailable})()
+	defer c.Inject(speztest.Fault{Match: sometimes, DropReply: true})()
 	for end := time.Now().Add(d); time.Now().Before(end); time.Sleep(20 * time.Millisecond) {
 		c.checkAlive()
 		for _, m := range c.members {
@@ -85,7 +87,7 @@ func (c *chaos) abuse(m *member) (mend func()) {
 	case n < 2 && !m.elder:
 		// The worst time to die is with work taken on and not yet stored.
 		c.tally["kill"]++
-		release := c.Inject(speztest.Fault{Caller: m.name, Match: stores, Stall: true, Err: status.Error(codes.Unavailable, "the soak's fault")})
+		release := c.Inject(speztest.Fault{Caller: m.name, Match: stores, Stall: true, Err: errUnavailable})
 		return func() {
 			m.Kill()
 			release()
