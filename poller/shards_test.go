@@ -37,25 +37,25 @@ func TestSwitchingToShardsAndBack(t *testing.T) {
 		s := itemsStack(t, d)
 		rec, rows := &recorder{}, 0
 		cfg := s.config(rec)
-		run := func(add, wantShards int) {
+		run := func(wantShards int) {
 			t.Helper()
-			s.put(rows, rows+add, 100, "a")
-			rows += add
+			s.put(rows, rows+60, 30, "a")
+			rows += 60
 			s.once(cfg)
 			s.once(cfg) // a backfill may end a run before its first poll
 			exactlyOnce(t, rec.all(), rows)
 			equal(t, "shards", len(unitNames(s.status(s.poller(cfg)), poller.KindShard)), wantShards)
 		}
-		run(200, 0)
+		run(0)
 		s.addShards()
-		run(200, 16)
-		run(200, 16)
+		run(16)
+		run(16)
 		cfg.Tables[0].ShardIndex = poller.NoShards
-		run(200, 0)
+		run(0)
 		cfg.Tables[0].ShardIndex = ""
-		run(200, 16)
+		run(16)
 		s.ddl("DROP INDEX " + items + "_spez_shards")
-		run(200, 0)
+		run(0)
 	})
 }
 
