@@ -87,19 +87,35 @@ func BenchmarkReachDrain(b *testing.B) {
 	s, j, published := benchStack(b)
 	rows := 100_000 * benchkit.Scale()
 	s.put(0, rows, 5000, "a name of ordinary length")
-	collector := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
-	defer collector.Close()
-	traced := j
-	traced.Telemetry = true
-	var ours, bare, withTelemetry usages
+	var ours, bare usages
 	for range rounds {
 		ours = append(ours, s.measure("ours", j, published, rows))
 		bare = append(bare, s.measure("bare-scan", j, published, rows))
-		withTelemetry = append(withTelemetry, s.measure("ours", traced, published, rows, "OTEL_EXPORTER_OTLP_ENDPOINT="+collector.URL))
 	}
 	benchkit.Ratio(b, "cpu-s", ours.cpu(), bare.cpu(), benchkit.AtMost(0.6))
 	benchkit.Ratio(b, "wall-s", ours.wall(), bare.wall(), benchkit.AtMost(1.1))
-	benchkit.Ratio(b, "telemetry-cpu-s", withTelemetry.cpu(), ours.cpu(), benchkit.AtMost(1.05))
+}
+
+// The difference is smaller than that between two equal runs, so this takes
+// many pairs, and each contender goes first in half of them.
+func BenchmarkReachTelemetry(b *testing.B) {
+	s, plain, published := benchStack(b)
+	rows := 100_000 * benchkit.Scale()
+	s.put(0, rows, 5000, "a name of ordinary length")
+	collector := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	defer collector.Close()
+	traced := plain
+	traced.Telemetry = true
+	cpu := func(j job) float64 {
+		return s.measure("ours", j, published, rows, "OTEL_EXPORTER_OTLP_ENDPOINT="+collector.URL).CPU.Seconds()
+	}
+	var on, off float64
+	for range max(2, 10/benchkit.Scale()) {
+		on += cpu(traced)
+		off += cpu(plain) + cpu(plain)
+		on += cpu(traced)
+	}
+	benchkit.Ratio(b, "cpu-s", on, off, benchkit.AtMost(1.05))
 }
 
 func exportTelemetry(ctx context.Context, cfg *poller.Config) (flush func(), err error) {
