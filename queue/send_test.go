@@ -193,8 +193,8 @@ func TestLargeBatchesAreSplit(t *testing.T) {
 		t.Fatalf("got %v", partial)
 	}
 	r := g.receiver(ReceiverConfig{})
-	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), must(r.Claim(g.ctx, maxBatch+1))...))
-	if n := must(g.RedriveAll(g.ctx)); n != maxBatch+1 {
+	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), g.claims(r, numbered("m", 2000)...)...))
+	if n := must(g.RedriveAll(g.ctx)); n != 2000 {
 		t.Errorf("redrove %d", n)
 	}
 	g.has(Stats{Due: 2000})
