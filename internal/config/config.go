@@ -13,6 +13,14 @@ import (
 	"github.com/spez/spez/event"
 )
 
+const (
+	// maxTables and maxNameLength are Spanner's limits.
+	maxTables     = 5000
+	maxNameLength = 128
+	// maxProblems bounds a message, and the search for near misses that goes into it.
+	maxProblems = 20
+)
+
 // Settings holds every setting, checked and with its default filled in. The
 // list in keys.go says what each means.
 type Settings struct {
@@ -82,6 +90,9 @@ func (e *Error) Error() string { return strings.Join(e.Problems, "\n") }
 func asError(problems []string) error {
 	if len(problems) == 0 {
 		return nil
+	}
+	if len(problems) > maxProblems {
+		problems = append(problems[:maxProblems], "and more: mend these first")
 	}
 	return &Error{problems}
 }

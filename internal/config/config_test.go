@@ -2,6 +2,7 @@ package config
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -207,6 +208,36 @@ func TestEverySettingIsDocumented(t *testing.T) {
 		row, _, _ = strings.Cut(row, "\n")
 		if !found || k.initial != "" && !strings.HasPrefix(row, " `"+k.initial+"` |") || !strings.Contains(page, k.alias) {
 			t.Errorf("docs/settings.md lacks %s, its default %q or its variable %q", k.name, k.initial, k.alias)
+		}
+	}
+}
+
+// Each of these files is under the size limit, and would take minutes if the work on each
+// entry grew with the file.
+func TestHugeFilesGetAShortAnswer(t *testing.T) {
+	repeat := func(n int, format string) string {
+		var b strings.Builder
+		for i := range n {
+			fmt.Fprintf(&b, format, i)
+		}
+		return b.String()
+	}
+	for name, c := range map[string]struct{ text, args, want string }{
+		"blocks":         {"spez.tables {" + repeat(80_000, "t%d{}\n") + "}", "", "80000 tables, and a database holds at most 5000"},
+		"names":          {`spez.tableName = "` + repeat(80_000, "t%d,") + `"`, "", "80000 tables, and a database holds at most 5000"},
+		"unused blocks":  {`spez.tableName = "` + repeat(5000, "u%d,") + "\"\nspez.tables {" + repeat(70_000, "t%d{}\n") + "}", "", "did you mean u0?"},
+		"unknown keys":   {"spez {" + repeat(80_000, "k%d=1\n") + "}", "", `unknown setting "k0"`},
+		"wrong values":   {"spez.tables {" + repeat(4000, "t%d.format=x\n") + "}", "", "format cannot be"},
+		"a long schema":  {"spez.tables." + strings.Repeat("s", 20_000) + " {" + repeat(4000, "t%d{}\n") + "}", "", "at most 128 characters"},
+		"one of so many": {"spez.tables {" + repeat(80_000, "t%d{}\n") + "}", "--table-name t7", ""},
+	} {
+		_, err := load(t, c.text, "", c.args)
+		switch {
+		case c.want == "" && err == nil:
+		case c.want == "" || err == nil || !strings.Contains(err.Error(), c.want):
+			t.Errorf("%s: got %.300v, want %q", name, err, c.want)
+		case len(err.Error()) > 10_000:
+			t.Errorf("%s: the message has %d bytes", name, len(err.Error()))
 		}
 	}
 }

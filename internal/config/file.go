@@ -23,6 +23,7 @@ type file struct {
 	path     string
 	settings map[string]any // entries, in the form that koanf takes
 	tables   []tableBlock
+	blocks   nameSet // the names in tables
 	problems []string
 }
 
@@ -32,7 +33,7 @@ type tableBlock struct {
 }
 
 func readFile(path string, environ []string) (*file, error) {
-	f := &file{path: cmp.Or(path, DefaultFile), settings: map[string]any{}}
+	f := &file{path: cmp.Or(path, DefaultFile), settings: map[string]any{}, blocks: nameSet{}}
 	r, err := os.Open(f.path)
 	if path == "" && errors.Is(err, fs.ErrNotExist) {
 		return f, nil
@@ -117,6 +118,10 @@ func (f *file) readTables(schema string, block *hocon.Value) {
 			f.refuse(v, "%s in tables must be a table's block of settings", name)
 			continue
 		}
+		if len(name) > 2*maxNameLength+1 { // a quoted key may hold schema.table
+			f.refuse(v, "%.60q... is no table's name, which has at most %d characters", name, maxNameLength)
+			continue
+		}
 		b := tableBlock{name: schema + name, origin: f.origin(v), settings: map[string]entry{}}
 		nested := &hocon.Value{Kind: hocon.Object, Fields: map[string]*hocon.Value{}}
 		for _, setting := range inOrder(v) {
@@ -134,10 +139,11 @@ func (f *file) readTables(schema string, block *hocon.Value) {
 		}
 		switch {
 		case len(nested.Fields) > 0 && len(b.settings) == 0:
-		case slices.ContainsFunc(f.tables, func(o tableBlock) bool { return strings.EqualFold(o.name, b.name) }):
+		case f.blocks.has(b.name):
 			f.refuse(v, "table %s has two blocks that are spelt differently: join them", b.name)
 		default:
 			f.tables = append(f.tables, b)
+			f.blocks.add(b.name)
 		}
 	}
 }
@@ -146,7 +152,9 @@ func (f *file) readTables(schema string, block *hocon.Value) {
 func (f *file) entry(name string, v *hocon.Value) (entry, bool) {
 	k := keyNamed(name)
 	if k == nil {
-		f.refuse(v, "%s", unknownKey(name))
+		if len(f.problems) <= maxProblems {
+			f.refuse(v, "%s", unknownKey(name))
+		}
 		return entry{}, false
 	}
 	items := []*hocon.Value{v}

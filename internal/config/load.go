@@ -62,7 +62,7 @@ func Respell(args []string) ([]string, error) {
 
 // Load reads the settings from parsed flags, an environment as [os.Environ]
 // gives it, and the settings file, in that order of strength. Its error is an
-// [*Error] with every problem that it found.
+// [*Error] with the problems that it found, up to a screenful.
 func Load(flags *pflag.FlagSet, environ []string) (*Settings, error) {
 	path, _ := flags.GetString("config")
 	file, err := readFile(path, environ)
@@ -155,6 +155,9 @@ func (s *Settings) resolveTables(f *file) (problems []string) {
 	if len(s.tableNames) == 0 {
 		s.tableNames = own
 	}
+	if n := len(s.tableNames); n > maxTables {
+		return append(problems, fmt.Sprintf("the settings name %d tables, and a database holds at most %d", n, maxTables))
+	}
 	for _, name := range s.tableNames {
 		s.Tables = append(s.Tables, s.Table(name))
 	}
@@ -163,15 +166,24 @@ func (s *Settings) resolveTables(f *file) (problems []string) {
 	// were to be left out. Only a choice among the file's own tables may leave
 	// a block unused.
 	_, listed := f.settings["tableName"]
-	narrowed := !slices.ContainsFunc(s.tableNames, func(name string) bool { return !hasName(own, name) })
+	inFile, captured := nameSet{}.add(own...), nameSet{}.add(s.tableNames...)
+	narrowed := !slices.ContainsFunc(s.tableNames, func(name string) bool { return !inFile.has(name) })
 	for _, b := range f.tables {
-		if !hasName(s.tableNames, b.name) && (!hasName(own, b.name) || !listed && !narrowed) {
+		if !captured.has(b.name) && (!inFile.has(b.name) || !listed && !narrowed) && len(problems) <= maxProblems {
 			problems = append(problems, fmt.Sprintf("%s: tables has settings for %s, which is not in tableName%s", b.origin, b.name, suggest(b.name, s.tableNames)))
 		}
 	}
 	return problems
 }
 
-func hasName(names []string, name string) bool {
-	return slices.ContainsFunc(names, func(n string) bool { return strings.EqualFold(n, name) })
+// nameSet holds names without regard to case.
+type nameSet map[string]bool
+
+func (s nameSet) has(name string) bool { return s[strings.ToLower(name)] }
+
+func (s nameSet) add(names ...string) nameSet {
+	for _, name := range names {
+		s[strings.ToLower(name)] = true
+	}
+	return s
 }
