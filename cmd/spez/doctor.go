@@ -15,10 +15,11 @@ func (a *app) doctorCommand() *cobra.Command {
 		Short: "Check all that run needs, and say how to fix what is wrong",
 		Long: `Check the settings, tables, change stream, state, topics, queues, subscription,
 bucket and permissions. Every finding comes with its fix. Problems make the exit
-code 1; warnings do not. It stores the tables' schemas in Pub/Sub, as run would,
-and changes nothing else.`,
+code 1, and so does a check that could not finish; warnings do not. It stores
+the tables' schemas in Pub/Sub, as run would, and changes nothing else.`,
 		Example: `  spez doctor
   kubectl exec deployment/spez -- spez doctor    # with the pod's own account`,
+		Annotations: map[string]string{mustFinish: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			findings, err := doctor.Check(cmd.Context(), doctor.Config{Settings: a.settings, Clients: a.clients, Logger: a.log})
 			if err != nil {

@@ -2,14 +2,17 @@ package main
 
 import (
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
 
@@ -111,4 +114,78 @@ func TestDoctorChecksTheChangeStream(t *testing.T) {
 	wantFindings(t, s.ok("doctor", "--change-stream", "whole"))
 	s.ok("run", "--once")
 	wantFindings(t, s.fails(1, "doctor", "--change-stream", "whole").stdout.String(), "problem: state|spez switch-source")
+}
+
+func TestDoctorPassesNoCheckThatDidNotFinish(t *testing.T) {
+	t.Parallel()
+	s := newShop(t).setUp()
+	for _, method := range []string{"CreateSchema", "ListTopicSubscriptions", "GetSubscription", "GetBucket"} {
+		s.stack.Inject(speztest.Fault{Method: method, Err: status.Error(codes.FailedPrecondition, "not now")})
+	}
+	report := s.fails(1, "doctor", "--bucket-name", "some-bucket", "--subscription", "test").stdout.String()
+	wantFindings(t, report,
+		"problem: Paints|schema|not now",
+		"problem: the subscriptions of|could not be checked|not now",
+		"problem|subscriptions/test|could not be checked|not now",
+		"problem: gs://some-bucket|could not be checked")
+	wantNone(t, report, "role")
+}
+
+func TestDoctorOverlapsItsCalls(t *testing.T) {
+	t.Parallel()
+	ddl, tables := []string{}, "Paints"
+	for _, name := range []string{"Inks", "Dyes", "Oils"} {
+		ddl, tables = append(ddl, strings.Replace(paintsDDL, "Paints", name, 1)), tables+","+name
+	}
+	s := newShop(t, ddl...).setUp("--table-name", tables)
+	for _, method := range []string{"ListTopicSubscriptions", "CreateSchema"} {
+		release := s.stack.Inject(speztest.Fault{Method: method, Stall: true})
+		before := s.stack.Count(method)
+		p := s.start("doctor", "--table-name", tables)
+		proctest.Eventually(t, "a call of "+method+" is open for each table", func() bool {
+			return s.stack.Count(method) >= before+4 || p.stdout.String() != ""
+		})
+		release()
+		p.exits(0).says("Ready to run. Warnings: 3")
+	}
+}
+
+func TestAnInterruptedCheckIsNoSuccess(t *testing.T) {
+	t.Parallel()
+	s := newShop(t)
+	s.stack.Inject(speztest.Fault{Method: "ExecuteStreamingSql", Stall: true})
+	for _, args := range [][]string{{"doctor"}, {"setup"}, {"setup", "--print"}} {
+		before := s.stack.Count("ExecuteStreamingSql")
+		p := s.start(args...)
+		proctest.Eventually(t, "it has begun", func() bool { return s.stack.Count("ExecuteStreamingSql") > before })
+		_ = p.cmd.Process.Signal(syscall.SIGTERM)
+		if out := p.exits(1).says("interrupted").stdout.String(); out != "" {
+			t.Errorf("%s printed %s", args, out)
+		}
+	}
+}
+
+func TestSignalEndsAWaitForSettings(t *testing.T) {
+	t.Parallel()
+	c := newCLI(t)
+	pipe := filepath.Join(c.dir, "spez.conf")
+	if out, err := exec.Command(proctest.Need(t, "mkfifo"), pipe).CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, out)
+	}
+	p := c.start("run")
+	w, err := os.OpenFile(pipe, os.O_WRONLY, 0) // returns once spez has opened it too
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer w.Close()
+	p.stop()
+}
+
+func TestDoctorAdvisesGrantsToADatabaseRole(t *testing.T) {
+	t.Parallel()
+	s := newShop(t).setUp()
+	s.stack.Inject(speztest.ReadOnly(s.stack.Database))
+	report := s.fails(1, "doctor", "--database-role", "capture").stdout.String()
+	wantFindings(t, report, "problem: state|GRANT|capture|spez setup --print")
+	wantNone(t, report, "databaseUser")
 }

@@ -41,6 +41,10 @@ func execute(ctx context.Context, args []string) int {
 		cmd, err = root.ExecuteContextC(ctx)
 	}
 	interrupted := ctx.Err() != nil && (errors.Is(err, context.Canceled) || errors.Is(err, context.Cause(ctx)) || status.Code(err) == codes.Canceled)
+	if _, ok := cmd.Annotations[mustFinish]; ok && interrupted {
+		fmt.Fprintln(a.console, "spez: interrupted before it had finished")
+		return 1
+	}
 	if err == nil || interrupted {
 		return 0
 	}

@@ -47,8 +47,14 @@ spez.conf (pollRate), in that order of strength.`,
 	return root
 }
 
-// ignoresSettings annotates a command that must work even beside a broken spez.conf.
-const ignoresSettings = "ignores-settings"
+// The annotations of a command.
+const (
+	// ignoresSettings marks one that must work even beside a broken spez.conf.
+	ignoresSettings = "ignores-settings"
+	// mustFinish marks one whose exit code 0 tells a script that its work is
+	// done. To the others, a signal is the ordinary way to stop.
+	mustFinish = "must-finish"
+)
 
 // prepare makes cmd and its subcommands run inside an open app. It wraps RunE,
 // not a pre-run hook, so that whatever fails sooner is known to be bad usage.
@@ -69,11 +75,28 @@ func (a *app) prepare(cmd *cobra.Command) {
 		settings := &config.Settings{LogFormat: "auto"}
 		if _, ok := cmd.Annotations[ignoresSettings]; !ok {
 			var err error
-			if settings, err = config.Load(cmd.Root().PersistentFlags(), os.Environ()); err != nil {
+			if settings, err = loadSettings(cmd); err != nil {
 				return err
 			}
 		}
 		defer a.open(cmd.Context(), settings)()
 		return run(cmd, args)
+	}
+}
+
+// loadSettings gives up at a signal, since the file may be a pipe that never ends.
+func loadSettings(cmd *cobra.Command) (*config.Settings, error) {
+	var settings *config.Settings
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		settings, err = config.Load(cmd.Root().PersistentFlags(), os.Environ())
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return settings, err
+	case <-cmd.Context().Done():
+		return nil, cmd.Context().Err()
 	}
 }

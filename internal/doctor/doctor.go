@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
@@ -18,6 +17,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/spez/spez/avro"
 	"github.com/spez/spez/internal/archive"
 	"github.com/spez/spez/internal/clients"
 	"github.com/spez/spez/internal/config"
@@ -26,9 +26,6 @@ import (
 	"github.com/spez/spez/internal/subscription"
 	"github.com/spez/spez/poller"
 )
-
-// checkTimeout bounds each check that the poller does not make itself.
-const checkTimeout = 30 * time.Second
 
 // Config says what to check. All its fields are required.
 type Config struct {
@@ -47,17 +44,24 @@ func Check(ctx context.Context, cfg Config) ([]poller.Finding, error) {
 		return nil, err
 	}
 	// The checks run side by side, so that a service that is away costs one timeout.
-	short, cancel := context.WithTimeout(ctx, checkTimeout)
-	defer cancel()
-	var results [3]findings
+	// Each call has its own: no deadline covers them all, however many tables there are.
+	var capture, topics, schemas, unread, bucket findings
 	var wg sync.WaitGroup
-	wg.Go(func() { results[0] = f.Check(ctx) })
-	wg.Go(func() { results[1] = cfg.checkPubSub(short, f) })
-	wg.Go(func() { results[2] = cfg.checkBucket(short) })
+	wg.Go(func() { capture = cfg.adviseGrants(f.Check(ctx)) })
+	wg.Go(func() { topics = cfg.checkTopics(ctx) })
+	wg.Go(func() { schemas, unread = cfg.checkSchemas(ctx, f) })
+	wg.Go(func() { bucket = cfg.checkBucket(ctx) })
 	wg.Wait()
 
+	// Where the poller's check failed on a table too, it has said why.
+	failed := map[string]bool{}
+	for _, finding := range capture {
+		failed[finding.Subject] = failed[finding.Subject] || !finding.Warning
+	}
+	unread = slices.DeleteFunc(unread, func(u poller.Finding) bool { return failed["source"] || failed[u.Subject] })
+
 	var problems, warnings findings
-	for _, finding := range slices.Concat(results[:]...) {
+	for _, finding := range slices.Concat(capture, topics, schemas, unread, bucket) {
 		if finding.Warning {
 			warnings = append(warnings, finding)
 		} else {
@@ -75,13 +79,38 @@ func warning(subject, fix, format string, args ...any) findings {
 	return findings{{Subject: subject, Problem: fmt.Sprintf(format, args...), Fix: fix, Warning: true}}
 }
 
-// unchecked is only a warning: run needs none of these looks, so an account with
-// the least roles is refused them.
+// unchecked reports a look that failed. A refusal is only a warning: run needs
+// none of these looks, so an account with the least roles is refused them.
 func unchecked(subject, role string, err error) findings {
-	return warning(subject, "none is needed to run; to check it, use an account with "+role, "could not be checked: %v", err)
+	if denied(err) {
+		return warning(subject, "none is needed to run; to check it, use an account with "+role, "could not be checked: %v", err)
+	}
+	return problem(subject, tryAgain, "could not be checked: %v", err)
 }
 
-func (c Config) checkPubSub(ctx context.Context, f *feed.Feed) (found findings) {
+const tryAgain = "check the network and the service, and run `spez doctor` again"
+
+func denied(err error) bool {
+	return status.Code(err) == codes.PermissionDenied || archive.HTTPStatus(err) == http.StatusForbidden
+}
+
+// adviseGrants replaces advice to grant an IAM role where a database role is in
+// use, since Spanner then goes by that role's privileges alone.
+func (c Config) adviseGrants(found findings) findings {
+	role := c.Settings.DatabaseRole
+	for i, f := range found {
+		if role == "" || f.Subject == "state" && c.Settings.StateDatabase != "" || !strings.Contains(f.Problem+f.Fix, "roles/spanner.database") {
+			continue
+		}
+		if strings.Contains(f.Problem, "roles/spanner.database") {
+			found[i].Problem = "database role " + role + " lacks a privilege on Spez's own tables"
+		}
+		found[i].Fix = "run the GRANT statements for database role " + role + " that `spez setup --print` gives"
+	}
+	return found
+}
+
+func (c Config) checkTopics(ctx context.Context) findings {
 	topics := feed.Topics(c.Settings.Tables)
 	if len(topics) == 0 {
 		return nil
@@ -92,12 +121,17 @@ func (c Config) checkPubSub(ctx context.Context, f *feed.Feed) (found findings) 
 	}
 	for i, id := range topics {
 		topics[i] = subscription.TopicName(client, id)
-		found = append(found, checkHeard(ctx, client, topics[i])...)
 	}
+	var checks []check
 	if id := c.Settings.Subscription; id != "" {
-		found = append(found, checkSubscription(ctx, client, subscription.Name(client, id), topics)...)
+		checks = append(checks, func(ctx context.Context) findings {
+			return checkSubscription(ctx, client, subscription.Name(client, id), topics)
+		})
 	}
-	return append(found, c.checkSchemas(ctx, client, f)...)
+	for _, topic := range topics {
+		checks = append(checks, func(ctx context.Context) findings { return checkHeard(ctx, client, topic) })
+	}
+	return runChecks(ctx, "topics", checks)
 }
 
 func checkHeard(ctx context.Context, client *pubsub.Client, topic string) findings {
@@ -129,25 +163,47 @@ func checkSubscription(ctx context.Context, client *pubsub.Client, name string, 
 }
 
 // checkSchemas stores each table's schema, as the first event would. Pub/Sub has
-// no way to ask for that right without using it.
-func (c Config) checkSchemas(ctx context.Context, client *pubsub.Client, f *feed.Feed) (found findings) {
-	for _, t := range c.Settings.Tables {
-		for _, topic := range feed.Topics([]config.Table{t}) {
-			schema, err := f.Schema(ctx, t.Name)
-			if err != nil {
-				continue // the poller's check says why
+// no way to ask for that right without using it. The findings in unread are of
+// tables that could not be described.
+func (c Config) checkSchemas(ctx context.Context, f *feed.Feed) (found, unread findings) {
+	tables := slices.DeleteFunc(slices.Clone(c.Settings.Tables), func(t config.Table) bool { return !t.PublishToPubSub })
+	schemas := make([]*avro.Schema, len(tables))
+	var reads, writes []check
+	for i, t := range tables {
+		reads = append(reads, func(ctx context.Context) (found findings) {
+			var err error
+			if schemas[i], err = f.Schema(ctx, t.Name); err != nil {
+				return problem(t.Name, tryAgain, "its schema could not be checked: %v", err)
 			}
-			project := strings.Split(subscription.TopicName(client, topic), "/")[1]
-			schemas, err := pubsubschemas.Beside(client.TopicAdminClient, project)
-			if err == nil {
-				err = schemas.Put(ctx, schema)
-			}
-			if err != nil {
-				found = append(found, problem(t.Name, "grant the roles that `spez setup --print` lists", "its schema cannot be stored: %v", err)...)
-			}
+			return nil
+		})
+	}
+	unread = runChecks(ctx, "tables", reads)
+	for i, t := range tables {
+		if schemas[i] != nil {
+			writes = append(writes, func(ctx context.Context) findings { return c.storeSchema(ctx, t, schemas[i]) })
 		}
 	}
-	return found
+	return runChecks(ctx, "schemas", writes), unread
+}
+
+func (c Config) storeSchema(ctx context.Context, t config.Table, schema *avro.Schema) findings {
+	client, err := c.Clients.PubSub()
+	if err != nil {
+		return nil // checkTopics reports it
+	}
+	project := strings.Split(subscription.TopicName(client, feed.Topics([]config.Table{t})[0]), "/")[1]
+	schemas, err := pubsubschemas.Beside(client.TopicAdminClient, project)
+	if err == nil {
+		err = schemas.Put(ctx, schema)
+	}
+	switch {
+	case denied(err):
+		return problem(t.Name, "grant the roles that `spez setup --print` lists", "its schema cannot be stored: %v", err)
+	case err != nil:
+		return problem(t.Name, tryAgain, "its schema was not stored: %v", err)
+	}
+	return nil
 }
 
 func (c Config) checkBucket(ctx context.Context) findings {
@@ -158,6 +214,8 @@ func (c Config) checkBucket(ctx context.Context) findings {
 	if err != nil {
 		return problem("bucketName", "", "%v", err)
 	}
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
 	client, err := c.Clients.Storage()
 	if err == nil {
 		_, err = client.Bucket(location.Bucket).Attrs(ctx)
