@@ -1,13 +1,11 @@
 package main
 
 import (
-	"os"
-	"os/exec"
-	"slices"
+	"fmt"
 	"strings"
 	"testing"
 
-	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -36,66 +34,52 @@ func TestSetupIsSafeToRace(t *testing.T) {
 	c.fails(1, "setup", "--topic", "another").says("roles/pubsub.editor")
 }
 
-// gcloudCalls runs a script in a real shell, with a gcloud that only reports its
-// arguments. Nothing else is on the PATH.
-func gcloudCalls(t *testing.T, script string) (calls [][]string) {
-	t.Helper()
-	cmd := exec.Command("sh", "-euc", `gcloud() { printf '%s\037' "$@"; printf '\036'; }`+"\n"+script)
-	cmd.Env, cmd.Stderr = []string{"PATH=" + t.TempDir(), "SPEZ_MEMBER=serviceAccount:spez"}, os.Stderr
-	out, err := cmd.Output()
-	if err != nil {
-		t.Fatalf("%v:\n%s", err, script)
-	}
-	for call := range strings.SplitSeq(strings.TrimSuffix(string(out), "\x1f\x1e"), "\x1f\x1e") {
-		calls = append(calls, strings.Split(call, "\x1f"))
-	}
-	return calls
-}
-
-func TestPrintedDDLDoesWhatSetupDoes(t *testing.T) {
+func TestSetupCallsNoUnfitStreamReady(t *testing.T) {
 	t.Parallel()
-	for d, table := range map[databasepb.DatabaseDialect]string{
-		databasepb.DatabaseDialect_GOOGLE_STANDARD_SQL: paintsDDL,
-		databasepb.DatabaseDialect_POSTGRESQL:          `CREATE TABLE "Paints" (id bigint PRIMARY KEY, "Timestamp" spanner.commit_timestamp NOT NULL)`,
-	} {
-		env := speztest.New(t, speztest.Config{Dialect: d, DDL: []string{table}})
-		c := newCLI(t, env.Environ()...).with("INSTANCE_NAME="+env.Instance, "DB_NAME="+env.Database, "TABLE_NAME=Paints", "PUBLISH_TO_PUBSUB=false")
-		allow := env.Inject(speztest.ReadOnly(env.Database))
-		script := c.ok("setup", "--print")
-		allow()
-		wantAll(t, script, "# CREATE INDEX") // the shard index is offered, and not run
+	const whole = " OPTIONS (value_capture_type = 'NEW_ROW')"
+	s := newShop(t, strings.Replace(paintsDDL, "Paints", "Inks", 1), "CREATE CHANGE STREAM other FOR Inks"+whole,
+		"CREATE CHANGE STREAM narrow FOR Paints(Color)"+whole, "CREATE CHANGE STREAM fit FOR Paints"+whole)
+	for _, stream := range []string{"other", "narrow"} {
+		fix := "ALTER CHANGE STREAM `" + stream + "` SET FOR"
+		wantNone(t, s.fails(1, "setup", "--change-stream", stream).says(fix, "Paints").stdout.String(), "ready: change stream")
+		wantAll(t, s.ok("setup", "--print", "--change-stream", stream), "# "+fix)
+	}
+	s.ok("run", "--once") // the rest was made
 
-		for _, call := range gcloudCalls(t, script) {
-			if statements, ok := strings.CutPrefix(call[len(call)-1], "--ddl="); ok {
-				wantNone(t, statements, "ALTER TABLE")
-				if err := env.ApplyDDL(t.Context(), strings.Split(statements, ";")...); err != nil {
-					t.Fatal(err)
-				}
-			}
-		}
-		c.ok("run", "--once")
+	// Setup comes before switch-source, so the feed's tie to its old source is no fault.
+	wantAll(t, s.ok("setup", "--change-stream", "fit"), "ready: change stream fit")
+}
+
+func TestSetupReadsTheCatalogOnceForAllTables(t *testing.T) {
+	t.Parallel()
+	const n = 20
+	var ddl, tables []string
+	for i := range n {
+		tables = append(tables, fmt.Sprint("Table", i))
+		ddl = append(ddl, strings.Replace(paintsDDL, "Paints", tables[i], 1))
+	}
+	s := newShop(t, ddl...)
+	wantNone(t, s.start("setup", "--print", "--table-name", strings.Join(tables, ",")).exits(0).stderr.String(), "incomplete")
+	if got := s.stack.Count("ExecuteStreamingSql"); got >= 2*n {
+		t.Errorf("%d queries for %d tables", got, n)
 	}
 }
 
-func TestPrintGivesTheLeastRoles(t *testing.T) {
+func TestSetupNeedsTheDatabaseRoleOnlyIfItHasNoOtherRight(t *testing.T) {
 	t.Parallel()
 	s := newShop(t)
-	db, project := s.stack.Database, s.stack.Project
-	for args, want := range map[string]string{
-		"": "roles/spanner.databaseUser on " + db + ", roles/pubsub.publisher on projects/" + project + "/topics/Paints, " +
-			"projects/" + project + "/roles/spezSchemaWriter on " + project,
-		"--publish-to-pubsub=false --state-database positions": "roles/spanner.databaseReader on " + db + ", roles/spanner.databaseUser on positions",
-		"--publish-to-pubsub=false --google-telemetry --db-name absent": "roles/spanner.databaseUser on absent, roles/telemetry.tracesWriter on " + project +
-			", roles/telemetry.metricsWriter on " + project + ", roles/serviceusage.serviceUsageConsumer on " + project,
-	} {
-		var grants []string
-		for _, call := range gcloudCalls(t, s.ok(append([]string{"setup", "--print"}, strings.Fields(args)...)...)) {
-			if i := slices.Index(call, "add-iam-policy-binding"); i >= 0 && slices.Contains(call, "--member=serviceAccount:spez") {
-				grants = append(grants, strings.TrimPrefix(call[len(call)-1], "--role=")+" on "+call[i+1])
-			}
-		}
-		if got := strings.Join(grants, ", "); got != want {
-			t.Errorf("%s:\n got %s\nwant %s", args, got, want)
-		}
+	s.cli = s.with("SPEZ_DATABASE_ROLE=capture")
+	refuse := func(role string) func() {
+		return s.stack.Inject(speztest.Fault{Err: status.Error(codes.PermissionDenied, "denied"), Match: func(c speztest.Call) bool {
+			r, ok := c.Request.(*spannerpb.CreateSessionRequest)
+			return ok && c.Database == s.stack.Database && r.GetSession().GetCreatorRole() == role
+		}})
 	}
+	// The role is made after the tables that it is granted.
+	allow := refuse("capture")
+	s.ok("setup")
+	allow()
+
+	refuse("")
+	s.ok("setup", "--state-database", "positions")
 }

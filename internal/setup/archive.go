@@ -13,6 +13,7 @@ import (
 
 	"github.com/spez/spez/internal/archive"
 	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/internal/feed"
 	"github.com/spez/spez/internal/subscription"
 )
 
@@ -128,38 +129,30 @@ func (p *planner) archiveSubscription(name, topic string) Step {
 }
 
 func onBucket(location archive.Location) string {
-	return Command("gcloud", "storage", "buckets", "add-iam-policy-binding", "gs://"+location.Bucket)
+	return Command("gcloud", "storage", "buckets", bind, "gs://"+location.Bucket, unconditional)
 }
 
 // schemaReader returns the commands that let the account in a variable fetch the
 // topics' schemas. The least predefined role shows every topic and subscription too.
-func (p *planner) schemaReader(variable string) (commands []string) {
-	seen := map[string]bool{}
-	for _, topic := range p.topics {
-		if project := strings.Split(topic, "/")[1]; !seen[project] {
-			seen[project] = true
-			commands = append(commands,
-				Command("gcloud", "iam", "roles", "create", "spezSchemaReader", "--project="+project, "--permissions=pubsub.schemas.get,pubsub.subscriptions.get"),
-				Grant(onProject(project), variable, "projects/"+project+"/roles/spezSchemaReader"))
-		}
-	}
-	return commands
+func (p *planner) schemaReader(variable string) []string {
+	return p.customRole("spezSchemaReader", "pubsub.schemas.get,pubsub.subscriptions.get", variable)
 }
 
 func (p *planner) archiverRoles(location archive.Location, subscriptions []string) Step {
 	const variable = "SPEZ_ARCHIVER_MEMBER"
 	step := Step{
 		What:     "the least roles for `spez archive run`. Set " + variable + " to its account first.\n`cat` and `replay` need roles/storage.objectViewer on the bucket.",
-		Commands: append(p.schemaReader(variable), Grant(onBucket(location), variable, "roles/storage.objectCreator")),
+		Commands: append(p.schemaReader(variable), grant(onBucket(location), variable, "roles/storage.objectCreator")),
 	}
 	for _, name := range subscriptions {
-		step.Commands = append(step.Commands, Grant(Command("gcloud", "pubsub", "subscriptions", "add-iam-policy-binding", name), variable, "roles/pubsub.subscriber"))
+		step.Commands = append(step.Commands, grant(Command("gcloud", "pubsub", "subscriptions", bind, name), variable, "roles/pubsub.subscriber"))
 	}
-	for _, t := range p.Settings.Tables {
-		if !t.PublishToPubSub {
-			step.Commands = append(step.Commands, Grant(p.state.gcloud("add-iam-policy-binding"), variable, "roles/spanner.databaseUser"))
-			break
-		}
+	switch {
+	case len(feed.Queues(p.Settings.Tables)) == 0:
+	case p.stateUsesRole():
+		step.Commands = append(step.Commands, p.asDatabaseRole(variable)...)
+	default:
+		step.Commands = append(step.Commands, grant(p.state.gcloud(bind, unconditional), variable, "roles/spanner.databaseUser"))
 	}
 	step.Commands = append(step.Commands, p.telemetryRoles(variable)...)
 	return step
@@ -167,21 +160,30 @@ func (p *planner) archiverRoles(location archive.Location, subscriptions []strin
 
 // function is only ever printed: a deploy needs the source, and a person.
 func (p *planner) function(location archive.Location, region string) Step {
-	const variable = "SPEZ_FUNCTION_MEMBER"
+	const variable, builderVariable = "SPEZ_FUNCTION_MEMBER", "SPEZ_BUILDER_MEMBER"
 	name, project := p.Settings.Function, "--project="+p.project
-	account := "spez-function@" + p.project + ".iam.gserviceaccount.com"
+	account, builder := "spez-function@"+p.project+".iam.gserviceaccount.com", "spez-builder@"+p.project+".iam.gserviceaccount.com"
 	if region = Command(region); !singleRegion.MatchString(region) {
 		region = `"${SPEZ_FUNCTION_REGION:?}"` // a bucket can span regions, and a function cannot
 	}
 	commands := append([]string{
 		Command("gcloud", "iam", "service-accounts", "create", "spez-function", project),
 		variable + "=" + Command("serviceAccount:"+account),
-		Grant(onBucket(location), variable, "roles/storage.objectCreator"),
+		retry + grant(onBucket(location), variable, "roles/storage.objectCreator"),
 	}, p.schemaReader(variable)...)
 	commands = append(commands,
-		Command("gcloud", "run", "deploy", name, project, "--source=.", "--function=archiver", "--base-image=go126", "--no-allow-unauthenticated",
-			"--service-account="+account, "--set-env-vars=^#^BUCKET_NAME="+location.String()+"#GOOGLE_CLOUD_PROJECT="+strings.Split(p.topics[0], "/")[1])+" --region="+region,
-		Grant(Command("gcloud", "run", "services", "add-iam-policy-binding", name, project)+" --region="+region, variable, "roles/run.invoker"),
+		Command("gcloud", "iam", "service-accounts", "create", "spez-builder", project),
+		builderVariable+"="+Command("serviceAccount:"+builder),
+		retry+grant(onProject(p.project), builderVariable, "roles/run.builder"),
+		"sleep 120 # for the build to see that grant",
+		comment("gcloud refuses a function whose source has a Dockerfile, so this deploys the last commit without it."),
+		`spez_source=$(mktemp -d) && git archive HEAD -- . ':!Dockerfile' | tar -xf - -C "$spez_source"`,
+		Command("gcloud", "run", "deploy", name, project)+` --source="${spez_source:?}" `+Command("--function=archiver", "--base-image=go126", "--no-allow-unauthenticated",
+			"--service-account="+account, "--build-service-account=projects/"+p.project+"/serviceAccounts/"+builder,
+			"--set-env-vars=^#^BUCKET_NAME="+location.String()+"#GOOGLE_CLOUD_PROJECT="+strings.Split(p.topics[0], "/")[1])+" --region="+region,
+		`rm -r "${spez_source:?}"`,
+		grant(Command("gcloud", "run", "services", bind, name, project, unconditional)+" --region="+region, variable, "roles/run.invoker"),
+		comment("Eventarc's limit on an event is 512 KB. If a row can be larger, use `spez archive run`."),
 		comment("A trigger made this way retries; do not add --max-retry-attempts. Its subscription\nstarts with a 10 s ack deadline and drops a message after a day, so both are raised."))
 	for i, topic := range p.topics {
 		trigger := fmt.Sprintf("%s-%d", name, i+1)
@@ -192,5 +194,5 @@ func (p *planner) function(location archive.Location, region string) Step {
 			`gcloud pubsub subscriptions update "$(`+Command("gcloud", "eventarc", "triggers", "describe", trigger, project, "--format=value(transport.pubsub.subscription)")+
 				" --location="+region+`)" --ack-deadline=600 --message-retention-duration=7d`)
 	}
-	return Step{What: "function " + name + ". Run these in a checkout of Spez, before anything is published.", Commands: commands}
+	return Step{What: "function " + name + ". Run these at the root of a checkout of Spez, before anything is published.", Commands: commands}
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 )
@@ -48,11 +49,24 @@ func (p Plan) Apply(ctx context.Context, w io.Writer) error {
 	return nil
 }
 
+// retry goes before a command that uses an account or a role just made, which
+// IAM may not know for a minute or more. It tries for three.
+const (
+	retry       = "retry "
+	defineRetry = `retry() { for try in 1 2 3 4 5 6 7 8 9; do "$@" && return; sleep 20; done; "$@"; }`
+)
+
 // Script returns the plan as a shell script.
 func (p Plan) Script() string {
 	var blocks []string
 	for _, step := range p {
+		if len(step.Commands) == 0 {
+			continue
+		}
 		block := comment(step.What)
+		if slices.ContainsFunc(step.Commands, func(c string) bool { return strings.HasPrefix(c, retry) }) {
+			block += "\n" + defineRetry // in each block, so that one can be copied alone
+		}
 		for _, command := range step.Commands {
 			if step.Optional {
 				command = comment(command)

@@ -26,7 +26,7 @@ import (
 	"github.com/spez/spez/poller/queuesink"
 )
 
-// lookTimeout bounds the reads that a plan is made from.
+// lookTimeout bounds each read that a plan is made from.
 const lookTimeout = 30 * time.Second
 
 // Config says what to set up. All but Sample are required.
@@ -49,10 +49,17 @@ type planner struct {
 	sourceDialect, stateDialect dialect.Dialect
 	topics                      []string // full names
 	sourceDDL                   poller.SourceDDL
+
+	// Only Print needs these.
+	spelling     spelling
+	streamFaults error           // why an existing change stream will not do
+	customRoles  map[string]bool // those that the script has created so far
 }
 
 // Run creates what is missing, and writes a line to w for each thing that is ready.
 func Run(ctx context.Context, cfg Config, w io.Writer) error {
+	cfg, closeClients := cfg.withoutDatabaseRole(ctx)
+	defer closeClients()
 	p, err := newPlanner(cfg)
 	if err != nil {
 		return err
@@ -75,18 +82,32 @@ func Run(ctx context.Context, cfg Config, w io.Writer) error {
 // person should run. It changes nothing. If it cannot read the databases, it
 // says so and goes by the settings alone.
 func Print(ctx context.Context, cfg Config, w io.Writer) error {
+	cfg, closeClients := cfg.withoutDatabaseRole(ctx)
+	defer closeClients()
 	p, err := newPlanner(cfg)
 	if err != nil {
 		return err
 	}
-	if err := p.look(ctx); err != nil {
+	if err = p.look(ctx); err == nil && p.Settings.DatabaseRole != "" {
+		p.spelling, err = p.readSpelling(ctx)
+	}
+	if err == nil && p.Settings.ChangeStream != "" && len(p.sourceDDL.Stream) == 0 {
+		p.streamFaults = p.checkStream(ctx)
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	if err != nil {
 		cfg.Logger.WarnContext(ctx, "the commands may be incomplete, and assume GoogleSQL where the dialect is unknown", "error", err)
+	}
+	if p.streamFaults != nil {
+		cfg.Logger.WarnContext(ctx, "the commands leave the change stream as it is, and it will not do", "error", p.streamFaults)
 	}
 	rest, err := p.rest()
 	if err != nil {
 		return err
 	}
-	_, err = io.WriteString(w, slices.Concat(p.sample(), rest).Script())
+	_, err = io.WriteString(w, slices.Concat(Plan{p.services()}, p.sample(), rest).Script())
 	return err
 }
 
@@ -100,14 +121,12 @@ func newPlanner(cfg Config) (*planner, error) {
 	state, err3 := cfg.Clients.DatabaseName(cmp.Or(cfg.Settings.StateDatabase, cfg.Settings.DBName))
 	return &planner{
 		Config: cfg, feed: f, project: project, source: db(source), state: db(state),
-		sourceDialect: dialect.GoogleSQL, stateDialect: dialect.GoogleSQL,
+		sourceDialect: dialect.GoogleSQL, stateDialect: dialect.GoogleSQL, customRoles: map[string]bool{},
 	}, errors.Join(err1, err2, err3)
 }
 
 // look reads the databases. After an error, p keeps what it had learnt.
 func (p *planner) look(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
-	defer cancel()
 	d, err := dialectOf(ctx, p.Clients.Source)
 	if spanner.ErrCode(err) == codes.NotFound {
 		return fmt.Errorf("%s does not exist: check instanceName and dbName, or pass --sample to create it with a sample table", p.source)
@@ -120,11 +139,7 @@ func (p *planner) look(ctx context.Context) error {
 	} else if spanner.ErrCode(err) != codes.NotFound {
 		return err
 	}
-	for _, t := range p.Settings.Tables {
-		if _, err := p.feed.Schema(ctx, t.Name); err != nil {
-			return err
-		}
-	}
+	// This also fails for a table that is missing, or cannot be captured.
 	p.sourceDDL, err = p.feed.SourceDDL(ctx)
 	return err
 }
@@ -134,6 +149,8 @@ func dialectOf(ctx context.Context, open func() (*spanner.Client, error)) (diale
 	if err != nil {
 		return 0, err
 	}
+	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
+	defer cancel()
 	return dialect.Of(ctx, client)
 }
 
@@ -189,15 +206,19 @@ func (p *planner) rest() (plan Plan, err error) {
 		return nil, err
 	}
 	plan = append(plan, archiving...)
-	if stream := p.sourceDDL.Stream; len(stream) > 0 {
-		plan = append(plan, Step{
-			What: "change stream " + p.Settings.ChangeStream, Commands: p.source.update(stream),
-			Apply: func(ctx context.Context) error { return p.createStream(ctx, stream) },
-		})
+	if p.Settings.ChangeStream != "" {
+		plan = append(plan, p.stream())
 	}
 	if shards := p.sourceDDL.Shards; len(shards) > 0 {
 		plan = append(plan, Step{Optional: true, Commands: p.source.update(shards),
 			What: "optional: a shard column and its index, so that a poll reads only new rows.\nThis alters your tables, so Spez never runs it."})
+	}
+	if p.Settings.DatabaseRole != "" {
+		step, err := p.databaseRole()
+		if err != nil {
+			return nil, err
+		}
+		plan = append(plan, step)
 	}
 	return append(plan, p.roles()), nil
 }
@@ -250,15 +271,4 @@ func (p *planner) alterSource(ctx context.Context, statements []string) error {
 		return err
 	}
 	return ddl.Apply(ctx, admin, string(p.source), statements)
-}
-
-// createStream forgives losing a race, since a stream has no IF NOT EXISTS.
-func (p *planner) createStream(ctx context.Context, statements []string) error {
-	err := p.alterSource(ctx, statements)
-	if err != nil {
-		if left, again := p.feed.SourceDDL(ctx); again == nil && len(left.Stream) == 0 {
-			return nil
-		}
-	}
-	return err
 }

@@ -20,6 +20,8 @@ type db string
 
 func (d db) id() string { return strings.Split(string(d), "/")[5] }
 
+func (d db) project() string { return strings.Split(string(d), "/")[1] }
+
 // gcloud returns a `gcloud spanner databases` command on d.
 func (d db) gcloud(verb string, flags ...string) string {
 	parts := strings.Split(string(d), "/")
