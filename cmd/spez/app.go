@@ -9,11 +9,11 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/spez/spez/internal/admin"
-	"github.com/spez/spez/internal/clients"
-	"github.com/spez/spez/internal/config"
-	"github.com/spez/spez/internal/console"
-	"github.com/spez/spez/internal/telemetry"
+	"github.com/spez/spez/cmd/spez/internal/admin"
+	"github.com/spez/spez/cmd/spez/internal/clients"
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/console"
+	"github.com/spez/spez/cmd/spez/internal/telemetry"
 )
 
 // flushTimeout is all that a dead collector can add to a stop.

@@ -9,10 +9,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/spez/spez/archiver"
-	"github.com/spez/spez/internal/admin"
-	"github.com/spez/spez/internal/config"
-	"github.com/spez/spez/internal/feed"
-	"github.com/spez/spez/internal/setup"
+	"github.com/spez/spez/cmd/spez/internal/admin"
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/setup"
 )
 
 func (a *app) archiveCommand() *cobra.Command {

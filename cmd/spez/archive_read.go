@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/spez/spez/archiver"
-	"github.com/spez/spez/internal/config"
-	"github.com/spez/spez/internal/eventline"
-	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/eventline"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/poller"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"cloud.google.com/go/spanner"
 
-	"github.com/spez/spez/internal/demo"
+	"github.com/spez/spez/cmd/spez/internal/demo"
 	"github.com/spez/spez/speztest"
 )
 

@@ -68,7 +68,7 @@ func startPod(c cli, file string) *process {
 func TestDeploymentCapturesRows(t *testing.T) {
 	t.Parallel()
 	settings := readManifest(t, "configmap.yaml").Data
-	for _, line := range strings.Fields(readFile(t, "../../internal/config/testdata/java.env")) {
+	for _, line := range strings.Fields(readFile(t, "internal/config/testdata/java.env")) {
 		name, _, _ := strings.Cut(line, "=")
 		if _, ok := settings[name]; !ok {
 			t.Errorf("the ConfigMap lacks the Java Spez's %s", name)

@@ -9,10 +9,10 @@ import (
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"github.com/spf13/cobra"
 
-	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/setup"
 	"github.com/spez/spez/internal/ddl"
 	"github.com/spez/spez/internal/dialect"
-	"github.com/spez/spez/internal/setup"
 	"github.com/spez/spez/speztest"
 )
 

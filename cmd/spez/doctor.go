@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spez/spez/internal/doctor"
+	"github.com/spez/spez/cmd/spez/internal/doctor"
 )
 
 func (a *app) doctorCommand() *cobra.Command {

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 )
 
 // answerTimeout ends a short command that Google's clients would retry for ever.

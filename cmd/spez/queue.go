@@ -13,9 +13,9 @@ import (
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"github.com/spf13/cobra"
 
+	"github.com/spez/spez/cmd/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/queueline"
 	"github.com/spez/spez/internal/dialect"
-	"github.com/spez/spez/internal/feed"
-	"github.com/spez/spez/internal/queueline"
 	"github.com/spez/spez/queue"
 )
 

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/poller"
 )
 

@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/config"
 )
 
 func (a *app) rootCommand() *cobra.Command {

@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 )
 
 func (a *app) runCommand() *cobra.Command {

@@ -32,9 +32,9 @@ func TestSettingsOfTheJavaSpezWorkUnchanged(t *testing.T) {
 				DDL: []string{strings.Replace(paintsDDL, "Paints", "spez_poller_table", 1)}})
 			s := &shop{stack: env, cli: newCLI(t, env.Environ()...)}
 			if form == "file" {
-				writeFile(t, s.dir, "spez.conf", readFile(t, "../../internal/config/testdata/java.conf"))
+				writeFile(t, s.dir, "spez.conf", readFile(t, "internal/config/testdata/java.conf"))
 			} else {
-				s.cli = s.with(strings.Fields(readFile(t, "../../internal/config/testdata/java.env"))...)
+				s.cli = s.with(strings.Fields(readFile(t, "internal/config/testdata/java.env"))...)
 			}
 			s.ok("setup")
 			s.subscribe("spez_poller_table")

@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spez/spez/internal/config"
-	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 )
 
 func (a *app) schemaCommand() *cobra.Command {

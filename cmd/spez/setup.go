@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/spez/spez/internal/setup"
+	"github.com/spez/spez/cmd/spez/internal/setup"
 )
 
 func (a *app) setupCommand() *cobra.Command {

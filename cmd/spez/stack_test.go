@@ -15,7 +15,7 @@ import (
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"cloud.google.com/go/spanner"
 
-	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )

@@ -13,8 +13,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spez/spez/internal/admin"
-	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/admin"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 )
 
 func (a *app) statusCommand() *cobra.Command {

@@ -11,10 +11,10 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/eventline"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/consumer"
-	"github.com/spez/spez/internal/config"
-	"github.com/spez/spez/internal/eventline"
-	"github.com/spez/spez/internal/feed"
 )
 
 func (a *app) tailCommand() *cobra.Command {

@@ -26,8 +26,8 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/spez/spez/archiver"
+	"github.com/spez/spez/cmd/spez/internal/otlptest"
 	"github.com/spez/spez/consumer"
-	"github.com/spez/spez/internal/otlptest"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/queue"

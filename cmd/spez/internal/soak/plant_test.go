@@ -56,7 +56,7 @@ func TestPlantedFaultsAreCaught(t *testing.T) {
 	for _, f := range plantedFaults {
 		t.Run(f.name, func(t *testing.T) {
 			must := (&soak{t: t}).must
-			file, err := filepath.Abs("../../" + f.file)
+			file, err := filepath.Abs("../../../../" + f.file)
 			must(err)
 			source, err := os.ReadFile(file)
 			must(err)

@@ -18,7 +18,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/resource"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/spez/spez/internal/otlptest"
+	"github.com/spez/spez/cmd/spez/internal/otlptest"
 )
 
 // setOTEL replaces the developer's OTEL_ variables.

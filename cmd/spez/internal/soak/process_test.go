@@ -15,9 +15,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/spez/spez/archiver"
+	"github.com/spez/spez/cmd/spez/internal/clients"
+	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/consumer"
-	"github.com/spez/spez/internal/clients"
-	"github.com/spez/spez/internal/config"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/pubsubsink"
 	"github.com/spez/spez/poller/queuesink"

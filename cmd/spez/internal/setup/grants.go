@@ -12,8 +12,8 @@ import (
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"google.golang.org/grpc/codes"
 
-	"github.com/spez/spez/internal/clients"
-	"github.com/spez/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/clients"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/internal/schemastore/spannerschemas"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/queue"

@@ -11,9 +11,9 @@ import (
 
 	"cloud.google.com/go/storage"
 
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/internal/archive"
-	"github.com/spez/spez/internal/config"
-	"github.com/spez/spez/internal/feed"
 	"github.com/spez/spez/internal/subscription"
 )
 

@@ -18,10 +18,10 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/avro"
+	"github.com/spez/spez/cmd/spez/internal/clients"
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/internal/archive"
-	"github.com/spez/spez/internal/clients"
-	"github.com/spez/spez/internal/config"
-	"github.com/spez/spez/internal/feed"
 	"github.com/spez/spez/internal/schemastore/pubsubschemas"
 	"github.com/spez/spez/internal/subscription"
 	"github.com/spez/spez/poller"

@@ -6,9 +6,9 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/spez/spez/cmd/spez/internal/admin"
+	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/event"
-	"github.com/spez/spez/internal/admin"
-	"github.com/spez/spez/internal/config"
 	"github.com/spez/spez/poller"
 )
 

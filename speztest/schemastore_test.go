@@ -1,4 +1,4 @@
-package schemastore_test
+package speztest_test
 
 import (
 	"errors"

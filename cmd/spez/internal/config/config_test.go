@@ -194,7 +194,7 @@ func TestParseTime(t *testing.T) {
 }
 
 func TestSampleFileLoadsWithEveryLineOn(t *testing.T) {
-	head, body, _ := strings.Cut(read(t, "../../"+DefaultFile), "spez {")
+	head, body, _ := strings.Cut(read(t, "../../../../"+DefaultFile), "spez {")
 	body = regexp.MustCompile(`(?m)^  # ( *[a-z}].*)$`).ReplaceAllString(body, "$1")
 	if s := mustLoad(t, head+"spez {"+body, "", ""); s.Tables[0].Format != event.Binary || s.AdminAddress == "" {
 		t.Errorf("got %+v", s)
@@ -202,7 +202,7 @@ func TestSampleFileLoadsWithEveryLineOn(t *testing.T) {
 }
 
 func TestEverySettingIsDocumented(t *testing.T) {
-	page := read(t, "../../docs/settings.md")
+	page := read(t, "../../../../docs/settings.md")
 	for _, k := range keys {
 		_, row, found := strings.Cut(page, "\n| `"+k.name+"` |")
 		row, _, _ = strings.Cut(row, "\n")

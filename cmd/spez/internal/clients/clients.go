@@ -17,7 +17,7 @@ import (
 	"cloud.google.com/go/storage"
 	"google.golang.org/api/option"
 
-	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/config"
 )
 
 // Emulated reports whether any service is an emulator. Spez then looks for no

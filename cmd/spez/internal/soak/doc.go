@@ -1,8 +1,8 @@
 // Package soak holds only tests. They run all of Spez as real processes, abuse
 // those, and then compare every destination with the writers' own ledger.
 //
-//	go test ./internal/soak -v -timeout 1h -soak.duration 20m -soak.lease 9s -soak.seed 7
-//	go test ./internal/soak -v -timeout 1h -soak.plant -run Planted
+//	go test ./cmd/spez/internal/soak -v -timeout 1h -soak.duration 20m -soak.lease 9s -soak.seed 7
+//	go test ./cmd/spez/internal/soak -v -timeout 1h -soak.plant -run Planted
 //
 // The seed fixes the dialect, the writes and the abuse, but not how they
 // interleave.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/agnivade/levenshtein"
 
-	"github.com/spez/spez/internal/hocon"
+	"github.com/spez/spez/cmd/spez/internal/hocon"
 )
 
 // DefaultFile is read, if it exists, when --config names no other.

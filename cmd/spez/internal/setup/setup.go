@@ -17,11 +17,11 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/spez/spez/internal/clients"
-	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/clients"
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/internal/ddl"
 	"github.com/spez/spez/internal/dialect"
-	"github.com/spez/spez/internal/feed"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/queuesink"
 )

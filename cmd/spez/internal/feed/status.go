@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spez/spez/internal/admin"
+	"github.com/spez/spez/cmd/spez/internal/admin"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/queue"
 )

@@ -11,8 +11,8 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/spez/spez/internal/clients"
-	"github.com/spez/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/clients"
+	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/pubsubsink"
 	"github.com/spez/spez/poller/queuesink"
