@@ -1,8 +1,76 @@
 version: "2"
 linters:
   default: standard
-  enable: [bodyclose, copyloopvar, errorlint, misspell, nolintlint, revive, unconvert, usestdlibvars]
+  enable: [bodyclose, copyloopvar, depguard, errorlint, misspell, nolintlint, revive, unconvert, usestdlibvars]
   settings:
+    # Imports run one way: see the map in CONTRIBUTING.md. A pkg covers the packages below it too.
+    depguard:
+      rules:
+        # Their tests are held to it too.
+        leaves:
+          files: ["${base-path}/internal/**", "${base-path}/event/**"]
+          deny:
+            - {pkg: github.com/spez/spez/poller, desc: a leaf imports no library}
+            - {pkg: github.com/spez/spez/queue, desc: a leaf imports no library}
+            - {pkg: github.com/spez/spez/consumer, desc: a leaf imports no library}
+            - {pkg: github.com/spez/spez/archiver, desc: a leaf imports no library}
+            - {pkg: github.com/spez/spez/speztest, desc: a leaf imports no library}
+        event:
+          files: ["${base-path}/event/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez, desc: event imports nothing of Spez}
+        avro:
+          files: ["${base-path}/avro/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/internal, desc: avro imports only event}
+            - {pkg: github.com/spez/spez/poller, desc: avro imports only event}
+            - {pkg: github.com/spez/spez/queue, desc: avro imports only event}
+            - {pkg: github.com/spez/spez/consumer, desc: avro imports only event}
+            - {pkg: github.com/spez/spez/archiver, desc: avro imports only event}
+        queue:
+          files: ["${base-path}/queue/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/poller, desc: it builds on queue}
+            - {pkg: github.com/spez/spez/consumer, desc: it builds on queue}
+            - {pkg: github.com/spez/spez/archiver, desc: it builds on queue}
+            - {pkg: cloud.google.com/go/pubsub, desc: queue links only Spanner}
+            - {pkg: cloud.google.com/go/storage, desc: queue links only Spanner}
+        poller:
+          files: ["${base-path}/poller/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/consumer, desc: it builds on poller}
+            - {pkg: github.com/spez/spez/archiver, desc: it builds on poller}
+        poller-core:
+          files: ["${base-path}/poller/*.go", "${base-path}/poller/internal/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/queue, desc: the core knows no destination}
+            - {pkg: github.com/spez/spez/poller/pubsubsink, desc: the core knows no destination}
+            - {pkg: github.com/spez/spez/poller/queuesink, desc: the core knows no destination}
+            - {pkg: cloud.google.com/go/pubsub, desc: the core knows no destination}
+        consumer:
+          files: ["${base-path}/consumer/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/poller, desc: a consumer needs only events}
+            - {pkg: github.com/spez/spez/archiver, desc: a consumer needs only events}
+        archiver:
+          files: ["${base-path}/archiver/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/consumer, desc: the archiver has a receiver of its own}
+        speztest:
+          files: ["${base-path}/speztest/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/poller, desc: its tests import speztest}
+            - {pkg: github.com/spez/spez/queue, desc: its tests import speztest}
+            - {pkg: github.com/spez/spez/consumer, desc: its tests import speztest}
+            - {pkg: github.com/spez/spez/archiver, desc: its tests import speztest}
+        # Only the command, for demo and dev, and the examples run the local stack.
+        test-helpers:
+          files: ["$all", "!$test", "!${base-path}/cmd/**", "!${base-path}/examples/**", "!${base-path}/speztest/**", "!${base-path}/internal/benchkit/**"]
+          deny:
+            - {pkg: github.com/spez/spez/speztest, desc: it is for tests}
+            - {pkg: github.com/spez/spez/internal/proctest, desc: it is for tests}
+            - {pkg: github.com/spez/spez/internal/benchkit, desc: it is for tests}
+            - {pkg: github.com/spez/spez/internal/released, desc: it is for tests}
     revive:
       rules:
         - name: exported
