@@ -6,6 +6,9 @@ import (
 	"errors"
 	"math/rand/v2"
 	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 // Permanent marks err as one that no retry can mend. Nil stays nil.
@@ -22,6 +25,32 @@ func IsPermanent(err error) bool { return errors.As(err, new(permanentError)) }
 type permanentError struct{ error }
 
 func (e permanentError) Unwrap() error { return e.error }
+
+// IsLasting reports whether an error from one of Google's services will come back
+// until a person mends its cause, as with a missing topic or role. Unlike a
+// [Permanent] error, it is no fault of the data that was sent.
+func IsLasting(err error) bool {
+	switch status.Code(err) {
+	case codes.NotFound, codes.PermissionDenied, codes.Unauthenticated, codes.InvalidArgument, codes.Unimplemented:
+		return true
+	}
+	return false
+}
+
+// Bisect finds the items at fault in a batch that fails as a whole. It calls try
+// with items, and whenever try asks to split, with each half of that part, in
+// order. A part of one item is never split. The first error ends the search.
+func Bisect[T any](items []T, try func(part []T) (split bool, err error)) error {
+	split, err := try(items)
+	if err != nil || !split || len(items) < 2 {
+		return err
+	}
+	half := len(items) / 2
+	if err := Bisect(items[:half:half], try); err != nil {
+		return err
+	}
+	return Bisect(items[half:], try)
+}
 
 // Backoff returns the pause after an attempt, counted from 1. It doubles from least
 // to most, and adds up to a quarter so that what failed together does not return
