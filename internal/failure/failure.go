@@ -3,6 +3,7 @@
 package failure
 
 import (
+	"context"
 	"errors"
 	"math/rand/v2"
 	"time"
@@ -33,6 +34,18 @@ func IsLasting(err error) bool {
 	switch status.Code(err) {
 	case codes.NotFound, codes.PermissionDenied, codes.Unauthenticated, codes.InvalidArgument, codes.Unimplemented:
 		return true
+	}
+	return false
+}
+
+// IsOutage reports whether an error from one of Google's services says only that it is away or busy.
+func IsOutage(err error) bool {
+	s, isStatus := status.FromError(err)
+	switch s.Code() {
+	case codes.Unavailable, codes.DeadlineExceeded, codes.Canceled, codes.Aborted, codes.ResourceExhausted, codes.Internal:
+		return true
+	case codes.Unknown:
+		return isStatus || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
 	}
 	return false
 }

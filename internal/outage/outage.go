@@ -60,14 +60,15 @@ func (t *Tracker) Wait(ctx context.Context, err error) error {
 	return gax.Sleep(ctx, t.Failed(ctx, err))
 }
 
-// Succeeded records a success, which ends the outage if there is one.
-func (t *Tracker) Succeeded(ctx context.Context) {
+// Succeeded records a success, and reports whether that ended an outage.
+func (t *Tracker) Succeeded(ctx context.Context) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.since.IsZero() {
-		return
+		return false
 	}
 	t.log.InfoContext(ctx, "outage ended", "activity", t.activity,
 		"lasted", time.Since(t.since).Round(time.Millisecond).String(), "failures", t.failures)
 	t.since, t.failures = time.Time{}, 0
+	return true
 }

@@ -1,0 +1,27 @@
+package pace
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/googleapis/gax-go/v2"
+)
+
+func TestHungCallsEndSoonAndSlowOnesGetThrough(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, got := Pace{Least: 2 * time.Second, Most: 20 * time.Second}, ""
+		for _, seconds := range []time.Duration{99, 1, 5, 5, 5, 5, 99, 99, 99, 1} {
+			began := time.Now()
+			err := p.Try(t.Context(), func(ctx context.Context) error { return gax.Sleep(ctx, seconds*time.Second) })
+			got += fmt.Sprintf("%v %t %v, ", time.Since(began), errors.Is(err, ErrTimedOut), p.Usual())
+		}
+		const want = "2s true 0s, 1s false 1s, 2s true 1s, 4s true 2s, 5s false 4s, 5s false 5s, 10s true 5s, 20s true 10s, 20s true 20s, 1s false 1s, "
+		if got != want {
+			t.Errorf("got  %s\nwant %s", got, want)
+		}
+	})
+}
