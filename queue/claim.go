@@ -2,6 +2,7 @@ package queue
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -10,6 +11,8 @@ import (
 
 	"cloud.google.com/go/spanner"
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
+
+	"github.com/spez/spez/internal/pace"
 )
 
 // minScan is the fewest candidates that a claim looks at. Below that many due
@@ -27,15 +30,17 @@ func (r *Receiver) Claim(ctx context.Context, n int) ([]*Delivery, error) {
 	if n < 1 {
 		return nil, r.q.wrap("claim", fmt.Errorf("cannot claim %d messages: ask for at least 1", n))
 	}
-	b := budget{messages: n, bytes: int64(r.cfg.MaxBufferBytes), firstBytes: noByteLimit, perGroup: r.cfg.MaxPerGroup, suspect: true}
+	b := budget{messages: n, bytes: int64(r.cfg.MaxBufferBytes), firstBytes: noByteLimit, perGroup: r.cfg.MaxPerGroup, crashSuspect: true}
 	var all []*Delivery
-	for {
+	for began := time.Now(); ; {
 		h, err := r.claim(ctx, b)
-		if err != nil && len(all) == 0 {
+		if errors.Is(err, pace.ErrTimedOut) && len(all) == 0 && time.Since(began) < callTimeout {
+			continue
+		} else if err != nil && len(all) == 0 {
 			return nil, err
 		}
 		for _, d := range h.deliveries {
-			b.messages, b.bytes, b.firstBytes, b.suspect = b.messages-1, b.bytes-d.row.size, 0, b.suspect && !d.suspect
+			b.messages, b.bytes, b.firstBytes, b.crashSuspect = b.messages-1, b.bytes-d.row.size, 0, b.crashSuspect && !d.crashSuspect
 		}
 		// An error must not cost the caller the claims already made. If it lasts,
 		// the next call reports it.
@@ -46,8 +51,8 @@ func (r *Receiver) Claim(ctx context.Context, n int) ([]*Delivery, error) {
 	}
 }
 
-// haul is the result of one claim.
-type haul struct {
+// claimedBatch is what one claim has taken.
+type claimedBatch struct {
 	deliveries []*Delivery // in the order sent
 	more       bool        // another claim right now may find something
 	full       bool        // a due message did not fit into the bytes allowed
@@ -56,41 +61,46 @@ type haul struct {
 // claim finds candidates without locks, then takes them by key in one short
 // transaction. Spanner has no SKIP LOCKED, and a range read inside a transaction
 // would block senders.
-func (r *Receiver) claim(ctx context.Context, b budget) (haul, error) {
+func (r *Receiver) claim(ctx context.Context, b budget) (claimedBatch, error) {
 	r.claiming.Lock()
 	defer r.claiming.Unlock()
 	b.messages = min(b.messages, maxBatch)
 	limit := max(b.messages, minScan, r.parkedLast*2)
 	candidates, err := r.scanner.scan(ctx, limit)
 	if err != nil {
-		return haul{}, r.q.explain(ctx, "claim", err)
+		return claimedBatch{}, r.q.explain(ctx, "claim", err)
 	}
 	asked, fronts := frontsToRead(candidates, b)
-	read, err := r.q.table.fronts(ctx, singleReads{r.q.client}, asked)
-	if err != nil {
-		return haul{}, r.q.explain(ctx, "claim", err)
+	if len(asked) > 0 {
+		err = r.scanner.reads.Try(ctx, func(ctx context.Context) error {
+			read, err := r.q.table.fronts(ctx, singleReads{r.q.client}, asked)
+			maps.Copy(fronts, read)
+			return err
+		})
 	}
-	maps.Copy(fronts, read)
+	if err != nil {
+		return claimedBatch{}, r.q.explain(ctx, "claim", err)
+	}
 	pl := makePlan(candidates, fronts, b, r.policy)
 	r.parkedLast = len(pl.parkings)
 	if len(pl.runs) == 0 && len(pl.parkings) == 0 {
-		return haul{more: pl.stale, full: pl.full}, nil
+		return claimedBatch{more: pl.stale, full: pl.full}, nil
 	}
 	c, err := r.execute(ctx, pl)
 	if err != nil {
-		return haul{}, r.q.explain(ctx, "claim", err)
+		return claimedBatch{}, r.q.explain(ctx, "claim", err)
 	}
 	if c.contended {
-		r.scanner.dodge()
+		r.scanner.moveAway()
 	}
-	// If this fails, their leases run out and a later claim buries them.
-	if err := r.settle(ctx, c.burials); err != nil {
+	// If this fails, their leases run out and a later claim does it.
+	if err := r.settle(ctx, &r.commits, c.deadLetters); err != nil {
 		r.log.WarnContext(ctx, "could not make dead letters of messages that are out of attempts", "error", err)
 	}
 	slices.SortFunc(c.deliveries, func(a, b *Delivery) int { return sendOrder(a.row, b.row) })
 	r.q.tel.claimed(ctx, c.deliveries)
 	more := c.contended || pl.stale || len(candidates) > len(c.deliveries) || len(candidates) == limit || len(c.deliveries) == b.messages
-	return haul{deliveries: c.deliveries, more: more, full: pl.full}, nil
+	return claimedBatch{deliveries: c.deliveries, more: more, full: pl.full}, nil
 }
 
 // singleReads makes each read in a snapshot of its own.
@@ -107,10 +117,10 @@ type claimTxn struct {
 	clock clock
 	until time.Time // the end of the lease, on the host's clock
 
-	mutations  []*spanner.Mutation
-	deliveries []*Delivery
-	burials    verdicts // claimed only to be made dead letters
-	contended  bool
+	mutations   []*spanner.Mutation
+	deliveries  []*Delivery
+	deadLetters verdicts // claimed only to be made dead letters
+	contended   bool
 }
 
 func (r *Receiver) execute(ctx context.Context, pl plan) (*claimTxn, error) {
@@ -122,7 +132,7 @@ func (r *Receiver) execute(ctx context.Context, pl plan) (*claimTxn, error) {
 		toCheck = append(toCheck, p.message, p.head)
 	}
 	t, c := r.q.table, new(claimTxn)
-	err := r.q.transact(ctx, "claim", func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+	err := r.transact(ctx, &r.commits, "claim", func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
 		// With shared locks, two rivals would both read and then deadlock.
 		messages, err := t.get(ctx, tx, toClaim, messageColumns, spanner.ReadOptions{LockHint: sppb.ReadRequest_LOCK_HINT_EXCLUSIVE})
 		if err != nil {
@@ -132,7 +142,7 @@ func (r *Receiver) execute(ctx context.Context, pl plan) (*claimTxn, error) {
 		if err != nil {
 			return err
 		}
-		c = &claimTxn{Receiver: r, token: rand.Int64() | 1, clock: r.scanner.clock, until: time.Now().Add(r.cfg.LeaseDuration), burials: verdicts{}}
+		c = &claimTxn{Receiver: r, token: rand.Int64() | 1, clock: r.scanner.clock, until: time.Now().Add(r.cfg.LeaseDuration), deadLetters: verdicts{}}
 		for _, run := range pl.runs {
 			c.take(run, messages)
 		}
@@ -145,9 +155,9 @@ func (r *Receiver) execute(ctx context.Context, pl plan) (*claimTxn, error) {
 	if err != nil && len(c.deliveries) > 0 {
 		// The commit may have taken effect. Undoing it saves each message an attempt
 		// and the wait for its lease.
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), min(r.cfg.LeaseDuration, farewellTimeout))
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), min(r.cfg.LeaseDuration, shutdownTimeout))
 		defer cancel()
-		_ = r.settle(ctx, each(c.deliveries, verdict{action: release}))
+		_ = r.settle(ctx, &r.commits, each(c.deliveries, verdict{action: release}))
 	}
 	return c, err
 }
@@ -161,7 +171,7 @@ func (c *claimTxn) take(planned []*row, current map[string]*row) {
 			c.contended = c.contended || i == 0
 			return
 		}
-		d := &Delivery{receiver: c.Receiver, row: m, run: run, clock: c.clock, current: status{until: c.until}, suspect: c.policy.suspect(m)}
+		d := &Delivery{receiver: c.Receiver, row: m, run: run, clock: c.clock, current: status{until: c.until}, crashSuspect: c.policy.crashSuspect(m)}
 		var fatal error
 		d.Envelope, fatal = m.envelope()
 		change := cells{"claim": c.token}
@@ -169,7 +179,7 @@ func (c *claimTxn) take(planned []*row, current map[string]*row) {
 		case m.state != claimed:
 			m.attempts++
 		case i > 0: // it never had its turn, so this is still the same attempt
-		case c.policy.exhausted(int(m.attempts)):
+		case c.policy.Exhausted(int(m.attempts)):
 			fatal = errLeaseExpired
 		default:
 			m.attempts++
@@ -184,7 +194,7 @@ func (c *claimTxn) take(planned []*row, current map[string]*row) {
 		c.mutations = append(c.mutations, c.q.table.move(m.key, claimed, c.clock.at(c.until), change))
 		run.deliveries = append(run.deliveries, d)
 		if fatal != nil {
-			c.burials[d] = verdict{action: bury, reason: fatal.Error()}
+			c.deadLetters[d] = verdict{action: deadLetter, reason: fatal.Error()}
 			return
 		}
 		c.deliveries = append(c.deliveries, d)

@@ -17,11 +17,11 @@ type Delivery struct {
 	LastError string
 
 	// These never change, and do not depend on the fields that a handler can.
-	receiver *Receiver
-	row      *row
-	run      *run
-	clock    clock
-	suspect  bool
+	receiver     *Receiver
+	row          *row
+	run          *run
+	clock        clock
+	crashSuspect bool
 
 	mu      sync.Mutex
 	current status

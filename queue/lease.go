@@ -18,7 +18,7 @@ func (p *pool) hold(ds []*Delivery) {
 	}
 }
 
-// forget ends it.
+// forget stops the renewal of these messages' leases.
 func (p *pool) forget(ds verdicts) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -31,7 +31,8 @@ func (p *pool) forget(ds verdicts) {
 // quick handler never pays for a renewal.
 func (p *pool) keepLeases(ctx context.Context) {
 	lease, tracker := p.cfg.LeaseDuration, outage.New(p.log, "renew leases")
-	for gax.Sleep(ctx, lease/8) == nil {
+	for pause := lease / 8; gax.Sleep(ctx, pause) == nil; {
+		pause = lease / 8
 		aging := verdicts{}
 		p.mu.Lock()
 		for d := range p.held {
@@ -40,11 +41,11 @@ func (p *pool) keepLeases(ctx context.Context) {
 			}
 		}
 		p.mu.Unlock()
-		if err := p.settle(ctx, aging); err == nil {
+		if err := p.settle(ctx, &p.renewals, aging); err == nil {
 			tracker.Succeeded(ctx)
 		} else if ctx.Err() == nil {
 			p.q.tel.failed(ctx)
-			tracker.Failed(ctx, err)
+			pause = min(tracker.Failed(ctx, err), lease/32)
 		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	grpcstatus "google.golang.org/grpc/status"
 
+	"github.com/spez/spez/internal/grace"
 	"github.com/spez/spez/internal/outage"
 )
 
@@ -20,8 +21,8 @@ const (
 	firstPause = 4 * time.Millisecond
 	// linger is how long a result waits for others to share its commit.
 	linger = 50 * time.Millisecond
-	// farewellTimeout bounds the calls that are still made after a stop.
-	farewellTimeout = 5 * time.Second
+	// shutdownTimeout bounds the calls that are still made after a stop.
+	shutdownTimeout = 5 * time.Second
 )
 
 // loop is one call of Run or RunBatch. A single goroutine claims and settles, in
@@ -34,10 +35,10 @@ type loop struct {
 	outage  *outage.Tracker
 
 	// The rest belongs to the claiming goroutine.
-	held      int   // messages claimed and not yet settled
-	heldBytes int64 // their size
-	suspects  int   // how many of them are suspects
-	starved   bool  // the next due message needs bytes that only settling frees
+	held          int   // messages claimed and not yet settled
+	heldBytes     int64 // their size
+	crashSuspects int   // how many of them are suspects
+	awaitsRoom    bool  // the next due message needs bytes that only settling frees
 
 	batch      []*Delivery // being gathered
 	batchBytes int64
@@ -65,16 +66,18 @@ func (l *loop) run(ctx context.Context) error {
 	// A stop must not cut a claim or a settlement short at once: messages would
 	// be stranded until their leases end, and lose an attempt.
 	calls, cancelCalls := context.WithCancel(context.WithoutCancel(ctx))
-	work, cancelWork := context.WithCancelCause(context.WithoutCancel(ctx))
 	ctx, stop := context.WithCancel(ctx)
+	work, cancelWork := grace.Context(ctx, l.cfg.GracePeriod, errStopped)
+	defer cancelWork()
 	var wg sync.WaitGroup
 	wg.Go(func() { l.pool.keepLeases(calls) })
 	wg.Go(func() { l.pool.watchLeases(calls) })
 	wg.Go(func() {
 		defer cancelCalls()
 		<-ctx.Done()
-		l.pool.drain(l.cfg.GracePeriod, func() { cancelWork(errStopped) })
-		_ = gax.Sleep(calls, farewellTimeout)
+		l.pool.close()
+		l.pool.workers.Wait()
+		_ = gax.Sleep(calls, shutdownTimeout)
 	})
 	err = l.receive(ctx, calls, work)
 	stop()
@@ -139,17 +142,17 @@ func (l *loop) settleResults(ctx context.Context) error {
 			pending[d] = v
 		}
 	}
-	if err := l.settle(ctx, pending); err != nil {
+	if err := l.settle(ctx, &l.commits, pending); err != nil {
 		return l.q.explain(ctx, "settle", err)
 	}
 	for d := range l.results {
 		l.held, l.heldBytes = l.held-1, l.heldBytes-d.row.size
-		if d.suspect {
-			l.suspects--
+		if d.crashSuspect {
+			l.crashSuspects--
 		}
 	}
 	l.pool.forget(l.results)
-	l.results, l.starved = verdicts{}, false
+	l.results, l.awaitsRoom = verdicts{}, false
 	// An ack in the handler's own transaction may have woken a group unannounced.
 	l.pollSoon()
 	return nil
@@ -158,13 +161,13 @@ func (l *loop) settleResults(ctx context.Context) error {
 // budget returns how much to claim now, which may be nothing.
 func (l *loop) budget(ld load) budget {
 	free := int64(l.cfg.MaxBufferBytes) - l.heldBytes
-	b := budget{bytes: free, firstBytes: free, perGroup: 1, suspect: l.suspects == 0}
+	b := budget{bytes: free, firstBytes: free, perGroup: 1, crashSuspect: l.crashSuspects == 0}
 	if l.held == 0 {
 		b.firstBytes = noByteLimit
 	}
 	idle := l.cfg.Concurrency - ld.running - ld.waiting
 	switch {
-	case l.starved:
+	case l.awaitsRoom:
 	case l.batches && idle > 0:
 		b.messages, b.perGroup = l.cfg.BatchSize-len(l.batch), l.cfg.MaxPerGroup
 		b.bytes = min(free, int64(l.cfg.BatchBytes)-l.batchBytes)
@@ -207,7 +210,7 @@ func (l *loop) poll(calls, work context.Context, b budget) error {
 	for _, d := range h.deliveries {
 		l.accept(work, d)
 	}
-	l.starved = h.full && len(h.deliveries) == 0 && len(l.batch) == 0
+	l.awaitsRoom = h.full && len(h.deliveries) == 0 && len(l.batch) == 0
 	// A batch larger than one claim goes on filling for as long as claims are full.
 	overdue := !time.Now().Before(l.batchAt) && len(h.deliveries) < maxBatch
 	if h.full || overdue || len(l.batch) >= l.cfg.BatchSize || l.cfg.Once && empty {
@@ -218,10 +221,10 @@ func (l *loop) poll(calls, work context.Context, b budget) error {
 
 func (l *loop) accept(work context.Context, d *Delivery) {
 	l.held, l.heldBytes = l.held+1, l.heldBytes+d.row.size
-	if d.suspect {
-		l.suspects++
+	if d.crashSuspect {
+		l.crashSuspects++
 	}
-	if !l.batches || len(d.run.deliveries) == 1 && l.policy.ailing(d.Attempt-1) {
+	if !l.batches || len(d.run.deliveries) == 1 && l.policy.pastHalfway(d.Attempt-1) {
 		l.pool.submit(work, []*Delivery{d})
 		return
 	}
@@ -241,9 +244,9 @@ func (l *loop) flush(work context.Context) {
 func (l *loop) pollSoon() { l.pollAt, l.pause = time.Time{}, 0 }
 
 // sleep waits until there may be something to do.
-func (l *loop) sleep(ctx context.Context, wake <-chan struct{}, hungry bool) {
+func (l *loop) sleep(ctx context.Context, wake <-chan struct{}, canClaim bool) {
 	d := time.Hour
-	if hungry {
+	if canClaim {
 		d = time.Until(l.pollAt)
 	}
 	if len(l.batch) > 0 {

@@ -7,7 +7,7 @@ type budget struct {
 	firstBytes int64 // for the first message, so that a large one gets its turn
 	perGroup   int
 	// suspect allows one suspect: see policy.suspect.
-	suspect bool
+	crashSuspect bool
 }
 
 // plan is what a claim sets out to do, decided from read-only reads. The
@@ -50,10 +50,10 @@ func makePlan(candidates []*row, fronts map[string][]*row, b budget, p policy) p
 		if c.groupID != "" {
 			run = fronts[c.groupID]
 		}
-		if len(run) == 0 || !run[0].is(c) || p.suspect(c) && !b.suspect || !fits(c) {
+		if len(run) == 0 || !run[0].is(c) || p.crashSuspect(c) && !b.crashSuspect || !fits(c) {
 			continue
 		}
-		b.suspect = b.suspect && !p.suspect(c)
+		b.crashSuspect = b.crashSuspect && !p.crashSuspect(c)
 		n := 1
 		// A message that has failed goes alone, in case a follower was the cause.
 		for c.attempts == 0 && n < min(len(run), b.perGroup) && fits(run[n]) {

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spez/spez/internal/attempt"
 	"github.com/spez/spez/internal/failure"
 )
 
@@ -28,32 +29,29 @@ var errLeaseExpired = errors.New("the lease ran out: the receiver crashed, hung 
 type action string
 
 const (
-	ack     action = "acked"
-	retry   action = "retried"
-	snooze  action = "snoozed"
-	release action = "released"
-	bury    action = "dead"
-	extend  action = "extended"
-	lose    action = "lost" // only ever a result
+	ack        action = "acked"
+	retry      action = "retried"
+	snooze     action = "snoozed"
+	release    action = "released"
+	deadLetter action = "dead"
+	extend     action = "extended"
+	lose       action = "lost" // only ever a result
 )
 
 // verdict is what a receiver wants done with a delivery.
 type verdict struct {
 	action action
 	after  time.Duration // for retry, snooze and extend
-	reason string        // for retry and bury
+	reason string        // for retry and deadLetter
 }
 
 // policy decides what follows a failure.
-type policy struct {
-	maxAttempts            int // 0 for no limit
-	minBackoff, maxBackoff time.Duration
-}
+type policy struct{ attempt.Policy }
 
 const maxReasonBytes = 4 << 10
 
 // judge returns the verdict on an attempt that ended with err.
-func (p policy) judge(attempt int, err error) verdict {
+func (p policy) judge(attempts int, err error) verdict {
 	if err == nil {
 		return verdict{action: ack}
 	}
@@ -62,24 +60,18 @@ func (p policy) judge(attempt int, err error) verdict {
 	}
 	reason := err.Error()
 	reason = strings.ToValidUTF8(reason[:min(len(reason), maxReasonBytes)], "\uFFFD")
-	if failure.IsPermanent(err) || p.exhausted(attempt) {
-		return verdict{action: bury, reason: reason}
+	if p.Final(attempts, err) {
+		return verdict{action: deadLetter, reason: reason}
 	}
-	return verdict{action: retry, after: p.backoff(attempt), reason: reason}
+	return verdict{action: retry, after: p.Backoff(attempts), reason: reason}
 }
 
-func (p policy) exhausted(attempts int) bool { return p.maxAttempts > 0 && attempts >= p.maxAttempts }
+// pastHalfway reports whether a message has used up half its attempts.
+func (p policy) pastHalfway(attempts int) bool { return p.Exhausted(2 * attempts) }
 
-func (p policy) backoff(attempt int) time.Duration {
-	return failure.Backoff(attempt, p.minBackoff, p.maxBackoff)
-}
-
-// ailing reports whether a message has used up half its attempts.
-func (p policy) ailing(attempts int) bool { return p.maxAttempts > 0 && attempts*2 >= p.maxAttempts }
-
-// suspect reports whether r may be what kills its receivers. A crash costs every
+// crashSuspect reports whether r may be what kills its receivers. A crash costs every
 // message that the process held an attempt, so a receiver holds one suspect at a
 // time: the guilty one then ends as a dead letter, and its neighbours do not.
-func (p policy) suspect(r *row) bool {
-	return r.state == claimed && p.ailing(int(r.attempts)) && !p.exhausted(int(r.attempts))
+func (p policy) crashSuspect(r *row) bool {
+	return r.state == claimed && p.pastHalfway(int(r.attempts)) && !p.Exhausted(int(r.attempts))
 }

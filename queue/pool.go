@@ -4,19 +4,16 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"maps"
-	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/spez/spez/internal/attempt"
 )
 
-// The causes with which a handler's context ends, besides ErrClaimLost.
-var (
-	errStopped = errors.New("the receiver stopped")
-	errTimeout = fmt.Errorf("the handler timed out: %w", context.DeadlineExceeded)
-)
+// errStopped is the cause with which a handler's context ends after the grace period.
+var errStopped = errors.New("the receiver stopped")
 
 // pool runs handlers, at most Concurrency at a time, and knows every message
 // whose lease must be kept.
@@ -74,7 +71,7 @@ func (p *pool) work(j *job) {
 		if j == nil {
 			return
 		}
-		if next := p.end(j, errors.New("the handler ended its goroutine")); next != nil {
+		if next := p.end(j, attempt.ErrExited); next != nil {
 			p.workers.Go(func() { p.work(next) })
 		}
 	}()
@@ -114,34 +111,26 @@ func (p *pool) end(j *job, err error) (next *job) {
 	return next
 }
 
-// handle calls the handler, and turns a panic or a timeout into its error.
-func (p *pool) handle(j *job) (err error) {
-	ctx, began := j.ctx, time.Now()
-	if p.cfg.Timeout != Unlimited {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, p.cfg.Timeout, errTimeout)
-		defer cancel()
-	}
-	// A handler that ignores its context must not keep its messages for ever.
-	defer context.AfterFunc(ctx, func() { p.forget(each(j.deliveries, verdict{})) })()
-	ctx, span := p.q.tel.startProcess(ctx, j.deliveries)
-	defer func() {
-		kind := "error"
-		if v := recover(); v != nil {
-			kind, err = "panic", fmt.Errorf("panic: %v", v)
-			p.log.ErrorContext(ctx, "a handler panicked", "key", j.deliveries[0].row.key, "stack", string(debug.Stack()))
-		} else if err != nil && errors.Is(context.Cause(ctx), errTimeout) {
-			kind, err = "timeout", fmt.Errorf("the handler timed out after %v: %w", p.cfg.Timeout, err)
+// handle calls the handler once.
+func (p *pool) handle(j *job) error {
+	ctx, span := p.q.tel.startProcess(j.ctx, j.deliveries)
+	began, first := time.Now(), j.deliveries[0].row
+	return attempt.Call(ctx, p.cfg.Timeout, func(ctx context.Context) error {
+		// A handler that ignores its context must not keep its messages for ever.
+		defer context.AfterFunc(ctx, func() { p.forget(each(j.deliveries, verdict{})) })()
+		return p.handler(ctx, slices.Clone(j.deliveries))
+	}, func(result attempt.Result) {
+		if result.Stack != "" {
+			p.log.ErrorContext(ctx, "a handler panicked", "key", first.key, "stack", result.Stack)
 		}
-		switch first := j.deliveries[0].row; p.policy.judge(int(first.attempts), err).action {
+		switch p.policy.judge(int(first.attempts), result.Err).action {
 		case retry:
-			p.log.WarnContext(ctx, "a handler failed", "key", first.key, "attempt", first.attempts, "messages", len(j.deliveries), "error", err)
+			p.log.WarnContext(ctx, "a handler failed", "key", first.key, "attempt", first.attempts, "messages", len(j.deliveries), "error", result.Err)
 		case ack, snooze:
-			kind = ""
+			result.Kind = ""
 		}
-		p.q.tel.endProcess(ctx, span, began, kind)
-	}()
-	return p.handler(ctx, slices.Clone(j.deliveries))
+		p.q.tel.endProcess(ctx, span, began, result.Kind)
+	})
 }
 
 // collect hands over the results so far.
@@ -166,14 +155,6 @@ func (p *pool) close() {
 func (p *pool) giveBack(j *job) {
 	j.cancel(nil)
 	maps.Copy(p.results, each(j.deliveries, verdict{action: release}))
-}
-
-// drain closes the pool and waits for its handlers, calling cancel if they
-// outlast the grace period.
-func (p *pool) drain(grace time.Duration, cancel func()) {
-	p.close()
-	defer time.AfterFunc(grace, cancel).Stop()
-	p.workers.Wait()
 }
 
 // recentCount counts the events of the last half second to one second.

@@ -9,6 +9,9 @@ import (
 	"math"
 	"sync"
 	"time"
+
+	"github.com/spez/spez/internal/attempt"
+	"github.com/spez/spez/internal/pace"
 )
 
 // Unlimited lifts the limit of MaxAttempts or Timeout.
@@ -106,6 +109,8 @@ type Receiver struct {
 	cfg    ReceiverConfig
 	policy policy
 	log    *slog.Logger
+	// The time limits of claims and settlements, and of the renewals of leases.
+	commits, renewals pace.Pace
 
 	claiming   sync.Mutex // held for a whole claim; guards the fields below
 	scanner    scanner
@@ -118,8 +123,14 @@ func (q *Queue) NewReceiver(cfg ReceiverConfig) (*Receiver, error) {
 	if err := cfg.validate(); err != nil {
 		return nil, fmt.Errorf("queue %s: %w", q.name, err)
 	}
-	p := policy{maxAttempts: max(cfg.MaxAttempts, 0), minBackoff: cfg.MinBackoff, maxBackoff: cfg.MaxBackoff}
-	return &Receiver{q: q, cfg: cfg, policy: p, log: q.log, scanner: scanner{q: q}}, nil
+	r := &Receiver{q: q, cfg: cfg, log: q.log, scanner: scanner{q: q}}
+	r.policy.Policy = attempt.Policy{MaxAttempts: cfg.MaxAttempts, MinBackoff: cfg.MinBackoff, MaxBackoff: cfg.MaxBackoff}
+	for _, p := range []*pace.Pace{&r.scanner.reads, &r.commits, &r.renewals} {
+		p.Least, p.Most = max(cfg.LeaseDuration/4, time.Second), callTimeout
+	}
+	// Renewal begins with half of the lease left, which must hold three tries.
+	r.renewals.Least = max(cfg.LeaseDuration/16, 250*time.Millisecond)
+	return r, nil
 }
 
 // Handler handles one message. Returning nil acknowledges it. An error or a

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/internal/pace"
 )
 
 // clock follows Spanner's time with the host's monotonic clock, so that a
@@ -54,6 +56,7 @@ const (
 // then a sweep reads the timed sections from their start.
 type scanner struct {
 	q       *Queue
+	reads   pace.Pace
 	clock   clock
 	floors  [sections]time.Time
 	next    int // the section to start at; it rotates, so that none starves
@@ -66,7 +69,11 @@ type scanner struct {
 // scan returns up to limit due messages, longest due first.
 func (s *scanner) scan(ctx context.Context, limit int) (found []*row, err error) {
 	if s.clock.local.IsZero() {
-		if s.clock, err = s.q.now(ctx); err != nil {
+		err = s.reads.Try(ctx, func(ctx context.Context) (err error) {
+			s.clock, err = s.q.now(ctx)
+			return err
+		})
+		if err != nil {
 			s.clock = clock{}
 			return nil, err
 		}
@@ -88,11 +95,14 @@ func (s *scanner) scan(ctx context.Context, limit int) (found []*row, err error)
 		if span[0] == span[1] || len(found) == limit {
 			continue
 		}
-		rows, err := s.read(ctx, span[0], span[1], limit-len(found))
+		err := s.reads.Try(ctx, func(ctx context.Context) error {
+			rows, err := s.read(ctx, span[0], span[1], limit-len(found))
+			found = append(found, rows...)
+			return err
+		})
 		if s.failed = err != nil; s.failed {
 			return nil, err
 		}
-		found = append(found, rows...)
 	}
 	slices.SortFunc(found, func(a, b *row) int {
 		if c := a.dueSince().Compare(b.dueSince()); c != 0 {
@@ -174,5 +184,5 @@ func changedSince(state string, shard int, t time.Time) spanner.KeyRange {
 	return spanner.KeyRange{Start: spanner.Key{state, shard, untimed, t}, End: spanner.Key{state, shard, untimed}, Kind: spanner.ClosedClosed}
 }
 
-// dodge moves away from a rival that is working on the same section.
-func (s *scanner) dodge() { s.next = slices.Index(scanned[:], ready)*shards + rand.N(shards) }
+// moveAway starts the next scan at a random section, away from a receiver that claims the same messages.
+func (s *scanner) moveAway() { s.next = slices.Index(scanned[:], ready)*shards + rand.N(shards) }

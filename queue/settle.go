@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/internal/pace"
 )
 
 // Ack removes messages from the queue, in as few commits as Spanner allows.
@@ -83,7 +85,21 @@ func (vs verdicts) runs() []*run {
 }
 
 func (r *Receiver) settleAll(ctx context.Context, what string, vs verdicts) error {
-	if err := r.settle(ctx, vs); err != nil {
+	p := &r.commits
+	if what == "extend" {
+		p = &r.renewals
+	}
+	// These two can be repeated unseen, and the lease runs out if they hang. The others
+	// would take their own earlier commit for a lost claim, so they get the longest try.
+	repeatable, began := what == "extend" || what == "ack", time.Now()
+	if !repeatable {
+		p = &pace.Pace{Least: callTimeout, Most: callTimeout}
+	}
+	err := r.settle(ctx, p, vs)
+	for errors.Is(err, pace.ErrTimedOut) && repeatable && time.Since(began) < callTimeout {
+		err = r.settle(ctx, p, vs)
+	}
+	if err != nil {
 		return r.q.explain(ctx, what, err)
 	}
 	lost := 0
@@ -101,7 +117,7 @@ func (r *Receiver) settleAll(ctx context.Context, what string, vs verdicts) erro
 }
 
 // settle carries out verdicts and records the results in the deliveries.
-func (r *Receiver) settle(ctx context.Context, vs verdicts) error {
+func (r *Receiver) settle(ctx context.Context, p *pace.Pace, vs verdicts) error {
 	for runs := vs.runs(); len(runs) > 0; {
 		n := 1
 		for size := len(runs[0].deliveries); n < len(runs); n++ {
@@ -110,7 +126,7 @@ func (r *Receiver) settle(ctx context.Context, vs verdicts) error {
 			}
 		}
 		var s *settlement
-		err := r.q.transact(ctx, "settle", func(ctx context.Context, tx *spanner.ReadWriteTransaction) (err error) {
+		err := r.transact(ctx, p, "settle", func(ctx context.Context, tx *spanner.ReadWriteTransaction) (err error) {
 			if s, err = r.prepare(ctx, tx, runs[:n], vs); err != nil {
 				return err
 			}
@@ -124,6 +140,11 @@ func (r *Receiver) settle(ctx context.Context, vs verdicts) error {
 		runs = runs[n:]
 	}
 	return nil
+}
+
+// transact runs a transaction within the time that a pace allows.
+func (r *Receiver) transact(ctx context.Context, p *pace.Pace, what string, f func(context.Context, *spanner.ReadWriteTransaction) error) error {
+	return p.Try(ctx, func(ctx context.Context) error { return r.q.transact(ctx, what, f) })
 }
 
 // settlement is what one transaction does about some verdicts.
@@ -197,7 +218,7 @@ func (s *settlement) apply(d *Delivery, v verdict) {
 	case ack:
 		s.acked, s.leaving, s.results[d] = append(s.acked, primaryKey(key)), append(s.leaving, d.row), v
 		return
-	case bury:
+	case deadLetter:
 		m = t.move(key, dead, d.row.sentAt, cells{"last_error": v.reason, "group_id": nil, "is_head": false})
 		s.leaving = append(s.leaving, d.row)
 	case extend:
@@ -247,7 +268,7 @@ func (r *Receiver) record(ctx context.Context, s *settlement) {
 			}
 		})
 		counts[v.action]++
-		if v.action == bury {
+		if v.action == deadLetter {
 			r.log.ErrorContext(ctx, "a message became a dead letter; `spez queue dead` shows why", "key", d.row.key, "attempts", d.row.attempts)
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"sync"
 	"time"
 
 	"cloud.google.com/go/spanner"
@@ -14,6 +13,8 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
+
+	"github.com/spez/spez/internal/attempt"
 )
 
 const scope = "github.com/spez/spez/queue"
@@ -127,7 +128,7 @@ func (t *telemetry) endProcess(ctx context.Context, span trace.Span, began time.
 		span.SetAttributes(errorType.String(failure))
 		span.SetStatus(codes.Error, failure)
 	}
-	if failure == "timeout" {
+	if failure == attempt.Timeout {
 		t.timeouts.Add(ctx, 1, t.with())
 	}
 	t.handlerTime.Record(ctx, time.Since(began).Seconds(), t.with(labels...))
@@ -156,46 +157,7 @@ func (t *telemetry) settled(ctx context.Context, counts map[action]int) {
 		}
 	}
 	// Adding zero starts the series, so that an alert sees the first dead letter.
-	t.deadLetters.Add(ctx, int64(counts[bury]), t.with())
+	t.deadLetters.Add(ctx, int64(counts[deadLetter]), t.with())
 }
 
 func (t *telemetry) failed(ctx context.Context) { t.errors.Add(ctx, 1, t.with()) }
-
-// ObserveDepth reports [Queue.Stats] as the gauges spez.queue.depth and
-// spez.queue.oldest_due_age until stop is called. It counts only when metrics are
-// collected, and at most every ten seconds. A running receiver does this itself;
-// call it in a sender to see a queue that has lost all its receivers.
-func (q *Queue) ObserveDepth() (stop func(), err error) {
-	const reuseFor, timeout = 10 * time.Second, 3 * time.Second
-	var (
-		mu      sync.Mutex
-		stats   Stats
-		failure error
-		asked   time.Time
-	)
-	t := q.tel
-	registration, err := t.meter.RegisterCallback(func(ctx context.Context, o metric.Observer) error {
-		mu.Lock()
-		defer mu.Unlock()
-		if time.Since(asked) >= reuseFor {
-			ctx, cancel := context.WithTimeout(ctx, timeout)
-			defer cancel()
-			stats, failure = q.Stats(ctx)
-			asked = time.Now()
-		}
-		if failure != nil {
-			// An error from a callback would cost the process all its other metrics.
-			q.log.DebugContext(ctx, "could not measure the queue's depth", "error", failure)
-			return nil
-		}
-		for state, n := range map[string]int64{"due": stats.Due, "delayed": stats.Delayed, "blocked": stats.Blocked, "in_flight": stats.InFlight, "dead": stats.Dead} {
-			o.ObserveInt64(t.depth, n, t.with(attribute.String("spez.queue.state", state)))
-		}
-		o.ObserveFloat64(t.oldestDue, stats.OldestDue.Seconds(), t.with())
-		return nil
-	}, t.depth, t.oldestDue)
-	if err != nil {
-		return nil, q.wrap("observe depth", err)
-	}
-	return func() { _ = registration.Unregister() }, nil
-}

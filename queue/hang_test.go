@@ -1,0 +1,87 @@
+package queue
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/speztest"
+)
+
+func requestsOf(what string) func(speztest.Call) bool {
+	return func(c speztest.Call) bool {
+		req, ok := c.Request.(interface{ GetRequestOptions() *sppb.RequestOptions })
+		return ok && req.GetRequestOptions().GetRequestTag() == "spez-queue-"+what
+	}
+}
+
+func TestAHungRenewalCancelsNoHandler(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "a")
+	g.env.Inject(speztest.Fault{Match: commitsOf("settle"), Stall: true, Times: 1})
+	var renewals atomic.Int32
+	outlived := make(chan struct{})
+	g.env.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
+		if commitsOf("settle")(c) && renewals.Add(1) == 4 {
+			close(outlived)
+		}
+		return false
+	}})
+	g.ok(g.receiver(ReceiverConfig{Once: true, LeaseDuration: 3 * time.Second, MaxAttempts: 1}).Run(g.ctx, func(ctx context.Context, _ *Delivery) error {
+		select {
+		case <-outlived:
+		case <-ctx.Done():
+			t.Fatal("the handler was cancelled: ", context.Cause(ctx))
+		}
+		return nil
+	}))
+	g.has(Stats{})
+}
+
+func TestNoHungCallIdlesAReceiver(t *testing.T) {
+	t.Parallel()
+	for name, match := range map[string]func(speztest.Call) bool{"scan": requestsOf("scan"), "claim": commitsOf("claim"), "ack": commitsOf("settle")} {
+		t.Run(name, func(t *testing.T) {
+			g := plainRig(t)
+			g.send("", "a")
+			g.env.Inject(speztest.Fault{Match: match, Stall: true, Times: 1})
+			ctx, cancel := context.WithTimeout(g.ctx, callTimeout/2)
+			defer cancel()
+			g.ok(g.receiver(ReceiverConfig{Once: true, LeaseDuration: 6 * time.Second}).Run(ctx, func(context.Context, *Delivery) error { return nil }))
+			g.ok(ctx.Err())
+			g.has(Stats{})
+		})
+	}
+}
+
+func TestAHungClaimOrExtendIsTriedAgain(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "a")
+	r := g.receiver(ReceiverConfig{LeaseDuration: 6 * time.Second})
+	g.env.Inject(speztest.Fault{Match: commitsOf("claim"), Stall: true, Times: 1})
+	ds := g.claims(r, "a")
+	g.env.Inject(speztest.Fault{Match: commitsOf("settle"), Stall: true, Times: 1})
+	ctx, cancel := context.WithTimeout(g.ctx, callTimeout/2)
+	defer cancel()
+	g.ok(r.Extend(ctx, time.Minute, ds...))
+}
+
+func TestGaugesOutlastASlowCount(t *testing.T) {
+	g := plainRig(t)
+	reader := sdkmetric.NewManualReader()
+	g.Queue = must(New(Config{Client: g.client, Name: "jobs", MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))}))
+	g.send("", "a")
+	release := sync.OnceFunc(g.env.Inject(speztest.Fault{Match: requestsOf("stats"), Stall: true}))
+	defer release()
+	defer must(g.ObserveDepth())()
+	collect(g, reader) // it gives up waiting, and the count goes on
+	release()
+	g.env.Inject(speztest.Fault{Match: requestsOf("stats"), Stall: true}) // no later count can stand in for it
+	proctest.Eventually(t, "the gauge shows the message", func() bool { return collect(g, reader)["spez.queue.depth due"] == 1 })
+}
