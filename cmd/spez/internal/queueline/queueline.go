@@ -71,6 +71,7 @@ func Read(r io.Reader) iter.Seq2[Input, error] {
 	return func(yield func(Input, error) bool) {
 		lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
 		lines.Buffer(nil, maxLineBytes)
+		lines.Split(splitLines())
 		n := 1
 		for ; lines.Scan(); n++ {
 			text := bytes.TrimSpace(bytes.TrimPrefix(lines.Bytes(), []byte("\uFEFF"))) // files that were joined
@@ -91,6 +92,20 @@ func Read(r io.Reader) iter.Seq2[Input, error] {
 		} else if err != nil {
 			yield(Input{}, fmt.Errorf("line %d: %w", n, err))
 		}
+	}
+}
+
+// splitLines is [bufio.ScanLines], except that it looks at each byte once. That one
+// starts again after every read, and takes half a minute over a line of 64 MiB.
+func splitLines() bufio.SplitFunc {
+	searched := 0
+	return func(data []byte, atEOF bool) (int, []byte, error) {
+		if !atEOF && bytes.IndexByte(data[searched:], '\n') < 0 {
+			searched = len(data)
+			return 0, nil, nil
+		}
+		searched = 0
+		return bufio.ScanLines(data, atEOF)
 	}
 }
 
