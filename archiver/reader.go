@@ -10,6 +10,7 @@ import (
 	"iter"
 	"log/slog"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -39,7 +40,7 @@ type ReaderConfig struct {
 	// From and To choose the events with From <= CommitTime < To. Zero is no bound.
 	From, To time.Time
 	// MaxBufferBytes is how much of a day is sorted in memory. The rest goes
-	// through a temporary file. The default is 64 MiB.
+	// through a temporary file, as does an object of over half this size. The default is 64 MiB.
 	MaxBufferBytes int
 	// TempDir is where that file goes. The default is [os.TempDir].
 	TempDir string
@@ -134,8 +135,8 @@ var errStopped = errors.New("the consumer stopped")
 // It reads a whole day before it yields that day's first event. The caller may
 // keep the events.
 //
-// After an [*ObjectError] the sequence goes on, with whatever blocks of that
-// object were whole. Any other error ends it.
+// After an [*ObjectError] the sequence goes on, without the events of that
+// object. Any other error ends it.
 func (r *Reader) Events(ctx context.Context) iter.Seq2[Event, error] {
 	return func(yield func(Event, error) bool) {
 		p := &pass{Reader: r, yield: yield}
@@ -210,33 +211,23 @@ func (p *pass) readDay(ctx context.Context, folders []folder) error {
 }
 
 func (p *pass) readGroup(ctx context.Context, f folder, group []*storage.ObjectAttrs, s *sorter) error {
-	fetched := make([][]byte, len(group))
+	fetched := make([]*bytes.Buffer, len(group))
 	var g errgroup.Group
 	for i, attrs := range group {
 		if attrs.Size <= smallBytes {
 			g.Go(func() error {
 				// An object that fails here is read again below, which reports why.
-				_ = p.download(ctx, attrs, func(r io.Reader) error {
-					data, err := io.ReadAll(r)
-					if err == nil {
-						fetched[i] = data
-					}
-					return nil
-				})
+				if data := new(bytes.Buffer); p.download(ctx, attrs, data) == nil {
+					fetched[i] = data
+				}
 				return nil
 			})
 		}
 	}
 	_ = g.Wait()
 	for i, attrs := range group {
-		var damage, err error
-		scan := func(r io.Reader) (err error) {
-			damage, err = p.scan(r, f, s)
-			return err
-		}
-		if fetched[i] != nil {
-			err = scan(bytes.NewReader(fetched[i]))
-		} else if err = p.download(ctx, attrs, scan); errors.Is(err, storage.ErrObjectNotExist) {
+		damage, err := p.readObject(ctx, f, attrs, fetched[i], s)
+		if errors.Is(err, storage.ErrObjectNotExist) {
 			damage, err = errors.New("it was deleted during the reading"), nil
 		}
 		if err == nil && damage != nil {
@@ -250,10 +241,30 @@ func (p *pass) readGroup(ctx context.Context, f folder, group []*storage.ObjectA
 	return nil
 }
 
-// scan gives a container's chosen events to s. It tells a fault of the object
-// from one of ours.
-func (p *pass) scan(r io.Reader, f folder, s *sorter) (damage, err error) {
-	damage = p.scanner.Scan(r, func(kind archive.Kind, e event.Event) error {
+// readObject gives a container's chosen events to s, and tells a fault of the object from
+// one of ours. The scanner reads twice, so an object that is not yet fetched is kept meanwhile.
+func (p *pass) readObject(ctx context.Context, f folder, attrs *storage.ObjectAttrs, fetched *bytes.Buffer, s *sorter) (damage, err error) {
+	var content io.ReadSeeker
+	if fetched == nil && attrs.Size > int64(p.cfg.MaxBufferBytes/2) {
+		file, err := createTemp(p.cfg.TempDir)
+		if err != nil {
+			return nil, err
+		}
+		defer closeTemp(file)
+		if err := p.download(ctx, attrs, file); err != nil {
+			return nil, err
+		}
+		content = io.NewSectionReader(file, 0, math.MaxInt64)
+	} else {
+		if fetched == nil {
+			fetched = bytes.NewBuffer(make([]byte, 0, attrs.Size+bytes.MinRead))
+			if err := p.download(ctx, attrs, fetched); err != nil {
+				return nil, err
+			}
+		}
+		content = bytes.NewReader(fetched.Bytes())
+	}
+	damage = p.scanner.Scan(attrs.Name, content, func(kind archive.Kind, e event.Event) error {
 		if e.Table != f.table || !archive.Day(e.CommitTime).Equal(f.day) {
 			return errors.New("it holds events of another table or day than its folder's")
 		}
@@ -265,9 +276,8 @@ func (p *pass) scan(r io.Reader, f folder, s *sorter) (damage, err error) {
 	return damage, err
 }
 
-// download passes an object's content to use. A failure of the transfer is its
-// error whatever use made of it, or an outage would pass for a damaged object.
-func (p *pass) download(ctx context.Context, attrs *storage.ObjectAttrs, use func(io.Reader) error) error {
+// download copies an object to w, and has the client check its checksum.
+func (p *pass) download(ctx context.Context, attrs *storage.ObjectAttrs, w io.Writer) error {
 	// A minute, and time for the data at 64 KiB a second.
 	ctx, cancel := context.WithTimeout(ctx, callTimeout+time.Duration(attrs.Size>>16)*time.Second)
 	defer cancel()
@@ -278,22 +288,8 @@ func (p *pass) download(ctx context.Context, attrs *storage.ObjectAttrs, use fun
 		return p.location.Explain("read from", readerRole, err)
 	}
 	defer body.Close()
-	transfer := &watchedReader{r: body}
-	if err = use(transfer); transfer.err != nil {
-		return fmt.Errorf("download %q: %w", p.location.URL(attrs.Name), transfer.err)
+	if _, err := io.Copy(w, body); err != nil {
+		return fmt.Errorf("download %q: %w", p.location.URL(attrs.Name), err)
 	}
-	return err
-}
-
-type watchedReader struct {
-	r   io.Reader
-	err error
-}
-
-func (w *watchedReader) Read(p []byte) (int, error) {
-	n, err := w.r.Read(p)
-	if err != nil && err != io.EOF { // only a bare EOF is the end
-		w.err = err
-	}
-	return n, err
+	return nil
 }

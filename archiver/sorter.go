@@ -95,11 +95,9 @@ func spillError(err error) error {
 
 func (s *sorter) spill() (err error) {
 	if s.file == nil {
-		if s.file, err = os.CreateTemp(s.dir, "spez-sort-"); err != nil {
-			return spillError(err)
+		if s.file, err = createTemp(s.dir); err != nil {
+			return err
 		}
-		// Without a name, the rows cannot outlast even a kill -9. Windows refuses; close tries again.
-		_ = os.Remove(s.file.Name())
 	}
 	w := bufio.NewWriterSize(s.file, 256<<10)
 	for _, e := range s.sorted() {
@@ -117,8 +115,7 @@ func (s *sorter) spill() (err error) {
 
 func (s *sorter) close() {
 	if s.file != nil {
-		_ = s.file.Close()
-		_ = os.Remove(s.file.Name())
+		closeTemp(s.file)
 	}
 }
 
@@ -220,4 +217,19 @@ func (h *runHeap) Push(r any)         { *h = append(*h, r.(*run)) }
 func (h *runHeap) Pop() any {
 	*h = (*h)[:len(*h)-1]
 	return nil // pop has the run already
+}
+
+func createTemp(dir string) (*os.File, error) {
+	file, err := os.CreateTemp(dir, "spez-")
+	if err != nil {
+		return nil, spillError(err)
+	}
+	// Without a name, the rows cannot outlast even a kill -9. Windows refuses; closeTemp tries again.
+	_ = os.Remove(file.Name())
+	return file, nil
+}
+
+func closeTemp(file *os.File) {
+	_ = file.Close()
+	_ = os.Remove(file.Name())
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -53,7 +54,7 @@ func sample(names ...string) []byte {
 }
 
 func scan(file []byte) (lines []string, err error) {
-	err = new(Scanner).Scan(bytes.NewReader(file), func(k Kind, e event.Event) error {
+	err = new(Scanner).Scan("", bytes.NewReader(file), func(k Kind, e event.Event) error {
 		row, err := k.Schema.Schema().Convert(nil, k.Format, e.Format, e.Data)
 		lines = append(lines, fmt.Sprintf("%s %s %s %s %.60s", e.Table, e.ID, e.Op, e.CommitTime.Format(time.RFC3339Nano), row))
 		return err
@@ -74,7 +75,7 @@ Orders id1 update 2026-03-01T12:00:01.000001Z {"ID":1,"Name":{"string":"café"}}
 // A function that named an event differently would store its repeats again.
 func TestEventObjectName(t *testing.T) {
 	var kind Kind
-	if err := new(Scanner).Scan(bytes.NewReader(sample("a")), func(k Kind, _ event.Event) error { kind = k; return nil }); err != nil {
+	if err := new(Scanner).Scan("", bytes.NewReader(sample("a")), func(k Kind, _ event.Event) error { kind = k; return nil }); err != nil {
 		t.Fatal(err)
 	}
 	got := Location{Prefix: "p/"}.EventObject(Record{Kind: kind, ID: "abc", CommitTime: time.Date(2026, 3, 1, 23, 0, 0, 0, time.FixedZone("", -7200))}).Name
@@ -105,8 +106,27 @@ func TestBlocksStaySmallAndEveryCutIsNoticed(t *testing.T) {
 			t.Fatalf("cut to %d of %d bytes: %v", n, len(file), err)
 		}
 	}
-	if lines, _ := scan(file[:len(file)-1]); len(lines) != 4 {
-		t.Errorf("%d events came from the whole blocks, want 4", len(lines))
+	if lines, _ := scan(file[:len(file)-1]); len(lines) > 0 {
+		t.Errorf("%d events came from blocks that the hash cannot vouch for", len(lines))
+	}
+}
+
+func TestNoFlippedBitAltersARow(t *testing.T) {
+	file := sample("tea", "café", "milk")
+	want, name := must(scan(file)), hashName(file)+".avro"
+	blocks := bytes.Index(file, file[len(file)-syncSize:])
+	for bit := range 8 * len(file) {
+		flipped := bytes.Clone(file)
+		flipped[bit/8] ^= 1 << (bit % 8)
+		if bit/8 >= blocks { // deflate ignores a few bits
+			if lines, err := scan(flipped); err != nil && len(lines) > 0 || err == nil && !slices.Equal(lines, want) {
+				t.Fatalf("with bit %d flipped: %q, %v", bit, lines, err)
+			}
+		}
+		// Only the object's name vouches for the header.
+		if err := new(Scanner).Scan(name, bytes.NewReader(flipped), func(Kind, event.Event) error { return nil }); err == nil {
+			t.Fatalf("bit %d was flipped unnoticed", bit)
+		}
 	}
 }
 

@@ -6,13 +6,18 @@ import (
 	"compress/flate"
 	"crypto/sha256"
 	"encoding/binary"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"strconv"
+	"strings"
 	"sync"
 
+	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/cache"
 )
 
 const (
@@ -36,7 +41,10 @@ const (
 	metaEvents  = "spez.events" // shows a file that was cut between two blocks
 )
 
-var errTruncated = errors.New("the container is truncated")
+var (
+	errTruncated  = errors.New("the container is truncated")
+	errMiscounted = errors.New("a block holds more records than the container says")
+)
 
 // Blocks gathers the records of one container. The zero value is empty.
 type Blocks struct {
@@ -110,28 +118,38 @@ type Scanner struct {
 	in       *bufio.Reader
 	inflater io.ReadCloser
 	block    bytes.Buffer
-	schemas  schemaCache // by text
+	schemas  cache.Cache[string, *avro.Archive] // by text
 }
 
-// Scan calls each with the events of a container, until that fails. An event is
-// in the binary format, and its Data is valid only during the call. The events
-// of a block are passed on only after the whole block has been inflated.
-func (s *Scanner) Scan(r io.Reader, each func(Kind, event.Event) error) error {
-	if s.in == nil {
-		s.in, s.inflater = bufio.NewReader(nil), flate.NewReader(nil)
+// contentName matches the name of an object that is named by a hash.
+var contentName = regexp.MustCompile(`(?:^|/)([0-9a-f]{32})\.avro$`)
+
+// Scan calls each with the events of the container that has this name, until that
+// fails. An event is in the binary format, and its Data is valid only during the call.
+//
+// It reads the container twice, and passes on no event of a damaged one. The marker is
+// a hash of the records, and the name of a batch is a hash of the whole.
+func (s *Scanner) Scan(name string, r io.ReadSeeker, each func(Kind, event.Event) error) error {
+	whole, records := sha256.New(), sha256.New()
+	h, err := s.blocks(io.TeeReader(r, whole), func(header, int) error {
+		_, err := records.Write(s.block.Bytes())
+		return err
+	})
+	named := contentName.FindStringSubmatch(name)
+	switch {
+	case err != nil:
+		return err
+	case !bytes.HasPrefix(records.Sum(nil), h.marker):
+		return errors.New("a block is damaged: the records do not have the container's hash")
+	case named != nil && h.events > 1 && !strings.HasPrefix(hex.EncodeToString(whole.Sum(nil)), named[1]):
+		return errors.New("the container is damaged: it does not have the hash that is its name")
 	}
-	s.in.Reset(r)
-	h, err := s.header()
-	if err != nil {
+	if _, err := r.Seek(0, io.SeekStart); err != nil {
 		return err
 	}
-	for left := h.events; left > 0; {
-		n, err := s.nextBlock(h.marker)
-		if err != nil {
-			return err
-		}
+	_, err = s.blocks(r, func(h header, n int) (err error) {
 		data := s.block.Bytes()
-		for ; n > 0; n, left = n-1, left-1 {
+		for range n {
 			var e event.Event
 			if e, data, err = h.kind.Schema.Next(data); err != nil {
 				return fmt.Errorf("a record is damaged: %w", err)
@@ -140,15 +158,33 @@ func (s *Scanner) Scan(r io.Reader, each func(Kind, event.Event) error) error {
 				return err
 			}
 		}
-		if len(data) > 0 || left < 0 {
-			return errors.New("a block holds more records than the container says")
+		if len(data) > 0 {
+			return errMiscounted
+		}
+		return nil
+	})
+	return err
+}
+
+// blocks inflates each block into s.block, and calls each with its number of records.
+func (s *Scanner) blocks(r io.Reader, each func(h header, events int) error) (header, error) {
+	if s.in == nil {
+		s.in, s.inflater = bufio.NewReader(nil), flate.NewReader(nil)
+	}
+	s.in.Reset(r)
+	h, err := s.header()
+	for left := h.events; err == nil && left > 0; {
+		var n int
+		if n, err = s.nextBlock(h.marker); err == nil && n > left {
+			err = errMiscounted
+		} else if left -= n; err == nil {
+			err = each(h, n)
 		}
 	}
-	// Reading to the end also makes the Storage client check its checksum.
-	if _, err := s.in.ReadByte(); !errors.Is(err, io.EOF) {
-		return errors.New("the container goes on after its last record")
+	if _, end := s.in.ReadByte(); err == nil && !errors.Is(end, io.EOF) {
+		err = errors.New("the container goes on after its last record")
 	}
-	return nil
+	return h, err
 }
 
 type header struct {
@@ -175,8 +211,12 @@ func (s *Scanner) header() (h header, err error) {
 	if err != nil || v < 1 || h.events < 1 || meta[metaCodec] != "deflate" {
 		return h, errors.New("an Avro container that Spez did not write")
 	}
-	if h.kind.Schema, err = s.schemas.parse(meta[metaSchema]); err != nil {
-		return h, err
+	text := meta[metaSchema]
+	if h.kind.Schema = s.schemas.Get(text); h.kind.Schema == nil {
+		if h.kind.Schema, err = avro.ParseArchive(text); err != nil {
+			return h, err
+		}
+		s.schemas.Put(text, h.kind.Schema, len(text))
 	}
 	h.marker, err = s.bytes(syncSize)
 	return h, err

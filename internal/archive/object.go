@@ -12,6 +12,8 @@ import (
 
 	"cloud.google.com/go/storage"
 	"google.golang.org/api/googleapi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 // Object is ready to be stored. Its name stands for its events: whatever is
@@ -87,12 +89,19 @@ func (l Location) Put(ctx context.Context, client *storage.Client, o Object) err
 // organization policy refuses with the same status, and at times the same reason,
 // so only the message tells them apart. Any doubt counts as not stored.
 func alreadyStored(err error) bool {
-	e, ok := errors.AsType[*googleapi.Error](err)
-	if !ok || e.Code != http.StatusPreconditionFailed {
-		return false
+	message := status.Convert(err).Message()
+	if e, ok := errors.AsType[*googleapi.Error](err); ok {
+		message = e.Message
 	}
-	message := strings.ToLower(strings.ReplaceAll(e.Message, "-", ""))
-	return strings.Contains(message, "precondition") && !strings.Contains(message, "constraint")
+	message = strings.ToLower(strings.ReplaceAll(message, "-", ""))
+	switch HTTPStatus(err) {
+	case http.StatusPreconditionFailed:
+		// Over gRPC the text of an error begins with the name of its code.
+		return strings.Contains(strings.ReplaceAll(message, "failedprecondition", ""), "precondition") && !strings.Contains(message, "constraint")
+	case http.StatusForbidden: // an upload needs the right to delete only to replace an object
+		return strings.Contains(message, "storage.objects.delete") && !strings.Contains(message, "storage.objects.create")
+	}
+	return false
 }
 
 // Explain adds the cause and the fix to an error of the Storage client.
@@ -106,10 +115,13 @@ func (l Location) Explain(action, role string, err error) error {
 	return fmt.Errorf("%s %s: %w", action, l, err)
 }
 
-// HTTPStatus returns the status with which Storage refused a call, or 0.
+// HTTPStatus returns the status with which Storage refused a call, or 0. It also knows
+// the usual refusals of a client that speaks gRPC.
 func HTTPStatus(err error) int {
 	if e, ok := errors.AsType[*googleapi.Error](err); ok {
 		return e.Code
 	}
-	return 0
+	return map[codes.Code]int{
+		codes.NotFound: http.StatusNotFound, codes.PermissionDenied: http.StatusForbidden, codes.FailedPrecondition: http.StatusPreconditionFailed,
+	}[status.Code(err)]
 }

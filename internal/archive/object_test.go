@@ -8,6 +8,9 @@ import (
 	"testing"
 
 	"cloud.google.com/go/storage"
+	"google.golang.org/api/googleapi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 // No local server has organization policies, so the replies are written out here.
@@ -29,6 +32,22 @@ func TestPutTellsAnExistingObjectFromAPolicysRefusal(t *testing.T) {
 		defer client.Close()
 		if err := (Location{Bucket: "bucket"}).Put(t.Context(), client, Object{Name: "o"}); (err == nil) != stored {
 			t.Errorf("after %q, Put = %v", message, err)
+		}
+	}
+}
+
+func TestOtherWaysToSayThatAnObjectExists(t *testing.T) {
+	forbidden := func(permission string) error {
+		return &googleapi.Error{Code: http.StatusForbidden, Message: "The account does not have " + permission + " access to the object."}
+	}
+	for err, stored := range map[error]bool{
+		forbidden("storage.objects.delete"): true,
+		forbidden("storage.objects.create"): false,
+		fmt.Errorf("close: %w", status.Error(codes.FailedPrecondition, "At least one of the pre-conditions you specified did not hold.")): true,
+		fmt.Errorf("close: %w", status.Error(codes.FailedPrecondition, "The bucket's key is disabled.")):                                  false,
+	} {
+		if alreadyStored(err) != stored {
+			t.Errorf("%v: stored is %t", err, !stored)
 		}
 	}
 }
