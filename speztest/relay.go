@@ -27,6 +27,7 @@ import (
 type relay struct {
 	client  sppb.SpannerClient
 	forward backend
+	dates   schemaDates
 
 	mu       sync.Mutex
 	gates    map[string]*gate  // by database
@@ -34,7 +35,10 @@ type relay struct {
 }
 
 func newRelay(conn *grpc.ClientConn) *relay {
-	return &relay{client: sppb.NewSpannerClient(conn), forward: forwardTo(conn), gates: map[string]*gate{}, sessions: map[string]string{}}
+	return &relay{
+		client: sppb.NewSpannerClient(conn), forward: forwardTo(conn), gates: map[string]*gate{}, sessions: map[string]string{},
+		dates: schemaDates{started: time.Now().Truncate(time.Microsecond), changes: map[string][]time.Time{}},
+	}
 }
 
 // transactional is a request that runs in a transaction of its choosing.
@@ -57,7 +61,9 @@ func (r *relay) serve(ctx context.Context, x *exchange) error {
 	case *sppb.RollbackRequest:
 		r.gate(req).rollback(ctx, req.TransactionId)
 		return x.send(newMessage(x.method.Output()))
-	case *sppb.BatchWriteRequest, *databasepb.UpdateDatabaseDdlRequest:
+	case *databasepb.UpdateDatabaseDdlRequest:
+		return r.gate(req).alone(ctx, func(ctx context.Context) error { return r.dates.note(ctx, x, r.forward) })
+	case *sppb.BatchWriteRequest:
 		return r.gate(req).alone(ctx, func(ctx context.Context) error { return r.forward(ctx, x) })
 	case transactional:
 		return r.statement(ctx, x, req)
@@ -122,6 +128,7 @@ func (r *relay) statement(ctx context.Context, x *exchange, req transactional) e
 		return status.Error(codes.Aborted, "the stream broke, and the Spanner emulator cannot resume one: read again")
 	}
 	x.send = r.mendLineage(ctx, req, splitRows(x.send))
+	r.dates.fill(x)
 	selector := req.GetTransaction()
 	if opts := selector.GetBegin(); opts != nil {
 		txn, err := r.begin(ctx, req.GetSession(), opts)
