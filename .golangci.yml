@@ -47,6 +47,30 @@ linters:
             - {pkg: github.com/spez/spez/poller/pubsubsink, desc: the core knows no destination}
             - {pkg: github.com/spez/spez/poller/queuesink, desc: the core knows no destination}
             - {pkg: cloud.google.com/go/pubsub, desc: the core knows no destination}
+        # A row travels from replica and capture to scan or stream, tableplan and delivery, and never back.
+        poller-parts:
+          files: ["${base-path}/poller/internal/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/poller$, desc: a part is handed what it needs}
+        poller-replica:
+          files: ["${base-path}/poller/internal/replica/**", "${base-path}/poller/internal/state/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/spez/spez/poller/internal/state, github.com/spez/spez/poller/internal/problem]
+          deny:
+            - {pkg: github.com/spez/spez/poller/internal, desc: it knows no tables or rows}
+            - {pkg: github.com/spez/spez/internal/delivery, desc: it knows no sinks}
+        poller-readers:
+          files: ["${base-path}/poller/internal/{scan,stream,reading,tableplan,catalog}/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/poller/internal/replica, desc: a reader knows no leases}
+            - {pkg: github.com/spez/spez/poller/internal/capture, desc: it builds on the readers}
+            - {pkg: github.com/spez/spez/poller/internal/monitor, desc: it builds on the readers}
+            - {pkg: github.com/spez/spez/poller/internal/scan, desc: a reader knows no other}
+            - {pkg: github.com/spez/spez/poller/internal/stream, desc: a reader knows no other}
+        poller-tableplan:
+          files: ["${base-path}/poller/internal/{tableplan,catalog}/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/poller/internal/state, desc: a plan knows no positions}
         consumer:
           files: ["${base-path}/consumer/**", "!$test"]
           deny:
@@ -57,7 +81,7 @@ linters:
           deny:
             - {pkg: github.com/spez/spez/consumer, desc: the archiver has a receiver of its own}
         speztest:
-          files: ["${base-path}/speztest/**", "!$test"]
+          files: ["${base-path}/speztest/*.go", "!$test"]
           deny:
             - {pkg: github.com/spez/spez/poller, desc: its tests import speztest}
             - {pkg: github.com/spez/spez/queue, desc: its tests import speztest}

@@ -25,7 +25,8 @@ import (
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/archive"
-	"github.com/spez/spez/internal/schemastore/pubsubschemas"
+	"github.com/spez/spez/internal/cache"
+	"github.com/spez/spez/schemastore/pubsubschemas"
 )
 
 func init() {
@@ -43,7 +44,8 @@ type function struct {
 	mu       sync.Mutex
 	location archive.Location
 	storage  *storage.Client
-	encoder  *archive.Encoder // set last; the fields never change after that
+	schemas  *pubsub.SchemaClient                  // set last; these fields never change after that
+	encoders cache.Cache[string, *archive.Encoder] // by project
 }
 
 // published is the data of a Pub/Sub CloudEvent.
@@ -64,10 +66,14 @@ func (f *function) archive(ctx context.Context, ce cloudevents.Event) error {
 	if json.Unmarshal(ce.Data(), &p) != nil || len(p.Message.Data)+len(p.Message.Attributes) == 0 {
 		return errors.New("the request holds no Pub/Sub message: trigger this function with google.cloud.pubsub.topic.v1.messagePublished")
 	}
-	if err := f.open(ctx, ce.Source()); err != nil {
+	if err := f.open(ctx); err != nil {
 		return err
 	}
-	record, err := f.encoder.Encode(ctx, nil, p.Message.Attributes, p.Message.Data)
+	encoder, err := f.encoderFor(ce.Source())
+	if err != nil {
+		return err
+	}
+	record, err := encoder.Encode(ctx, nil, p.Message.Attributes, p.Message.Data)
 	if err == nil {
 		return f.location.Put(ctx, f.storage, f.location.EventObject(record))
 	}
@@ -95,22 +101,32 @@ func (f *function) keep(ctx context.Context, p published, reason error) error {
 
 var topicProject = regexp.MustCompile(`projects/([^/]+)/topics/`)
 
-// open makes the clients on first use, and tries again after a failure.
-func (f *function) open(ctx context.Context, source string) (err error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.encoder != nil {
-		return nil
-	}
-	if f.location, err = archive.ParseLocation(cmp.Or(os.Getenv("SPEZ_BUCKET_NAME"), os.Getenv("BUCKET_NAME"))); err != nil {
-		return fmt.Errorf("BUCKET_NAME: %w", err)
-	}
+// encoderFor returns the encoder for the events of a trigger.
+func (f *function) encoderFor(source string) (*archive.Encoder, error) {
 	project := cmp.Or(os.Getenv("SPEZ_PROJECT_ID"), os.Getenv("GOOGLE_CLOUD_PROJECT"))
 	if match := topicProject.FindStringSubmatch(source); project == "" && match != nil {
 		project = match[1]
 	}
 	if project == "" {
-		return errors.New("set GOOGLE_CLOUD_PROJECT to the project that holds the events' schemas")
+		return nil, errors.New("set GOOGLE_CLOUD_PROJECT to the project that holds the events' schemas")
+	}
+	encoder := f.encoders.Get(project)
+	if encoder == nil {
+		encoder = archive.NewEncoder(pubsubschemas.New(f.schemas, project))
+		f.encoders.Put(project, encoder, 1<<20)
+	}
+	return encoder, nil
+}
+
+// open makes the clients on first use, and tries again after a failure.
+func (f *function) open(ctx context.Context) (err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.schemas != nil {
+		return nil
+	}
+	if f.location, err = archive.ParseLocation(cmp.Or(os.Getenv("SPEZ_BUCKET_NAME"), os.Getenv("BUCKET_NAME"))); err != nil {
+		return fmt.Errorf("BUCKET_NAME: %w", err)
 	}
 	ctx = context.WithoutCancel(ctx) // the clients outlive this call
 	if f.storage == nil {
@@ -118,11 +134,9 @@ func (f *function) open(ctx context.Context, source string) (err error) {
 			return fmt.Errorf("connect to Cloud Storage: %w", err)
 		}
 	}
-	schemas, err := pubsub.NewSchemaClient(ctx)
-	if err != nil {
+	if f.schemas, err = pubsub.NewSchemaClient(ctx); err != nil {
 		return fmt.Errorf("connect to Pub/Sub: %w", err)
 	}
-	f.encoder = archive.NewEncoder(pubsubschemas.New(schemas, project))
 	return nil
 }
 

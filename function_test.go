@@ -26,7 +26,7 @@ import (
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/proctest"
-	"github.com/spez/spez/internal/schemastore/pubsubschemas"
+	"github.com/spez/spez/schemastore/pubsubschemas"
 	"github.com/spez/spez/speztest"
 )
 
@@ -50,6 +50,7 @@ type served struct {
 	t      *testing.T
 	addr   string
 	schema *avro.Schema
+	topic  string // the full name of the trigger's
 }
 
 func serve(t *testing.T, environ ...string) served {
@@ -70,7 +71,7 @@ func serve(t *testing.T, environ ...string) served {
 		conn, err := net.Dial("tcp", addr)
 		return err == nil && conn.Close() == nil
 	})
-	return served{env, p, t, addr, schema}
+	return served{env, p, t, addr, schema, "projects/" + env.Project + "/topics/Orders"}
 }
 
 func (s served) event(id int) event.Event {
@@ -89,7 +90,7 @@ func (s served) post(body []byte, wantAck bool) {
 	req, _ := http.NewRequestWithContext(s.t.Context(), http.MethodPost, "http://"+s.addr, bytes.NewReader(body))
 	req.Header = http.Header{
 		"Content-Type": {"application/json"}, "Ce-Specversion": {"1.0"}, "Ce-Id": {"1"},
-		"Ce-Type": {"google.cloud.pubsub.topic.v1.messagePublished"}, "Ce-Source": {"//pubsub.googleapis.com/projects/" + s.Project + "/topics/Orders"},
+		"Ce-Type": {"google.cloud.pubsub.topic.v1.messagePublished"}, "Ce-Source": {"//pubsub.googleapis.com/" + s.topic},
 	}
 	resp, err := http.DefaultClient.Do(req)
 	if err != nil {
@@ -148,6 +149,18 @@ func TestRepeatsMakeOneObject(t *testing.T) {
 	}
 	if id != n {
 		t.Errorf("read %d events, want %d", id, n)
+	}
+}
+
+func TestEachTriggerHasItsOwnProject(t *testing.T) {
+	s := serve(t, "GOOGLE_CLOUD_PROJECT=")
+	other := s
+	other.topic = "projects/another-team/topics/Orders"
+	other.push(map[string]string{"k": "v"}, []byte("junk"), true)
+	e := s.event(1)
+	s.push(e.Attributes(), e.Data, true)
+	if names := s.objects("shop/spez_table=Orders/"); len(names) != 1 {
+		t.Errorf("objects: %q, want the event's among them", s.objects(""))
 	}
 }
 

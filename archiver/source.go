@@ -3,20 +3,17 @@ package archiver
 import (
 	"context"
 	"fmt"
-	"strings"
 	"sync"
 	"sync/atomic"
 
-	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/internal/archive"
-	"github.com/spez/spez/internal/outage"
-	"github.com/spez/spez/internal/schemastore/pubsubschemas"
-	"github.com/spez/spez/internal/schemastore/spannerschemas"
 	"github.com/spez/spez/internal/subscription"
 	"github.com/spez/spez/queue"
+	"github.com/spez/spez/schemastore/pubsubschemas"
+	"github.com/spez/spez/schemastore/spannerschemas"
 )
 
 // inboxSize is how many of the messages held may wait to be encoded.
@@ -32,11 +29,7 @@ type source struct {
 func (w *Writer) subscriptionSource(id string) source {
 	name := subscription.Name(w.cfg.PubSub, id)
 	return source{name: name, run: func(ctx context.Context, r *roller) error {
-		project, err := w.schemaProject(ctx, name)
-		if err != nil || ctx.Err() != nil {
-			return err
-		}
-		schemas, err := pubsubschemas.Beside(w.cfg.PubSub.TopicAdminClient, project)
+		schemas, err := pubsubschemas.Beside(w.cfg.PubSub.TopicAdminClient, name)
 		if err != nil {
 			return err
 		}
@@ -48,11 +41,15 @@ func (w *Writer) subscriptionSource(id string) source {
 		limits := subscription.Limits{Messages: w.share / minCharge, Bytes: w.share}
 		add, stopAdding := r.adder(ctx)
 		defer stopAdding()
-		return subscription.Receive(receiving, w.cfg.PubSub, name, limits, func(m *subscription.Message) {
+		err = subscription.Receive(receiving, w.cfg.PubSub, name, limits, func(m *subscription.Message) {
 			msg := message{id: m.ID, attrs: m.Attributes, data: m.Data, size: m.Size, stored: m.Ack}
 			m.Attributes, m.Data = nil, nil
 			add(msg) // one that is not taken goes back when receiving ends
 		})
+		if status.Code(err) == codes.NotFound {
+			err = fmt.Errorf("%w; spez setup creates it", err)
+		}
+		return err
 	}}
 }
 
@@ -80,31 +77,6 @@ func (r *roller) adder(ctx context.Context) (add func(message), stop func()) {
 		}
 	}
 	return add, func() { cancel(); wg.Wait() }
-}
-
-// schemaProject returns the project of a subscription's topic, which is where
-// the poller stores its schemas. Without the right to ask, it assumes the
-// subscription's own.
-func (w *Writer) schemaProject(ctx context.Context, name string) (string, error) {
-	trouble := outage.New(w.cfg.Logger, "look up "+name)
-	for {
-		call, cancel := context.WithTimeout(ctx, callTimeout)
-		sub, err := w.cfg.PubSub.SubscriptionAdminClient.GetSubscription(call, &pubsubpb.GetSubscriptionRequest{Subscription: name})
-		cancel()
-		switch status.Code(err) {
-		case codes.OK, codes.PermissionDenied:
-			trouble.Succeeded(ctx)
-			if strings.HasPrefix(sub.GetTopic(), "projects/") { // unless it was deleted
-				name = sub.GetTopic()
-			}
-			return strings.Split(name, "/")[1], nil
-		case codes.NotFound, codes.InvalidArgument:
-			return "", fmt.Errorf("subscription %s does not exist: spez setup creates it: %w", name, err)
-		}
-		if trouble.Wait(ctx, err) != nil {
-			return "", nil
-		}
-	}
 }
 
 // A queue's handler waits until its batch is stored, so many run at once. A roll

@@ -12,11 +12,11 @@ import (
 	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/storage"
-	"github.com/googleapis/gax-go/v2"
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/spez/spez/internal/archive"
+	"github.com/spez/spez/internal/grace"
 	"github.com/spez/spez/internal/outage"
 )
 
@@ -142,15 +142,8 @@ func (w *Writer) Run(ctx context.Context) error {
 	}
 	intake, stopIntake := context.WithCancel(ctx)
 	defer stopIntake()
-	work, stopWork := context.WithCancel(context.WithoutCancel(ctx))
-	var grace sync.WaitGroup
-	defer grace.Wait()
+	work, stopWork := grace.Context(intake, w.cfg.GracePeriod, nil)
 	defer stopWork()
-	grace.Go(func() {
-		<-intake.Done()
-		_ = gax.Sleep(work, w.cfg.GracePeriod) // ends sooner if all is stored
-		stopWork()
-	})
 
 	var (
 		first   sync.Once

@@ -345,3 +345,19 @@ func TestFromAQueue(t *testing.T) {
 		t.Errorf("the queue still has %+v", stats)
 	}
 }
+
+func TestAWrongAnswerAboutSchemasMakesNoPoison(t *testing.T) {
+	t.Parallel()
+	for method, code := range map[string]codes.Code{"GetSubscription": codes.PermissionDenied, "GetSchema": codes.NotFound} {
+		t.Run(method, func(t *testing.T) {
+			r := newRig(t)
+			const name = "projects/another-team/subscriptions/sub"
+			must(r.PubSub.SubscriptionAdminClient.CreateSubscription(t.Context(), &pubsubpb.Subscription{Name: name, Topic: "projects/" + r.Project + "/topics/events"}))
+			events := changes(tableSchema("Orders"), 5, time.Second)
+			r.publish(events)
+			r.Inject(speztest.Fault{Method: method, Times: 2, Err: status.Error(code, "not yet")})
+			r.start(archiver.Config{Subscriptions: []string{name}, RollInterval: veryShort}).await(len(events)).stop()
+			r.wantEvents(archiver.ReaderConfig{}, events)
+		})
+	}
+}

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/internal/outage"
 	"github.com/spez/spez/internal/subscription"
 )
@@ -34,8 +35,8 @@ const (
 	maxRequestBytes   = 10_000_000
 )
 
-// bury returns nil only once the dead-letter topic has the message.
-func (r *run) bury(ctx context.Context, d *delivery, burials *outage.Tracker) error {
+// publishDeadLetter returns nil only once the dead-letter topic has the message.
+func (r *run) publishDeadLetter(ctx context.Context, d *delivery, publishing *outage.Tracker) error {
 	if r.cfg.DeadLetterTopic == "" {
 		return fmt.Errorf("it failed for good, and Config.DeadLetterTopic is not set: %w", d.result)
 	}
@@ -45,16 +46,15 @@ func (r *run) bury(ctx context.Context, d *delivery, burials *outage.Tracker) er
 		// The client's own retries would hide an outage, and repeat a refusal.
 		_, err := client.TopicAdminClient.Publish(ctx, request, gax.WithRetry(nil), gax.WithTimeout(callTimeout))
 		if err == nil {
-			burials.Succeeded(ctx)
+			publishing.Succeeded(ctx)
 			return nil
 		}
-		code := status.Code(err)
 		err = fmt.Errorf("publish a dead letter to %s: %w", request.GetTopic(), err)
-		if code == codes.NotFound || code == codes.PermissionDenied || code == codes.InvalidArgument || ctx.Err() != nil {
+		if failure.IsLasting(err) || ctx.Err() != nil {
 			return err
 		}
 		r.report(ctx, err)
-		if err := burials.Wait(ctx, err); err != nil {
+		if err := publishing.Wait(ctx, err); err != nil {
 			return err
 		}
 	}

@@ -18,13 +18,12 @@ import (
 	"github.com/spez/spez/consumer"
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/benchkit"
-	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/internal/proctest"
-	"github.com/spez/spez/internal/schemastore"
-	"github.com/spez/spez/internal/schemastore/pubsubschemas"
-	"github.com/spez/spez/internal/schemastore/spannerschemas"
 	"github.com/spez/spez/internal/subscription"
 	"github.com/spez/spez/queue"
+	"github.com/spez/spez/schemastore"
+	"github.com/spez/spez/schemastore/pubsubschemas"
+	"github.com/spez/spez/schemastore/spannerschemas"
 	"github.com/spez/spez/speztest"
 )
 
@@ -114,7 +113,7 @@ func newFeed(t testing.TB, transport string, cfg speztest.Config) *feed {
 	}}
 	if transport == "queue" {
 		must(0, queue.Create(ctx, env.Admin, env.Spanner, "orders"))
-		must(0, env.ApplyDDL(ctx, spannerschemas.DDL(dialect.Dialect(cfg.Dialect))...))
+		must(0, env.ApplyDDL(ctx, spannerschemas.DDL(cfg.Dialect)...))
 		f.queue, f.schemas = must(queue.New(queue.Config{Client: env.Spanner, Name: "orders"})), spannerschemas.New(env.Spanner)
 		f.cfg.Source = consumer.Queue(env.Spanner, "orders")
 	} else {

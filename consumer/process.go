@@ -4,23 +4,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/attempt"
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/internal/subscription"
 	"github.com/spez/spez/queue"
 )
 
-var (
-	// errNotTried is the result of an event that must come again through no fault
-	// of its own: one ahead of it in its row failed, or the consumer is stopping.
-	errNotTried = errors.New("not tried")
-	errTimeout  = fmt.Errorf("the handler timed out: %w", context.DeadlineExceeded)
-)
+// errNotTried is the result of an event that must come again through no fault
+// of its own: one ahead of it in its row failed, or the consumer is stopping.
+var errNotTried = errors.New("not tried")
 
 // run is one call of Run or RunBatch.
 type run struct {
@@ -99,7 +96,7 @@ func (r *run) process(intake, work context.Context, batch []*delivery) {
 			n = len(good)
 		}
 		n = max(n, 1)
-		r.try(intake, work, good[:n], &failed)
+		_ = failure.Bisect(good[:n], func(part []*delivery) (bool, error) { return r.try(intake, work, part, &failed), nil })
 		good = good[n:]
 	}
 }
@@ -131,9 +128,9 @@ func (r *run) open(ctx context.Context, d *delivery) error {
 	return errNotTried
 }
 
-// try calls the handler, and halves a batch that fails. Nothing is tried after a
-// failure in its own row.
-func (r *run) try(intake, work context.Context, batch []*delivery, failed *rowSet) {
+// try calls the handler, and reports whether the batch failed and must be halved to
+// find the event at fault. Nothing is tried after a failure in its own row.
+func (r *run) try(intake, work context.Context, batch []*delivery, failed *rowSet) (split bool) {
 	free := batch[:0:0]
 	for _, d := range batch {
 		if d.result = errNotTried; !(*failed)[d.row] && intake.Err() == nil {
@@ -141,7 +138,7 @@ func (r *run) try(intake, work context.Context, batch []*delivery, failed *rowSe
 		}
 	}
 	if len(free) == 0 {
-		return
+		return false
 	}
 	switch err := r.call(work, free); {
 	case err == nil:
@@ -156,44 +153,27 @@ func (r *run) try(intake, work context.Context, batch []*delivery, failed *rowSe
 		free[0].result = err
 		failed.add(free[0].row)
 	default:
-		r.try(intake, work, free[:len(free)/2], failed)
-		r.try(intake, work, free[len(free)/2:], failed)
+		return true
 	}
+	return false
 }
 
-// call calls the handler once, and turns a panic or a timeout into its error.
-func (r *run) call(ctx context.Context, batch []*delivery) (err error) {
+// call calls the handler once.
+func (r *run) call(ctx context.Context, batch []*delivery) error {
 	events := make([]*Event, len(batch))
 	for i, d := range batch {
 		e := d.event // a copy, so that what one attempt does to it the next does not see
 		events[i], d.inOnce = &e, false
 	}
-	if r.cfg.Timeout != Unlimited {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, r.cfg.Timeout, errTimeout)
-		defer cancel()
-	}
 	ctx, call := r.tel.startCall(ctx, batch)
-	returned := false
-	defer func() {
-		kind := ""
-		switch v := recover(); {
-		case v != nil:
-			kind, err = failedPanic, fmt.Errorf("panic: %v", v)
-			r.log.ErrorContext(ctx, "a handler panicked", "event", batch[0].event.ID, "stack", string(debug.Stack()))
-		case !returned: // runtime.Goexit, which takes the worker with it
-			kind = failedPanic
+	return attempt.Call(ctx, r.cfg.Timeout, func(ctx context.Context) error { return r.handler(ctx, events) }, func(result attempt.Result) {
+		if result.Stack != "" {
+			r.log.ErrorContext(ctx, "a handler panicked", "event", batch[0].event.ID, "stack", result.Stack)
+		} else if errors.Is(result.Err, attempt.ErrExited) { // it takes the worker with it
 			r.fail(errors.New("consumer: a handler ended its goroutine"))
-		case err != nil && errors.Is(context.Cause(ctx), errTimeout):
-			kind, err = failedTimeout, fmt.Errorf("the handler timed out after %v: %w", r.cfg.Timeout, err)
-		case err != nil:
-			kind = failedError
 		}
-		r.tel.endCall(ctx, call, batch, kind)
-	}()
-	err = r.handler(ctx, events)
-	returned = true
-	return err
+		r.tel.endCall(ctx, call, batch, result.Kind)
+	})
 }
 
 // outcome is what becomes of a delivery.
@@ -206,13 +186,17 @@ const (
 	deadLetter
 )
 
-func (c *Config) judge(attempt int, result error) outcome {
+func (c *Config) policy() attempt.Policy {
+	return attempt.Policy{MaxAttempts: c.MaxAttempts, MinBackoff: c.MinBackoff, MaxBackoff: c.MaxBackoff}
+}
+
+func (c *Config) judge(attempts int, result error) outcome {
 	switch {
 	case result == nil:
 		return acknowledge
 	case result == errNotTried: //nolint:errorlint // never wrapped
 		return giveBack
-	case failure.IsPermanent(result) || c.MaxAttempts != Unlimited && attempt >= c.MaxAttempts:
+	case c.policy().Final(attempts, result):
 		return deadLetter
 	}
 	return retry

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"strings"
 
 	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/spanner"
@@ -14,10 +13,10 @@ import (
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/outage"
 	"github.com/spez/spez/internal/rowdecode"
-	"github.com/spez/spez/internal/schemastore"
-	"github.com/spez/spez/internal/schemastore/pubsubschemas"
-	"github.com/spez/spez/internal/schemastore/spannerschemas"
 	"github.com/spez/spez/internal/subscription"
+	"github.com/spez/spez/schemastore"
+	"github.com/spez/spez/schemastore/pubsubschemas"
+	"github.com/spez/spez/schemastore/spannerschemas"
 )
 
 // ErrUndecodable reports a message that is not a Spez event, names a schema that
@@ -75,14 +74,9 @@ func newReader(s Source, log *slog.Logger, report func(context.Context, error)) 
 		r.schemas = spannerschemas.New(s.spanner)
 		return r, nil
 	}
-	return r, r.useProjectOf(s.pubsub, s.String())
-}
-
-// useProjectOf looks for schemas in the project of a topic or subscription.
-func (r *reader) useProjectOf(client *pubsub.Client, name string) (err error) {
-	project, _, _ := strings.Cut(strings.TrimPrefix(name, "projects/"), "/")
-	r.schemas, err = pubsubschemas.Beside(client.TopicAdminClient, project)
-	return err
+	var err error
+	r.schemas, err = pubsubschemas.Beside(s.pubsub.TopicAdminClient, s.String())
+	return r, err
 }
 
 // parse and complete make an event in two steps, since only the second can block.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"time"
 
@@ -12,7 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/internal/grace"
 	"github.com/spez/spez/internal/outage"
 	"github.com/spez/spez/internal/subscription"
 )
@@ -39,16 +38,16 @@ func (r *run) receiveSubscription(intake context.Context) error {
 		limits.Messages = max(minHeld, r.cfg.BatchSize*(r.cfg.Concurrency+1))
 		s = newScheduler(r.cfg.BatchSize, r.cfg.BatchBytes, r.cfg.BatchWait)
 	}
-	work, cancelWork := context.WithCancelCause(context.WithoutCancel(intake))
-	defer cancelWork(nil)
+	work, cancelWork := grace.Context(intake, r.cfg.GracePeriod, errStopped)
+	defer cancelWork()
 	var workers, receiver sync.WaitGroup
-	burials := outage.New(r.log, "publish a dead letter")
+	publishing := outage.New(r.log, "publish a dead letter")
 	for range r.cfg.Concurrency {
 		workers.Go(func() {
 			for batch := s.next(); batch != nil && intake.Err() == nil; batch = s.next() {
 				r.process(intake, work, batch)
 				for _, d := range batch {
-					r.settle(work, d, burials)
+					r.settle(work, d, publishing)
 				}
 				s.finish(batch)
 			}
@@ -68,16 +67,14 @@ func (r *run) receiveSubscription(intake context.Context) error {
 
 	<-intake.Done()
 	s.close()
-	grace := time.AfterFunc(r.cfg.GracePeriod, func() { cancelWork(errStopped) })
 	workers.Wait()
-	grace.Stop()
 	endLeases()
 	receiver.Wait()
 	return nil
 }
 
 // settle acknowledges d, or leaves it to be scheduled again.
-func (r *run) settle(ctx context.Context, d *delivery, burials *outage.Tracker) {
+func (r *run) settle(ctx context.Context, d *delivery, publishing *outage.Tracker) {
 	d.pause = 0
 	switch r.cfg.judge(d.event.Attempt, d.result) {
 	case giveBack:
@@ -85,11 +82,11 @@ func (r *run) settle(ctx context.Context, d *delivery, burials *outage.Tracker) 
 	case retry:
 		r.log.WarnContext(ctx, "a handler failed", "event", d.event.ID, "attempt", d.event.Attempt, "error", d.result)
 		r.tel.retries.Add(ctx, 1, r.tel.labels)
-		d.pause = failure.Backoff(d.event.Attempt, r.cfg.MinBackoff, r.cfg.MaxBackoff)
+		d.pause = r.cfg.policy().Backoff(d.event.Attempt)
 		d.event.Attempt++
 		return
 	case deadLetter:
-		if err := r.bury(ctx, d, burials); err != nil {
+		if err := r.publishDeadLetter(ctx, d, publishing); err != nil {
 			if ctx.Err() == nil {
 				r.fail(fmt.Errorf("message %s stays in %s: %w", d.id, r.cfg.Source, err))
 			}
@@ -113,14 +110,9 @@ func (r *run) checkSubscription(ctx context.Context) error {
 	case status.Code(err) == codes.NotFound:
 		return fmt.Errorf("subscription %s does not exist: consumer.CreateSubscription makes one: %w", source, err)
 	case err != nil:
-		r.log.WarnContext(ctx, "could not check the subscription; schemas are taken to be in its own project", "error", err)
+		r.log.WarnContext(ctx, "could not check the subscription", "error", err)
 	case !sub.GetEnableMessageOrdering():
 		r.log.WarnContext(ctx, "the subscription has no message ordering, so a row's events can arrive out of order")
-	}
-	if strings.HasPrefix(sub.GetTopic(), "projects/") { // a deleted topic has no project
-		if err := r.reader.useProjectOf(source.pubsub, sub.GetTopic()); err != nil {
-			return err
-		}
 	}
 	return r.checkDeadLetterTopic(ctx, sub.GetTopic())
 }

@@ -13,19 +13,14 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
+
+	"github.com/spez/spez/internal/attempt"
 )
 
 const (
 	scope     = "github.com/spez/spez/consumer"
 	errorType = attribute.Key("error.type")
 	maxLinks  = 128 // the SDK's default limit
-)
-
-// The ways in which a handler call fails, as values of error.type.
-const (
-	failedError   = "error"
-	failedPanic   = "panic"
-	failedTimeout = "timeout"
 )
 
 // telemetry holds one consumer's instruments. Its only labels are the source and
@@ -130,9 +125,9 @@ func (t *telemetry) startCall(ctx context.Context, batch []*delivery) (context.C
 func (t *telemetry) endCall(ctx context.Context, call handlerCall, batch []*delivery, failure string) {
 	now := time.Now()
 	switch failure {
-	case failedPanic:
+	case attempt.Panic:
 		t.panics.Add(ctx, 1, t.labels)
-	case failedTimeout:
+	case attempt.Timeout:
 		t.timeouts.Add(ctx, 1, t.labels)
 	case "":
 		for _, d := range batch {

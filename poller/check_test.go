@@ -120,3 +120,23 @@ func TestStateOfFormat1(t *testing.T) {
 	s.exec("UPDATE spez_feeds SET format_version = 2 WHERE TRUE")
 	wantError(t, s.tryOnce(s.config(rec, "sharded")), "a newer Spez", "format 2")
 }
+
+// The fixture is a feed's ties and history as they were first stored. Never edit it.
+func TestTiesAndHistoryOfFormat1(t *testing.T) {
+	t.Parallel()
+	script, err := os.ReadFile("testdata/state-v1-history.sql")
+	must(t, err)
+	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "more"))
+	s.exec(string(script))
+	cfg := s.streamConfig(s.topicSink("here"), items, "more")
+	wantError(t, s.tryOnce(cfg), "no longer reads more")
+	cfg.Tables, cfg.Tables[0].ExcludeColumns = cfg.Tables[:1], []string{"Pan"}
+	wantError(t, s.tryOnce(cfg), "projects/p/topics/elsewhere")
+	_, err = s.poller(cfg).Schema(t.Context(), items)
+	must(t, err)
+	day := func(n, hour int) time.Time { return time.Date(2026, 1, n, hour, 0, 0, 0, time.UTC) }
+	equal(t, "gaps", s.status(s.poller(cfg)).Gaps, []poller.Gap{
+		{Table: items, From: day(1, 0), To: day(1, 1), Reason: "it did not exist", Unsure: true},
+		{Table: items, From: day(2, 0), Reason: "change stream changes did not watch it"},
+	})
+}

@@ -11,12 +11,13 @@ import (
 
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/spez/spez/event"
-	"github.com/spez/spez/internal/catalog"
-	"github.com/spez/spez/internal/state"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/state"
 )
 
 // Config configures a [Poller]. A zero field takes its default.
@@ -50,7 +51,8 @@ type Config struct {
 	Once bool
 
 	// LeaseDuration is how long a silent replica keeps its units. The default
-	// is 10 seconds, and the least is 100 milliseconds.
+	// is 10 seconds, and the least is 100 milliseconds. A replica whose commits
+	// take more than a third of it takes a longer lease, and says so.
 	LeaseDuration time.Duration
 	// CheckpointInterval is how often positions are stored, and so how much a
 	// crash repeats. The default is one second. A quarter of LeaseDuration is
@@ -60,8 +62,8 @@ type Config struct {
 	// been read. The default is 20 seconds.
 	GracePeriod time.Duration
 	// MaxBufferBytes bounds the events that all tables together have read and
-	// the sink has not confirmed. A unit that holds none may always read one
-	// batch. The default is 32 MiB.
+	// the sink has not confirmed. One batch at a time may pass outside it, so
+	// that a row of any size gets through. The default is 32 MiB.
 	MaxBufferBytes int
 	// Priority is the priority of reads of the tables. The default is medium.
 	Priority spannerpb.RequestOptions_Priority
@@ -86,7 +88,8 @@ type Table struct {
 	// Name is required. A table in a named schema is "schema.table".
 	Name string
 	// IncludeColumns, if set, lists the only columns to send. ExcludeColumns lists
-	// columns not to send. Key columns are always sent.
+	// columns not to send. Key columns are always sent. A column that the table
+	// lacks is refused as misspelt, unless the feed has had it.
 	IncludeColumns, ExcludeColumns []string
 	// Namespace is the Avro namespace. The default is "spez".
 	Namespace string
@@ -144,6 +147,12 @@ func (c Config) withDefaults() Config {
 	c.MaxBufferBytes = cmp.Or(c.MaxBufferBytes, 32<<20)
 	c.Priority = cmp.Or(c.Priority, spannerpb.RequestOptions_PRIORITY_MEDIUM)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
+	if c.TracerProvider == nil {
+		c.TracerProvider = otel.GetTracerProvider()
+	}
+	if c.MeterProvider == nil {
+		c.MeterProvider = otel.GetMeterProvider()
+	}
 
 	tables := make([]Table, len(c.Tables))
 	for i, t := range c.Tables {
@@ -224,20 +233,5 @@ func (t Table) transactional() bool {
 // inCommitOrder reports whether a scan owes its sink the order of commits.
 func (t Table) inCommitOrder() bool { return t.OrderingLanes == 1 && !t.Unordered }
 
-// The remaining time limits follow from the lease, which is the one setting that
-// says how long the operator will wait for a silent part.
-
-// callTimeout bounds a call on the state, so that one that hangs costs no lease.
-func (c Config) callTimeout() time.Duration { return max(c.LeaseDuration/2, 2*time.Second) }
-
-// sendTimeout bounds one attempt to send a batch, and any other slow call.
-func (c Config) sendTimeout() time.Duration { return max(6*c.LeaseDuration, 10*time.Second) }
-
-// turn is how long a large read may keep others waiting.
-func (c Config) turn() time.Duration { return max(c.LeaseDuration/2, time.Second) }
-
-// surveyInterval is how often the catalog is read for new indexes and the like.
-func (c Config) surveyInterval() time.Duration { return 3 * c.LeaseDuration }
-
-// snapshotTurn is how long a snapshot holds its stream back at a time.
-func (c Config) snapshotTurn() time.Duration { return min(2*c.LeaseDuration, 10*time.Minute) }
+// callTimeout bounds one attempt to send a batch, and any other slow call.
+func (c Config) callTimeout() time.Duration { return max(6*c.LeaseDuration, 10*time.Second) }

@@ -5,7 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strings"
+	"regexp"
 	"testing"
 	"time"
 
@@ -117,6 +117,6 @@ func TestRunLeavesNoGoroutines(t *testing.T) {
 	s.once(cfg)
 	proctest.Eventually(t, "the poller's goroutines end", func() bool {
 		err := goleak.Find()
-		return err == nil || !strings.Contains(err.Error(), "spez/poller.")
+		return err == nil || !regexp.MustCompile(`spez/(poller[./]|internal/(delivery|grace))`).MatchString(err.Error())
 	})
 }

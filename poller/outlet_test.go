@@ -5,13 +5,13 @@ import (
 	"testing"
 
 	"github.com/spez/spez/event"
-	"github.com/spez/spez/internal/schemastore"
-	"github.com/spez/spez/internal/schemastore/pubsubschemas"
-	"github.com/spez/spez/internal/schemastore/spannerschemas"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/pubsubsink"
 	"github.com/spez/spez/poller/queuesink"
 	"github.com/spez/spez/queue"
+	"github.com/spez/spez/schemastore"
+	"github.com/spez/spez/schemastore/pubsubschemas"
+	"github.com/spez/spez/schemastore/spannerschemas"
 	"github.com/spez/spez/speztest"
 )
 
@@ -37,15 +37,17 @@ type outlet struct {
 	recorder
 }
 
-func (s stack) outlet(kind string) *outlet {
+func (s stack) outlet(kind string) *outlet { return s.outletOf(kind, items) }
+
+func (s stack) outletOf(kind, table string) *outlet {
 	o := &outlet{stack: s, sink: newSink(s.t, s.Env, kind)}
 	if kind == "pubsub" {
-		must(s.t, s.Subscribe(s.t.Context(), items, "all-events"))
+		must(s.t, s.Subscribe(s.t.Context(), table, "all-events"))
 		o.schemas = pubsubschemas.New(s.Schemas, s.Project)
 		return o
 	}
-	must(s.t, queuesink.Create(s.t.Context(), s.Admin, s.Spanner, queuesink.QueueName(items)))
-	q, err := queue.New(queue.Config{Client: s.Spanner, Name: queuesink.QueueName(items)})
+	must(s.t, queuesink.Create(s.t.Context(), s.Admin, s.Spanner, queuesink.QueueName(table)))
+	q, err := queue.New(queue.Config{Client: s.Spanner, Name: queuesink.QueueName(table)})
 	must(s.t, err)
 	o.receiver, err = q.NewReceiver(queue.ReceiverConfig{})
 	must(s.t, err)

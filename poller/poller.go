@@ -1,58 +1,48 @@
 package poller
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
-	"sync"
+	"slices"
+	"strings"
 	"sync/atomic"
-	"time"
 
 	"cloud.google.com/go/spanner"
 	database "cloud.google.com/go/spanner/admin/database/apiv1"
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
-	"go.opentelemetry.io/otel/metric"
 
-	"github.com/spez/spez/avro"
-	"github.com/spez/spez/internal/catalog"
 	"github.com/spez/spez/internal/ddl"
 	"github.com/spez/spez/internal/dialect"
-	"github.com/spez/spez/internal/state"
+	"github.com/spez/spez/poller/internal/capture"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/health"
+	"github.com/spez/spez/poller/internal/monitor"
+	"github.com/spez/spez/poller/internal/replica"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/stream"
+	"github.com/spez/spez/poller/internal/tableplan"
 )
+
+// ErrRejected is returned by a Run with [Config.Once] that has sent all it can,
+// but whose feed has rejected rows on record. [Poller.Status] lists them.
+var ErrRejected = errors.New("some rows were rejected and not sent: list them with `spez status`")
+
+// ErrGap is returned by a Run with [Config.Once] that has sent all it can, but whose
+// feed has a [Gap] on record that is not merely Unsure.
+var ErrGap = errors.New(state.GapFix)
 
 // Poller is one replica of a feed, and the handle through which the feed is
 // inspected and repaired. Its methods are safe for concurrent use, and all but
 // Progress work whether or not the feed runs in this process.
 type Poller struct {
-	cfg       Config
-	log       *slog.Logger
-	store     state.Store
-	telemetry *telemetry
-	tables    []*table
-	byID      map[string]*table
-
-	dialect atomic.Int32           // zero until the source has been asked
-	stream  atomic.Pointer[string] // the change stream as the source spells it, once known
-	running atomic.Pointer[replica]
-}
-
-// table is a configured table, with what this process has learned of it.
-type table struct {
-	Table
-	id          string               // the folded name, which state and event IDs use
-	plan        atomic.Pointer[plan] // nil until the table is found fit to read
-	rows, bytes atomic.Int64
-	labels      metric.MeasurementOption
-
-	mu        sync.Mutex
-	lastErr   error
-	lastErrAt time.Time
-}
-
-func (t *table) setError(err error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.lastErr, t.lastErrAt = err, time.Now()
+	cfg     Config
+	log     *slog.Logger
+	feed    *monitor.Feed
+	health  *health.Board
+	running atomic.Pointer[capture.Capture]
 }
 
 // New returns a Poller. It makes no calls.
@@ -61,25 +51,36 @@ func New(cfg Config) (*Poller, error) {
 	if err := cfg.validate(); err != nil {
 		return nil, fmt.Errorf("poller: %w", err)
 	}
-	p := &Poller{
-		cfg:   cfg,
-		log:   cfg.Logger.With("feed", cfg.Feed),
-		store: state.Store{Client: cfg.State, Feed: cfg.Feed},
-		byID:  map[string]*table{},
+	p := &Poller{cfg: cfg, log: cfg.Logger.With("feed", cfg.Feed)}
+	f := &monitor.Feed{
+		Settings:  state.Settings{Name: cfg.Feed, Stream: strings.ToLower(cfg.ChangeStream), Snapshot: cfg.Snapshot},
+		Catalog:   &catalog.Catalog{Client: cfg.Source, Priority: cfg.Priority, Timeout: cfg.callTimeout()},
+		Store:     state.Store{Client: cfg.State, Feed: cfg.Feed, Timeout: cfg.callTimeout()},
+		CheckSink: p.checkSink,
 	}
 	if source := cfg.Source.DatabaseName(); source != cfg.State.DatabaseName() {
-		p.store.Feed += "@" + source // several sources may share a state database
+		f.Store.Feed += "@" + source // several sources may share a state database
+	}
+	if cfg.ChangeStream != "" {
+		f.Stream = &stream.Stream{Name: cfg.ChangeStream, Catalog: f.Catalog, Log: p.log}
+	}
+	var names []string
+	for _, t := range cfg.Tables {
+		destination := Describe(t.Sink, t.Name)
+		names = append(names, t.Name)
+		f.Settings.Tables = append(f.Settings.Tables, state.Table{
+			ID: catalog.Fold(t.Name), Start: t.Start, StartNow: t.StartNow, InCommitOrder: t.inCommitOrder(), Destination: destination.Name,
+		})
+		f.Tables = append(f.Tables, tableplan.New(tableplan.Settings{
+			Name: t.Name, Include: t.IncludeColumns, Exclude: t.ExcludeColumns, Namespace: t.Namespace, Format: t.Format, Streaming: f.Stream != nil,
+			TimestampColumn: t.TimestampColumn, ShardIndex: t.ShardIndex, InCommitOrder: t.inCommitOrder(), PollInterval: t.PollInterval,
+		}, t.target(destination), f.Catalog))
 	}
 	var err error
-	if p.telemetry, err = newTelemetry(cfg); err != nil {
+	if p.health, err = health.New(cfg.Feed, names, p.log, cfg.TracerProvider, cfg.MeterProvider); err != nil {
 		return nil, fmt.Errorf("poller: %w", err)
 	}
-	for _, tc := range cfg.Tables {
-		t := &table{Table: tc, id: catalog.Fold(tc.Name)}
-		p.telemetry.ready(t)
-		p.tables = append(p.tables, t)
-		p.byID[t.id] = t
-	}
+	p.feed = f
 	return p, nil
 }
 
@@ -97,45 +98,78 @@ func Create(ctx context.Context, admin *database.DatabaseAdminClient, client *sp
 	return ddl.Apply(ctx, admin, client.DatabaseName(), state.DDL(d))
 }
 
-// Schema returns the schema that a configured table's events would have now.
-// It needs neither the state tables nor a sink.
-func (p *Poller) Schema(ctx context.Context, table string) (*avro.Schema, error) {
-	t, err := p.table(table)
-	if err != nil {
-		return nil, err
+// Run captures changes until ctx ends, or with [Config.Once] until it has caught
+// up. It then lets the sink confirm what has been read, stores the positions,
+// hands back its units, and returns nil.
+//
+// Run waits out an outage of any length. It returns an error for a fault that
+// waiting cannot cure and that stops the whole feed: missing state tables, no
+// table fit to read, a source or destination that is not the feed's, or a change
+// stream that can no longer be followed exactly.
+func (p *Poller) Run(ctx context.Context) error {
+	if err := p.requireSinks(); err != nil {
+		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, p.cfg.sendTimeout())
-	defer cancel()
-	pl, err := p.describe(ctx, t, latest)
-	if err != nil {
-		return nil, err
+	cfg := p.cfg
+	run := capture.New(capture.Config{
+		Feed: p.feed, Replica: cfg.Replica, Lease: cfg.LeaseDuration, Checkpoint: cfg.CheckpointInterval, GracePeriod: cfg.GracePeriod,
+		Timeout: cfg.callTimeout(), BufferBytes: cfg.MaxBufferBytes, Once: cfg.Once, Health: p.health, Log: p.log,
+		Name: func(id state.UnitID) string { return p.unitOf(id).String() },
+		OnTake: func(id state.UnitID) {
+			if cfg.OnTake != nil {
+				cfg.OnTake(p.unitOf(id))
+			}
+		},
+		OnRelease: func(id state.UnitID, reason replica.Reason) {
+			if cfg.OnRelease != nil {
+				cfg.OnRelease(p.unitOf(id), ReleaseReason(reason))
+			}
+		},
+	})
+	if !p.running.CompareAndSwap(nil, run) {
+		return errors.New("poller: Run is already running")
 	}
-	return pl.schema, nil
+	defer p.running.Store(nil)
+	if err := run.Run(ctx); ctx.Err() != nil {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return p.leftUndone(ctx, run)
 }
 
-func (p *Poller) table(name string) (*table, error) {
-	if t := p.byID[catalog.Fold(name)]; t != nil {
-		return t, nil
-	}
-	return nil, fmt.Errorf("table %q is not one of this feed's tables", name)
-}
-
-func (p *Poller) streaming() bool { return p.cfg.ChangeStream != "" }
-
-func (p *Poller) catalog(ctx context.Context) (catalog.Catalog, error) {
-	d := dialect.Dialect(p.dialect.Load())
-	if d == 0 {
-		var err error
-		if d, err = dialect.Of(ctx, p.cfg.Source); err != nil {
-			return catalog.Catalog{}, err
+// leftUndone returns what a run that has caught up could not send.
+func (p *Poller) leftUndone(ctx context.Context, run *capture.Capture) error {
+	status, err := p.Status(ctx)
+	errs, rejected := []error{err}, error(nil)
+	for _, t := range p.feed.Tables {
+		if errs = append(errs, run.Unfit(t.ID)); status.Rejected[t.Name] > 0 {
+			rejected = ErrRejected
 		}
-		p.dialect.Store(int32(d))
+		if i := slices.IndexFunc(status.Gaps, func(g Gap) bool { return g.Table == t.Name && !g.Unsure }); i >= 0 {
+			errs = append(errs, fmt.Errorf("%s: %w", status.Gaps[i], ErrGap))
+		}
 	}
-	return catalog.Catalog{Client: p.cfg.Source, Dialect: d}, nil
+	return errors.Join(append(errs, rejected)...)
+}
+
+// choose returns the named tables, or all if none is named.
+func (p *Poller) choose(names ...string) (chosen tableplan.Tables, err error) {
+	if len(names) == 0 {
+		return p.feed.Tables, nil
+	}
+	for _, name := range names {
+		if t := p.feed.Tables.Find(name); t == nil {
+			err = cmp.Or(err, fmt.Errorf("table %q is not one of this feed's tables", name))
+		} else if !slices.Contains(chosen, t) {
+			chosen = append(chosen, t)
+		}
+	}
+	return chosen, err
 }
 
 func (p *Poller) requireSinks() error {
-	for _, t := range p.tables {
+	for _, t := range p.cfg.Tables {
 		if t.Sink == nil {
 			return fmt.Errorf("poller: table %q has no sink: set Config.Sink", t.Name)
 		}

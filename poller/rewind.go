@@ -4,11 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"strings"
 	"time"
 
-	"github.com/spez/spez/internal/state"
+	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/state"
 )
 
 // clockSlack is how far a caller's "now" may be ahead of Spanner's.
@@ -28,104 +27,40 @@ type Move struct {
 // before can undo it. A change stream's tables move only together, and if the
 // feed takes snapshots, moving it forward takes a new one, since changes are skipped.
 func (p *Poller) Rewind(ctx context.Context, to time.Time, tables ...string) ([]Move, error) {
-	ctx, cancel := context.WithTimeout(ctx, p.cfg.sendTimeout())
-	defer cancel()
-	chosen, err := p.choose(tables)
+	f := p.feed
+	chosen, err := p.choose(tables...)
 	if err != nil {
 		return nil, err
 	}
-	if p.streaming() && len(chosen) < len(p.tables) {
+	if f.Stream != nil && len(chosen) < len(f.Tables) {
 		return nil, errors.New("the tables of a change stream share its positions: rewind them all, or replay one from the archive")
 	}
-	now, err := p.now(ctx)
+	view, err := f.Store.View(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if to = to.UTC(); to.After(now.Add(clockSlack)) {
+	if to = to.UTC(); to.After(view.Time.Add(clockSlack)) {
 		return nil, fmt.Errorf("%s is in the future, and changes until then would be skipped: give an earlier time", to.Format(time.RFC3339))
-	} else if to.After(now) {
-		to = now
+	} else if to.After(view.Time) {
+		to = view.Time
 	}
-	if err := p.checkRetained(ctx, to); err != nil {
-		return nil, err
-	}
-	var moves []Move
-	err = p.store.Update(ctx, "spez-rewind", func(ctx context.Context, tx *state.Tx) error {
-		feed, units, err := readAll(ctx, tx)
-		if err == nil {
-			err = p.checkSource(feed)
-		}
-		if err != nil {
-			return err
-		}
-		moves = nil
-		for _, t := range chosen {
-			from, _ := watermark(units, t.id)
-			moves = append(moves, Move{Table: t.Name, From: from, To: to})
-		}
-		if p.streaming() {
-			p.restartStream(tx, feed, units, to, now)
-		} else {
-			restartScans(tx, units, chosen, func(*table) time.Time { return to }, now)
-		}
-		return nil
-	})
-	return moves, err
-}
-
-func (p *Poller) choose(names []string) ([]*table, error) {
-	if len(names) == 0 {
-		return p.tables, nil
-	}
-	var chosen []*table
-	for _, name := range names {
-		t, err := p.table(name)
-		if err != nil {
+	if f.Stream != nil {
+		if err := f.Stream.CheckRetained(ctx, to); err != nil {
 			return nil, err
 		}
-		if !slices.Contains(chosen, t) {
-			chosen = append(chosen, t)
+	}
+	moves := make([]Move, len(chosen))
+	err = f.Store.Change(ctx, "spez-rewind", view, func(v *state.View) (state.Change, error) {
+		for i, t := range chosen {
+			from, _ := v.Watermark(t.ID)
+			moves[i] = Move{Table: t.Name, From: from, To: to}
 		}
+		return f.Settings.Rewind(v, to, chosen.IDs())
+	})
+	if err != nil {
+		return nil, err
 	}
-	return chosen, nil
-}
-
-// restartScans replaces the tables' units with one scan each. A scan keeps its
-// owner, which stops sending before it starts again.
-func restartScans(tx *state.Tx, units []state.Unit, tables []*table, start func(*table) time.Time, now time.Time) {
-	tx.PutFeed(state.Feed{})
-	for _, t := range tables {
-		scan := state.Unit{UnitID: scanID(t), Position: scanFrom(t, start(t), now)}
-		for _, u := range units {
-			if u.UnitID == scan.UnitID {
-				scan.Owner = u.Owner
-			} else if u.Table == t.id {
-				tx.DeleteUnit(u.UnitID)
-			}
-		}
-		tx.ResetUnit(scan)
-	}
-}
-
-// restartStream replaces all units with the query that lists the partitions at
-// start. A snapshot that is under way goes on, unless changes are being skipped.
-func (p *Poller) restartStream(tx *state.Tx, stored *state.Feed, units []state.Unit, start, now time.Time) {
-	feed := state.Feed{Stream: strings.ToLower(p.cfg.ChangeStream), Tables: tableIDs(p.tables)}
-	from, _ := watermark(units, "")
-	keep := stored != nil && stored.Stream != "" && (!p.cfg.Snapshot || !start.After(from))
-	if keep {
-		feed.Snapshotted = without(stored.Snapshotted, without(stored.Snapshotted, feed.Tables...)...)
-	}
-	tx.PutFeed(feed)
-	for _, u := range units {
-		if u.UnitID == snapshotID && keep {
-			u.Position.Barrier = now
-			tx.ResetUnit(u)
-		} else {
-			tx.DeleteUnit(u.UnitID)
-		}
-	}
-	tx.ResetUnit(state.Unit{UnitID: firstPartition, Position: state.Position{Time: start}})
+	return moves, nil
 }
 
 // SwitchSource makes a feed that read one source read the configured one: a
@@ -133,69 +68,41 @@ func (p *Poller) restartStream(tx *state.Tx, stored *state.Feed, units []state.U
 // stream, or a stream for fewer tables. Run refuses to do that by itself.
 //
 // The new source starts at the earliest of the old positions, so nothing is lost
-// and a little may repeat. A new stream with [Config.Snapshot] starts with a
-// snapshot instead. Replicas that still have the old settings stop with an error.
-// If the feed already reads the configured source, nothing changes.
+// and a little may repeat. With [Config.Snapshot], a stream that follows scans starts
+// with a snapshot instead. One that follows a stream which can no longer be read starts
+// where it can, and the span between is a [Gap]. Replicas that still have the old settings
+// stop with an error. If the feed already reads the configured source, nothing changes.
 func (p *Poller) SwitchSource(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, p.cfg.sendTimeout())
-	defer cancel()
-	view, err := p.store.View(ctx)
-	if err != nil || p.checkSource(view.Feed) == nil {
+	f := p.feed
+	view, err := f.Store.View(ctx)
+	if err != nil || f.Settings.CheckSource(view) == nil {
 		return err
 	}
-	// Positions may move on from the view before the commit. That only adds repeats.
-	start, err := p.switchPoint(ctx, view)
-	if err != nil {
+	var earliest time.Time
+	if f.Stream != nil && view.Feed.Stream != f.Settings.Stream {
+		earliest, err = f.Stream.Succeed(ctx, view.Feed.Stream, f.Settings.SwitchPoint(view), f.Settings.Snapshot)
+	}
+	if problem.Is(err) {
+		return fmt.Errorf("let the feed run on its old source until it has passed the stream's creation (after scans, snapshot=true will do instead): %w", err)
+	} else if err != nil {
 		return err
 	}
-	return p.store.Update(ctx, "spez-switch", func(ctx context.Context, tx *state.Tx) error {
-		feed, units, err := readAll(ctx, tx)
-		switch {
-		case err != nil || p.checkSource(feed) == nil:
-			return err
-		case !p.streaming():
-			for _, u := range units {
-				tx.DeleteUnit(u.UnitID)
-			}
-			restartScans(tx, nil, p.tables, func(t *table) time.Time { return resumePoint(view, t) }, view.Time)
-		case strings.EqualFold(feed.Stream, p.cfg.ChangeStream):
-			dropped := without(feed.Tables, tableIDs(p.tables)...)
-			feed.Tables, feed.Snapshotted = without(feed.Tables, dropped...), without(feed.Snapshotted, dropped...)
-			tx.PutFeed(*feed)
-		default:
-			p.restartStream(tx, feed, units, start, view.Time)
-		}
-		return nil
+	return f.Store.Change(ctx, "spez-switch", view, func(v *state.View) (state.Change, error) {
+		return f.Settings.SwitchSource(v, earliest), nil
 	})
 }
 
-// switchPoint returns where a new change stream must start.
-func (p *Poller) switchPoint(ctx context.Context, view *state.View) (time.Time, error) {
-	start := view.Time
-	if !p.streaming() || p.cfg.Snapshot || strings.EqualFold(view.Feed.Stream, p.cfg.ChangeStream) {
-		return start, nil
+// SwitchSink ties a feed to the configured destinations, in place of those that it
+// sent to before. Run refuses to do that by itself, since the old ones would silently
+// miss rows. The positions stay, so the new destinations get only what follows: to
+// fill them, rewind. Replicas that still have the old settings stop with an error.
+func (p *Poller) SwitchSink(ctx context.Context) error {
+	if err := p.requireSinks(); err != nil {
+		return err
 	}
-	for _, t := range p.tables {
-		if _, read := watermark(view.Units, t.id); read && resumePoint(view, t).Before(start) {
-			start = resumePoint(view, t)
-		}
+	view, err := p.feed.Store.View(ctx)
+	if err == nil {
+		err = p.feed.Store.Change(ctx, "spez-switch", view, p.feed.Settings.SwitchSink)
 	}
-	if err := p.checkRetained(ctx, start); err != nil {
-		return start, fmt.Errorf("let the feed run on its old source until it has passed the stream's creation, or set snapshot: %w", err)
-	}
-	return start, nil
-}
-
-// resumePoint returns the time after which another source must send a table's
-// changes, to lose none that the stored units have yet to send.
-func resumePoint(view *state.View, t *table) time.Time {
-	snapshot, _ := view.Unit(snapshotID)
-	if slices.Contains(snapshot.Position.Tables, t.id) {
-		return time.Time{}
-	}
-	if view.Feed.Stream != "" && !slices.Contains(view.Feed.Tables, t.id) {
-		return t.start(view.Time)
-	}
-	at, _ := watermark(view.Units, t.id)
-	return at
+	return err
 }

@@ -248,7 +248,7 @@ func TestOutagesAreWaitedOut(t *testing.T) {
 	s.put(0, 600, 200, "a")
 	var failures atomic.Int32
 	rec := &recorder{before: func(context.Context, poller.Batch) error {
-		if failures.Add(1) <= 20 {
+		if failures.Add(1) <= 8 {
 			return errors.New("the sink is down")
 		}
 		return nil

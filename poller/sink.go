@@ -1,13 +1,20 @@
 package poller
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"net"
 
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/problem"
 )
 
 // Batch is a run of events from one table, all written with one schema.
@@ -25,7 +32,7 @@ type Batch struct {
 //
 // Send is called for several lanes at once, but a row keeps to one lane, and a
 // lane sends one batch at a time. Returning nil confirms the whole batch. After
-// an error the batch is sent again, for as long as it takes, unless the error is
+// an error its events are sent again, for as long as it takes, unless the error is
 // [Permanent]. Send must return soon after ctx ends, which it does when the
 // replica's lease lapses. Errors are logged, so keep row data out of them.
 type Sink interface {
@@ -51,7 +58,8 @@ type TxSink interface {
 }
 
 // Checker is a [Sink] that can say, before anything is sent, that a table's
-// destination is not ready.
+// destination is not ready. Any error holds the table back, except that of a
+// network, a deadline or a busy service, unless [Destination.Lasting] says so.
 type Checker interface {
 	Sink
 	Check(ctx context.Context, table string) error
@@ -64,3 +72,115 @@ func Permanent(err error) error { return failure.Permanent(err) }
 
 // IsPermanent reports whether a sink marked err as [Permanent].
 func IsPermanent(err error) bool { return failure.IsPermanent(err) }
+
+// Describer is a [Sink] that can say what a table's destination is like.
+type Describer interface {
+	Sink
+	// Describe makes no calls.
+	Describe(table string) Destination
+}
+
+// Destination describes where a table's events go. Every field may be zero.
+type Destination struct {
+	// Name identifies the destination, as a topic's full name does. A feed is tied to
+	// it: under another name the feed does not run until [Poller.SwitchSink]. It is
+	// stored and logged, so it must hold no secret.
+	Name string
+	// MaxBatchEvents and MaxBatchBytes bound a [Batch], the second by its events' data.
+	// A single event may exceed MaxBatchBytes. One with more data than MaxEventBytes
+	// is rejected, and never reaches the sink.
+	MaxBatchEvents, MaxBatchBytes, MaxEventBytes int
+	// Lasting reports whether an error of the sink's will come back until a person mends
+	// its cause, as with a missing topic or a wrong password. A feed keeps trying all the
+	// same, but [Config.Once], a stop and a replay do not wait for it. By default it goes by
+	// gRPC's codes NotFound, PermissionDenied, Unauthenticated, InvalidArgument and Unimplemented.
+	Lasting func(error) bool
+}
+
+// Describe returns what a sink says of a table's destination, with a Lasting that is never nil.
+func Describe(s Sink, table string) (d Destination) {
+	if describer, ok := s.(Describer); ok {
+		d = describer.Describe(table)
+	}
+	if d.Lasting == nil {
+		d.Lasting = failure.IsLasting
+	}
+	return d
+}
+
+// Wrap returns a sink that is a [TxSink], [Checker] and [Describer] just as s is, and
+// calls around for each batch, to log or count it. around calls next to pass the batch on.
+// For a TxSink next only prepares the writes, which are committed afterwards.
+func Wrap(s Sink, around func(ctx context.Context, b Batch, next func(context.Context) error) error) Sink {
+	if tx, ok := s.(TxSink); ok {
+		return wrappedTx{wrapped{s, around}, tx}
+	}
+	return wrapped{s, around}
+}
+
+type wrapped struct {
+	sink   Sink
+	around func(context.Context, Batch, func(context.Context) error) error
+}
+
+func (w wrapped) Send(ctx context.Context, b Batch) error {
+	return w.around(ctx, b, func(ctx context.Context) error { return w.sink.Send(ctx, b) })
+}
+
+func (w wrapped) Describe(table string) Destination { return Describe(w.sink, table) }
+
+func (w wrapped) Check(ctx context.Context, table string) error {
+	if checker, ok := w.sink.(Checker); ok {
+		return checker.Check(ctx, table)
+	}
+	return nil
+}
+
+type wrappedTx struct {
+	wrapped
+	tx TxSink
+}
+
+func (w wrappedTx) Database() string { return w.tx.Database() }
+
+func (w wrappedTx) Mutations(ctx context.Context, b Batch) (writes []*spanner.Mutation, err error) {
+	err = w.around(ctx, b, func(ctx context.Context) (err error) {
+		writes, err = w.tx.Mutations(ctx, b)
+		return err
+	})
+	return writes, err
+}
+
+// target returns the table's sink as the delivery engine takes it.
+func (t Table) target(d Destination) *delivery.Target {
+	target := &delivery.Target{
+		Table: t.Name, Lasting: d.Lasting, Lanes: t.OrderingLanes, Unordered: t.Unordered,
+		BatchEvents: min(t.BatchSize, cmp.Or(d.MaxBatchEvents, maxBatchSize)), BatchBytes: d.MaxBatchBytes, EventBytes: d.MaxEventBytes,
+		Send: func(ctx context.Context, b delivery.Batch) error { return t.Sink.Send(ctx, Batch(b)) },
+	}
+	if sink, ok := t.Sink.(TxSink); ok {
+		target.Mutations = func(ctx context.Context, b delivery.Batch) ([]*spanner.Mutation, error) {
+			return sink.Mutations(ctx, Batch(b))
+		}
+	}
+	return target
+}
+
+// checkSink asks a sink whether a table's destination is ready. A refusal is a
+// problem in the sink's own words, which name the fix.
+func (p *Poller) checkSink(ctx context.Context, id string) error {
+	for _, t := range p.cfg.Tables {
+		sink, ok := t.Sink.(Checker)
+		if !ok || catalog.Fold(t.Name) != id {
+			continue
+		}
+		ctx, cancel := context.WithTimeout(ctx, p.cfg.callTimeout())
+		defer cancel()
+		err := sink.Check(ctx, t.Name)
+		if err == nil || !Describe(sink, t.Name).Lasting(err) && (failure.IsOutage(err) || errors.As(err, new(net.Error))) {
+			return err
+		}
+		return &problem.Error{What: fmt.Sprintf("the events of table %s have nowhere to go", t.Name), Fix: err.Error()}
+	}
+	return nil
+}

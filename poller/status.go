@@ -2,10 +2,14 @@ package poller
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"time"
 
-	"github.com/spez/spez/internal/state"
+	"github.com/spez/spez/poller/internal/capture"
+	"github.com/spez/spez/poller/internal/health"
+	"github.com/spez/spez/poller/internal/replica"
+	"github.com/spez/spez/poller/internal/state"
 )
 
 // UnitKind says what a unit reads.
@@ -40,16 +44,19 @@ func (u Unit) String() string {
 }
 
 func (p *Poller) unitOf(id state.UnitID) Unit {
-	return Unit{Kind: UnitKind(id.Kind), Table: p.displayName(id.Table), Name: id.Part}
+	return Unit{Kind: UnitKind(id.Kind), Table: p.feed.Tables.Name(id.Table), Name: id.Part}
 }
 
-// displayName returns a stored table's name as the settings spell it.
-func (p *Poller) displayName(id string) string {
-	if t := p.byID[id]; t != nil {
-		return t.Name
-	}
-	return id
-}
+// ReleaseReason says why a replica gave up a unit.
+type ReleaseReason string
+
+// The reasons for giving up a unit.
+const (
+	Stopped    = ReleaseReason(replica.Stopped)    // Run is ending
+	Rebalanced = ReleaseReason(replica.Rebalanced) // another replica has too little
+	Finished   = ReleaseReason(replica.Finished)   // the unit ended, or was split or merged
+	Fenced     = ReleaseReason(replica.Fenced)     // a rewind, or a takeover after the lease lapsed
+)
 
 // Status is a feed's stored state, as any replica would see it.
 type Status struct {
@@ -57,6 +64,8 @@ type Status struct {
 	Time time.Time
 	// ChangeStream is the stream that the feed reads, or empty if it scans.
 	ChangeStream string
+	// Tables are those that the feed has begun to read.
+	Tables []string
 	// Replicas are those whose leases hold.
 	Replicas []string
 	Units    []UnitStatus
@@ -64,6 +73,8 @@ type Status struct {
 	Rejected map[string]int
 	// Rejects lists the first 1,000 of them.
 	Rejects []Reject
+	// Gaps are the spans in which changes may have been missed.
+	Gaps []Gap
 }
 
 // UnitStatus is where a unit stands.
@@ -88,15 +99,18 @@ const maxListedRejects = 1000
 // Status reads the feed's state. It covers the whole feed, with any tables that
 // other replicas are configured for.
 func (p *Poller) Status(ctx context.Context) (Status, error) {
-	ctx, cancel := context.WithTimeout(ctx, p.cfg.sendTimeout())
+	ctx, cancel := context.WithTimeout(ctx, p.cfg.callTimeout())
 	defer cancel()
-	view, err := p.store.View(ctx)
+	view, err := p.feed.Store.View(ctx)
 	if err != nil {
 		return Status{}, err
 	}
-	s := Status{Time: view.Time, Rejected: map[string]int{}}
+	s, tables := Status{Time: view.Time, Rejected: map[string]int{}}, p.feed.Tables
 	if view.Feed != nil {
 		s.ChangeStream = view.Feed.Stream
+	}
+	for _, id := range view.StreamTables() {
+		s.Tables = append(s.Tables, tables.Name(id))
 	}
 	for _, r := range view.Replicas {
 		if r.LiveAt(view.Time) {
@@ -104,41 +118,35 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 		}
 	}
 	for _, u := range view.Units {
-		us := p.unitStatus(u, view.Time, view.Time)
+		us := UnitStatus{
+			Unit: p.unitOf(u.UnitID), Position: u.Position.Time, Lag: capture.Lag(&u, tables.Find(u.Table), view.Time, view.Time),
+			Backfilling: u.Position.Backfill, Waiting: len(u.Position.Parents) > 0,
+		}
 		if slices.Contains(s.Replicas, u.Owner) {
 			us.Owner = u.Owner
 		}
+		switch u.Kind {
+		case state.Snapshot:
+			us.Position, us.Backfilling = u.Position.Barrier, true
+		case state.Scan:
+			s.Tables = append(s.Tables, us.Table)
+		default:
+		}
 		s.Units = append(s.Units, us)
 	}
-	err = p.store.Rejects(ctx, func(r state.Reject) error {
-		table := p.displayName(r.Table)
+	for _, id := range slices.Sorted(maps.Keys(view.History)) {
+		for _, g := range view.History[id].Gaps {
+			s.Gaps = append(s.Gaps, Gap{Table: tables.Name(id), From: g.From, To: g.To, Reason: g.Reason, Unsure: g.Unsure})
+		}
+	}
+	err = p.feed.Store.Rejects(ctx, func(r state.Reject) error {
+		table := tables.Name(r.Table)
 		if s.Rejected[table]++; len(s.Rejects) < maxListedRejects {
 			s.Rejects = append(s.Rejects, Reject{Table: table, ID: r.ID, Key: r.KeyText, CommitTime: r.CommitTime, Reason: r.Reason})
 		}
 		return nil
 	})
 	return s, err
-}
-
-// unitStatus describes a unit at a time. A unit that is at the beginning and has
-// no window open has been behind since the given start.
-func (p *Poller) unitStatus(u state.Unit, start, now time.Time) UnitStatus {
-	pos := u.Position
-	s := UnitStatus{Unit: p.unitOf(u.UnitID), Position: pos.Time, Backfilling: pos.Backfill, Waiting: len(pos.Parents) > 0}
-	since, pause := pos.Time, heartbeat
-	switch {
-	case u.Kind == state.Snapshot:
-		since, s.Position, s.Backfilling = pos.Barrier, pos.Barrier, true
-	case pos.Backfill:
-		since = pos.Until
-	case since.IsZero():
-		since = start
-	}
-	if t := p.byID[u.Table]; t != nil {
-		pause = t.PollInterval
-	}
-	s.Lag = max(now.Sub(since)-pause, 0)
-	return s
 }
 
 // Progress is how one table is doing, as this process sees it.
@@ -157,51 +165,23 @@ type Progress struct {
 	// LastErrorTime is when.
 	LastError     string
 	LastErrorTime time.Time
+	// Gaps counts the table's entries in [Status.Gaps].
+	Gaps int
 }
 
 // Progress returns the progress of each configured table. It makes no calls.
 func (p *Poller) Progress() []Progress {
-	all := make([]Progress, len(p.tables))
-	index := make(map[string]int, len(p.tables))
-	for i, t := range p.tables {
-		all[i], index[t.id] = Progress{Table: t.Name, Rows: t.rows.Load(), Bytes: t.bytes.Load()}, i
-		t.mu.Lock()
-		if t.lastErr != nil {
-			all[i].LastError, all[i].LastErrorTime = t.lastErr.Error(), t.lastErrAt
-		}
-		t.mu.Unlock()
+	var gauges map[string]health.Gauges
+	if run := p.running.Load(); run != nil {
+		gauges = run.Gauges()
 	}
-	if r := p.running.Load(); r != nil {
-		r.addProgress(all, index)
+	all := make([]Progress, len(p.feed.Tables))
+	for i, t := range p.feed.Tables {
+		c, g := p.health.Counts(t.ID), gauges[t.ID]
+		all[i] = Progress{
+			Table: t.Name, Rows: c.Rows, Bytes: c.Bytes, LastError: c.LastError, LastErrorTime: c.LastErrorTime,
+			Units: g.Units, Lag: g.Lag, Backfilling: g.Backfilling, Gaps: g.Gaps,
+		}
 	}
 	return all
-}
-
-func (r *replica) addProgress(all []Progress, index map[string]int) {
-	local, now := r.localPositions()
-	uptime, read := time.Since(r.started), make([]bool, len(all))
-	var units []state.Unit
-	if view := r.view.Load(); view != nil {
-		units = view.Units
-	}
-	for _, u := range units {
-		pos, held := local[u.UnitID]
-		if held {
-			u.Position = pos
-		}
-		s := r.unitStatus(u, now.Add(-uptime), now)
-		for _, t := range r.tablesOf(u.UnitID) {
-			pr := &all[index[t.id]]
-			pr.Lag, read[index[t.id]] = max(pr.Lag, s.Lag), true
-			pr.Backfilling = pr.Backfilling || u.Position.Backfill || slices.Contains(u.Position.Tables, t.id)
-			if held {
-				pr.Units++
-			}
-		}
-	}
-	for i := range all {
-		if !read[i] {
-			all[i].Lag = uptime
-		}
-	}
 }

@@ -91,8 +91,10 @@ A foreign or damaged object is named, the rest is still sent, and the exit code 
 			return a.readArchive(choice, func(r *archiver.Reader) error {
 				sent, err := r.Replay(cmd.Context(), func(table string) (archiver.Destination, error) {
 					t := a.settings.Table(table)
-					if toTopic || toQueue { // stronger than a table's own settings
-						t.PublishToPubSub, t.Topic, t.Queue = toTopic, a.settings.Defaults.Topic, a.settings.Defaults.Queue
+					if toTopic { // stronger than a table's own settings
+						t.Sink, t.Topic = config.PubSub, a.settings.Defaults.Topic
+					} else if toQueue {
+						t.Sink, t.Queue = config.Queue, a.settings.Defaults.Queue
 					}
 					return a.replayDestination(cmd.Context(), t)
 				})

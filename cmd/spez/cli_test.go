@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/spez/spez/internal/child"
+	"github.com/spez/spez/internal/proctest"
 )
 
 // The tests run the command as a real process: this binary, with asCommand set.
@@ -25,6 +26,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(asCommand) != "" || os.Args[0] == "spez" {
 		main()
 	}
+	proctest.Overlap()
 	os.Exit(m.Run())
 }
 

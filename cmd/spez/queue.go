@@ -28,9 +28,7 @@ func (a *app) queueCommand() *cobra.Command {
   echo '{"key": "a", "payload": "hello"}' | spez queue send jobs
   spez queue receive jobs --once`,
 	}
-	cmd.AddCommand(a.queueCreate(), a.queueSend(), a.queueReceive(), a.queueStats(), a.queueDead(),
-		a.queueDeadAction("redrive", "Make dead letters due again", "redriven", (*queue.Queue).Redrive, (*queue.Queue).RedriveAll),
-		a.queueDeadAction("purge", "Delete dead letters", "purged", (*queue.Queue).Purge, (*queue.Queue).PurgeAll))
+	cmd.AddCommand(a.queueCreate(), a.queueSend(), a.queueReceive(), a.queueStats(), a.queueDead(), a.queueRedrive(), a.queuePurge())
 	return cmd
 }
 
@@ -175,52 +173,6 @@ func (a *app) queueStats() *cobra.Command {
 		}
 		_, err = fmt.Fprintf(cmd.OutOrStdout(), "due         %d\ndelayed     %d\nblocked     %d\nin flight   %d\ndead        %d\noldest due  %v\n",
 			s.Due, s.Delayed, s.Blocked, s.InFlight, s.Dead, s.OldestDue.Round(time.Millisecond))
-		return err
-	})
-}
-
-func (a *app) queueDead() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "dead NAME",
-		Short:   "Print dead letters as JSON lines, with their last errors",
-		Example: "  spez queue dead jobs | jq -r .last_error",
-	}
-	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
-		for d, err := range q.DeadLetters(ctx) {
-			if err != nil {
-				return err
-			}
-			line := queueline.From(d.Envelope)
-			line.Attempts, line.LastError, line.DiedAt = d.Attempts, d.LastError, d.DiedAt.UTC()
-			if err := line.Print(cmd.OutOrStdout()); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-}
-
-func (a *app) queueDeadAction(verb, short, done string,
-	some func(*queue.Queue, context.Context, ...string) (int, error), all func(*queue.Queue, context.Context) (int, error),
-) *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     verb + " NAME [KEY...]",
-		Short:   short + ": those with these keys, or all",
-		Example: fmt.Sprintf("  spez queue %s jobs order-7\n  spez queue %[1]s jobs", verb),
-	}
-	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) (err error) {
-		n, keys := 0, cmd.Flags().Args()[1:]
-		if len(keys) == 0 {
-			n, err = all(q, ctx)
-		} else {
-			n, err = some(q, ctx, keys...)
-		}
-		if err == nil || n > 0 {
-			fmt.Fprintf(cmd.OutOrStdout(), "dead letters %s: %d\n", done, n)
-		}
-		if err == nil && n < len(keys) {
-			return fmt.Errorf("%d of the keys name no dead letter: `spez queue dead %s` lists them", len(keys)-n, q.Name())
-		}
 		return err
 	})
 }

@@ -108,6 +108,8 @@ func TestQueueDeadLetters(t *testing.T) {
 	c.fails(1, "queue", "purge", "jobs", "a", "unknown").says("dead letters purged: 1", "1 of the keys")
 	c.printsUntimed("dead letters redriven: 1\n", "queue", "redrive", "jobs", "c")
 	c.printsUntimed(`{"key":"b","payload":"","attempts":1,"last_error":"declined"}`+"\n", "queue", "dead", "jobs")
-	c.printsUntimed("dead letters purged: 1\n", "queue", "purge", "jobs")
+	c.fails(2, "queue", "purge", "jobs", "b", "--all").says("not both")
+	c.start("queue", "purge", "jobs").exits(0).says("dead letters purged: 1", "pass --all")
+	wantNone(t, c.start("queue", "purge", "jobs", "--all").exits(0).String(), "pass --all")
 	c.printsUntimed(`{"key":"c","payload":""}`+"\n", "queue", "receive", "jobs", "--once")
 }

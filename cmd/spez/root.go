@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 )
 
 func (a *app) rootCommand() *cobra.Command {
@@ -41,7 +42,7 @@ spez.conf (pollRate), in that order of strength.`,
 
 	group("Use the events", a.tailCommand(), a.queueCommand(), a.archiveCommand())
 
-	group("Operate", a.statusCommand(), a.doctorCommand(), a.rewindCommand(), a.rejectsCommand(), a.switchSourceCommand())
+	group("Operate", a.statusCommand(), a.doctorCommand(), a.rewindCommand(), a.rejectsCommand(), a.gapsCommand(), a.switchSourceCommand(), a.switchSinkCommand())
 
 	root.AddCommand(versionCommand())
 	return root
@@ -54,6 +55,8 @@ const (
 	// mustFinish marks one whose exit code 0 tells a script that its work is
 	// done. To the others, a signal is the ordinary way to stop.
 	mustFinish = "must-finish"
+	// narrowsColumns marks one whose column flags may only leave out more.
+	narrowsColumns = "narrows-columns"
 )
 
 // prepare makes cmd and its subcommands run inside an open app. It wraps RunE,
@@ -87,10 +90,15 @@ func (a *app) prepare(cmd *cobra.Command) {
 // loadSettings gives up at a signal, since the file may be a pipe that never ends.
 func loadSettings(cmd *cobra.Command) (*config.Settings, error) {
 	var settings *config.Settings
-	done := make(chan error, 1)
+	load, done := config.Load, make(chan error, 1)
+	if _, ok := cmd.Annotations[narrowsColumns]; ok {
+		load = config.LoadNarrowing
+	}
 	go func() {
 		var err error
-		settings, err = config.Load(cmd.Root().PersistentFlags(), os.Environ())
+		if settings, err = load(cmd.Root().PersistentFlags(), os.Environ()); err == nil {
+			err = feed.CheckSinks(settings)
+		}
 		done <- err
 	}()
 	select {

@@ -21,9 +21,9 @@ func (a *app) statusCommand() *cobra.Command {
 	var asJSON, units bool
 	cmd := &cobra.Command{
 		Use:   "status",
-		Short: "Show positions, lag, owners, rejected rows and queue depths",
-		Long: `Show positions, lag, owners, rejected rows and queue depths. It reads what is
-stored in Spanner, so it works whether or not a replica runs.`,
+		Short: "Show positions, lag, owners, rejected rows, gaps and queue depths",
+		Long: `Show positions, lag, owners, rejected rows, gaps and queue depths. It reads what
+is stored in Spanner, so it works whether or not a replica runs.`,
 		Example: `  spez status
   spez status --json | jq '.tables[].lag_seconds'`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -66,6 +66,16 @@ func printStatus(out io.Writer, s feed.Status, units bool) error {
 	})
 	if len(s.Rejects) > 0 {
 		fmt.Fprintln(w, "\nMend the cause and run `spez rejects resend`, or give them up with `spez rejects dismiss`.")
+	}
+	printRows(w, "GAP IN\tFROM\tTO\tREASON", s.Gaps, func(g feed.Gap) string {
+		to := "now"
+		if !g.To.IsZero() {
+			to = stamp(g.To)
+		}
+		return fmt.Sprintf("%s\t%s\t%s\t%s", g.Table, stamp(g.From), to, g.Reason)
+	})
+	if len(s.Gaps) > 0 {
+		fmt.Fprintln(w, "\nChanges may have been missed. Mend the cause and run `spez gaps resend`, or accept it with `spez gaps dismiss`.")
 	}
 	return w.Flush()
 }

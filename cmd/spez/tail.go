@@ -58,7 +58,11 @@ func (a *app) tailSources() (sources []consumer.Source, err error) {
 		if only.Topic == "" && only.Queue == "" {
 			return nil, config.Missing("tableName")
 		}
-		only.PublishToPubSub = only.Topic != "" && (only.PublishToPubSub || only.Queue == "")
+		if only.Topic == "" {
+			only.Sink = config.Queue
+		} else if only.Queue == "" {
+			only.Sink = config.PubSub
+		}
 		tables = []config.Table{only}
 	}
 	for _, topic := range feed.Topics(tables) {

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
-	"sync"
 	"time"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
-	"github.com/spez/spez/internal/schemastore"
+	"github.com/spez/spez/internal/cache"
+	"github.com/spez/spez/schemastore"
 )
 
 // Kind is what all events of a container have in common, besides their day.
@@ -37,7 +37,7 @@ func (e *PoisonError) Error() string { return e.Reason.Error() }
 // Encoder turns messages into records. It is safe for concurrent use.
 type Encoder struct {
 	store   *schemastore.Store
-	schemas schemaCache // by name
+	schemas cache.Cache[string, *avro.Archive] // by name
 }
 
 // NewEncoder returns an Encoder for messages whose schemas are in store.
@@ -52,7 +52,7 @@ func (c *Encoder) Encode(ctx context.Context, buf []byte, attrs map[string]strin
 	} else if err != nil {
 		return Record{}, &PoisonError{err}
 	}
-	schema := c.schemas.get(e.SchemaName)
+	schema := c.schemas.Get(e.SchemaName)
 	if schema == nil {
 		row, err := c.store.Get(ctx, e.SchemaName)
 		if errors.Is(err, schemastore.ErrNotFound) {
@@ -60,7 +60,8 @@ func (c *Encoder) Encode(ctx context.Context, buf []byte, attrs map[string]strin
 		} else if err != nil {
 			return Record{}, err
 		}
-		schema = c.schemas.put(e.SchemaName, avro.NewArchive(row))
+		schema = avro.NewArchive(row)
+		c.schemas.Put(e.SchemaName, schema, len(schema.String()))
 	}
 	switch year := e.CommitTime.Year(); {
 	case e.Table != schema.Schema().Table():
@@ -79,40 +80,4 @@ func (c *Encoder) Encode(ctx context.Context, buf []byte, attrs map[string]strin
 		return Record{}, &PoisonError{err}
 	}
 	return Record{Kind: Kind{schema, e.Format}, ID: e.ID, CommitTime: e.CommitTime, Data: buf}, nil
-}
-
-const maxCachedSchemaBytes = 4 << 20
-
-// schemaCache starts afresh when it is full. The zero value is empty.
-type schemaCache struct {
-	mu      sync.RWMutex
-	schemas map[string]*avro.Archive
-	bytes   int
-}
-
-func (c *schemaCache) get(key string) *avro.Archive {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	return c.schemas[key]
-}
-
-func (c *schemaCache) put(key string, schema *avro.Archive) *avro.Archive {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.bytes += len(schema.String()); c.schemas == nil || c.bytes > maxCachedSchemaBytes {
-		c.schemas, c.bytes = map[string]*avro.Archive{}, len(schema.String())
-	}
-	c.schemas[key] = schema
-	return schema
-}
-
-func (c *schemaCache) parse(text string) (*avro.Archive, error) {
-	if schema := c.get(text); schema != nil {
-		return schema, nil
-	}
-	schema, err := avro.ParseArchive(text)
-	if err != nil {
-		return nil, err
-	}
-	return c.put(text, schema), nil
 }

@@ -45,10 +45,13 @@ func each[T any](array node, convert func(node) T) []T {
 func fromStructs(array node) []Record {
 	var records []Record
 	for _, v := range array.v.GetListValue().GetValues() {
-		n := node{array.t.GetArrayElementType(), v}
+		n, before := node{array.t.GetArrayElementType(), v}, len(records)
 		records = append(records, each(n.field("data_change_record"), changeRecord)...)
 		records = append(records, each(n.field("heartbeat_record"), heartbeatRecord)...)
 		records = append(records, each(n.field("child_partitions_record"), childrenRecord)...)
+		if len(records) == before {
+			records = append(records, Record{})
+		}
 	}
 	return records
 }

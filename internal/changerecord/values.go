@@ -107,6 +107,11 @@ func (t Type) Wire(raw JSON, spare *structpb.Value) (*structpb.Value, error) {
 		return float(text, 32)
 	case "FLOAT64":
 		return float(text, 64)
+	case "INT64", "NUMERIC", "ENUM", "JSON":
+	default:
+		if raw[0] != '"' { // a read gives such a type as text, and no other spelling is known
+			return nil, fmt.Errorf("%w: a value of type %s is not text", errMalformed, t.Code)
+		}
 	}
 	if kind, ok := spare.GetKind().(*structpb.Value_StringValue); ok {
 		kind.StringValue = text

@@ -32,6 +32,8 @@ func Of(ctx context.Context, client *spanner.Client) (Dialect, error) {
 		err := r.Column(0, &name)
 		if name == "POSTGRESQL" {
 			d = PostgreSQL
+		} else if err == nil && name != "GOOGLE_STANDARD_SQL" {
+			err = fmt.Errorf("this release does not know its dialect, %q: upgrade Spez", name)
 		}
 		return err
 	})

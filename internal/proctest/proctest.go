@@ -6,11 +6,14 @@ package proctest
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"runtime"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -34,6 +37,7 @@ type Children map[string]func(ctx context.Context, args []string) error
 func Main(m *testing.M, children Children) {
 	name, isChild := os.LookupEnv(childVar)
 	if !isChild {
+		Overlap()
 		code := m.Run()
 		removeBuilt()
 		os.Exit(code)
@@ -49,6 +53,12 @@ func Main(m *testing.M, children Children) {
 		os.Exit(1)
 	}
 	os.Exit(0)
+}
+
+// Overlap lets three times as many tests run at once as there are cores, unless
+// -parallel says otherwise. They spend most of their time waiting for servers and leases.
+func Overlap() {
+	_ = flag.Set("test.parallel", strconv.Itoa(3*runtime.GOMAXPROCS(0))) // the flag exists once TestMain runs
 }
 
 // Process is a running child. It is killed when the test ends, and if the test

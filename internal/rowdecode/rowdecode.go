@@ -9,19 +9,15 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/cache"
 )
 
-// maxPlans bounds the cache, which starts afresh when it is full.
-const maxPlans = 1024
-
 var (
-	plans     sync.Map // planKey to *plan
-	planCount atomic.Int64
-	buffers   = sync.Pool{New: func() any { return new([]avro.Value) }}
+	plans   cache.Cache[planKey, *plan]
+	buffers = sync.Pool{New: func() any { return new([]avro.Value) }}
 )
 
 type planKey struct {
@@ -123,17 +119,14 @@ func (p *plan) fillStruct(to reflect.Value, row []avro.Value, deleted bool) erro
 
 func planFor(s *avro.Schema, t reflect.Type) (*plan, error) {
 	key := planKey{s, t}
-	if p, ok := plans.Load(key); ok {
-		return p.(*plan), nil
+	if p := plans.Get(key); p != nil {
+		return p, nil
 	}
 	p, err := newPlan(s.Columns(), t)
 	if err != nil {
 		return nil, err
 	}
-	if planCount.Add(1)%maxPlans == 0 {
-		plans.Clear()
-	}
-	plans.Store(key, p)
+	plans.Put(key, p, len(s.String()))
 	return p, nil
 }
 

@@ -23,8 +23,10 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/spez/spez/internal/schemastore/pubsubschemas"
+	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller"
+	"github.com/spez/spez/schemastore"
+	"github.com/spez/spez/schemastore/pubsubschemas"
 )
 
 // Config configures a [Sink].
@@ -40,7 +42,7 @@ type Config struct {
 type Sink struct {
 	cfg     Config
 	project string
-	schemas *pubsubschemas.Store
+	schemas *schemastore.Store
 }
 
 // New returns a Sink. It makes no calls.
@@ -55,7 +57,7 @@ func New(cfg Config) (*Sink, error) {
 		return nil, fmt.Errorf("pubsubsink: Config.Topic %q must be an ID or projects/PROJECT/topics/ID", cfg.Topic)
 	}
 	var err error
-	if s.schemas, err = pubsubschemas.Beside(cfg.Client.TopicAdminClient, s.project); err != nil {
+	if s.schemas, err = pubsubschemas.Beside(cfg.Client.TopicAdminClient, s.topic("any")); err != nil {
 		return nil, fmt.Errorf("pubsubsink: %w", err)
 	}
 	return s, nil
@@ -77,6 +79,14 @@ func (s *Sink) topic(table string) string {
 		id = TopicID(table)
 	}
 	return "projects/" + s.project + "/topics/" + id
+}
+
+// Describe names a table's topic.
+func (s *Sink) Describe(table string) poller.Destination {
+	return poller.Destination{Name: s.topic(table), Lasting: func(err error) bool {
+		// Pub/Sub answers so for a disabled key or a region that the topic's policy forbids.
+		return failure.IsLasting(err) || status.Code(err) == codes.FailedPrecondition
+	}}
 }
 
 // noRetry leaves retries to the caller, who knows whether its lease still holds.

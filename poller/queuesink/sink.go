@@ -7,6 +7,7 @@
 package queuesink
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,12 +20,16 @@ import (
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
+	"google.golang.org/grpc/codes"
 
 	"github.com/spez/spez/internal/ddl"
 	"github.com/spez/spez/internal/dialect"
-	"github.com/spez/spez/internal/schemastore/spannerschemas"
+	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/internal/health"
 	"github.com/spez/spez/queue"
+	"github.com/spez/spez/schemastore"
+	"github.com/spez/spez/schemastore/spannerschemas"
 )
 
 // Config configures a [Sink].
@@ -43,7 +48,7 @@ type Config struct {
 // Sink is a [poller.TxSink]. It is safe for concurrent use.
 type Sink struct {
 	cfg     Config
-	schemas *spannerschemas.Store
+	schemas *schemastore.Store
 
 	mu     sync.Mutex
 	queues map[string]*queue.Queue
@@ -73,7 +78,7 @@ func DDL(d databasepb.DatabaseDialect, queueName string) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	return append(statements, spannerschemas.DDL(dialect.Dialect(d))...), nil
+	return append(statements, spannerschemas.DDL(d)...), nil
 }
 
 // Create creates a queue and the table of schemas in client's database where they
@@ -86,11 +91,18 @@ func Create(ctx context.Context, admin *database.DatabaseAdminClient, client *sp
 	if err != nil {
 		return err
 	}
-	return ddl.Apply(ctx, admin, client.DatabaseName(), spannerschemas.DDL(d))
+	return ddl.Apply(ctx, admin, client.DatabaseName(), spannerschemas.DDL(databasepb.DatabaseDialect(d)))
 }
 
 // Database returns the full name of the database that the sink writes to.
 func (s *Sink) Database() string { return s.cfg.Client.DatabaseName() }
+
+// Describe names a table's queue.
+func (s *Sink) Describe(table string) poller.Destination {
+	return poller.Destination{Name: s.Database() + "/queues/" + strings.ToLower(cmp.Or(s.cfg.Queue, QueueName(table))), Lasting: func(err error) bool {
+		return failure.IsLasting(err) || spanner.ErrCode(err) == codes.FailedPrecondition || errors.Is(err, queue.ErrNotFound) || errors.Is(err, queue.ErrFormat)
+	}}
+}
 
 // Mutations returns the writes that put a batch into its queue. An event that is
 // too large for a queue gives a [poller.Permanent] error.
@@ -105,6 +117,7 @@ func (s *Sink) Mutations(ctx context.Context, b poller.Batch) ([]*spanner.Mutati
 // Send puts a batch into its queue by itself, for a caller with no position to
 // commit. Sending a batch again adds it again.
 func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
+	health.WarnOnce(ctx, "the queue sink is hidden behind another sink, so events are queued at least once, not exactly once: wrap it with poller.Wrap")
 	q, messages, err := s.prepare(ctx, b)
 	if err != nil {
 		return err
@@ -146,10 +159,7 @@ func (s *Sink) Check(ctx context.Context, table string) error {
 }
 
 func (s *Sink) queue(table string) (*queue.Queue, error) {
-	name := s.cfg.Queue
-	if name == "" {
-		name = QueueName(table)
-	}
+	name := cmp.Or(s.cfg.Queue, QueueName(table))
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if q := s.queues[name]; q != nil {

@@ -46,6 +46,7 @@ type SharedTable struct {
 	LagSeconds float64  `json:"lag_seconds"`
 	Owners     []string `json:"owners"`
 	Rejected   int64    `json:"rejected"`
+	Gaps       int      `json:"gaps"`
 }
 
 // Replica is a live process of the feed, and how many units it owns.

@@ -74,10 +74,16 @@ type Table struct {
 	IncludeColumns  []string
 	ExcludeColumns  []string
 	ShardIndex      string // empty to find one, or "none"
-	PublishToPubSub bool
+	Sink            string // what publishToPubSub comes to, unless sink is set
 	Topic           string // empty for one named after the table
 	Queue           string // likewise
 }
+
+// The values of [Table.Sink] that publishToPubSub chooses between.
+const (
+	PubSub = "pubsub"
+	Queue  = "queue"
+)
 
 // Error reports settings that are missing or wrong.
 type Error struct {

@@ -59,7 +59,7 @@ func read(t *testing.T, path string) string {
 func TestSettingsOfTheJavaSpez(t *testing.T) {
 	defaults := Table{
 		AvroNamespace: "spez", TimestampColumn: "Timestamp", Format: event.JSON, PollRate: time.Second, RecordLimit: 200,
-		OrderingLanes: 16, PublishToPubSub: true, Start: time.Date(2019, 3, 6, 1, 29, 25, 5e8, time.UTC),
+		OrderingLanes: 16, Sink: PubSub, Start: time.Date(2019, 3, 6, 1, 29, 25, 5e8, time.UTC),
 	}
 	want := &Settings{
 		InstanceName: "spez-poller-demo", DBName: "spez_poller_db", Defaults: defaults, Tables: []Table{defaults},
@@ -102,7 +102,7 @@ func TestSpellings(t *testing.T) {
 	s := mustLoad(t, `spez { maxBufferBytes = 64 MiB, format = Binary, startingTimestamp = "2020-01-02 03:00:00+02:00" }`,
 		"PUBLISH_TO_PUBSUB=False GOOGLE_CLOUD_PROJECT=example.com:p", "--table-name a,b --table-name c --snapshot true --google-telemetry false --change-stream s")
 	want := time.Date(2020, 1, 2, 1, 0, 0, 0, time.UTC)
-	if d := s.Defaults; s.MaxBufferBytes != 64<<20 || d.Format != event.Binary || d.Start != want || d.PublishToPubSub ||
+	if d := s.Defaults; s.MaxBufferBytes != 64<<20 || d.Format != event.Binary || d.Start != want || d.Sink != Queue ||
 		s.ProjectID != "example.com:p" || len(s.Tables) != 3 || !s.Snapshot || s.GoogleTelemetry {
 		t.Errorf("got %+v", s)
 	}
@@ -120,7 +120,7 @@ func TestTablesBlock(t *testing.T) {
 	s := mustLoad(t, block, "", "--format plain")
 	orders, leads, notes := s.Defaults, s.Defaults, s.Defaults
 	orders.Name, orders.Format, orders.ExcludeColumns = "Orders", event.Binary, []string{"Card", "Cvv"}
-	leads.Name, leads.StartNow, leads.PublishToPubSub = "sales.Leads", true, false
+	leads.Name, leads.StartNow, leads.Sink = "sales.Leads", true, Queue
 	notes.Name = "sales.Notes"
 	if diff := cmp.Diff([]Table{orders, leads, notes}, s.Tables); diff != "" || notes.RecordLimit != 7 || notes.Format != event.Plain {
 		t.Errorf("%+v\n%s", notes, diff)

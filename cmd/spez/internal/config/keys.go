@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"log/slog"
 	"regexp"
 	"strings"
@@ -65,7 +66,9 @@ var keys = []key{
 	{name: "startingTimestamp", alias: "STARTING_TIMESTAMP", help: "`TIME` to start from while no position is stored: RFC 3339 or now",
 		setTable: setStart},
 	{name: "publishToPubSub", alias: "PUBLISH_TO_PUBSUB", initial: "true", isBool: true, help: "publish to Pub/Sub; =false sends to a queue in Spanner",
-		setTable: field(boolean, func(t *Table) *bool { return &t.PublishToPubSub })},
+		setTable: setPublish},
+	{name: "sink", help: "`SINK` that takes the events: pubsub or queue",
+		setTable: func(t *Table, text string) error { t.Sink = cmp.Or(strings.ToLower(text), t.Sink); return nil }},
 	{name: "topic", help: "Pub/Sub `TOPIC`, if not one named after each table",
 		setTable: field(pubsubName("topics"), func(t *Table) *string { return &t.Topic })},
 	{name: "queue", help: "`QUEUE` that takes the events, if not <table>_queue",
@@ -123,6 +126,14 @@ var (
 
 	wordStart = regexp.MustCompile(`[A-Z]`)
 )
+
+func setPublish(t *Table, text string) error {
+	publish, err := boolean(text)
+	if t.Sink = PubSub; !publish {
+		t.Sink = Queue
+	}
+	return err
+}
 
 func (k *key) flag() string {
 	return strings.ToLower(wordStart.ReplaceAllString(strings.ReplaceAll(k.name, "PubSub", "Pubsub"), "-$0"))

@@ -84,6 +84,11 @@ func Load(flags *pflag.FlagSet, environ []string) (*Settings, error) {
 		e, _ := layers.Get(keys[i].name).(entry)
 		problems = append(problems, keys[i].apply(s, &s.Defaults, e)...)
 	}
+	if e, _ := layers.Get("publishToPubSub").(entry); e.Text != "" && s.Defaults.Sink != Queue {
+		if publish, err := boolean(strings.TrimSpace(e.Text)); err == nil && !publish {
+			problems = append(problems, fmt.Sprintf("%s: publishToPubSub=false means the queue, but sink is %s: keep one", e.Origin, s.Defaults.Sink))
+		}
+	}
 	problems = append(problems, s.resolveTables(file)...)
 	if err := asError(append(problems, s.conflicts()...)); err != nil {
 		return nil, err
@@ -114,16 +119,26 @@ func variables(environ []string, name func(*key) string) koanf.Provider {
 
 func changedFlags(flags *pflag.FlagSet) koanf.Provider {
 	return posflag.ProviderWithFlag(flags, ".", nil, func(f *pflag.Flag) (string, any) {
-		i := slices.IndexFunc(keys, func(k key) bool { return k.flag() == f.Name })
-		if i < 0 || !f.Changed {
-			return "", nil
+		if k := keyOfFlag(f); k != nil {
+			return k.name, flagEntry(f)
 		}
-		text := f.Value.String()
-		if list, ok := f.Value.(pflag.SliceValue); ok {
-			text = strings.Join(list.GetSlice(), ",")
-		}
-		return keys[i].name, entry{text, "--" + f.Name}
+		return "", nil
 	})
+}
+
+// keyOfFlag returns nil unless the flag was given, and is a setting.
+func keyOfFlag(f *pflag.Flag) *key {
+	if i := slices.IndexFunc(keys, func(k key) bool { return k.flag() == f.Name }); i >= 0 && f.Changed {
+		return &keys[i]
+	}
+	return nil
+}
+
+func flagEntry(f *pflag.Flag) entry {
+	if list, ok := f.Value.(pflag.SliceValue); ok {
+		return entry{strings.Join(list.GetSlice(), ","), "--" + f.Name}
+	}
+	return entry{f.Value.String(), "--" + f.Name}
 }
 
 // apply stores e, or the default if e is empty, in s or t.

@@ -22,9 +22,9 @@ import (
 	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/internal/archive"
-	"github.com/spez/spez/internal/schemastore/pubsubschemas"
 	"github.com/spez/spez/internal/subscription"
 	"github.com/spez/spez/poller"
+	"github.com/spez/spez/schemastore/pubsubschemas"
 )
 
 // Config says what to check. All its fields are required.
@@ -166,7 +166,7 @@ func checkSubscription(ctx context.Context, client *pubsub.Client, name string, 
 // no way to ask for that right without using it. The findings in unread are of
 // tables that could not be described.
 func (c Config) checkSchemas(ctx context.Context, f *feed.Feed) (found, unread findings) {
-	tables := slices.DeleteFunc(slices.Clone(c.Settings.Tables), func(t config.Table) bool { return !t.PublishToPubSub })
+	tables := slices.DeleteFunc(slices.Clone(c.Settings.Tables), func(t config.Table) bool { return t.Sink != config.PubSub })
 	schemas := make([]*avro.Schema, len(tables))
 	var reads, writes []check
 	for i, t := range tables {
@@ -192,8 +192,8 @@ func (c Config) storeSchema(ctx context.Context, t config.Table, schema *avro.Sc
 	if err != nil {
 		return nil // checkTopics reports it
 	}
-	project := strings.Split(subscription.TopicName(client, feed.Topics([]config.Table{t})[0]), "/")[1]
-	schemas, err := pubsubschemas.Beside(client.TopicAdminClient, project)
+	topic := subscription.TopicName(client, feed.Topics([]config.Table{t})[0])
+	schemas, err := pubsubschemas.Beside(client.TopicAdminClient, topic)
 	if err == nil {
 		err = schemas.Put(ctx, schema)
 	}

@@ -3,10 +3,8 @@
 package feed
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
-	"slices"
 
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
@@ -14,8 +12,6 @@ import (
 	"github.com/spez/spez/cmd/spez/internal/clients"
 	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/poller"
-	"github.com/spez/spez/poller/pubsubsink"
-	"github.com/spez/spez/poller/queuesink"
 	"github.com/spez/spez/queue"
 )
 
@@ -88,42 +84,6 @@ func pollerTable(t config.Table) poller.Table {
 		PollInterval: t.PollRate, BatchSize: t.RecordLimit, OrderingLanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0,
 		Start: t.Start, StartNow: t.StartNow, IncludeColumns: t.IncludeColumns, ExcludeColumns: t.ExcludeColumns, ShardIndex: t.ShardIndex,
 	}
-}
-
-// NewSink returns the sink that a table's settings describe.
-func NewSink(c *clients.Set, t config.Table) (poller.Sink, error) {
-	if !t.PublishToPubSub {
-		state, err := c.State()
-		if err != nil {
-			return nil, err
-		}
-		return queuesink.New(queuesink.Config{Client: state, Queue: t.Queue})
-	}
-	client, err := c.PubSub()
-	if err != nil {
-		return nil, err
-	}
-	return pubsubsink.New(pubsubsink.Config{Client: client, Topic: t.Topic})
-}
-
-// Topics returns the ID or full name of each topic that the tables go to.
-func Topics(tables []config.Table) (topics []string) {
-	for _, t := range tables {
-		if topic := cmp.Or(t.Topic, pubsubsink.TopicID(t.Name)); t.PublishToPubSub && !slices.Contains(topics, topic) {
-			topics = append(topics, topic)
-		}
-	}
-	return topics
-}
-
-// Queues returns the name of each queue that the tables go to.
-func Queues(tables []config.Table) (queues []string) {
-	for _, t := range tables {
-		if name := cmp.Or(t.Queue, queuesink.QueueName(t.Name)); !t.PublishToPubSub && !slices.Contains(queues, name) {
-			queues = append(queues, name)
-		}
-	}
-	return queues
 }
 
 // Run captures as [poller.Poller.Run] does. Meanwhile it reports the depth of

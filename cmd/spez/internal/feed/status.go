@@ -24,6 +24,7 @@ type Status struct {
 	Units    []Unit          `json:"units"`
 	Rejects  []Reject        `json:"rejects"`
 	Queues   []admin.Queue   `json:"queues"`
+	Gaps     []Gap           `json:"gaps"`
 }
 
 // Table sums up the units that read one table.
@@ -31,7 +32,8 @@ type Table struct {
 	admin.SharedTable
 	// Position is the earliest of theirs. It is left out until the table has one.
 	Position time.Time `json:"position,omitzero"`
-	// State is "not started", "stopped", "backfilling" or "running".
+	// State is "not started", "stopped", "backfilling" or "running", or
+	// "incomplete" while the table has a gap.
 	State string `json:"state"`
 }
 
@@ -56,6 +58,15 @@ type Reject struct {
 	Reason     string    `json:"reason"`
 }
 
+// Gap is a span in which a table's changes may have been missed.
+type Gap struct {
+	Table  string    `json:"table"`
+	From   time.Time `json:"from"`
+	To     time.Time `json:"to,omitzero"`
+	Reason string    `json:"reason"`
+	Unsure bool      `json:"unsure"`
+}
+
 // Report reads the feed's stored state and the depth of its queues.
 func (f *Feed) Report(ctx context.Context) (Status, error) {
 	stored, err := f.Status(ctx)
@@ -63,7 +74,7 @@ func (f *Feed) Report(ctx context.Context) (Status, error) {
 		return Status{}, err
 	}
 	s := Status{Feed: f.cfg.Settings.FeedName, Time: stored.Time, Source: source(stored.ChangeStream),
-		Replicas: []admin.Replica{}, Units: []Unit{}, Rejects: []Reject{}}
+		Replicas: []admin.Replica{}, Units: []Unit{}, Rejects: []Reject{}, Gaps: []Gap{}}
 	if len(stored.Units) == 0 {
 		s.Source = source(f.cfg.Settings.ChangeStream) // the feed has never run
 	}
@@ -78,9 +89,19 @@ func (f *Feed) Report(ctx context.Context) (Status, error) {
 	for _, r := range stored.Rejects {
 		s.Rejects = append(s.Rejects, Reject{r.Table, r.ID, r.Key, r.CommitTime, r.Reason})
 	}
+	gaps := map[string]int{}
+	for _, g := range stored.Gaps {
+		s.Gaps = append(s.Gaps, Gap(g))
+		gaps[g.Table]++
+	}
 	for _, configured := range f.cfg.Settings.Tables {
-		t := summarize(configured.Name, s.Units)
-		t.Rejected = int64(stored.Rejected[t.Name])
+		t := summarize(configured.Name, nil)
+		if slices.Contains(stored.Tables, t.Name) {
+			t = summarize(t.Name, s.Units)
+		}
+		if t.Rejected, t.Gaps = int64(stored.Rejected[t.Name]), gaps[t.Name]; t.Gaps > 0 {
+			t.State = "incomplete"
+		}
 		s.Tables = append(s.Tables, t)
 	}
 	s.Queues, err = f.depths(ctx)
@@ -156,6 +177,8 @@ func (f *Feed) local() (tables []admin.Table) {
 		t := admin.Table{Name: p.Table, Rows: p.Rows, Lag: p.Lag, Standby: p.Units == 0, LastError: p.LastError, LastErrorTime: p.LastErrorTime}
 		if p.Backfilling {
 			t.State = "backfilling"
+		} else if p.Gaps > 0 {
+			t.State = "incomplete"
 		}
 		tables = append(tables, t)
 	}

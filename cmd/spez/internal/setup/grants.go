@@ -14,9 +14,9 @@ import (
 
 	"github.com/spez/spez/cmd/spez/internal/clients"
 	"github.com/spez/spez/cmd/spez/internal/feed"
-	"github.com/spez/spez/internal/schemastore/spannerschemas"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/queue"
+	"github.com/spez/spez/schemastore/spannerschemas"
 )
 
 // withoutDatabaseRole returns a Config whose clients use the account's own rights.

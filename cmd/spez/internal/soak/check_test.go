@@ -8,9 +8,9 @@ import (
 
 	"github.com/spez/spez/archiver"
 	"github.com/spez/spez/event"
-	"github.com/spez/spez/internal/schemastore/pubsubschemas"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/queue"
+	"github.com/spez/spez/schemastore/pubsubschemas"
 )
 
 // settle waits until everything written has reached every destination. What a
@@ -116,8 +116,8 @@ type promise struct {
 	ordered  bool
 }
 
-func (s *soak) check(start time.Time) {
-	h := history{start: start, rows: map[int64][]change{}}
+func (s *soak) check(gaps map[string][]poller.Gap) {
+	h := history{start: s.start, rows: map[int64][]change{}}
 	written := s.book(ledger)
 	for _, c := range written {
 		h.rows[c.Row] = append(h.rows[c.Row], c)
@@ -132,7 +132,7 @@ func (s *soak) check(start time.Time) {
 	}
 	judge("queue "+jobs, s.book(jobs), promise{everyChange: true, once: true, ordered: true})
 	for _, f := range feeds {
-		if f.queue {
+		if h.gaps = gaps[f.name]; f.queue {
 			judge("queue "+f.name, s.book(f.name), promise{everyChange: f.stream, existing: true, once: true, ordered: true})
 			continue
 		}
@@ -150,6 +150,13 @@ func (s *soak) check(start time.Time) {
 type history struct {
 	start time.Time
 	rows  map[int64][]change
+	// gaps are the spans of which the feed has said that it may have missed changes.
+	gaps []poller.Gap
+}
+
+// owes reports whether a stream owes a change that was committed at a time.
+func (h history) owes(at time.Time) bool {
+	return at.After(h.start) && !slices.ContainsFunc(h.gaps, func(g poller.Gap) bool { return at.After(g.From) && at.Before(g.To) })
 }
 
 // at returns a row's last change up to a time.
@@ -204,7 +211,7 @@ func (h history) judge(got []change, p promise) map[string][]string {
 	for row, changes := range h.rows {
 		last := changes[len(changes)-1]
 		for _, c := range changes {
-			if _, ok := ids[version{row, c.At.UnixNano(), false}]; !ok && p.everyChange && c.At.After(h.start) {
+			if _, ok := ids[version{row, c.At.UnixNano(), false}]; !ok && p.everyChange && h.owes(c.At) {
 				fault("lost", c)
 			}
 		}

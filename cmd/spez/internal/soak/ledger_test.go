@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -54,6 +55,9 @@ func observe(schema *avro.Schema, e event.Event) (change, error) {
 	row, err := schema.Decode(e.Format, e.Data)
 	if err != nil {
 		return change{}, err
+	}
+	if slices.ContainsFunc(schema.Columns(), func(c avro.Column) bool { return c.Name == secret }) {
+		return change{}, errors.New("leaked: an event has the excluded column")
 	}
 	c := change{Op: e.Op, At: e.CommitTime, ID: e.ID}
 	if e.Op != event.Delete {

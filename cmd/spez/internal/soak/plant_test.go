@@ -26,12 +26,12 @@ var plantedFaults = []struct{ name, file, old, new, complaint string }{
 		"math.Float64bits(x))", "math.Float64bits(x)&^1)", `topic stream_topic: altered`,
 	},
 	{
-		"batch is sent backwards", "poller/deliver.go",
-		"b.Events[i] = it.event", "b.Events[len(items)-1-i] = it.event", `stream_\w+: out of order`,
+		"batch is sent backwards", "internal/delivery/send.go",
+		"b.Events[i] = it.Event", "b.Events[len(items)-1-i] = it.Event", `stream_\w+: out of order`,
 	},
 	{
-		"queue commit is repeated after a lost reply", "poller/deliver.go",
-		"if u.Seq < end.seq {", "if u.Seq <= end.seq {", `queue \w+_queue: repeated`,
+		"queue commit is repeated after a lost reply", "poller/internal/capture/unit.go",
+		"if stored.Seq >= r.Mark.Seq {", "if stored.Seq > r.Mark.Seq {", `queue \w+_queue: repeated`,
 	},
 	{
 		"ack ignores a lost claim", "queue/settle.go",
@@ -46,7 +46,15 @@ var plantedFaults = []struct{ name, file, old, new, complaint string }{
 		"o.stored, o.links = append(o.stored, m.stored),", "m.stored()\no.stored, o.links = append(o.stored, func() {}),", `archive of \w+: lost`,
 	},
 	{
-		"each read leaks a goroutine", "poller/read.go",
+		"a gap is reported too short", "poller/internal/state/history.go",
+		"h.Gaps[i].To = o.At", "h.Gaps[i].To = g.From", `stream_\w+: lost`,
+	},
+	{
+		"a descending index is taken for ascending", "poller/internal/catalog/table.go",
+		`strings.HasPrefix(ordering, "DESC")`, `ordering == ""`, `topic scan_topic: lost`,
+	},
+	{
+		"each read leaks a goroutine", "poller/internal/reading/request.go",
 		"\t\t\tcase <-ctx.Done():\n\t\t\t\treturn\n", "", `leak: poller0`,
 	},
 }

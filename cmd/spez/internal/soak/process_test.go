@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"runtime"
+	"strings"
 	"time"
 
 	"cloud.google.com/go/pubsub/v2"
@@ -77,38 +78,48 @@ func reportLevels() {
 	}
 }
 
-func (f feed) config(db *spanner.Client) poller.Config {
+// poller returns a replica of the feed that sends to a topic or queue of some name.
+func (f feed) poller(db *spanner.Client, topics *pubsub.Client, destination string) (_ *poller.Poller, err error) {
 	cfg := poller.Config{
 		Source: db, Feed: f.name, LeaseDuration: lease, CheckpointInterval: lease / 4, GracePeriod: gracePeriod(),
-		Tables: []poller.Table{{Name: "accounts", TimestampColumn: "changed", Format: f.format, PollInterval: pollInterval(), BatchSize: 7, OrderingLanes: 3}},
+		Tables: []poller.Table{{Name: "accounts", TimestampColumn: "changed", Format: f.format, PollInterval: pollInterval(), BatchSize: 7, OrderingLanes: 3, ExcludeColumns: []string{secret}}},
 	}
 	if f.stream {
 		cfg.ChangeStream, cfg.Snapshot = "changes", true
 	} else if f.queue {
 		cfg.Tables[0].ShardIndex = poller.NoShards
 	}
-	return cfg
+	if f.queue {
+		cfg.Sink, err = queuesink.New(queuesink.Config{Client: db, Queue: destination})
+	} else {
+		cfg.Sink, err = pubsubsink.New(pubsubsink.Config{Client: topics, Topic: destination})
+	}
+	if err != nil {
+		return nil, err
+	}
+	return poller.New(cfg)
 }
 
-// poll is a replica of every feed.
+// needsOperator reports whether a run was refused because of one of the operator's steps.
+func needsOperator(err error) bool {
+	return err != nil && (strings.Contains(err.Error(), "spez switch-sink") || strings.Contains(err.Error(), "does not watch"))
+}
+
+// poll is a replica of every feed. One that the operator has stopped starts again, as a pod would.
 func poll(ctx context.Context, p *process) error {
 	group, ctx := errgroup.WithContext(ctx)
 	for _, f := range feeds {
-		group.Go(func() (err error) {
-			cfg := f.config(p.spanner)
-			if f.queue {
-				cfg.Sink, err = queuesink.New(queuesink.Config{Client: p.spanner, Queue: f.name})
-			} else {
-				cfg.Sink, err = pubsubsink.New(pubsubsink.Config{Client: p.pubsub, Topic: f.name})
+		group.Go(func() error {
+			for {
+				replica, err := f.poller(p.spanner, p.pubsub, f.name)
+				if err == nil {
+					err = replica.Run(ctx)
+				}
+				if !needsOperator(err) {
+					return err
+				}
+				time.Sleep(pollInterval())
 			}
-			if err != nil {
-				return err
-			}
-			replica, err := poller.New(cfg)
-			if err != nil {
-				return err
-			}
-			return replica.Run(ctx)
 		})
 	}
 	return group.Wait()

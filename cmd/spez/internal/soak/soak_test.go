@@ -49,19 +49,23 @@ var feeds = []feed{
 const (
 	jobs   = "jobs"
 	bucket = "soak-archive"
+	// secret is a column that every feed excludes.
+	secret = "secret"
 )
 
 const (
 	googleSQLDDL = `
 CREATE TABLE accounts (id INT64 NOT NULL, shard INT64 NOT NULL, note STRING(MAX), amount FLOAT64, scan BYTES(MAX),
-  changed TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (id);
+  changed TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true), secret STRING(MAX)) PRIMARY KEY (id);
+CREATE TABLE spare (id INT64 NOT NULL) PRIMARY KEY (id);
 CREATE INDEX accounts_by_shard ON accounts (shard, changed);
 CREATE CHANGE STREAM changes FOR accounts OPTIONS (value_capture_type = 'NEW_ROW');
 CREATE TABLE books (book STRING(MAX) NOT NULL, id STRING(MAX) NOT NULL, place INT64 NOT NULL, entry STRING(MAX),
   written TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (book, id)`
 	postgreSQLDDL = `
 CREATE TABLE accounts (id bigint PRIMARY KEY, shard bigint NOT NULL, note text, amount float8, scan bytea,
-  changed spanner.commit_timestamp NOT NULL);
+  changed spanner.commit_timestamp NOT NULL, secret text);
+CREATE TABLE spare (id bigint PRIMARY KEY);
 CREATE INDEX accounts_by_shard ON accounts (shard, changed);
 CREATE CHANGE STREAM changes FOR accounts WITH (value_capture_type = 'NEW_ROW');
 CREATE TABLE books (book text NOT NULL, id text NOT NULL, place bigint NOT NULL, entry text,
@@ -74,6 +78,8 @@ type soak struct {
 	dialect dialect.Dialect
 	// published holds what each topic carried, in the order of publication.
 	published map[string][]change
+	// start is the time before which the streams owe no changes.
+	start time.Time
 }
 
 func TestSoak(t *testing.T) {
@@ -81,7 +87,7 @@ func TestSoak(t *testing.T) {
 		t.Skip("give -soak.duration to run the soak")
 	}
 	s := newSoak(t)
-	existing := s.writeExistingRows()
+	s.start = s.writeExistingRows()
 
 	c := newChaos(s)
 	defer c.explainFailure()
@@ -90,18 +96,19 @@ func TestSoak(t *testing.T) {
 	c.add("archiver", 2)
 	s.awaitFeeds(c, "every feed has begun", func(st poller.Status) bool { return len(st.Units) > 0 })
 	c.add("writer", 2)
-	c.run(*duration / 2)
-	t.Log("half way:", c.tally)
-	s.must(s.ApplyDDL(t.Context(), "ALTER TABLE accounts ADD COLUMN extra "+s.dialect.Pick("INT64", "bigint")))
-	c.run(*duration / 2)
+	for _, step := range append(operatorSteps, func(*soak) {}) {
+		c.run(*duration / time.Duration(len(operatorSteps)+1))
+		step(s)
+	}
 	c.calm()
 	c.checkLevels()
 
 	c.stop("writer")
+	gaps := s.mendGaps(c)
 	s.settle(c)
 	c.stop("poller", "worker", "archiver")
 	t.Log(c.tally)
-	s.check(existing)
+	s.check(gaps)
 }
 
 func (s *soak) must(err error) {
@@ -120,7 +127,7 @@ func newSoak(t *testing.T) *soak {
 	env := speztest.New(t, speztest.Config{Dialect: d, DDL: ddl, PartitionLifetime: lease + time.Second,
 		// At its own 100 ms, the emulator spends half a core on looking at idle partitions.
 		EmulatorFlags: []string{fmt.Sprint("--change_streams_partition_query_chop_interval=", min(lease/9, time.Second))}})
-	s, ctx := &soak{env, t, dialect.Dialect(d), map[string][]change{}}, t.Context()
+	s, ctx := &soak{Env: env, t: t, dialect: dialect.Dialect(d), published: map[string][]change{}}, t.Context()
 	s.must(poller.Create(ctx, s.Admin, s.Spanner))
 	s.must(consumer.Create(ctx, s.Admin, s.Spanner))
 	s.must(queue.Create(ctx, s.Admin, s.Spanner, jobs))
@@ -137,8 +144,7 @@ func newSoak(t *testing.T) *soak {
 	return s
 }
 
-// writeExistingRows gives the backfill and the snapshot some work, and returns
-// the time before which the streams owe no changes.
+// writeExistingRows gives the backfill and the snapshot some work, and returns when it had ended.
 func (s *soak) writeExistingRows() time.Time {
 	w := newWriter(s.Spanner, *seed, 0)
 	w.noJobs = true
@@ -151,9 +157,7 @@ func (s *soak) writeExistingRows() time.Time {
 }
 
 func (s *soak) status(f feed) poller.Status {
-	p, err := poller.New(f.config(s.Spanner))
-	s.must(err)
-	status, err := p.Status(s.t.Context())
+	status, err := s.operator(f, f.name).Status(s.t.Context())
 	s.must(err)
 	return status
 }

@@ -1,0 +1,84 @@
+package feed
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spez/spez/cmd/spez/internal/clients"
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/pubsubsink"
+	"github.com/spez/spez/poller/queuesink"
+)
+
+// sinks has a line for each value of the sink setting.
+var sinks = map[string]func(*clients.Set, config.Table) (poller.Sink, error){
+	config.PubSub: newPubSubSink,
+	config.Queue:  newQueueSink,
+}
+
+// CheckSinks refuses settings that name a sink which there is none of.
+func CheckSinks(s *config.Settings) error {
+	for _, t := range append([]config.Table{s.Defaults}, s.Tables...) {
+		if err := checkSink(t); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func checkSink(t config.Table) error {
+	if sinks[t.Sink] != nil {
+		return nil
+	}
+	// The value is not shown, since a URL may hold a password.
+	return &config.Error{Problems: []string{fmt.Sprintf("the sink of %s is unknown: use one of %s",
+		cmp.Or(t.Name, "the feed"), strings.Join(slices.Sorted(maps.Keys(sinks)), ", "))}}
+}
+
+// NewSink returns the sink that a table's settings describe.
+func NewSink(c *clients.Set, t config.Table) (poller.Sink, error) {
+	if err := checkSink(t); err != nil {
+		return nil, err
+	}
+	return sinks[t.Sink](c, t)
+}
+
+func newPubSubSink(c *clients.Set, t config.Table) (poller.Sink, error) {
+	client, err := c.PubSub()
+	if err != nil {
+		return nil, err
+	}
+	return pubsubsink.New(pubsubsink.Config{Client: client, Topic: t.Topic})
+}
+
+func newQueueSink(c *clients.Set, t config.Table) (poller.Sink, error) {
+	state, err := c.State()
+	if err != nil {
+		return nil, err
+	}
+	return queuesink.New(queuesink.Config{Client: state, Queue: t.Queue})
+}
+
+// Topics returns the ID or full name of each topic that the tables go to.
+func Topics(tables []config.Table) (topics []string) {
+	for _, t := range tables {
+		if topic := cmp.Or(t.Topic, pubsubsink.TopicID(t.Name)); t.Sink == config.PubSub && !slices.Contains(topics, topic) {
+			topics = append(topics, topic)
+		}
+	}
+	return topics
+}
+
+// Queues returns the name of each queue that the tables go to.
+func Queues(tables []config.Table) (queues []string) {
+	for _, t := range tables {
+		if name := cmp.Or(t.Queue, queuesink.QueueName(t.Name)); t.Sink == config.Queue && !slices.Contains(queues, name) {
+			queues = append(queues, name)
+		}
+	}
+	return queues
+}

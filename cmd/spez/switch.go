@@ -1,0 +1,65 @@
+package main
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/spez/spez/cmd/spez/internal/feed"
+	"github.com/spez/spez/poller"
+)
+
+func (a *app) switchSourceCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "switch-source",
+		Short: "Move a feed between scanning and a change stream",
+		Long: `Make the source in the settings the feed's source: a change stream in place of a
+scan, the reverse, or another stream. Until then "spez run" refuses the new
+settings, so that a slip in them cannot skip or repeat changes.`,
+		Example: `  spez setup         --change-stream changes
+  spez switch-source --change-stream changes
+  spez run           --change-stream changes`,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return a.withFeed(cmd.Context(), func(ctx context.Context, f *feed.Feed) error {
+				if err := f.SwitchSource(ctx); err != nil {
+					return err
+				}
+				s, err := f.Report(ctx)
+				if err == nil {
+					fmt.Fprintf(cmd.OutOrStdout(), "the source of feed %s is now: %s\n", a.settings.FeedName, s.Source)
+				}
+				return err
+			})
+		},
+	}
+}
+
+func (a *app) switchSinkCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "switch-sink",
+		Short: "Move a feed to other topics or queues",
+		Long: `Make the destinations in the settings the feed's destinations. Until then
+"spez run" refuses them, since the old ones would silently miss rows. Positions
+stay, so the new ones get only what follows, unless you rewind. To send to both,
+give the new settings a feedName of their own instead.`,
+		Example: `  spez setup       --topic orders-v2
+  spez switch-sink --topic orders-v2
+  spez run         --topic orders-v2`,
+		Annotations: map[string]string{mustFinish: ""},
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: true, Logger: a.log})
+			if err == nil {
+				err = f.SwitchSink(cmd.Context())
+			}
+			if err != nil {
+				return err
+			}
+			for _, t := range a.settings.Tables {
+				sink, _ := feed.NewSink(a.clients, t) // the feed has made one like it
+				fmt.Fprintf(cmd.OutOrStdout(), "%s now goes to %s\n", t.Name, poller.Describe(sink, t.Name).Name)
+			}
+			return nil
+		},
+	}
+}

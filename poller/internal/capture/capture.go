@@ -1,0 +1,204 @@
+// Package capture is one run of a feed. It gives each unit that its replica takes a
+// reader and a pipeline, and decides what a failure means for the run.
+package capture
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/spez/spez/internal/delivery"
+	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/internal/outage"
+	"github.com/spez/spez/poller/internal/health"
+	"github.com/spez/spez/poller/internal/monitor"
+	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/reading"
+	"github.com/spez/spez/poller/internal/replica"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/stream"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+// Config configures a [Capture]. The time limits that it lacks follow from Lease,
+// the one setting that says how long the operator will wait for a silent part.
+type Config struct {
+	Feed                           *monitor.Feed
+	Replica                        string
+	Lease, Checkpoint, GracePeriod time.Duration
+	// Timeout bounds one attempt to send a batch.
+	Timeout     time.Duration
+	BufferBytes int
+	Once        bool
+	Health      *health.Board
+	Log         *slog.Logger
+
+	// Name names a unit in the log. OnTake and OnRelease are called around the work on it.
+	Name      func(state.UnitID) string
+	OnTake    func(state.UnitID)
+	OnRelease func(state.UnitID, replica.Reason)
+}
+
+// patience is how long a read stays open while it holds up others, or is held up.
+func (c Config) patience() time.Duration { return max(c.Lease/2, time.Second) }
+
+// Capture is one run.
+type Capture struct {
+	cfg     Config
+	monitor *monitor.Monitor
+	replica *replica.Replica
+	budget  *delivery.Budget
+	gate    *reading.Gate
+	started time.Time // by this process's clock
+
+	began time.Time               // by Spanner's clock
+	fail  context.CancelCauseFunc // ends the run with an error
+}
+
+// New returns a Capture. It makes no calls.
+func New(cfg Config) *Capture {
+	c := &Capture{cfg: cfg, budget: delivery.NewBudget(cfg.BufferBytes), started: time.Now()}
+	c.gate = reading.NewGate(cfg.patience(), c.budget.Tight)
+	c.monitor = monitor.New(monitor.Config{Feed: cfg.Feed, Interval: 3 * cfg.Lease, Once: cfg.Once, Log: cfg.Log, Failed: cfg.Health.Failed})
+	member := replica.Config{
+		Store: cfg.Feed.Store, Name: cfg.Replica, Lease: cfg.Lease, Checkpoint: cfg.Checkpoint, GracePeriod: cfg.GracePeriod, Log: cfg.Log,
+		Scope:  c.scope,
+		CanRun: func(id state.UnitID) bool { return id.Table == "" || c.fit(id.Table) },
+		Adopt:  func(v *state.View) (state.Change, error) { return cfg.Feed.Settings.Adopt(v, c.fit) },
+		Work:   c.work,
+		Failed: func(ctx context.Context, err error) { cfg.Health.Failed(ctx, "", err) },
+	}
+	if cfg.Once {
+		member.Done = c.caughtUp
+	}
+	c.replica = replica.New(member)
+	return c
+}
+
+// Run captures changes until ctx ends, or with [Config.Once] until it has caught up.
+func (c *Capture) Run(ctx context.Context) error {
+	ctx, c.fail = context.WithCancelCause(health.WithWarnings(ctx, c.cfg.Log))
+	var monitoring sync.WaitGroup
+	defer monitoring.Wait()
+	defer c.fail(nil)
+	stopObserving, err := c.cfg.Health.Observe(c.Gauges)
+	if err != nil {
+		return err
+	}
+	defer stopObserving()
+	if err := c.prepare(ctx); err != nil {
+		return err
+	}
+	monitoring.Go(func() { c.fail(c.monitor.Run(ctx)) })
+	return c.replica.Run(ctx)
+}
+
+// prepare waits until Spanner answers, and makes sure that there is work to do.
+func (c *Capture) prepare(ctx context.Context) error {
+	tracker := outage.New(c.cfg.Log, "start")
+	for {
+		err := c.monitor.Refresh(ctx)
+		if err == nil {
+			c.began, err = c.cfg.Feed.Catalog.Now(ctx)
+		}
+		if err == nil {
+			tracker.Succeeded(ctx)
+			c.cfg.Log.InfoContext(ctx, "started", "replica", c.replica.ID(), "tables", len(c.cfg.Feed.Tables))
+			return nil
+		}
+		if !failure.IsOutage(err) {
+			return err
+		}
+		c.cfg.Health.Failed(ctx, "", err)
+		if err := tracker.Wait(ctx, err); err != nil {
+			return err
+		}
+	}
+}
+
+// Unfit returns why a table is not being captured, or nil.
+func (c *Capture) Unfit(table string) error { return c.monitor.Unfit(table) }
+
+func (c *Capture) fit(table string) bool {
+	return slices.ContainsFunc(c.cfg.Feed.Tables, func(t *tableplan.Table) bool { return t.ID == table }) && c.Unfit(table) == nil
+}
+
+// scope names the work that this replica can do. Replicas that disagree on whether
+// a table is fit get different scopes, so neither leaves its units to the other.
+func (c *Capture) scope() string {
+	tables := slices.DeleteFunc(c.cfg.Feed.Settings.IDs(), func(id string) bool { return c.Unfit(id) != nil })
+	slices.Sort(tables)
+	return fmt.Sprintf("%.8x", sha256.Sum256([]byte(c.cfg.Feed.Settings.Stream+","+strings.Join(tables, ","))))
+}
+
+// caughtUp reports whether every position has passed the start of the run.
+func (c *Capture) caughtUp(view *state.View) bool {
+	for _, t := range c.cfg.Feed.Tables {
+		if err := c.Unfit(t.ID); err != nil && !failure.IsOutage(err) {
+			continue
+		}
+		if at, read := view.Watermark(t.ID); !read || at.Before(c.began) || !view.Barrier().IsZero() {
+			return false
+		}
+	}
+	return true
+}
+
+// failed notes an error of a table, or of all tables if there is no name.
+func (c *Capture) failed(ctx context.Context, table string, err error, lasting bool) {
+	c.cfg.Health.Failed(ctx, table, err)
+	switch {
+	case problem.IsFatal(err), lasting && c.cfg.Once && c.cfg.Feed.Stream != nil:
+		c.fail(err)
+	case lasting && c.cfg.Once:
+		t := c.cfg.Feed.Tables.Find(table)
+		c.monitor.SetUnfit(t.ID, fmt.Errorf("table %s: %w", t.Name, err))
+		c.replica.Nudge()
+	}
+}
+
+// Gauges returns where each table stands, by ID. It makes no calls.
+func (c *Capture) Gauges() map[string]health.Gauges {
+	units, now := c.replica.Units()
+	uptime, all := time.Since(c.started), map[string]health.Gauges{}
+	for _, t := range c.cfg.Feed.Tables {
+		g, read := health.Gauges{Gaps: len(c.monitor.Gaps(t.ID))}, false
+		for i := range units {
+			if u := &units[i]; u.Reads(t.ID) {
+				g.Lag, read = max(g.Lag, Lag(u, t, now.Add(-uptime), now)), true
+				g.Backfilling = g.Backfilling || u.Position.Backfill || slices.Contains(u.Position.Tables, t.ID)
+				if u.Owner != "" {
+					g.Units++
+				}
+			}
+		}
+		if !read {
+			g.Lag = uptime
+		}
+		all[t.ID] = g
+	}
+	return all
+}
+
+// Lag returns how far a unit is behind, not counting the pause between polls. One that is
+// at the beginning with no window open has been behind since start. The table may be nil.
+func Lag(u *state.Unit, t *tableplan.Table, start, now time.Time) time.Duration {
+	since, pause := u.Position.Time, stream.Heartbeat
+	switch {
+	case u.Kind == state.Snapshot:
+		since = u.Position.Barrier
+	case u.Position.Backfill:
+		since = u.Position.Until
+	case since.IsZero():
+		since = start
+	}
+	if t != nil && u.Table != "" {
+		pause = t.PollInterval
+	}
+	return max(now.Sub(since)-pause, 0)
+}

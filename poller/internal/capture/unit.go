@@ -1,0 +1,201 @@
+package capture
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"strings"
+	"time"
+
+	"github.com/googleapis/gax-go/v2"
+
+	"github.com/spez/spez/internal/delivery"
+	"github.com/spez/spez/internal/outage"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/reading"
+	"github.com/spez/spez/poller/internal/replica"
+	"github.com/spez/spez/poller/internal/scan"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/stream"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+// unit joins a task's reader to its pipeline. It is the reader's [reading.Output].
+type unit struct {
+	run        *Capture
+	task       *replica.Task
+	pipe       *delivery.Pipeline[state.Position]
+	readOutage *outage.Tracker
+	confirmed  state.Position // belongs to the pipeline's lock
+}
+
+// work reads and sends for a task until it is stopped.
+func (c *Capture) work(task *replica.Task) {
+	id := task.Unit.UnitID
+	log := c.cfg.Log.With("unit", c.cfg.Name(id))
+	log.DebugContext(task.Reading, "took a unit")
+	c.cfg.OnTake(id)
+
+	u := &unit{run: c, task: task, readOutage: outage.New(log, "read"), confirmed: task.Unit.Position}
+	cursor := &reading.Cursor{Output: u, Gate: c.gate, ChunkRows: math.MaxInt, Position: task.Unit.Position}
+	cfg := delivery.Config[state.Position]{
+		Budget: c.budget, Start: task.Unit.Position, Timeout: c.cfg.Timeout, Patience: c.cfg.patience(), Log: log,
+		Record: u.record, Guard: task.WhileLeased, Failed: u.sendFailed, Confirmed: u.confirm,
+		Trace: c.cfg.Health.Sending, Delivered: c.cfg.Health.Delivered,
+	}
+	for _, t := range c.cfg.Feed.Tables {
+		if !id.Reads(t.ID) {
+			continue
+		}
+		if cursor.ChunkRows = min(cursor.ChunkRows, t.Target.BatchEvents); t.Target.Mutations != nil {
+			cfg.Serial = cursor.ChunkRows
+			task.SelfFenced()
+		}
+	}
+	u.pipe = delivery.New(task.Sending, cfg)
+	u.read(task.Reading, c.newReader(id, cursor, log), cursor)
+	_ = u.pipe.Finish() // if it is cut short, the position stays before what is left
+
+	log.DebugContext(task.Reading, "gave up a unit", "reason", string(task.Reason()))
+	c.cfg.OnRelease(id, task.Reason())
+}
+
+func (c *Capture) newReader(id state.UnitID, cursor *reading.Cursor, log *slog.Logger) reading.Reader {
+	feed := c.cfg.Feed
+	switch id.Kind {
+	case state.Partition:
+		return &stream.Partition{Unit: id, Stream: feed.Stream, Tables: feed.Tables, Cursor: cursor, Silence: max(3*stream.Heartbeat, c.cfg.Lease/2)}
+	case state.Snapshot:
+		return &stream.Snapshot{Tables: feed.Tables, Cursor: cursor, Turn: min(2*c.cfg.Lease, 10*time.Minute)}
+	}
+	t := feed.Tables.Find(id.Table)
+	return &scan.Reader{Unit: id, Table: t, Cursor: cursor, NoRepeats: t.Target.Mutations != nil, Log: log}
+}
+
+// read takes steps until ctx ends. Its waits fail only then, so their errors are dropped.
+func (u *unit) read(ctx context.Context, reader reading.Reader, cursor *reading.Cursor) {
+	for ctx.Err() == nil {
+		step, endStep := u.pipe.Step(ctx)
+		pause, err := reader.Step(step)
+		cursor.Drop()
+		switch {
+		case step.Err() != nil, errors.Is(err, reading.ErrAgain), errors.Is(err, delivery.ErrStalled):
+		case err == nil:
+			u.Progressed(ctx)
+			_ = gax.Sleep(step, pause)
+		case u.readFailed(ctx, err):
+			<-ctx.Done()
+		default:
+			_ = u.readOutage.Wait(step, err)
+		}
+		if step.Err() != nil || errors.Is(err, delivery.ErrStalled) {
+			if cursor.Position, err = u.pipe.Resume(ctx); err != nil {
+				<-ctx.Done()
+			}
+		}
+		endStep()
+	}
+}
+
+// readFailed notes a reader's error, and reports whether it ends the run.
+func (u *unit) readFailed(ctx context.Context, err error) (fatal bool) {
+	table := u.task.Unit.Table
+	if e, ok := errors.AsType[*reading.TableError](err); ok {
+		table = e.Table
+	}
+	u.run.failed(ctx, table, err, problem.IsLasting(err))
+	return problem.IsFatal(err)
+}
+
+func (u *unit) sendFailed(ctx context.Context, t *delivery.Target, err error) (giveUp bool) {
+	lasting := t.Lasting(err)
+	if e, ok := errors.AsType[stateError](err); ok {
+		lasting = problem.IsLasting(e.error)
+	}
+	u.run.failed(ctx, t.Table, err, lasting)
+	u.run.cfg.Health.Retried(ctx, t.Table)
+	return lasting && u.run.replica.Leaving() // waiting out the grace period cannot help
+}
+
+// stateError is an error of the state database, which is not the sink's to judge.
+type stateError struct{ error }
+
+func (e stateError) Unwrap() error { return e.error }
+
+// record stores a batch's rejected rows, and a transactional sink's writes with their position.
+func (u *unit) record(ctx context.Context, r delivery.Receipt[state.Position]) error {
+	tag := "spez-reject"
+	if r.Mark != nil {
+		tag = "spez-send"
+	}
+	err := u.task.Commit(ctx, tag, func(_ context.Context, tx *state.Tx, stored state.Unit) error {
+		if r.Mark != nil {
+			if stored.Seq >= r.Mark.Seq {
+				return nil // this commit is a repeat of one whose reply was lost
+			}
+			stored.Seq, stored.Position = r.Mark.Seq, r.Mark.Position
+			tx.PutUnit(stored)
+			tx.Write(r.Writes...)
+		}
+		for _, it := range r.Refused {
+			tx.PutReject(state.Reject{
+				Table: catalog.Fold(it.Event.Table), ID: it.Event.ID, Key: it.Key, KeyText: tableplan.KeyText(it),
+				CommitTime: it.Event.CommitTime, Reason: fmt.Sprintf("%.1000s", strings.ToValidUTF8(it.Refusal.Error(), "?")),
+			})
+		}
+		return nil
+	})
+	if err != nil {
+		return stateError{err}
+	} else if r.Mark != nil {
+		u.task.Saved(r.Mark.Seq)
+	}
+	return nil
+}
+
+// confirm passes a position on to the replica, and hurries one that someone is waiting for.
+func (u *unit) confirm(m delivery.Mark[state.Position]) {
+	before, after := u.confirmed, m.Position
+	u.confirmed = after
+	u.task.Confirm(m.Seq, after)
+	crossed := func(t time.Time) bool { return before.Time.Before(t) && !after.Time.Before(t) }
+	if u.run.cfg.Once && crossed(u.run.began) || crossed(u.run.replica.View().Barrier()) || !after.Barrier.Equal(before.Barrier) {
+		u.run.replica.Nudge()
+	}
+}
+
+func (u *unit) Push(ctx context.Context, c delivery.Chunk[state.Position]) error {
+	return u.pipe.Push(ctx, c)
+}
+
+// HandOver keeps trying, since the reader must not read on while a handover is in doubt.
+func (u *unit) HandOver(ctx context.Context, h state.Handover) error {
+	err := u.pipe.Drain(ctx)
+	for err == nil {
+		if err = u.task.HandOver(ctx, h); err == nil || ctx.Err() != nil {
+			break
+		}
+		u.readFailed(ctx, err)
+		err = u.readOutage.Wait(ctx, err)
+	}
+	return err
+}
+
+func (u *unit) AwaitView(ctx context.Context, ok func(*state.View) bool) (*state.View, error) {
+	return u.run.replica.AwaitView(ctx, ok)
+}
+
+func (u *unit) Trace(ctx context.Context, table string) (context.Context, func(error)) {
+	ctx, done := u.run.cfg.Health.Polling(ctx, table)
+	return ctx, func(err error) {
+		if !reading.IsFault(err) {
+			err = nil
+		}
+		done(err)
+	}
+}
+
+func (u *unit) Progressed(ctx context.Context) { u.readOutage.Succeeded(ctx) }

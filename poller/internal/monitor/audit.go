@@ -1,0 +1,120 @@
+package monitor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/stream"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+// maxVersions bounds the versions of the schema that one audit walks back through.
+const maxVersions = 200
+
+// version is one version of the source's schema.
+type version struct {
+	// effective is when it took effect, or zero if Spanner does not say.
+	effective time.Time
+	tables    map[string]*catalog.Table
+	stream    *catalog.Stream
+}
+
+// audit returns, for each table and oldest first, what the versions of the schema that
+// its history has yet to see meant for it. A change stream records nothing of the times
+// when it did not watch a table, so the schema's own history is the only witness.
+//
+// Where Spanner does not date its schema, only the present one can be compared with the
+// last, which was seen at lastLook or, if that is zero, when the history was written.
+func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.Plan, lastLook time.Time) (_ map[string][]state.Observation, now time.Time, err error) {
+	effective, now, err := f.Catalog.Version(ctx, catalog.Latest)
+	if err != nil {
+		return nil, now, err
+	}
+	since, oldest := map[string]time.Time{}, now
+	for i, t := range f.Tables {
+		checked := view.History[t.ID].Checked
+		if checked.IsZero() && plans[i] == nil {
+			continue // it has never been captured
+		}
+		position, _ := view.Watermark(t.ID)
+		if since[t.ID] = cmp.Or(checked, position, now); checked.IsZero() || effective.IsZero() || checked.Before(effective) {
+			oldest = slices.MinFunc([]time.Time{oldest, since[t.ID].Add(-time.Nanosecond)}, time.Time.Compare)
+		}
+	}
+	if oldest.Equal(now) {
+		return nil, now, nil
+	}
+	versions, expired, err := f.versions(ctx, effective, now, oldest.Add(time.Nanosecond))
+	observations := map[string][]state.Observation{}
+	for i, t := range f.Tables {
+		from, audited := since[t.ID]
+		for n, v := range versions {
+			o := state.Observation{From: v.effective, At: v.effective, Blind: f.blindness(v, t, cmp.Or(plans[i], t.Plan())), Expired: expired && n == 0 && t.Streaming}
+			switch h := view.History[t.ID]; {
+			case !audited, n+1 < len(versions) && !versions[n+1].effective.After(from):
+			case !v.effective.IsZero():
+				observations[t.ID] = append(observations[t.ID], o)
+			case h.Checked.IsZero() || !slices.Equal(o.Blind, h.Blind):
+				o.From, o.At = lastLook, now
+				observations[t.ID] = append(observations[t.ID], o)
+			}
+		}
+	}
+	return observations, now, err
+}
+
+// versions returns the versions of the schema from the one that held at since to the
+// present one, and whether the first few of them can no longer be read.
+func (f *Feed) versions(ctx context.Context, effective, at, since time.Time) (found []version, expired bool, err error) {
+	for {
+		v := version{effective: effective}
+		if v.tables, err = f.Catalog.Columns(ctx, at, f.Settings.IDs()...); err == nil && f.Stream != nil {
+			v.stream, err = f.Catalog.Stream(ctx, at, f.Stream.Name)
+		}
+		if err == nil {
+			if found = slices.Insert(found, 0, v); !effective.After(since) {
+				return found, false, nil
+			}
+			at = effective.Add(-time.Microsecond)
+			effective, _, err = f.Catalog.Version(ctx, at)
+		}
+		if failure.IsOutage(err) || len(found) == 0 {
+			return nil, false, err
+		} else if err != nil || effective.IsZero() || len(found) == maxVersions {
+			return found, true, nil
+		}
+	}
+}
+
+// blindness returns the reasons why a table's changes could pass unseen in a version.
+// They are stored and compared, so their wording must stay. The plan may be nil.
+func (f *Feed) blindness(v version, t *tableplan.Table, p *tableplan.Plan) (reasons []string) {
+	info := v.tables[t.ID]
+	if info == nil {
+		return []string{"it did not exist"}
+	}
+	if f.Stream == nil {
+		return nil
+	}
+	because := func(what string) []string {
+		return append(reasons, fmt.Sprintf("change stream %s %s", f.Settings.Stream, what))
+	}
+	if v.stream == nil {
+		return because("did not exist")
+	}
+	if w, watched := v.stream.Watches(info.Name); !watched {
+		reasons = because("did not watch it")
+	} else if p != nil && !stream.Covers(w, p, info) {
+		reasons = because("did not watch all of its columns")
+	}
+	for _, option := range v.stream.Exclusions {
+		reasons = because("had " + option + " set")
+	}
+	return reasons
+}

@@ -1,0 +1,217 @@
+package monitor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/reading"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/stream"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+// largeTable is the number of rows from which a scan without an index is worth a warning.
+const largeTable = 20_000
+
+// Finding is something that [Feed.Check] found wrong.
+type Finding struct {
+	Subject, Problem, Fix string
+	Warning               bool
+}
+
+type findings []Finding
+
+// add adds an error, or each of several that were joined.
+func (f *findings) add(subject string, err error) {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok { // only the outermost error is a list of findings
+		for _, err := range joined.Unwrap() {
+			f.add(subject, err)
+		}
+	} else if p, ok := errors.AsType[*problem.Error](err); ok {
+		*f = append(*f, Finding{Subject: subject, Problem: p.What, Fix: p.Fix})
+	} else if err != nil {
+		*f = append(*f, Finding{Subject: subject, Problem: err.Error()})
+	}
+}
+
+func (f *findings) warn(subject, fix, format string, args ...any) {
+	*f = append(*f, Finding{Subject: subject, Problem: fmt.Sprintf(format, args...), Fix: fix, Warning: true})
+}
+
+// Check tries all that a run needs, and returns everything that is wrong. Each call
+// has its own time limit, and one that fails is a finding. It changes nothing.
+func (f *Feed) Check(ctx context.Context) []Finding {
+	var found findings
+	var view *state.View
+	infos, sourceErr := f.Catalog.Tables(ctx, catalog.Latest, f.Settings.IDs()...)
+	found.add("source", sourceErr)
+	if sourceErr == nil || f.Store.Client.DatabaseName() != f.Catalog.Client.DatabaseName() {
+		view = f.checkState(ctx, &found)
+	}
+	plans, ofTables := make([]*tableplan.Plan, len(f.Tables)), make([]findings, len(f.Tables))
+	f.eachTable(func(i int, t *tableplan.Table) {
+		if ofTables[i].add(t.Name, f.CheckSink(ctx, t.ID)); sourceErr != nil {
+			return
+		}
+		var err error
+		if plans[i], err = f.plan(ctx, t, infos[t.ID], view); err != nil {
+			plans[i] = nil
+			ofTables[i].add(t.Name, err)
+		} else {
+			checkTable(ctx, plans[i], &ofTables[i])
+		}
+	})
+	found = append(found, slices.Concat(ofTables...)...)
+	if view != nil && sourceErr == nil {
+		f.checkGaps(ctx, view, plans, &found)
+	}
+	if f.Stream != nil && sourceErr == nil {
+		f.checkStream(ctx, view, slices.DeleteFunc(plans, func(p *tableplan.Plan) bool { return p == nil }), &found)
+	}
+	return found
+}
+
+// checkState returns the feed's state, if it can be read and fits the settings.
+func (f *Feed) checkState(ctx context.Context, found *findings) *state.View {
+	view, err := f.Store.View(ctx)
+	if found.add("state", err); err != nil {
+		return nil
+	}
+	// No replica has an empty ID, so this tries the right to write and nothing else.
+	found.add("state", f.Store.Update(ctx, "spez-check", func(_ context.Context, tx *state.Tx) error {
+		tx.DeleteReplica("")
+		return nil
+	}))
+	rejects, err := f.Store.RejectsAfter(ctx, state.Reject{}, 1)
+	if found.add("state", err); len(rejects) > 0 {
+		found.warn("state", "list them with `spez status`, then resend or dismiss them with `spez rejects`", "some rows were rejected and have not been sent")
+	}
+	if err := f.Settings.Check(view); err != nil {
+		found.add("state", err)
+		return nil
+	}
+	return view
+}
+
+// checkGaps warns of the gaps on record, and of those that the next run will record.
+func (f *Feed) checkGaps(ctx context.Context, view *state.View, plans []*tableplan.Plan, found *findings) {
+	observations, _, err := f.audit(ctx, view, plans, catalog.Latest)
+	found.add("source", err)
+	for _, t := range f.Tables {
+		for _, gap := range view.History[t.ID].Observe(observations[t.ID]...).Gaps {
+			found.warn(t.Name, state.GapFix, "%s", gap.Describe(t.Name))
+		}
+	}
+}
+
+// checkTable warns of what makes a table's events other than a user may expect.
+func checkTable(ctx context.Context, p *tableplan.Plan, found *findings) {
+	t := p.Table
+	if !t.Streaming {
+		checkScan(ctx, p, found)
+	}
+	if p.Info.Name != t.Name {
+		found.warn(t.Name, "keep to one spelling, or name the topic",
+			"the database spells it %s; both spellings share a position, but each has its own default topic", p.Info.Name)
+	}
+	for _, k := range p.Info.Key {
+		if tableplan.ContainsFold(t.Exclude, k.Column) {
+			found.warn(t.Name, "take it out of excludeColumns, or do not capture this table", "column %s is excluded, but it is part of the key, which is always sent", k.Column)
+		}
+	}
+	if len(p.Unrecorded) > 0 {
+		found.warn(t.Name, "compute them in the consumer, and list them in excludeColumns",
+			"a change stream does not record generated columns, so events lack %s", strings.Join(p.Unrecorded, ", "))
+	}
+}
+
+// checkScan warns of what makes a scan slow, or blind to some rows.
+func checkScan(ctx context.Context, p *tableplan.Plan, found *findings) {
+	name, ts, cat := p.Table.Name, p.Columns[p.Timestamp], p.Table.Catalog
+	if c, _ := p.Info.Column(ts); c.Nullable {
+		found.warn(name, "make the column NOT NULL, or set changeStream", "column %s may be NULL, and a scan never sees such a row", ts)
+	}
+	shardFix := "set changeStream, or add a shard index"
+	if ddl := p.ShardDDL(); ddl != nil {
+		shardFix += ": " + strings.Join(ddl, "; ")
+	}
+	for _, index := range append([]catalog.Index{{Name: "the primary key", Key: p.Info.Key}}, p.Info.Indexes...) {
+		if len(index.Key) > 0 && index.Key[0].Column == ts {
+			found.warn(name, "do without it, and "+shardFix, "%s starts with %s, which makes a hot spot: every write goes to one server", index.Name, ts)
+		}
+	}
+	if p.Shards != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, cat.Timeout)
+	defer cancel()
+	rows := 0
+	open := reading.Request{Tag: "spez-check", Priority: cat.Priority}.Read(p.Info.Name, spanner.AllKeys(), []string{ts}, spanner.ReadOptions{Limit: largeTable})
+	found.add(name, open(ctx, cat.Client.Single()).Do(func(*spanner.Row) error {
+		rows++
+		return nil
+	}))
+	if rows == largeTable {
+		found.warn(name, shardFix, "the table has %d rows or more and no shard index, so every poll scans it", largeTable)
+	}
+}
+
+func (f *Feed) checkStream(ctx context.Context, view *state.View, plans []*tableplan.Plan, found *findings) {
+	s, err := f.Stream.Describe(ctx, catalog.Latest)
+	if found.add("stream", err); err != nil {
+		return
+	}
+	found.add("stream", f.Stream.Check(ctx, catalog.Latest, plans...))
+	for _, option := range s.Exclusions {
+		found.warn("stream", "unset the option if consumers need every change", "change stream %s has %s set, so it leaves changes out", s.Name, option)
+	}
+	for _, option := range s.OtherOptions {
+		found.warn("stream", "make sure that it leaves no changes out", "change stream %s has option %s, which this release does not know", s.Name, option)
+	}
+	// Reading where the feed would also tries the right to read the stream.
+	start, err := f.Catalog.Now(ctx)
+	if found.add("stream", err); err != nil {
+		return
+	}
+	if view != nil {
+		if at := f.position(view, ""); !at.IsZero() && at.Before(start) {
+			start = at
+		}
+	}
+	found.add("stream", f.Stream.CheckRetained(ctx, start))
+}
+
+// SourceDDL returns the statement that creates the stream, if it is missing, and
+// those that would give the scanned tables shard indexes.
+func (f *Feed) SourceDDL(ctx context.Context) (streamDDL, shardDDL []string, err error) {
+	infos, err := f.Catalog.Tables(ctx, catalog.Latest, f.Settings.IDs()...)
+	if err != nil {
+		return nil, nil, err
+	}
+	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
+	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = f.plan(ctx, t, infos[t.ID], nil) })
+	var watched []catalog.Watched
+	for i, p := range plans {
+		if errs[i] != nil {
+			return nil, nil, errs[i]
+		}
+		if watched = append(watched, catalog.Watched{Table: p.Info.Name, AllColumns: true}); f.Stream == nil && p.Shards == nil && p.Table.ShardIndex == "" {
+			shardDDL = append(shardDDL, p.ShardDDL()...)
+		}
+	}
+	if f.Stream == nil {
+		return nil, shardDDL, nil
+	}
+	s, err := f.Catalog.Stream(ctx, catalog.Latest, f.Stream.Name)
+	if err == nil && s == nil {
+		streamDDL = []string{stream.CreateDDL(plans[0].Dialect, f.Stream.Name, watched)}
+	}
+	return streamDDL, nil, err
+}

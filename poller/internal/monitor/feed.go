@@ -1,0 +1,142 @@
+// Package monitor holds a feed's settings against the source's schema: once, for a
+// report, or again and again beside a run. It plans the tables, says which can be
+// captured, and records the spans in which changes may have been missed.
+package monitor
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/stream"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+// parallelism bounds the tables that are looked into at once.
+const parallelism = 8
+
+// Feed is a feed's settings, its source and its stored state.
+type Feed struct {
+	Settings state.Settings
+	Tables   tableplan.Tables
+	Catalog  *catalog.Catalog
+	// Stream is nil if the feed scans.
+	Stream *stream.Stream
+	Store  state.Store
+	// CheckSink returns a [problem.Error] if a table's destination is not ready, and
+	// any other error if it cannot be reached.
+	CheckSink func(ctx context.Context, table string) error
+}
+
+// eachTable calls do for every table, several at once.
+func (f *Feed) eachTable(do func(i int, t *tableplan.Table)) {
+	var group errgroup.Group
+	group.SetLimit(parallelism)
+	for i, t := range f.Tables {
+		group.Go(func() error { do(i, t); return nil })
+	}
+	_ = group.Wait() // nothing returns an error
+}
+
+// Plan plans one table as it is now. It needs no state tables.
+func (f *Feed) Plan(ctx context.Context, t *tableplan.Table) (*tableplan.Plan, error) {
+	infos, err := f.Catalog.Tables(ctx, catalog.Latest, t.Name)
+	if err != nil {
+		return nil, err
+	}
+	return f.plan(ctx, t, infos[t.ID], nil)
+}
+
+// plan plans a table, and refuses a column list with a name that the feed has never had:
+// a misspelt column would be leaked or lost. Once a table is planned, a column that
+// goes missing has been dropped, which is no fault. The view may be nil.
+func (f *Feed) plan(ctx context.Context, t *tableplan.Table, info *catalog.Table, view *state.View) (*tableplan.Plan, error) {
+	p, err := t.PlanFor(ctx, info, catalog.Latest)
+	if err != nil || t.Plan() != nil || len(t.Unmatched(info)) == 0 {
+		return p, err
+	}
+	if view == nil {
+		if view, err = f.Store.View(ctx); failure.IsOutage(err) {
+			return nil, err
+		} else if err != nil {
+			view = &state.View{}
+		}
+	}
+	unknown := slices.DeleteFunc(t.Unmatched(info), func(name string) bool {
+		_, known := view.History[t.ID].Columns.Get(name)
+		return known
+	})
+	if len(unknown) == 0 {
+		return p, nil
+	}
+	then, err := f.tableAtPosition(ctx, t, view)
+	if failure.IsOutage(err) {
+		return nil, err
+	}
+	for _, name := range unknown {
+		if _, existed := then.Column(name); !existed {
+			fix := "correct the list of columns to include or exclude"
+			if t.Streaming && len(t.Exclude) > 0 {
+				fix += "; if it was dropped, older records still have it, so name the columns to send in includeColumns instead"
+			}
+			return nil, problem.New(fix, "table %s has no column %s", t.Name, name)
+		}
+	}
+	return p, nil
+}
+
+// tableAtPosition returns a table's columns where the feed stands or would start.
+// If it cannot tell, the table has none.
+func (f *Feed) tableAtPosition(ctx context.Context, t *tableplan.Table, view *state.View) (*catalog.Table, error) {
+	at, err := f.position(view, t.ID), error(nil)
+	if at.IsZero() && f.Stream != nil {
+		at, err = f.Stream.Earliest(ctx)
+	}
+	var infos map[string]*catalog.Table
+	if err == nil {
+		infos, err = f.Catalog.Columns(ctx, at, t.Name)
+	}
+	if infos[t.ID] == nil {
+		return &catalog.Table{}, err
+	}
+	return infos[t.ID], err
+}
+
+// position returns the time after which the feed is to send a table's changes.
+func (f *Feed) position(view *state.View, table string) time.Time {
+	adoption, _ := f.Settings.Adopt(view, func(string) bool { return true }) // a refusal adopts nothing
+	at, _ := view.With(adoption).Watermark(table)
+	return at
+}
+
+// columnsAfter returns what the feed is to remember of a table's columns under a
+// plan, and the columns that start to be sent.
+func columnsAfter(known state.Columns, p *tableplan.Plan, now time.Time) (state.Columns, []string) {
+	sent := map[string]bool{}
+	for _, c := range p.Info.Columns {
+		sent[c.Name] = p.Sends(c.Name)
+	}
+	for _, name := range p.Table.Unmatched(p.Info) {
+		sent[name] = len(p.Table.Include) > 0
+	}
+	return known.With(sent, now)
+}
+
+// columnHistory returns what a table's plans need to know of its stored columns.
+func columnHistory(columns state.Columns, info *catalog.Table) tableplan.ColumnHistory {
+	h := tableplan.ColumnHistory{Added: map[string]time.Time{}}
+	for name, c := range columns {
+		if _, exists := info.Column(name); !exists && c.Withheld {
+			h.Withheld = append(h.Withheld, name)
+		}
+		h.Added[strings.ToLower(name)] = c.Added
+	}
+	return h
+}

@@ -1,0 +1,218 @@
+package monitor
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"reflect"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/googleapis/gax-go/v2"
+
+	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+var errUnplanned = errors.New("the table has not been looked at yet")
+
+// Config configures a [Monitor].
+type Config struct {
+	Feed     *Feed
+	Interval time.Duration
+	// Once makes a table's lasting fault final.
+	Once bool
+	Log  *slog.Logger
+	// Failed is told why a table cannot be captured.
+	Failed func(ctx context.Context, table string, err error)
+}
+
+// Monitor notices what no read runs into: a table or a topic that has appeared, a new
+// shard index, a stream that has stopped watching a table.
+type Monitor struct {
+	cfg      Config
+	lastLook time.Time // when the schema was last looked at
+
+	mu      sync.Mutex
+	unfit   map[string]error // by table, and absent for one that can be captured
+	history map[string]state.History
+}
+
+// New returns a Monitor for which no table is fit yet.
+func New(cfg Config) *Monitor {
+	m := &Monitor{cfg: cfg, unfit: map[string]error{}}
+	for _, t := range cfg.Feed.Tables {
+		m.unfit[t.ID] = errUnplanned
+	}
+	return m
+}
+
+// Run refreshes until ctx ends or it finds a fatal problem.
+func (m *Monitor) Run(ctx context.Context) error {
+	for gax.Sleep(ctx, m.cfg.Interval) == nil {
+		// The reads and ticks themselves report an outage.
+		if err := m.Refresh(ctx); problem.IsFatal(err) {
+			return err
+		} else if err != nil && !failure.IsOutage(err) {
+			m.cfg.Log.ErrorContext(ctx, "could not check the schema for changes", "error", err)
+		}
+	}
+	return nil
+}
+
+// Refresh plans every table afresh, admits those that have become fit, and brings the
+// stored history up to date. It returns an error only for what concerns all tables.
+func (m *Monitor) Refresh(ctx context.Context) error {
+	f := m.cfg.Feed
+	infos, err := f.Catalog.Tables(ctx, catalog.Latest, f.Settings.IDs()...)
+	if err != nil {
+		return err
+	}
+	view, err := f.Store.View(ctx)
+	if err == nil {
+		err = f.Settings.Check(view)
+	}
+	if err != nil {
+		return err
+	}
+	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
+	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = m.planTable(ctx, t, infos[t.ID], view) })
+	// A table is admitted only once the feed remembers which of its columns are withheld.
+	if err := m.updateHistory(ctx, view, plans); err != nil {
+		return err
+	}
+	for i, t := range f.Tables {
+		m.admit(ctx, t, plans[i], errs[i])
+	}
+	if f.Stream == nil {
+		return m.anyFit()
+	}
+	// A stream's positions are shared, so it cannot start without a table.
+	for _, t := range f.Tables {
+		if err := m.Unfit(t.ID); err != nil {
+			return err
+		}
+	}
+	return f.Stream.Check(ctx, catalog.Latest, slices.DeleteFunc(plans, func(p *tableplan.Plan) bool { return p == nil })...)
+}
+
+func (m *Monitor) planTable(ctx context.Context, t *tableplan.Table, info *catalog.Table, view *state.View) (*tableplan.Plan, error) {
+	before := m.Unfit(t.ID)
+	if m.cfg.Once && before != nil && !errors.Is(before, errUnplanned) && !failure.IsOutage(before) {
+		return nil, before // the run has given up on it
+	}
+	if info != nil {
+		t.Remember(columnHistory(view.History[t.ID].Columns, info))
+	}
+	p, err := m.cfg.Feed.plan(ctx, t, info, view)
+	if err == nil && before != nil {
+		// A sink that is merely away is waited for when there is something to send.
+		if err := m.cfg.Feed.CheckSink(ctx, t.ID); problem.Is(err) {
+			return nil, err
+		}
+	}
+	return p, err
+}
+
+func (m *Monitor) admit(ctx context.Context, t *tableplan.Table, p *tableplan.Plan, err error) {
+	wasFit := m.Unfit(t.ID) == nil
+	if err == nil {
+		t.SetPlan(p)
+	}
+	if !wasFit { // once a table has been fit, its reads go on trying
+		m.SetUnfit(t.ID, err)
+	}
+	if err == nil || ctx.Err() != nil || wasFit && failure.IsOutage(err) {
+		return
+	}
+	m.cfg.Failed(ctx, t.ID, err)
+	// A scan's reads report what is wrong, and so does a run that cannot start.
+	if wasFit && t.Streaming || !wasFit && !t.Streaming && len(m.cfg.Feed.Tables) > 1 {
+		m.cfg.Log.ErrorContext(ctx, "a table cannot be captured; the others go on", "table", t.Name, "error", err)
+	}
+}
+
+// updateHistory stores what has become of the tables, and reminds the operator of gaps.
+// plans is nil for a table that has none now.
+func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*tableplan.Plan) error {
+	f := m.cfg.Feed
+	observations, now, err := f.audit(ctx, view, plans, m.lastLook)
+	if err != nil {
+		return err
+	}
+	var after *state.View
+	started := make([][]string, len(plans))
+	err = f.Store.Change(ctx, "spez-history", view, func(v *state.View) (state.Change, error) {
+		c := state.Change{History: map[string]state.History{}}
+		for i, t := range f.Tables {
+			h := v.History[t.ID]
+			if h.Checked.Equal(view.History[t.ID].Checked) { // or another hand has been there since
+				h = h.Observe(observations[t.ID]...)
+			}
+			if plans[i] != nil {
+				h.Columns, started[i] = columnsAfter(h.Columns, plans[i], now)
+			}
+			if !reflect.DeepEqual(h, v.History[t.ID]) {
+				c.History[t.ID] = h
+			}
+		}
+		after = v.With(c)
+		return c, f.Settings.Check(v)
+	})
+	if err != nil {
+		return err
+	}
+	m.mu.Lock()
+	m.history, m.lastLook = after.History, now
+	m.mu.Unlock()
+	for i, t := range f.Tables {
+		if plans[i] != nil {
+			t.Remember(columnHistory(after.History[t.ID].Columns, plans[i].Info))
+		}
+		for _, name := range started[i] {
+			m.cfg.Log.InfoContext(ctx, "events now have another column", "table", t.Name, "column", name)
+		}
+		for _, gap := range after.History[t.ID].Gaps {
+			m.cfg.Log.ErrorContext(ctx, gap.Describe(t.Name), "table", t.Name, "fix", state.GapFix)
+		}
+	}
+	return nil
+}
+
+// Gaps returns a table's gaps as of the last refresh.
+func (m *Monitor) Gaps(table string) []state.Gap {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.history[table].Gaps
+}
+
+// Unfit returns why a table is not being captured, or nil.
+func (m *Monitor) Unfit(table string) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.unfit[table]
+}
+
+// SetUnfit says why a table is not being captured, or with nil that it is.
+func (m *Monitor) SetUnfit(table string, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.unfit[table] = err
+}
+
+// anyFit returns nil if some table can be captured, and otherwise why not.
+func (m *Monitor) anyFit() error {
+	var errs []error
+	for _, t := range m.cfg.Feed.Tables {
+		err := m.Unfit(t.ID)
+		if err == nil {
+			return nil
+		}
+		errs = append(errs, err)
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,181 @@
+package reading
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/internal/delivery"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+const (
+	// BacklogLinger is how long a reader that has more rows at hand lets batches fill.
+	BacklogLinger = 100 * time.Millisecond
+
+	maxChunkBytes = 256 << 10
+	// skipsPerMark is how many rows a pass may skip before it notes its progress.
+	skipsPerMark = 10_000
+)
+
+// ErrAgain asks for another step at once. It is no fault.
+var ErrAgain = errors.New("read again")
+
+// IsFault reports whether a step's error says that something went wrong.
+func IsFault(err error) bool {
+	return err != nil && !errors.Is(err, ErrAgain) && !errors.Is(err, delivery.ErrStalled)
+}
+
+// Reader is one kind of unit's way of reading.
+type Reader interface {
+	// Step reads on from the cursor, and returns how long to pause. After an error
+	// it is called again, so it may stop anywhere.
+	Step(ctx context.Context) (pause time.Duration, err error)
+}
+
+// Output is all that a reader knows of the rest of the poller.
+type Output interface {
+	// Push hands on rows, with the position that holds after them.
+	Push(context.Context, delivery.Chunk[state.Position]) error
+	// HandOver waits until all that was pushed is confirmed, and then ends the unit.
+	HandOver(context.Context, state.Handover) error
+	// AwaitView waits until the feed's state meets a condition, and returns it.
+	AwaitView(context.Context, func(*state.View) bool) (*state.View, error)
+	// Trace is called before a table is read, and its result afterwards.
+	Trace(ctx context.Context, table string) (context.Context, func(error))
+	// Progressed says that a step which goes on for long is going well.
+	Progressed(context.Context)
+}
+
+// Cursor is a unit's place in its source. It gathers rows into chunks, and is for one goroutine.
+type Cursor struct {
+	Output
+	Gate      *Gate
+	ChunkRows int
+	// Position is that of the last chunk pushed. Reading always resumes here, so
+	// rows that were added and not pushed may be dropped at any time.
+	Position state.Position
+
+	items []delivery.Item
+	buf   []byte // never used again once pushed, so a sink may keep its events
+	// The next chunk is likely to be the size of the last.
+	lastItems, lastBytes int
+
+	offered  int64 // bytes, over all chunks
+	hasRead  bool  // a pass has ended
+	wasLarge bool  // the last pass was a large read, so the next is likely to be one
+	silences Silences
+}
+
+// Add adds a row, and reports whether the chunk is full and must be flushed.
+func (c *Cursor) Add(l *tableplan.Layout, row []*structpb.Value, change tableplan.Change) (full bool) {
+	if c.items == nil {
+		c.items, c.buf = make([]delivery.Item, 0, c.lastItems), make([]byte, 0, c.lastBytes+c.lastBytes/16)
+	}
+	var it delivery.Item
+	it, c.buf = l.Encode(c.buf, row, change)
+	c.items = append(c.items, it)
+	return len(c.items) >= c.ChunkRows || len(c.buf) >= maxChunkBytes
+}
+
+// Empty reports whether no row has been added since the last flush.
+func (c *Cursor) Empty() bool { return len(c.items) == 0 }
+
+// Flush pushes the rows added, with the position that holds after them.
+func (c *Cursor) Flush(ctx context.Context, pos state.Position, linger time.Duration) error {
+	chunk := delivery.Chunk[state.Position]{Items: c.items, Position: pos, Linger: linger}
+	if len(c.items) > 0 {
+		chunk.Size = int64(cap(c.buf) + cap(c.items)*delivery.ItemOverhead)
+		c.lastItems, c.lastBytes = len(c.items), min(len(c.buf), 2*maxChunkBytes)
+	}
+	c.offered += chunk.Size
+	c.Drop()
+	err := c.Push(ctx, chunk)
+	if err == nil {
+		c.Position = pos
+	}
+	return err
+}
+
+// Drop forgets the rows added since the last flush.
+func (c *Cursor) Drop() { c.items, c.buf = nil, nil }
+
+// Pass is one read of a table's rows.
+type Pass struct {
+	Plan *tableplan.Plan
+	Txn  *spanner.ReadOnlyTransaction
+	Open Opener
+	// Silence is how long Spanner may send nothing, at the first try.
+	Silence time.Duration
+	// First, if set, is called before the first row is used.
+	First func() error
+	// Classify says what change a row is, or that it is not to be sent.
+	Classify func(row []*structpb.Value) (c tableplan.Change, send bool, err error)
+	// After is the position just after a row.
+	After func(c tableplan.Change, key []byte) state.Position
+}
+
+// Read adds a pass's rows. On success the last of them are yet to be flushed, with
+// the position that the caller knows to follow the read.
+func (c *Cursor) Read(ctx context.Context, p Pass) error {
+	ticket, err := c.Gate.enter(ctx, c.wasLarge, !c.hasRead)
+	if err != nil {
+		return err
+	}
+	defer ticket.leave()
+
+	var row []*structpb.Value
+	var last tableplan.Change
+	start, firstBytes, rows, unmarked := c.offered, int64(0), 0, 0
+	mark := func() error {
+		unmarked = 0
+		return c.Flush(ctx, p.After(last, p.Plan.AppendKey(nil, row)), BacklogLinger)
+	}
+	err = Rows(ctx, p.Txn, p.Open, c.silences.Limit(p.Silence), func(r *spanner.Row) (err error) {
+		row = Values(row, r)
+		if rows++; rows == 1 {
+			// One row can make a read large, and must not be kept through First without a slot.
+			firstBytes = int64(proto.Size(&structpb.ListValue{Values: row}))
+			if err = ticket.grow(firstBytes); err == nil && p.First != nil {
+				err = p.First()
+			}
+			if err != nil {
+				return err
+			}
+		}
+		var send bool
+		if last, send, err = p.Classify(row); err != nil {
+			unmarked = 0 // a mark would lie past a row that was not sent
+			return err
+		}
+		full := send && c.Add(&p.Plan.Layout, row, last)
+		if unmarked++; !full && unmarked < skipsPerMark {
+			return nil
+		}
+		if err := mark(); err != nil {
+			return err
+		}
+		return ticket.proceed(c.offered - start)
+	})
+	if err != nil && unmarked > 0 && ctx.Err() == nil {
+		_ = mark() // keep what was read; if that fails too, it is read again
+	}
+	c.hasRead, c.wasLarge = c.hasRead || err == nil, max(c.offered-start, firstBytes) >= largeReadBytes || c.wasLarge && err != nil
+	c.silences.Note(err)
+	return err
+}
+
+// TableError is a fault of one table in a unit that reads several.
+type TableError struct {
+	// Table is the table's ID.
+	Table string
+	Err   error
+}
+
+func (e *TableError) Error() string { return e.Err.Error() }
+func (e *TableError) Unwrap() error { return e.Err }

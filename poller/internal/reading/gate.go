@@ -1,0 +1,97 @@
+package reading
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// gateWidth is how many large reads may be open at once, and how many trial reads.
+	// gRPC buffers up to 16 MiB for each, out of the budget's sight.
+	gateWidth = 4
+	// largeReadBytes is the size from which a read counts as large.
+	largeReadBytes = 1 << 20
+	// trialTime is how long a trial read keeps its slot. One that is slower is most
+	// likely waiting for Spanner, and so takes no memory.
+	trialTime = time.Second
+)
+
+// Gate bounds the memory that open reads take before their rows reach the budget.
+//
+// A read that is known or turns out to be large needs one of a few slots, first come
+// first served. So, apart from those, does a trial read: a unit's first, whose size
+// nobody knows, and any read while memory is short. An ordinary poll needs none.
+type Gate struct {
+	large, trial chan struct{}
+	waiting      atomic.Int32 // for a large slot
+	timeSlice    time.Duration
+	tight        func() bool
+}
+
+// NewGate returns a gate at which a large read keeps others waiting for at most
+// timeSlice. tight reports whether memory is short.
+func NewGate(timeSlice time.Duration, tight func() bool) *Gate {
+	return &Gate{large: make(chan struct{}, gateWidth), trial: make(chan struct{}, gateWidth), timeSlice: timeSlice, tight: tight}
+}
+
+// ticket is one read's way through the gate.
+type ticket struct {
+	gate     *Gate
+	endTrial func()
+	since    time.Time // when it got a large slot, or zero
+}
+
+func (g *Gate) enter(ctx context.Context, large, first bool) (*ticket, error) {
+	t, slots := &ticket{gate: g, endTrial: func() {}}, g.trial
+	if large {
+		slots = g.large
+		g.waiting.Add(1)
+		defer g.waiting.Add(-1)
+	} else if !first && !g.tight() {
+		return t, nil
+	}
+	select {
+	case slots <- struct{}{}:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	if large {
+		t.since = time.Now()
+		return t, nil
+	}
+	free := sync.OnceFunc(func() { <-slots })
+	timer := time.AfterFunc(trialTime, free)
+	t.endTrial = func() { timer.Stop(); free() }
+	return t, nil
+}
+
+// grow returns ErrAgain if a read that has come to so many bytes must close, to queue for a slot.
+func (t *ticket) grow(bytes int64) error {
+	if !t.since.IsZero() || bytes < largeReadBytes {
+		return nil
+	}
+	select {
+	case t.gate.large <- struct{}{}:
+		t.since = time.Now()
+		t.endTrial()
+		return nil
+	default:
+		return ErrAgain
+	}
+}
+
+// proceed is grow for a read that has made progress, and so may also have had its time.
+func (t *ticket) proceed(bytes int64) error {
+	if !t.since.IsZero() && t.gate.waiting.Load() > 0 && time.Since(t.since) > t.gate.timeSlice {
+		return ErrAgain
+	}
+	return t.grow(bytes)
+}
+
+func (t *ticket) leave() {
+	if t.endTrial(); !t.since.IsZero() {
+		<-t.gate.large
+	}
+}

@@ -1,0 +1,118 @@
+// Package reading has what every kind of unit needs to read rows: reads that notice
+// silence, a gate that bounds the large ones, and a cursor that gathers rows into chunks.
+package reading
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/poller/internal/rowkey"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+// Opener starts a read in a transaction.
+type Opener func(context.Context, *spanner.ReadOnlyTransaction) *spanner.RowIterator
+
+// Request holds the options of a read.
+type Request struct {
+	Tag      string
+	Priority spannerpb.RequestOptions_Priority
+}
+
+// Query runs a statement.
+func (r Request) Query(stmt spanner.Statement) Opener {
+	return func(ctx context.Context, txn *spanner.ReadOnlyTransaction) *spanner.RowIterator {
+		return txn.QueryWithOptions(ctx, stmt, spanner.QueryOptions{RequestTag: r.Tag, Priority: r.Priority})
+	}
+}
+
+// Read reads by key.
+func (r Request) Read(table string, keys spanner.KeySet, columns []string, opts spanner.ReadOptions) Opener {
+	opts.RequestTag, opts.Priority = r.Tag, r.Priority
+	return func(ctx context.Context, txn *spanner.ReadOnlyTransaction) *spanner.RowIterator {
+		return txn.ReadWithOptions(ctx, table, keys, columns, &opts)
+	}
+}
+
+// AllAfter reads every row after key, in key order. A key-range read needs no
+// sort and no query plan, so it serves a table of any size.
+func (r Request) AllAfter(p *tableplan.Plan, key []byte) Opener {
+	if p.Virtual {
+		return r.Query(p.Query().AfterKey(key).InKeyOrder())
+	}
+	keys := spanner.AllKeys()
+	if parts := p.KeyParts(key); parts != nil {
+		keys = spanner.KeyRange{Start: rowkey.Spanner(parts), End: spanner.Key{}, Kind: spanner.OpenClosed}
+	}
+	return r.Read(p.Info.Name, keys, p.Columns, spanner.ReadOptions{})
+}
+
+var errSilent = status.Error(codes.DeadlineExceeded, "Spanner sent nothing for too long; the read will be opened again")
+
+// Rows calls each for every row of a read, and gives up if Spanner is silent
+// for between one and two times limit. The client would wait for ever, and a
+// deadline would not do, since a sound read may take hours. Time spent in each
+// does not count.
+func Rows(ctx context.Context, txn *spanner.ReadOnlyTransaction, open Opener, limit time.Duration, each func(*spanner.Row) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	var beat atomic.Int64 // odd while each runs
+	go func() {
+		ticker := time.NewTicker(limit)
+		defer ticker.Stop()
+		for last := int64(0); ; {
+			select {
+			case <-ctx.Done():
+				return
+			case <-ticker.C:
+			}
+			now := beat.Load()
+			if now == last && now%2 == 0 {
+				cancel(errSilent)
+			}
+			last = now
+		}
+	}()
+	err := open(ctx, txn).Do(func(row *spanner.Row) error {
+		beat.Add(1)
+		defer beat.Add(1)
+		return each(row)
+	})
+	if err != nil && errors.Is(context.Cause(ctx), errSilent) {
+		return errSilent
+	}
+	return err
+}
+
+// Values returns a row's values, in buf if it has room.
+func Values(buf []*structpb.Value, row *spanner.Row) []*structpb.Value {
+	buf = buf[:0]
+	for i := range row.Size() {
+		buf = append(buf, row.ColumnValue(i))
+	}
+	return buf
+}
+
+// Silences counts a unit's reads in a row that Spanner left unanswered.
+type Silences int
+
+// Limit returns how long the next read may be silent. Each silence doubles it, in
+// case the first row takes that long to find.
+func (s Silences) Limit(least time.Duration) time.Duration { return least << s }
+
+// Note notes how a read ended.
+func (s *Silences) Note(err error) {
+	if errors.Is(err, errSilent) {
+		*s = min(*s+1, 6)
+	} else if err == nil {
+		*s = 0
+	}
+}

@@ -1,0 +1,239 @@
+// Package resend tries rejected rows again. Only their keys are stored, so it reads them anew.
+package resend
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/delivery"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/reading"
+	"github.com/spez/spez/poller/internal/rowkey"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+const (
+	// A round reads, sends and clears up to so many rows and bytes. Rows are often
+	// rejected for their size.
+	roundRows  = 200
+	roundBytes = 8 << 20
+	// queryRows replaces roundRows where rows need SQL, whose parameters are limited.
+	queryRows = 25
+	// maxFailures bounds the rows that an error names.
+	maxFailures = 10
+)
+
+var errRoundFull = errors.New("the round is full")
+
+// Resender resends the rejected rows of one table.
+type Resender struct {
+	Store state.Store
+	Plan  *tableplan.Plan
+	Log   *slog.Logger
+}
+
+// Result is what has become of rejected rows.
+type Result struct {
+	// Sent rows are cleared, and so are Outdated ones, for which there was nothing to send.
+	Sent, Outdated int
+	// Failures tells of the first few rows that stay on record.
+	Failures []error
+}
+
+// Fail notes that a row stays on record.
+func (res *Result) Fail(table string, r state.Reject, cause error) {
+	if len(res.Failures) < maxFailures {
+		res.Failures = append(res.Failures, fmt.Errorf("%s of table %s is still rejected: %w", r.ID, table, cause))
+	}
+}
+
+// row is what one round has found out about a key.
+type row struct {
+	sent    bool
+	refusal error
+}
+
+// Resend adds what becomes of the rows to a result. It stops at an error that is no row's fault.
+func (r *Resender) Resend(ctx context.Context, rejects []state.Reject, res *Result) error {
+	rejects = slices.DeleteFunc(slices.Clone(rejects), func(rej state.Reject) bool {
+		if len(r.Plan.Info.Key) > 0 && r.Plan.KeyParts(rej.Key) == nil {
+			res.Fail(r.Plan.Table.Name, rej, errors.New("the table now has another key"))
+			return true
+		}
+		return false
+	})
+	size := roundRows
+	if r.Plan.Virtual {
+		size = queryRows
+	}
+	for len(rejects) > 0 {
+		n := min(size, len(rejects))
+		done, rows, err := r.round(ctx, rejects[:n])
+		if err != nil {
+			return err
+		}
+		var left []state.Reject
+		for _, rej := range done {
+			switch found := rows[string(rej.Key)]; {
+			case found == nil:
+				left = append(left, rej)
+			case found.refusal != nil:
+				res.Fail(r.Plan.Table.Name, rej, found.refusal)
+			case found.sent:
+				res.Sent++
+			default:
+				res.Outdated++
+			}
+		}
+		rejects = append(left, rejects[n:]...)
+	}
+	return nil
+}
+
+// round sends some of the rows and clears them. It returns those that were still on
+// record, and by key what became of the ones that it got to.
+func (r *Resender) round(ctx context.Context, rejects []state.Reject) (recorded []state.Reject, rows map[string]*row, err error) {
+	transactional := r.Plan.Table.Target.Mutations != nil
+	if !transactional {
+		if rows, _, err = r.send(ctx, rejects); err != nil {
+			return nil, nil, err
+		}
+	}
+	err = r.Store.Update(ctx, "spez-resend", func(txCtx context.Context, tx *state.Tx) (err error) {
+		if recorded, err = tx.StillRejected(txCtx, rejects); err != nil || len(recorded) == 0 {
+			return err
+		}
+		if transactional {
+			// Locking the positions first keeps a later version of a row from being
+			// committed to the sink between the read below and this commit.
+			if _, err := tx.AllUnits(txCtx); err != nil {
+				return err
+			}
+			var writes []*spanner.Mutation
+			if rows, writes, err = r.send(ctx, recorded); err != nil { // the client refuses a read under txCtx
+				return err
+			}
+			tx.Write(writes...)
+		}
+		for _, rej := range recorded {
+			if found := rows[string(rej.Key)]; found != nil && found.refusal == nil {
+				tx.DeleteReject(rej)
+			}
+		}
+		return nil
+	})
+	return recorded, rows, err
+}
+
+// send reads rows and sends them, or for a transactional sink returns their writes.
+func (r *Resender) send(ctx context.Context, rejects []state.Reject) (rows map[string]*row, writes []*spanner.Mutation, err error) {
+	items, rows, err := r.reread(ctx, rejects)
+	if err != nil {
+		return nil, nil, err
+	}
+	cfg := delivery.Config[struct{}]{
+		Budget: delivery.NewBudget(roundBytes), Timeout: r.Store.Timeout, Log: r.Log,
+		Failed: func(context.Context, *delivery.Target, error) bool { return true },
+		Record: func(_ context.Context, receipt delivery.Receipt[struct{}]) error {
+			for _, it := range receipt.Refused {
+				rows[string(it.Key)].refusal = it.Refusal
+			}
+			if receipt.Mark != nil { // then there is one lane
+				writes = append(writes, receipt.Writes...)
+			}
+			return nil
+		},
+	}
+	if r.Plan.Table.Target.Mutations != nil {
+		cfg.Serial = roundRows
+	}
+	pipe := delivery.New(ctx, cfg)
+	err = errors.Join(pipe.Push(ctx, delivery.Chunk[struct{}]{Items: items}), pipe.Finish())
+	return rows, writes, err
+}
+
+// reread returns the events that stand for rejected rows now, and the keys that it got to.
+func (r *Resender) reread(ctx context.Context, rejects []state.Reject) (items []delivery.Item, rows map[string]*row, err error) {
+	p, t := r.Plan, r.Plan.Table
+	rejectedAt := map[string]time.Time{}
+	for _, rej := range rejects {
+		rejectedAt[string(rej.Key)] = state.Later(rejectedAt[string(rej.Key)], rej.CommitTime)
+	}
+	rows, bytes, txn := map[string]*row{}, 0, t.Catalog.Client.Single()
+	// A stream's row goes as it is at the time of the read. A scan's goes only if
+	// it is unchanged, since a later version is the scan's to send.
+	add := func(key string, values []*structpb.Value, op event.Op) (err error) {
+		c := tableplan.Change{Op: event.Upsert, Time: rejectedAt[key]}
+		if rows[key] = (&row{}); t.Streaming {
+			c.Op = op
+			c.Time, err = txn.Timestamp()
+		} else if op == event.Delete || committedAfter(values[p.Timestamp], c.Time) {
+			return nil
+		}
+		it, buf := p.Encode(nil, values, c)
+		items, bytes, rows[key].sent = append(items, it), bytes+len(buf), true
+		return err
+	}
+	keys := slices.Sorted(maps.Keys(rejectedAt))
+	err = reading.Rows(ctx, txn, r.open(keys), t.Catalog.Timeout, func(found *spanner.Row) error {
+		if bytes >= roundBytes {
+			return errRoundFull
+		}
+		values := reading.Values(nil, found)
+		return add(string(p.AppendKey(nil, values)), values, event.Snapshot)
+	})
+	if errors.Is(err, errRoundFull) {
+		return items, rows, nil
+	}
+	for _, key := range keys {
+		if err == nil && rows[key] == nil {
+			err = add(key, p.KeyOnly([]byte(key)), event.Delete)
+		}
+	}
+	return items, rows, err
+}
+
+func committedAfter(timestamp *structpb.Value, t time.Time) bool {
+	committed, _ := time.Parse(time.RFC3339Nano, timestamp.GetStringValue()) // NULL is no later
+	return committed.After(t)
+}
+
+func (r *Resender) open(keys []string) reading.Opener {
+	p := r.Plan
+	req := reading.Request{Tag: "spez-resend", Priority: p.Table.Catalog.Priority}
+	if len(p.Info.Key) == 0 {
+		return req.AllAfter(p, nil) // such a table has one row at most
+	}
+	encoded, set := make([][]byte, len(keys)), make([]spanner.Key, len(keys))
+	for i, key := range keys {
+		encoded[i], set[i] = []byte(key), rowkey.Spanner(p.KeyParts([]byte(key)))
+	}
+	if p.Virtual {
+		return req.Query(p.Query().AtKeys(encoded).InKeyOrder())
+	}
+	return req.Read(p.Info.Name, spanner.KeySetFromKeys(set...), p.Columns, spanner.ReadOptions{})
+}
+
+// Plan plans a table for a resend. Whatever its settings say, it leaves out the
+// columns that the feed withholds: a resend may only ever leave out more.
+func Plan(ctx context.Context, t *tableplan.Table, columns state.Columns) (*tableplan.Plan, error) {
+	narrowed := tableplan.New(t.Settings, t.Target, t.Catalog)
+	var h tableplan.ColumnHistory
+	for name, c := range columns {
+		if c.Withheld {
+			h.Withheld = append(h.Withheld, name)
+		}
+	}
+	narrowed.Remember(h)
+	return narrowed.Describe(ctx, catalog.Latest)
+}

@@ -1,0 +1,237 @@
+// Package scan reads a table, or some of its shards, by its commit-timestamp column.
+//
+// It works in windows. A strong read sees every commit up to its own timestamp
+// and none after, so that timestamp ends the window and begins the next, with no
+// margin and no clock of ours. A row is in a window at most once, so a window
+// may be sent in any order, and resumed on a fresh snapshot: a row that has been
+// written meanwhile has left it for a later one.
+package scan
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/reading"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+// Reader is the [reading.Reader] of a scan or a shard.
+type Reader struct {
+	Unit   state.UnitID
+	Table  *tableplan.Table
+	Cursor *reading.Cursor
+	// NoRepeats forbids getting past a fault by sending rows again.
+	NoRepeats bool
+	Log       *slog.Logger
+
+	// narrowed, if set, ends the next sorted window early, because the whole
+	// proved too large to sort.
+	narrowed time.Time
+}
+
+// window is the span after a position, as one step is to read it.
+type window struct {
+	state.Position
+	plan *tableplan.Plan
+	// at is the time to read at, which is usually [catalog.Latest].
+	at time.Time
+}
+
+// query selects the window's rows up to a time.
+func (w window) query(until time.Time) *tableplan.Query {
+	q := w.plan.Query().Between(w.Time, until)
+	if w.Shards == nil || !selects(w.plan, w.Shards) {
+		return q
+	}
+	numbers, null := shardValues(w.Shards)
+	return q.InShards(w.Shards.Column, numbers, null, w.Shards.Except)
+}
+
+func (r *Reader) request(tag string) reading.Request {
+	return reading.Request{Tag: tag, Priority: r.Table.Catalog.Priority}
+}
+
+// Step reads the next window.
+func (r *Reader) Step(ctx context.Context) (time.Duration, error) {
+	plan := r.Table.Plan()
+	ctx, done := r.Cursor.Trace(ctx, r.Table.ID)
+	caughtUp, err := r.read(ctx, window{Position: r.Cursor.Position, plan: plan})
+	if reading.IsFault(err) && ctx.Err() == nil && !failure.IsOutage(err) {
+		// The table may have changed under the read.
+		if fresh, planErr := r.Table.Describe(ctx, catalog.Latest); planErr != nil {
+			err = planErr
+		} else if fresh != plan {
+			r.Table.SetPlan(fresh)
+			err = reading.ErrAgain
+		}
+	}
+	done(err)
+	if err != nil || !caughtUp {
+		return 0, err
+	}
+	return r.Table.PollInterval, nil
+}
+
+// read reads a window, and reports whether it reached the present.
+func (r *Reader) read(ctx context.Context, w window) (caughtUp bool, err error) {
+	root, stopping := r.Unit.Kind == state.Scan, !w.Stop.IsZero()
+	switch {
+	case root && w.Shards != nil && !indexes(w.plan, w.Shards):
+		return false, r.Cursor.HandOver(ctx, state.Merge(w.Position))
+	case !root && !indexes(w.plan, w.Shards) && !stopping:
+		return true, nil // the table's scan is about to merge its shards
+	case stopping && !w.Time.Before(w.Stop):
+		return false, r.Cursor.HandOver(ctx, state.Finish(state.Unit{UnitID: state.ScanID(r.Table.ID), Position: state.Position{Time: w.Stop}}))
+	case stopping && !selects(w.plan, w.Shards):
+		if w, err = r.beforeShardsWent(ctx, w); err != nil {
+			return false, err
+		}
+	}
+	switch {
+	case w.Backfill:
+		return false, r.inKeyOrder(ctx, w, r.request("spez-backfill").AllAfter(w.plan, w.Key))
+	case !w.Until.IsZero():
+		return false, r.resume(ctx, w)
+	case stopping || !r.narrowed.IsZero():
+		return false, r.sorted(ctx, w)
+	case root && w.plan.Shards != nil:
+		return r.splitShards(ctx, w)
+	case !root:
+		return r.pollShard(ctx, w)
+	}
+	return true, r.sorted(ctx, w)
+}
+
+// sorted reads a new window in commit order.
+func (r *Reader) sorted(ctx context.Context, w window) error {
+	until := w.Stop
+	if !r.narrowed.IsZero() {
+		until = r.narrowed
+	}
+	p := r.newPass(ctx, w, until, r.request("spez-scan").Query(w.query(until).InCommitOrder()))
+	p.After = func(c tableplan.Change, key []byte) state.Position {
+		within := w.Within(c.Time)
+		within.Key = key
+		return within
+	}
+	err := r.Cursor.Read(ctx, p)
+	if tooLarge(err) && r.Cursor.Position.Until.IsZero() {
+		return r.shrink(ctx, w, until, err)
+	}
+	if err == nil && until.IsZero() {
+		until, err = p.Txn.Timestamp()
+	}
+	if r.narrowed = (time.Time{}); err != nil {
+		return err
+	}
+	return r.Cursor.Flush(ctx, w.Reached(until), 0)
+}
+
+// resume reads the rest of an open window.
+func (r *Reader) resume(ctx context.Context, w window) error {
+	if w.Shards != nil && !selects(w.plan, w.Shards) {
+		w.Key = nil // it says nothing of the other shards' rows, which now come too
+	}
+	err := r.inKeyOrder(ctx, w, r.request("spez-scan").Query(w.query(w.Until).AfterKey(w.Key).InKeyOrder()))
+	if tooLarge(err) && w.Shards == nil {
+		pos := r.Cursor.Position
+		pos.Backfill = true
+		return r.Cursor.Flush(ctx, pos, 0)
+	}
+	return err
+}
+
+// inKeyOrder sends those rows of a read in key order that lie in an open window.
+func (r *Reader) inKeyOrder(ctx context.Context, w window, open reading.Opener) error {
+	p := r.newPass(ctx, w, w.Until, open)
+	p.After = func(_ tableplan.Change, key []byte) state.Position {
+		w.Key = key
+		return w.Position
+	}
+	if err := r.Cursor.Read(ctx, p); err != nil {
+		return err
+	}
+	return r.Cursor.Flush(ctx, w.Reached(w.Until), 0)
+}
+
+// tooLarge reports whether a query could not sort its rows, or took so long that
+// its snapshot expired.
+func tooLarge(err error) bool {
+	return status.Code(err) == codes.ResourceExhausted || status.Code(err) == codes.FailedPrecondition
+}
+
+// shrink deals with a window that was too large to sort. It becomes a backfill,
+// unless order or a shard's bounds forbid that. Then it is halved in time.
+func (r *Reader) shrink(ctx context.Context, w window, until time.Time, cause error) error {
+	var first, last spanner.NullTime
+	err := reading.Rows(ctx, r.single(w.at), r.request("spez-scan").Query(w.query(until).Span()), r.Table.Catalog.Timeout<<6, func(row *spanner.Row) error {
+		return row.Columns(&first, &last)
+	})
+	if err != nil || !last.Valid {
+		return cause
+	}
+	r.Log.InfoContext(ctx, "a window is too large to sort; reading it another way", "cause", cause)
+	if r.narrowed = (time.Time{}); last.Time.After(first.Time) && (r.Table.InCommitOrder || w.Shards != nil) {
+		r.narrowed = first.Time.Add(last.Time.Sub(first.Time) / 2)
+		return reading.ErrAgain
+	}
+	w.Until, w.Backfill = last.Time, w.Shards == nil
+	if err := r.Cursor.Flush(ctx, w.Position, 0); err != nil {
+		return err
+	}
+	return reading.ErrAgain
+}
+
+func (r *Reader) single(at time.Time) *spanner.ReadOnlyTransaction {
+	return r.Table.Catalog.Client.Single().WithTimestampBound(catalog.Bound(at))
+}
+
+// newPass prepares to send those rows of a read whose timestamps are after the
+// window's start, and not after until if that is set.
+func (r *Reader) newPass(ctx context.Context, w window, until time.Time, open reading.Opener) reading.Pass {
+	txn := r.single(w.at)
+	var text string // the rows of a commit share a timestamp, so parse it once
+	var ts time.Time
+	return reading.Pass{
+		Plan: w.plan, Txn: txn, Open: open, Silence: r.Table.Catalog.Timeout,
+		First: func() error { return r.checkColumns(ctx, w.plan, txn) },
+		Classify: func(row []*structpb.Value) (c tableplan.Change, send bool, err error) {
+			if next := row[w.plan.Timestamp].GetStringValue(); next == "" {
+				return c, false, nil // NULL
+			} else if next != text {
+				if ts, err = time.Parse(time.RFC3339Nano, next); err != nil {
+					return c, false, fmt.Errorf("column %s no longer holds timestamps", w.plan.Columns[w.plan.Timestamp])
+				}
+				text = next
+			}
+			return tableplan.Change{Op: event.Upsert, Time: ts}, ts.After(w.Time) && (until.IsZero() || !ts.After(until)), nil
+		},
+	}
+}
+
+// checkColumns makes sure that the plan fits the very snapshot being read, so
+// that no row goes out without a column that it has. It runs only when there is
+// a row, which leaves an idle poll at one call.
+func (r *Reader) checkColumns(ctx context.Context, plan *tableplan.Plan, txn *spanner.ReadOnlyTransaction) error {
+	at, err := txn.Timestamp()
+	if err != nil {
+		return err
+	}
+	infos, err := r.Table.Catalog.Columns(ctx, at, r.Table.Name)
+	if info := infos[r.Table.ID]; err == nil && (info == nil || info.Unknown != "" || !slices.Equal(info.Columns, plan.Info.Columns)) {
+		return fmt.Errorf("the columns of %s changed", r.Table.Name)
+	}
+	return err
+}

@@ -1,0 +1,142 @@
+package state
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+)
+
+// maxGaps bounds a table's history. Further gaps widen the last.
+const maxGaps = 20
+
+// History is what a feed remembers of one table's schema, since Spanner forgets
+// old versions within the hour. Its slices and maps are never changed in place.
+type History struct {
+	// Checked is when the last version of the schema that was looked at took effect.
+	Checked time.Time `json:"checked,omitzero"`
+	// Blind gives the reasons why, in that version, changes could pass unseen.
+	Blind []string `json:"blind,omitempty"`
+	// Gaps stay until an operator closes them.
+	Gaps    []Gap   `json:"gaps,omitempty"`
+	Columns Columns `json:"columns,omitempty"`
+}
+
+// Gap is a span in which a table's changes may have been missed.
+type Gap struct {
+	From time.Time `json:"from"`
+	// To is zero while the cause lasts.
+	To     time.Time `json:"to,omitzero"`
+	Reason string    `json:"reason"`
+	// Unsure marks a gap whose only cause is that Spez could not look.
+	Unsure bool `json:"unsure,omitempty"`
+}
+
+func (g Gap) closed() bool { return !g.To.IsZero() }
+
+// GapFix says what to do about a gap.
+const GapFix = "once the cause is mended, run `spez gaps resend` to send the table's present rows, or `spez gaps dismiss` to accept the loss"
+
+// Describe words the gap for an operator.
+func (g Gap) Describe(table string) string {
+	end := "now"
+	if g.closed() {
+		end = g.To.UTC().Format(time.RFC3339Nano)
+	}
+	return fmt.Sprintf("the feed may have missed changes to %s from %s to %s, because %s", table, g.From.UTC().Format(time.RFC3339Nano), end, g.Reason)
+}
+
+// Observation is what one version of the schema meant for a table.
+type Observation struct {
+	// At is when the version was first known to hold. It took effect after From.
+	From, At time.Time
+	Blind    []string
+	// Expired is set if Spanner no longer has the versions just before this one.
+	Expired bool
+}
+
+// Observe returns the history after further versions. A reason that was there at
+// the first look is how the feed was set up, and opens no gap.
+func (h History) Observe(versions ...Observation) History {
+	for _, o := range versions {
+		h = h.observe(o)
+	}
+	return h
+}
+
+func (h History) observe(o Observation) History {
+	if !o.At.After(h.Checked) {
+		return h
+	}
+	if !h.Checked.IsZero() {
+		h.Gaps = slices.Clone(h.Gaps)
+		for i, g := range h.Gaps {
+			if !g.closed() && !slices.Contains(o.Blind, g.Reason) {
+				h.Gaps[i].To = o.At
+			}
+		}
+		if o.Expired {
+			h = h.withGap(Gap{From: h.Checked, To: o.At, Unsure: true, Reason: "the schema changed while no replica was looking, " +
+				"and Spanner no longer has the versions that would tell how (a longer version_retention_period keeps them)"})
+		}
+		for _, reason := range without(o.Blind, h.Blind...) {
+			h = h.withGap(Gap{From: Later(o.From, h.Checked), Reason: reason})
+		}
+	}
+	h.Checked, h.Blind = o.At, o.Blind
+	return h
+}
+
+func (h History) withGap(g Gap) History {
+	if h.Gaps = slices.Clone(h.Gaps); len(h.Gaps) == maxGaps {
+		last := h.Gaps[maxGaps-1]
+		h.Gaps, g.From, g.Unsure = h.Gaps[:maxGaps-1], last.From, g.Unsure && last.Unsure
+	}
+	h.Gaps = append(h.Gaps, g)
+	return h
+}
+
+// restarted returns the history of a table whose next look is to be a first one.
+func (h History) restarted() History {
+	h.Checked, h.Blind = time.Time{}, nil
+	return h
+}
+
+// Columns holds every column that a feed has seen in a table, by lower-case name.
+type Columns map[string]Column
+
+// Column is what a feed remembers of a column.
+type Column struct {
+	// Withheld is set if events lacked it when it was last seen.
+	Withheld bool `json:"withheld,omitempty"`
+	// Added is when it was first seen, or zero if it was there at the first look.
+	Added time.Time `json:"added,omitzero"`
+}
+
+// Get finds a column however it is spelled.
+func (c Columns) Get(name string) (Column, bool) {
+	column, ok := c[strings.ToLower(name)]
+	return column, ok
+}
+
+// With returns c after a look at the table, and the columns that start to be sent.
+// sent has each column that was seen, and whether events have it.
+func (c Columns) With(sent map[string]bool, now time.Time) (after Columns, started []string) {
+	after = Columns{}
+	maps.Copy(after, c)
+	for name, isSent := range sent {
+		column, known := c.Get(name)
+		if len(c) > 0 && !known {
+			column.Added = now
+		}
+		if len(c) > 0 && isSent && (!known || column.Withheld) {
+			started = append(started, name)
+		}
+		column.Withheld = !isSent
+		after[strings.ToLower(name)] = column
+	}
+	slices.SortFunc(started, cmp.Compare)
+	return after, started
+}

@@ -1,0 +1,181 @@
+package state
+
+import (
+	"maps"
+	"slices"
+	"time"
+)
+
+// Rewind moves the tables' positions to a time. A stream's tables move together.
+// If that skips changes and the settings take snapshots, the tables get a new one.
+func (s Settings) Rewind(v *View, to time.Time, tables []string) (c Change, err error) {
+	if err := s.CheckSource(v); err != nil {
+		return c, err
+	}
+	if s.Stream == "" {
+		c.Feed = &Feed{}
+		for _, t := range s.Tables {
+			if slices.Contains(tables, t.ID) {
+				c.restartScan(v, t, to)
+			}
+		}
+		return c, nil
+	}
+	from, _ := v.Watermark("")
+	c = s.restartStream(v, to, s.Snapshot && to.After(from))
+	if to.After(from) { // what the schema did in the span that is skipped no longer matters
+		for _, id := range s.IDs() {
+			c.editHistory(v, id, func(h History) History {
+				h.Gaps = slices.DeleteFunc(slices.Clone(h.Gaps), func(g Gap) bool { return s.Snapshot && g.closed() })
+				return h.restarted()
+			})
+		}
+	}
+	return c, nil
+}
+
+// restartScan replaces a table's units with one scan. The scan keeps its owner,
+// which stops sending before it starts again.
+func (c *Change) restartScan(v *View, t Table, start time.Time) {
+	scan := t.scanFrom(start, v.Time)
+	for _, u := range v.Units {
+		if u.UnitID == scan.UnitID {
+			scan.Owner = u.Owner
+		} else if u.Table == t.ID {
+			c.Delete = append(c.Delete, u.UnitID)
+		}
+	}
+	c.Reset = append(c.Reset, scan)
+}
+
+// restartStream replaces all units with the query that lists the partitions at
+// start. A snapshot that is under way goes on, unless the tables are to get a new one.
+func (s Settings) restartStream(v *View, start time.Time, newSnapshot bool) Change {
+	c := Change{Feed: &Feed{Stream: s.Stream, Tables: s.IDs()}, Reset: []Unit{{UnitID: FirstPartition, Position: Position{Time: start}}}}
+	keep := v.Feed != nil && v.Feed.Stream != "" && !newSnapshot
+	if keep {
+		c.Feed.Snapshotted = without(v.Feed.Snapshotted, without(v.Feed.Snapshotted, c.Feed.Tables...)...)
+	}
+	for _, u := range v.Units {
+		if u.UnitID == SnapshotID && keep {
+			u.Position.Barrier = v.Time
+			c.Reset = append(c.Reset, u)
+		} else {
+			c.Delete = append(c.Delete, u.UnitID)
+		}
+	}
+	return c
+}
+
+// SwitchPoint returns the time from which the settings' stream must be read to
+// lose nothing that the stored source has yet to send. A snapshot stands in for
+// all that a scan would send, but not for another stream's deletes.
+func (s Settings) SwitchPoint(v *View) time.Time {
+	start := v.Time
+	for _, t := range s.Tables {
+		at, read := v.Watermark(t.ID)
+		if !s.Snapshot {
+			at = resumePoint(v, t)
+		}
+		if read && at.Before(start) && (!s.Snapshot || v.Feed.Stream != "") {
+			start = at
+		}
+	}
+	return start
+}
+
+// resumePoint returns the time after which another source must send a table's
+// changes, to lose no row that the stored units have yet to send.
+func resumePoint(v *View, t Table) time.Time {
+	if snapshot, _ := v.Unit(SnapshotID); slices.Contains(snapshot.Position.Tables, t.ID) {
+		return time.Time{}
+	}
+	if v.Feed.Stream != "" && !slices.Contains(v.Feed.Tables, t.ID) {
+		return t.start(v.Time)
+	}
+	at, _ := v.Watermark(t.ID)
+	return at
+}
+
+// SwitchSource makes the settings' source the feed's. Another stream starts at the
+// [Settings.SwitchPoint], or at earliest if that is later, which leaves a gap.
+func (s Settings) SwitchSource(v *View, earliest time.Time) (c Change) {
+	switch {
+	case s.CheckSource(v) == nil:
+		return c
+	case v.Feed.Stream == s.Stream:
+		return s.switchTables(v)
+	case s.Stream == "":
+		c.Feed = &Feed{}
+		for _, u := range v.Units {
+			c.Delete = append(c.Delete, u.UnitID)
+		}
+		for _, t := range s.Tables {
+			c.Reset = append(c.Reset, t.scanFrom(resumePoint(v, t), v.Time))
+		}
+	default:
+		c = s.restartStream(v, Later(s.SwitchPoint(v), earliest), s.Snapshot)
+	}
+	c.Ties = &Ties{Destinations: v.Ties.Destinations}
+	from := s.SwitchPoint(v)
+	for _, id := range s.IDs() {
+		c.editHistory(v, id, func(h History) History {
+			if h = h.restarted(); from.Before(earliest) {
+				h = h.withGap(Gap{From: from, To: earliest, Reason: "change stream " + v.Feed.Stream + " could no longer be read, and a snapshot shows no deletes"})
+			}
+			return h
+		})
+	}
+	return c
+}
+
+// switchTables takes tables out of a stream's feed, and lets removed ones in again.
+// Replicas that still list a removed table stop, and cannot add it back.
+func (s Settings) switchTables(v *View) Change {
+	feed, ids := *v.Feed, s.IDs()
+	dropped := without(v.StreamTables(), ids...)
+	gone := slices.Concat(v.Ties.Removed, dropped)
+	feed.Tables, feed.Snapshotted = without(feed.Tables, gone...), without(feed.Snapshotted, gone...)
+	c := Change{Feed: &feed, Ties: &Ties{Destinations: maps.Clone(v.Ties.Destinations), Removed: without(gone, ids...)}}
+	for _, id := range dropped {
+		delete(c.Ties.Destinations, id)
+		c.editHistory(v, id, func(h History) History { return History{Columns: h.Columns} })
+	}
+	return c
+}
+
+// SwitchSink ties the tables to the settings' destinations. Positions stay, and get
+// new tokens: a replica with the old settings must not move them any further.
+func (s Settings) SwitchSink(v *View) (Change, error) {
+	c, moved := Change{Ties: tie(v, s.Tables)}, s.redirected(v)
+	for _, u := range v.Units {
+		if slices.ContainsFunc(moved, func(t Table) bool { return u.Reads(t.ID) }) {
+			c.Reset = append(c.Reset, u)
+		}
+	}
+	return c, s.CheckSource(v)
+}
+
+// CloseGaps forgets the tables' gaps, and returns how many. With resend, it has each
+// such table sent again whole, and keeps the gaps that have not ended yet.
+func (s Settings) CloseGaps(v *View, tables []string, resend bool) (c Change, closed int, err error) {
+	var again []string
+	for _, t := range s.Tables {
+		gaps := v.History[t.ID].Gaps
+		left := slices.DeleteFunc(slices.Clone(gaps), func(g Gap) bool { return g.closed() || !resend })
+		if !slices.Contains(tables, t.ID) || len(left) == len(gaps) {
+			continue
+		}
+		closed += len(gaps) - len(left)
+		c.editHistory(v, t.ID, func(h History) History { h.Gaps = left; return h })
+		if resend && s.Stream == "" {
+			c.restartScan(v, t, time.Time{})
+		} else if resend {
+			again = append(again, t.ID)
+		}
+	}
+	if len(again) > 0 {
+		c.Reset = withSnapshot(v.Units, again, v.Time)
+	}
+	return c, closed, s.CheckSource(v)
+}

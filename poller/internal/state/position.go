@@ -1,0 +1,118 @@
+package state
+
+import (
+	"maps"
+	"slices"
+	"time"
+)
+
+// Position says how far a unit has got. Its slices and maps are never changed in place.
+type Position struct {
+	// Time is the watermark: every change at or before it has been sent.
+	Time time.Time `json:"time,omitzero"`
+	// Until, if set, ends an open window (Time, Until] that is partly sent.
+	Until time.Time `json:"until,omitzero"`
+	// Key is the last row sent of a window or a snapshot that goes in key order.
+	Key []byte `json:"key,omitempty"`
+	// Backfill marks an open window that is too large to sort.
+	Backfill bool `json:"backfill,omitempty"`
+	// Sent says how far each of a partition's transactions at Until has got.
+	Sent []Sent `json:"sent,omitempty"`
+
+	// Shards, if set, limits a scan or a shard to some of its table's rows.
+	Shards *Shards `json:"shards,omitempty"`
+	// Stop, if set, is where a shard ends and its table's scan takes over.
+	Stop time.Time `json:"stop,omitzero"`
+
+	// Barrier is the time that a snapshot reads at, and that partitions wait at.
+	Barrier time.Time `json:"barrier,omitzero"`
+	// Tables are those that a snapshot has yet to finish. Key is in the first.
+	Tables []string `json:"tables,omitempty"`
+	// Deferred holds the Key of tables that failed and were put last. The first
+	// release drops it, and so reads those tables from their beginning.
+	Deferred map[string][]byte `json:"deferred,omitempty"`
+
+	// Parents must all finish before anyone takes this unit. Each strikes
+	// itself off in the transaction that deletes it.
+	Parents []UnitID `json:"parents,omitempty"`
+}
+
+// Reached returns p with every change up to t sent, and no window open. It
+// never moves the watermark back.
+func (p Position) Reached(t time.Time) Position {
+	if t.After(p.Time) {
+		p.Time = t
+	}
+	p.Until, p.Key, p.Backfill, p.Sent = time.Time{}, nil, false, nil
+	return p
+}
+
+// Within returns p with every change before t sent, and a window open on t alone.
+func (p Position) Within(t time.Time) Position {
+	p = p.Reached(t.Add(-time.Nanosecond))
+	p.Until = t
+	return p
+}
+
+// Latest returns the latest commit time of anything that has been sent.
+func (p Position) Latest() time.Time {
+	if p.Until.After(p.Time) {
+		return p.Until
+	}
+	return p.Time
+}
+
+// Sent marks a place in a transaction: the first Mods rows of record Record,
+// and all earlier records, have been sent.
+type Sent struct {
+	Transaction string `json:"transaction"`
+	Record      int64  `json:"record"`
+	Mods        int    `json:"mods"`
+}
+
+// Shards picks rows by the value of a shard column.
+type Shards struct {
+	Column string `json:"column"`
+	// Expression is how the column was generated. If that changes, rows have
+	// moved between shards, and Values no longer say what has been sent.
+	Expression string `json:"expression,omitempty"`
+	// Values are decimal numbers, or Null.
+	Values []string `json:"values"`
+	// Except picks the rows that have none of the values.
+	Except bool `json:"except,omitempty"`
+}
+
+// Null stands for NULL among shard values.
+const Null = "null"
+
+// NextTable returns a snapshot's position at its next table. With unfinished set,
+// the present table is put last, to go on from its key.
+func (p Position) NextTable(unfinished bool) Position {
+	table, deferred := p.Tables[0], map[string][]byte{}
+	maps.Copy(deferred, p.Deferred)
+	if p.Tables = p.Tables[1:]; unfinished {
+		p.Tables, deferred[table] = slices.Concat(p.Tables, []string{table}), p.Key
+	}
+	if p.Key, p.Deferred = nil, deferred; len(p.Tables) > 0 {
+		p.Key = deferred[p.Tables[0]]
+		delete(deferred, p.Tables[0])
+	}
+	return p
+}
+
+// latestOf returns the latest commit time that any of the units has sent.
+func latestOf(units []Unit) time.Time {
+	var t time.Time
+	for _, u := range units {
+		t = Later(t, u.Position.Latest())
+	}
+	return t
+}
+
+// Later returns the later of two times.
+func Later(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
+	}
+	return a
+}

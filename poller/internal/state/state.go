@@ -1,0 +1,159 @@
+// Package state is what a feed stores: its units, positions, leases, history and
+// rejected rows. [Store] reads and writes them, with key reads and mutations only,
+// so one code path serves both dialects. All else here is pure: it takes a [View]
+// and returns a [Share] or a [Change].
+package state
+
+import (
+	"math/rand/v2"
+	"slices"
+	"time"
+)
+
+// Version is the format of the tables and of the JSON in them. Each feed's row
+// records it.
+const Version = 1
+
+// Feed is what all of a feed's replicas must agree on.
+type Feed struct {
+	// Stream is the change stream that the feed reads, or empty if it scans.
+	Stream string `json:"stream,omitempty"`
+	// Tables are the tables that the stream's partitions are read for. A
+	// replica that lacked one would move positions past its changes.
+	Tables []string `json:"tables,omitempty"`
+	// Snapshotted are the tables whose snapshot has begun.
+	Snapshotted []string `json:"snapshotted,omitempty"`
+}
+
+// Ties is what a feed's settings may not change by themselves. It has a row of its
+// own, because the first release rewrites [Feed] without the fields that it lacks.
+type Ties struct {
+	// Destinations names where each table's events go, if its sink has a name.
+	Destinations map[string]string `json:"destinations,omitempty"`
+	// Removed are the tables that an operator has taken out of a stream's feed.
+	Removed []string `json:"removed,omitempty"`
+}
+
+// Replica is one running poller's lease, which covers all the units it owns.
+type Replica struct {
+	ID string
+	// Scope is equal among replicas that are set to do the same work.
+	Scope   string
+	Renewed time.Time
+	Lease   time.Duration
+}
+
+// LiveAt reports whether the lease holds at a time taken from Spanner.
+func (r Replica) LiveAt(now time.Time) bool { return !now.After(r.Renewed.Add(r.Lease)) }
+
+// Kind says what a unit reads.
+type Kind string
+
+// The kinds of unit.
+const (
+	Scan      Kind = "scan"      // a table, less the shards that it has handed out
+	Shard     Kind = "shard"     // the rows of a table that have one shard value
+	Partition Kind = "partition" // one partition of a change stream
+	Snapshot  Kind = "snapshot"  // the rows that a stream's tables already held
+)
+
+// UnitID names a unit within its feed.
+type UnitID struct {
+	Kind Kind `json:"kind"`
+	// Table is the folded name of a scan's or a shard's table.
+	Table string `json:"table,omitempty"`
+	// Part is a shard's value or a partition's token. The partition with no
+	// token is the query that lists the first partitions.
+	Part string `json:"part,omitempty"`
+}
+
+// The units of which a stream's feed has at most one.
+var (
+	// FirstPartition is the query that lists a stream's partitions at a time.
+	FirstPartition = UnitID{Kind: Partition}
+	SnapshotID     = UnitID{Kind: Snapshot}
+)
+
+// ScanID names a table's scan.
+func ScanID(table string) UnitID { return UnitID{Kind: Scan, Table: table} }
+
+// Reads reports whether the unit reads a table. A stream's units read them all.
+func (id UnitID) Reads(table string) bool { return id.Table == "" || id.Table == table }
+
+// Unit is a piece of work that one replica does at a time.
+type Unit struct {
+	UnitID
+	// Owner is a replica's ID, or empty.
+	Owner string
+	// Token changes with the owner, and whenever another hand moves the
+	// position. Only a writer that holds the stored token may write.
+	Token int64
+	// Seq counts the positions reached under this token. A write of an earlier
+	// one is dropped, so a repeated commit does nothing.
+	Seq      int64
+	Position Position
+}
+
+// Fence voids the unit's token. Tokens are random, not counted, so that a unit
+// which is deleted and made again cannot repeat one.
+func (u *Unit) Fence() { u.Token, u.Seq = rand.Int64(), 0 }
+
+// View is a feed's state at one moment, rejected rows aside.
+type View struct {
+	// Time is that moment, by Spanner's clock.
+	Time time.Time
+	// Feed is nil until the feed first runs.
+	Feed     *Feed
+	Ties     Ties
+	Replicas []Replica
+	Units    []Unit
+	// History is by table. [Store.Brief] leaves it out.
+	History map[string]History
+}
+
+// Unit finds a unit.
+func (v *View) Unit(id UnitID) (Unit, bool) {
+	if i := slices.IndexFunc(v.Units, func(u Unit) bool { return u.UnitID == id }); i >= 0 {
+		return v.Units[i], true
+	}
+	return Unit{}, false
+}
+
+// Watermark returns the time up to which all of a table's changes have been sent,
+// and whether any unit reads it. A snapshot has no such time.
+func (v *View) Watermark(table string) (t time.Time, found bool) {
+	for _, u := range v.Units {
+		if u.Kind != Snapshot && u.Reads(table) && (!found || u.Position.Time.Before(t)) {
+			t, found = u.Position.Time, true
+		}
+	}
+	return t, found
+}
+
+// Barrier returns the time that a stream's partitions must not pass, or zero. A
+// stale view is safe: a barrier only rises, unless every unit is fenced with it.
+func (v *View) Barrier() time.Time {
+	snapshot, _ := v.Unit(SnapshotID)
+	return snapshot.Position.Barrier
+}
+
+// AtBarrier reports whether the barrier is stored and every partition has sent
+// all changes up to it. A child that waits for a parent begins after the parent.
+func (v *View) AtBarrier(barrier time.Time) bool {
+	return v.Barrier().Equal(barrier) && !slices.ContainsFunc(v.Units, func(u Unit) bool {
+		return u.Kind == Partition && len(u.Position.Parents) == 0 && u.Position.Time.Before(barrier)
+	})
+}
+
+// StreamTables returns the tables that a stream's feed reads.
+func (v *View) StreamTables() []string {
+	if v.Feed == nil {
+		return nil
+	}
+	return without(v.Feed.Tables, v.Ties.Removed...)
+}
+
+// without returns a copy of list that lacks the given elements.
+func without[T comparable](list []T, unwanted ...T) []T {
+	return slices.DeleteFunc(slices.Clone(list), func(e T) bool { return slices.Contains(unwanted, e) })
+}

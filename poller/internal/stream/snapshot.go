@@ -1,0 +1,111 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/internal/reading"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+var errTimeUp = fmt.Errorf("the snapshot's turn is over: %w", reading.ErrAgain)
+
+// Snapshot is the [reading.Reader] of the rows that a stream's tables already hold.
+//
+// It takes turns with the partitions. They send every change up to the barrier
+// and wait. It reads at exactly that time, for a while, and then moves the
+// barrier to the present. So a row gets its changes up to some barrier, its
+// snapshot as of that barrier, and then the rest: it never goes backwards, and
+// the snapshot never needs a version older than one turn.
+type Snapshot struct {
+	Tables tableplan.Tables
+	Cursor *reading.Cursor
+	// Turn is how long the snapshot holds the partitions back at a time.
+	Turn time.Duration
+
+	// turnEnds is when to move the barrier, or zero while it is the partitions' turn.
+	turnEnds time.Time
+	failures int // in a row
+}
+
+// Step reads a table until it ends, or the turn does.
+func (s *Snapshot) Step(ctx context.Context) (time.Duration, error) {
+	pos := s.Cursor.Position
+	if len(pos.Tables) == 0 {
+		return 0, s.Cursor.HandOver(ctx, state.Finish())
+	}
+	t := s.Tables.Find(pos.Tables[0])
+	if t == nil { // the feed has dropped it
+		return 0, s.Cursor.Flush(ctx, pos.NextTable(false), 0)
+	}
+	if _, err := s.Cursor.AwaitView(ctx, func(v *state.View) bool { return v.AtBarrier(pos.Barrier) }); err != nil {
+		return 0, err
+	}
+	if s.turnEnds.IsZero() {
+		s.turnEnds = time.Now().Add(s.Turn)
+	}
+	err := s.readTable(ctx, t, pos)
+	switch {
+	case err == nil:
+		s.failures = 0
+		return 0, s.Cursor.Flush(ctx, s.Cursor.Position.NextTable(false), 0)
+	case errors.Is(err, errTimeUp):
+		s.failures = 0
+		return 0, s.endTurn(ctx, t, s.Cursor.Position, 0)
+	case !reading.IsFault(err) || ctx.Err() != nil:
+		return 0, err
+	}
+	// A table that cannot be read goes last, and the partitions get a turn of some
+	// length, so that it holds up neither them nor the other tables.
+	s.failures++
+	pause := failure.Backoff(s.failures, s.Turn/16, 2*s.Turn)
+	_ = s.endTurn(ctx, t, s.Cursor.Position.NextTable(true), pause) // if this fails too, the table is tried again
+	return 0, &reading.TableError{Table: t.ID, Err: fmt.Errorf("snapshot of table %s: %w", t.Name, err)}
+}
+
+func (s *Snapshot) readTable(ctx context.Context, t *tableplan.Table, pos state.Position) (err error) {
+	ctx, done := s.Cursor.Trace(ctx, t.ID)
+	defer func() { done(err) }()
+	plan, err := t.Describe(ctx, pos.Barrier)
+	if err != nil {
+		return err
+	}
+	rows := 0
+	return s.Cursor.Read(ctx, reading.Pass{
+		Plan:    plan,
+		Txn:     t.Catalog.Client.Single().WithTimestampBound(spanner.ReadTimestamp(pos.Barrier)),
+		Open:    reading.Request{Tag: "spez-snapshot", Priority: t.Catalog.Priority}.AllAfter(plan, pos.Key),
+		Silence: s.Turn / 2,
+		Classify: func([]*structpb.Value) (tableplan.Change, bool, error) {
+			// A turn ends only between chunks, and never before it has sent one.
+			if rows++; rows > 1 && s.Cursor.Empty() && time.Now().After(s.turnEnds) {
+				return tableplan.Change{}, false, errTimeUp
+			}
+			return tableplan.Change{Op: event.Snapshot, Time: pos.Barrier}, true, nil
+		},
+		After: func(_ tableplan.Change, key []byte) state.Position {
+			pos.Key = key
+			return pos
+		},
+	})
+}
+
+// endTurn lets the partitions go on until some time from now. The new barrier is
+// stored, like any position, only once the rows before it are confirmed.
+func (s *Snapshot) endTurn(ctx context.Context, t *tableplan.Table, pos state.Position, ahead time.Duration) error {
+	now, err := t.Catalog.Now(ctx)
+	if err != nil {
+		return err
+	}
+	pos.Barrier, s.turnEnds = state.Later(pos.Barrier, now.Add(ahead).Truncate(time.Microsecond)), time.Time{}
+	s.Cursor.Drop()
+	return s.Cursor.Flush(ctx, pos, 0)
+}

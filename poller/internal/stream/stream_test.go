@@ -1,0 +1,65 @@
+package stream
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/spez/spez/internal/changerecord"
+	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/state"
+)
+
+// Two transactions can share a commit time, which never happens on the emulator.
+func TestPositionInsideTiedTransactions(t *testing.T) {
+	at := time.Unix(1e9, 0)
+	pos := state.Position{}.Within(at)
+	for _, s := range []state.Sent{{Transaction: "a", Record: 1, Mods: 3}, {Transaction: "b", Record: 0, Mods: 1}, {Transaction: "a", Record: 4, Mods: 2}} {
+		pos.Sent = withSent(pos.Sent, s)
+	}
+	for _, c := range []struct {
+		change changerecord.Change
+		want   int
+	}{
+		{changerecord.Change{CommitTime: at, Transaction: "a", Sequence: 1}, 3},
+		{changerecord.Change{CommitTime: at, Transaction: "a", Sequence: 4}, 2},
+		{changerecord.Change{CommitTime: at, Transaction: "a", Sequence: 5}, 0},
+		{changerecord.Change{CommitTime: at, Transaction: "b", Sequence: 0}, 1},
+		{changerecord.Change{CommitTime: at, Transaction: "c", Sequence: 0}, 0},
+		{changerecord.Change{CommitTime: at.Add(time.Microsecond), Transaction: "a", Sequence: 1}, 0},
+	} {
+		c.change.Mods = make([]changerecord.Mod, 3)
+		if got := sentMods(pos, &c.change); got != c.want {
+			t.Errorf("record %d of %s: %d rows count as sent, want %d", c.change.Sequence, c.change.Transaction, got, c.want)
+		}
+	}
+}
+
+func TestStreamsThatCannotBeReadAreRefused(t *testing.T) {
+	for want, s := range map[string]catalog.Stream{
+		"MUTABLE_KEY_RANGE": {All: true, PartitionMode: "MUTABLE_KEY_RANGE", CaptureType: "NEW_ROW"},
+		"NEW_ROW_SOMEDAY":   {All: true, CaptureType: "NEW_ROW_SOMEDAY", Unknown: "value_capture_type is NEW_ROW_SOMEDAY"},
+	} {
+		if err := problems(dialect.GoogleSQL, &s, nil); !problem.IsFatal(err) || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v", want, err)
+		}
+	}
+}
+
+// A stream that is nearly as old as its retention has lost nothing, and must be read from its creation.
+func TestOnlyAMovingEdgeIsTakenForRetention(t *testing.T) {
+	const retention = 24 * time.Hour
+	start := time.Unix(1e9, 0)
+	for age, wantExpiring := range map[time.Duration]bool{time.Hour: false, retention - 5*time.Minute: false, retention + time.Second: true, 7 * retention: true} {
+		now := start
+		first, expiring, err := searchEdge(start, func(at time.Time) (bool, error) {
+			now = now.Add(5 * time.Millisecond)
+			return !at.Before(start.Add(-age)) && !at.Before(now.Add(-retention)), nil
+		})
+		if off := first.Sub(start.Add(-min(age, retention))); err != nil || expiring != wantExpiring || off < 0 || off > time.Second || !expiring && off != 0 {
+			t.Errorf("a stream %v old begins %v late, expiring %t: %v", age, off, expiring, err)
+		}
+	}
+}

@@ -1,0 +1,139 @@
+package tableplan
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/avro"
+	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/rowkey"
+)
+
+// Plan says how to read a table in the shape that it had at one time. It never
+// changes: a new shape gets a new plan.
+type Plan struct {
+	Layout
+	Dialect dialect.Dialect
+	Info    *catalog.Table
+	// Columns are those to read: the ones to send, then the timestamp if it is not among them.
+	Columns []string
+	// Timestamp is the place of a scan's timestamp column, or -1.
+	Timestamp int
+	// Virtual is set if a column is computed by queries, and so needs SQL.
+	Virtual bool
+	// Shards is the index to scan by, if any.
+	Shards *catalog.Index
+	// Unrecorded are the generated columns that are left out because a stream lacks them.
+	Unrecorded []string
+
+	keyTypes map[string]*spannerpb.Type
+}
+
+func newPlan(t *Table, d dialect.Dialect, info *catalog.Table, types map[string]*spannerpb.Type) (*Plan, error) {
+	p := &Plan{Dialect: d, Info: info, Timestamp: -1, keyTypes: map[string]*spannerpb.Type{}}
+	var sent []avro.Column
+	for _, c := range info.Columns {
+		key := info.IsKey(c.Name)
+		if !key && (types[c.Name] == nil || isTokenList(c) || !t.Wants(c.Name)) {
+			continue
+		}
+		if t.Streaming && !key && c.Expression != "" {
+			if len(t.Include) > 0 {
+				return nil, problem.New("include the columns that it is computed from instead, or scan the table",
+					"column %s of table %s is generated, and a change stream does not record it", c.Name, t.Name)
+			}
+			p.Unrecorded = append(p.Unrecorded, c.Name)
+			continue
+		}
+		if key {
+			p.keyTypes[c.Name] = types[c.Name]
+		}
+		// A delete from a stream carries only its key.
+		sent = append(sent, avro.Column{Name: c.Name, Type: sqlType(c.Type, types[c.Name]), Nullable: c.Nullable || t.Streaming && !key, Key: key})
+		p.Columns = append(p.Columns, c.Name)
+		p.Virtual = p.Virtual || c.Virtual
+	}
+	var err error
+	if p.Layout, err = NewLayout(t, sent); err != nil || t.Streaming {
+		return p, err
+	}
+
+	ts, err := timestampColumn(t, d, info)
+	if err != nil {
+		return nil, err
+	}
+	if p.Timestamp = slices.Index(p.Columns, ts); p.Timestamp < 0 {
+		p.Timestamp, p.Columns = len(p.Columns), append(p.Columns, ts)
+	}
+	p.Shards, err = shardIndex(t, info, ts)
+	return p, err
+}
+
+// Sends reports whether events have a column.
+func (p *Plan) Sends(column string) bool { return slices.Contains(p.Columns[:p.width], column) }
+
+func timestampColumn(t *Table, d dialect.Dialect, info *catalog.Table) (string, error) {
+	c, exists := info.Column(t.TimestampColumn)
+	if exists && slices.Contains(info.CommitTimestamps, c.Name) {
+		return c.Name, nil
+	}
+	fix := "set timestampColumn to one that is: " + strings.Join(info.CommitTimestamps, ", ")
+	if len(info.CommitTimestamps) == 0 {
+		name := t.TimestampColumn
+		if exists {
+			name = "CommittedAt"
+		}
+		fix = fmt.Sprintf("the table has none, so set changeStream, or add one that every write sets: ALTER TABLE %s ADD COLUMN %s %s",
+			d.Quote(info.Name), d.Quote(name), d.Pick("TIMESTAMP OPTIONS (allow_commit_timestamp=true)", "spanner.commit_timestamp"))
+	}
+	if !exists {
+		return "", problem.New(fix, "table %s has no column %s, and a scan needs one that is a commit timestamp", t.Name, t.TimestampColumn)
+	}
+	return "", problem.New(fix, "column %s of table %s is not a commit timestamp", c.Name, t.Name)
+}
+
+// sqlType returns a column's declared type, except that it marks a proto and an
+// enum as such: the catalog may give only their names.
+func sqlType(declared string, t *spannerpb.Type) string {
+	format := "%s<%s>"
+	if element := t.GetArrayElementType(); element != nil {
+		format, t = "ARRAY<%s<%s>>", element
+	}
+	if t.GetProtoTypeFqn() == "" {
+		return declared
+	}
+	return fmt.Sprintf(format, t.Code, t.ProtoTypeFqn)
+}
+
+func isTokenList(c catalog.Column) bool {
+	return strings.HasSuffix(strings.ToLower(c.Type), "tokenlist")
+}
+
+// KeyParts decodes a key that AppendKey made, and returns its parts in the order
+// of the primary key. It returns nil for the key of a table of another shape.
+func (p *Plan) KeyParts(key []byte) []*structpb.Value {
+	stored, err := rowkey.Decode(key)
+	if err != nil || len(stored) != len(p.keys) || len(stored) == 0 {
+		return nil
+	}
+	parts := make([]*structpb.Value, len(stored))
+	for i, place := range p.keys {
+		parts[slices.IndexFunc(p.Info.Key, func(k catalog.KeyPart) bool { return k.Column == p.Columns[place] })] = stored[i]
+	}
+	return parts
+}
+
+// Family names a type whatever its dialect and length, as in "int64" or "string[]".
+func Family(sqlType string) string {
+	name, array := avro.Column{Type: sqlType}.Base()
+	if array {
+		name += "[]"
+	}
+	return strings.ToLower(name)
+}

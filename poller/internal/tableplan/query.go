@@ -1,0 +1,174 @@
+package tableplan
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/poller/internal/catalog"
+)
+
+// rowAlias names the table in a query, where a column may share its name.
+const rowAlias = "spez_row"
+
+// Query builds a SELECT on a plan's table.
+type Query struct {
+	plan  *Plan
+	hint  string
+	terms []string
+	args  []any
+}
+
+// Query starts a query for all rows.
+func (p *Plan) Query() *Query { return &Query{plan: p} }
+
+func (q *Query) column(name string) string { return rowAlias + "." + q.plan.Dialect.Quote(name) }
+
+func (q *Query) timestampColumn() string { return q.column(q.plan.Columns[q.plan.Timestamp]) }
+
+func (q *Query) bind(value any) string {
+	q.args = append(q.args, value)
+	return "@p" + strconv.Itoa(len(q.args))
+}
+
+// Bound returns t as a bound for "after" or "at or before". PostgreSQL counts
+// microseconds and may round up, where only rounding down keeps the meaning.
+func (p *Plan) Bound(t time.Time) time.Time {
+	if p.Dialect == dialect.PostgreSQL {
+		return t.Truncate(time.Microsecond)
+	}
+	return t
+}
+
+// Between picks rows in (after, until], or after after if until is zero. The
+// test stays outside any OR, which would cost Spanner's recent-data optimisation.
+func (q *Query) Between(after, until time.Time) *Query {
+	q.terms = append(q.terms, q.timestampColumn()+" > "+q.bind(q.plan.Bound(after)))
+	if !until.IsZero() {
+		q.terms = append(q.terms, q.timestampColumn()+" <= "+q.bind(q.plan.Bound(until)))
+	}
+	return q
+}
+
+// InShards picks the rows whose shard column has one of the numbers, or is NULL if
+// null is set. With except it picks all the other rows.
+func (q *Query) InShards(shardColumn string, numbers []int64, null, except bool) *Query {
+	column, d, index := q.column(shardColumn), q.plan.Dialect, q.plan.Shards
+	var tests []string
+	if len(numbers) == 1 {
+		tests = append(tests, column+" = "+q.bind(numbers[0]))
+	} else if len(numbers) > 1 {
+		tests = append(tests, column+fmt.Sprintf(d.Pick(" IN UNNEST(%s)", " = ANY(%s)"), q.bind(numbers)))
+	}
+	if null {
+		tests = append(tests, column+" IS NULL")
+	}
+	test := "(" + strings.Join(tests, " OR ") + ")"
+	if except {
+		test = "NOT COALESCE(" + test + ", FALSE)"
+	} else if index != nil && index.Key[0].Column == shardColumn && !strings.Contains(index.Name, ".") {
+		q.hint = fmt.Sprintf(d.Pick("@{FORCE_INDEX=%s}", " /*@ FORCE_INDEX = %s */"), d.Quote(index.Name))
+	}
+	q.terms = append(q.terms, test)
+	return q
+}
+
+// AfterKey picks the rows that sort after key, or all rows if there is no key.
+func (q *Query) AfterKey(key []byte) *Query {
+	parts, test := q.plan.KeyParts(key), ""
+	for i := len(parts) - 1; i >= 0; i-- {
+		equal, after := q.compare(q.plan.Info.Key[i], parts[i])
+		if test != "" {
+			after = fmt.Sprintf("%s OR (%s AND %s)", after, equal, test)
+		}
+		test = "(" + after + ")"
+	}
+	if test != "" {
+		q.terms = append(q.terms, test)
+	}
+	return q
+}
+
+// AtKeys picks the rows with these keys, of which there must be one at least.
+func (q *Query) AtKeys(keys [][]byte) *Query {
+	rows := make([]string, len(keys))
+	for i, key := range keys {
+		var tests []string
+		for j, part := range q.plan.KeyParts(key) {
+			equal, _ := q.compare(q.plan.Info.Key[j], part)
+			tests = append(tests, equal)
+		}
+		rows[i] = strings.Join(tests, " AND ")
+	}
+	q.terms = append(q.terms, "("+strings.Join(rows, " OR ")+")")
+	return q
+}
+
+// compare returns the tests that a key column equals v, and sorts after it.
+// Operators alone will not do, because they are never true of NULL or NaN, which
+// sort before all other values in that order. PostgreSQL keys hold neither.
+func (q *Query) compare(k catalog.KeyPart, v *structpb.Value) (equal, after string) {
+	c, typ := q.column(k.Column), q.plan.keyTypes[k.Column]
+	float := typ.GetCode() == spannerpb.TypeCode_FLOAT64 && q.plan.Dialect != dialect.PostgreSQL
+	var above, below string
+	switch {
+	case v.AsInterface() == nil:
+		equal, above, below = c+" IS NULL", c+" IS NOT NULL", "FALSE"
+	case float && v.GetStringValue() == "NaN":
+		equal, above, below = "IS_NAN("+c+")", "NOT IS_NAN("+c+")", c+" IS NULL"
+	default:
+		param := q.bind(spanner.GenericColumnValue{Type: typ, Value: v})
+		equal, above, below = c+" = "+param, c+" > "+param, c+" < "+param+" OR "+c+" IS NULL"
+		if float {
+			below += " OR IS_NAN(" + c + ")"
+		}
+	}
+	if k.Desc {
+		return equal, below
+	}
+	return equal, above
+}
+
+// InKeyOrder selects the rows by key.
+func (q *Query) InKeyOrder() spanner.Statement { return q.rows(nil) }
+
+// InCommitOrder selects the rows by timestamp, and then by key.
+func (q *Query) InCommitOrder() spanner.Statement { return q.rows([]string{q.timestampColumn()}) }
+
+func (q *Query) rows(order []string) spanner.Statement {
+	for _, k := range q.plan.Info.Key {
+		if k.Desc {
+			order = append(order, q.column(k.Column)+" DESC")
+		} else {
+			order = append(order, q.column(k.Column))
+		}
+	}
+	list := make([]string, len(q.plan.Columns))
+	for i, name := range q.plan.Columns {
+		list[i] = q.column(name)
+	}
+	tail := ""
+	if len(order) > 0 {
+		tail = " ORDER BY " + strings.Join(order, ", ")
+	}
+	return q.statement(strings.Join(list, ", "), tail)
+}
+
+// Span selects the earliest and the latest timestamp.
+func (q *Query) Span() spanner.Statement {
+	return q.statement(fmt.Sprintf("MIN(%[1]s), MAX(%[1]s)", q.timestampColumn()), "")
+}
+
+func (q *Query) statement(list, tail string) spanner.Statement {
+	sql := "SELECT " + list + " FROM " + q.plan.Dialect.Quote(q.plan.Info.Name) + q.hint + " AS " + rowAlias
+	if len(q.terms) > 0 {
+		sql += " WHERE " + strings.Join(q.terms, " AND ")
+	}
+	return q.plan.Dialect.Statement(sql+tail, q.args...)
+}

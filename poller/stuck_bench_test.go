@@ -1,0 +1,105 @@
+package poller_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/spez/spez/internal/benchkit"
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/pubsubsink"
+	"github.com/spez/spez/speztest"
+)
+
+var errAway = status.Error(codes.Unavailable, "away")
+
+func BenchmarkReachStuckTables(b *testing.B) {
+	for _, n := range []int{80, 400} {
+		b.Run(fmt.Sprint(n), func(b *testing.B) {
+			s, tables := manyTables(b, n)
+			j, name := s.job(), strings.Repeat("x", 2_500_000)
+			j.Lease, j.Checkpoint, j.Tables = 0, 0, nil
+			for _, table := range tables {
+				j.Tables = append(j.Tables, poller.Table{Name: table})
+				must(b, s.Subscribe(b.Context(), pubsubsink.TopicID(table), "sub-"+table))
+				s.apply(item(table, 0, name))
+			}
+			for kind, fault := range map[string]speztest.Fault{"errors": {Err: errAway}, "silence": {Stall: true, Err: errAway}} {
+				fault.Method, j.Feed = "Publish", kind
+				mend, reads := s.Inject(fault), s.counter(tagged("spez-backfill"))
+				child := proctest.StartChild(b, s.Environ(), "ours", j.String())
+				for reads.Load() < int64(n) {
+					awaitMore(b, reads, 1)
+				}
+				time.Sleep(15 * time.Second)
+				child.Stop()
+				mend()
+				benchkit.Figure(b, kind+"-peak-MiB", benchkit.Wait(b, child).PeakMiB, benchkit.AtMost(250))
+			}
+		})
+	}
+}
+
+// Each of the 40 other tables has a backlog that its sink refuses. The healthy table's
+// rows are there from the start, or are written once all the others have failed.
+func BenchmarkReachHealthyBesideFailing(b *testing.B) {
+	const failing, backlog, rows = 40, 5000, 20_000
+	s, tables := manyTables(b, failing+2)
+	fill := func(table string, n int) {
+		for from := 0; from < n; from += 5000 {
+			var writes []*spanner.Mutation
+			for id := from; id < from+5000; id++ {
+				writes = append(writes, item(table, id, strings.Repeat("x", 200)))
+			}
+			s.apply(writes...)
+		}
+	}
+	early, late := tables[0], tables[1]
+	fill(early, rows)
+	for _, table := range tables[2:] {
+		fill(table, backlog)
+	}
+	measure := func(others []string) (cold, steady time.Duration) {
+		var sent atomic.Int64
+		cfg := s.config(poller.SinkFunc(func(_ context.Context, batch poller.Batch) error {
+			if table := batch.Events[0].Table; table != early && table != late {
+				return errAway
+			}
+			time.Sleep(5 * time.Millisecond)
+			sent.Add(int64(len(batch.Events)))
+			return nil
+		}), append([]string{early, late}, others...)...)
+		cfg.Feed, cfg.CheckpointInterval, cfg.Logger, cfg.Tables[1].StartNow = fmt.Sprint("bench", feeds.Add(1)), 0, slog.New(slog.DiscardHandler), true
+		began := time.Now()
+		p := s.start(cfg)
+		defer p.stop()
+		proctest.Eventually(b, "the early rows", func() bool { return sent.Load() == rows })
+		cold = time.Since(began)
+		proctest.Eventually(b, "the others fail", func() bool {
+			return !slices.ContainsFunc(p.Progress()[2:], func(p poller.Progress) bool { return p.LastError == "" })
+		})
+		began = time.Now()
+		fill(late, rows)
+		proctest.Eventually(b, "the late rows", func() bool { return sent.Load() == 2*rows })
+		return cold, time.Since(began)
+	}
+	var times [4][]float64
+	for range 3 {
+		for i, others := range [][]string{tables[2:], nil} {
+			cold, steady := measure(others)
+			times[i], times[2+i] = append(times[i], cold.Seconds()), append(times[2+i], steady.Seconds())
+		}
+	}
+	benchkit.Ratio(b, "from-the-start-s", median(times[0]), median(times[1]), benchkit.AtMost(1.5))
+	benchkit.Ratio(b, "later-s", median(times[2]), median(times[3]), benchkit.AtMost(1.5))
+}
