@@ -32,6 +32,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Rows of {{ $labels.spez_table }} could not be sent."
+      - alert: SpezGap
+        expr: max by (spez_feed, spez_table) (spez_poller_gaps) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Changes to {{ $labels.spez_table }} may have been missed."
       - alert: SpezQueueStalled
         expr: max by (messaging_destination_name) (spez_queue_oldest_due_age_seconds) > 300
         for: 5m
