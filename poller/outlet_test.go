@@ -49,7 +49,7 @@ func (s stack) outletOf(kind, table string) *outlet {
 	must(s.t, queuesink.Create(s.t.Context(), s.Admin, s.Spanner, queuesink.QueueName(table)))
 	q, err := queue.New(queue.Config{Client: s.Spanner, Name: queuesink.QueueName(table)})
 	must(s.t, err)
-	o.receiver, err = q.NewReceiver(queue.ReceiverConfig{})
+	o.receiver, err = q.NewReceiver(queue.ReceiverConfig{MaxPerGroup: 500})
 	must(s.t, err)
 	o.schemas = spannerschemas.New(s.Spanner)
 	return o

@@ -17,6 +17,8 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/spez/spez/internal/cache"
 )
 
 // relay makes the Spanner emulator fit for today's client, which runs all its
@@ -28,6 +30,7 @@ type relay struct {
 	client  sppb.SpannerClient
 	forward backend
 	dates   schemaDates
+	answers cache.Cache[catalogQuery, *catalogAnswer]
 
 	mu       sync.Mutex
 	gates    map[string]*gate  // by database
@@ -63,6 +66,8 @@ func (r *relay) serve(ctx context.Context, x *exchange) error {
 		return x.send(newMessage(x.method.Output()))
 	case *databasepb.UpdateDatabaseDdlRequest:
 		return r.gate(req).alone(ctx, func(ctx context.Context) error { return r.dates.note(ctx, x, r.forward) })
+	case *databasepb.DropDatabaseRequest:
+		defer r.dates.dropped(req.Database)
 	case *sppb.BatchWriteRequest:
 		return r.gate(req).alone(ctx, func(ctx context.Context) error { return r.forward(ctx, x) })
 	case transactional:
@@ -145,7 +150,7 @@ func (r *relay) statement(ctx context.Context, x *exchange, req transactional) e
 		}()
 	}
 	if selector.GetId() == nil {
-		return r.forward(ctx, x)
+		return r.read(ctx, x)
 	}
 	at, emulatorID, ok := parseReadOnly(selector.GetId())
 	if !ok {
@@ -164,7 +169,7 @@ func (r *relay) statement(ctx context.Context, x *exchange, req transactional) e
 			TimestampBound: &sppb.TransactionOptions_ReadOnly_ReadTimestamp{ReadTimestamp: timestamppb.New(at)},
 		}},
 	}}
-	return r.forward(ctx, x)
+	return r.read(ctx, x)
 }
 
 func partitioned(req proto.Message) bool {

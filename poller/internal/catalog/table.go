@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -128,7 +129,7 @@ func (r *reader) columns(ctx context.Context, names []string) map[string]*Table 
 // perTable passes on the rows of a view that are about one of the tables.
 func (r *reader) perTable(ctx context.Context, tables map[string]*Table, columns, view, tail string, each func(*Table, row)) {
 	bare := make([]string, 0, len(tables))
-	for id := range tables {
+	for _, id := range slices.Sorted(maps.Keys(tables)) {
 		bare = append(bare, id[strings.IndexByte(id, '.')+1:])
 	}
 	if columns != "*" {
