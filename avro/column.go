@@ -57,6 +57,7 @@ const (
 	String
 	Bytes
 	Array
+	record // only the row before is one
 )
 
 var kindNames = [...]string{"null", "boolean", "long", "float", "double", "string", "bytes", "array"}
@@ -92,6 +93,15 @@ type shape struct {
 	kind     Kind
 	elem     Kind // of an Array
 	nullable bool
+	// record has the fields of a record, whose name labels it in a JSON union.
+	record *Schema
+}
+
+func (s shape) label() string {
+	if s.kind == record {
+		return s.record.name
+	}
+	return kindNames[s.kind]
 }
 
 func (c Column) shape() shape {

@@ -72,6 +72,18 @@ func (s *Schema) Decode(f event.Format, data []byte) ([]*structpb.Value, error) 
 // Values is [Schema.Decode] for callers who mind the cost. It overwrites buf if
 // that is large enough, and then allocates only for arrays and escaped text.
 func (s *Schema) Values(buf []Value, f event.Format, data []byte) ([]Value, error) {
+	values, err := s.fieldValues(buf, f, data)
+	if err != nil {
+		return nil, err
+	}
+	if s.HasBefore() {
+		values[len(s.columns)] = Value{} // buf must keep no more of the data alive than it shows
+	}
+	return values[:len(s.columns)], nil
+}
+
+// fieldValues returns a value for each field.
+func (s *Schema) fieldValues(buf []Value, f event.Format, data []byte) ([]Value, error) {
 	if _, err := event.ParseFormat(string(f)); err != nil {
 		return nil, err
 	}
@@ -157,6 +169,9 @@ func (r *binaryReader) value(v *Value, s shape) {
 	}
 	v.Kind = s.kind
 	switch s.kind {
+	case record:
+		v.List = make([]Value, len(s.record.fields))
+		r.data, r.err = s.record.readBinary(v.List, r.data)
 	case Boolean:
 		if b := r.take(1); r.err == nil {
 			if v.Bool = b[0] == 1; b[0] > 1 {

@@ -120,7 +120,7 @@ func (r *jsonReader) value(v *Value, s shape) {
 		r.bare(v, s)
 		return
 	}
-	if !r.accept("{") || string(r.text()) != kindNames[s.kind] {
+	if !r.accept("{") || string(r.text()) != s.label() {
 		r.unexpected(errType)
 	}
 	r.expect(':')
@@ -132,6 +132,10 @@ func (r *jsonReader) bare(v *Value, s shape) {
 	v.Kind = s.kind
 	r.peek()
 	switch s.kind {
+	case record:
+		if v.List = make([]Value, len(s.record.fields)); r.err == nil {
+			r.data, r.err = s.record.readJSON(v.List, r.data, r.plain)
+		}
 	case Boolean:
 		if v.Bool = r.accept("true"); !v.Bool && !r.accept("false") {
 			r.unexpected(errType)

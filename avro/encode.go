@@ -4,7 +4,6 @@ import (
 	"encoding/base64"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"math"
 	"strconv"
 	"strings"
@@ -28,12 +27,11 @@ var (
 // error means that this row can never be encoded in f, and dst is returned at
 // its old length.
 func (s *Schema) Append(dst []byte, f event.Format, row []*structpb.Value) ([]byte, error) {
-	if _, err := event.ParseFormat(string(f)); err != nil {
-		return dst, err
-	}
-	if len(row) != len(s.fields) {
-		return dst, fmt.Errorf("the row has %d values for the %d columns of %s", len(row), len(s.fields), s.table)
-	}
+	return s.AppendChange(dst, f, row, nil)
+}
+
+// appendFields appends a value for each field.
+func (s *Schema) appendFields(dst []byte, f event.Format, row []*structpb.Value) ([]byte, error) {
 	out, text, plain := dst, f != event.Binary, f == event.Plain
 	for i := range s.fields {
 		var err error
@@ -54,11 +52,11 @@ func (s *Schema) Append(dst []byte, f event.Format, row []*structpb.Value) ([]by
 
 // Convert appends data, a row in format from, to dst in format to.
 func (s *Schema) Convert(dst []byte, to, from event.Format, data []byte) ([]byte, error) {
-	row, err := s.Decode(from, data)
+	row, before, err := s.DecodeChange(from, data)
 	if err != nil {
 		return dst, err
 	}
-	return s.Append(dst, to, row)
+	return s.AppendChange(dst, to, row, before)
 }
 
 func appendBinary(dst []byte, s shape, v *structpb.Value) ([]byte, error) {
@@ -69,6 +67,8 @@ func appendBinary(dst []byte, s shape, v *structpb.Value) ([]byte, error) {
 		dst = append(dst, 2) // branch 1, as a zigzag varint
 	}
 	switch s.kind {
+	case record:
+		return s.record.appendFields(dst, event.Binary, v.GetListValue().GetValues())
 	case Boolean:
 		b, err := wireBool(v)
 		if b {

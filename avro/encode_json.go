@@ -6,6 +6,8 @@ import (
 	"strconv"
 
 	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/event"
 )
 
 // appendJSON appends a value in Avro's JSON encoding, or in the plain one.
@@ -16,13 +18,19 @@ func appendJSON(dst []byte, s shape, v *structpb.Value, plain bool) ([]byte, err
 	if plain || !s.nullable {
 		return appendBareJSON(dst, s, v, plain)
 	}
-	dst = append(append(append(dst, `{"`...), kindNames[s.kind]...), `":`...)
+	dst = append(append(append(dst, `{"`...), s.label()...), `":`...)
 	dst, err := appendBareJSON(dst, s, v, plain)
 	return append(dst, '}'), err
 }
 
 func appendBareJSON(dst []byte, s shape, v *structpb.Value, plain bool) ([]byte, error) {
 	switch s.kind {
+	case record:
+		format := event.JSON
+		if plain {
+			format = event.Plain
+		}
+		return s.record.appendFields(dst, format, v.GetListValue().GetValues())
 	case Boolean:
 		b, err := wireBool(v)
 		return strconv.AppendBool(dst, b), err

@@ -58,6 +58,11 @@ func TestJavaReadsOurJSON(t *testing.T) {
 		fmt.Fprintf(&in, "%s\n%s\n", s.schema, must(s.schema.Append(nil, event.JSON, s.row)))
 		fmt.Fprintln(&want, base64.StdEncoding.EncodeToString(must(s.schema.Append(nil, event.Binary, s.row))))
 	}
+	for _, s := range jsonSamples(20) {
+		schema := s.schema.WithBefore()
+		fmt.Fprintf(&in, "%s\n%s\n", schema, must(schema.AppendChange(nil, event.JSON, s.row, s.row)))
+		fmt.Fprintln(&want, base64.StdEncoding.EncodeToString(must(schema.AppendChange(nil, event.Binary, s.row, s.row))))
+	}
 	cmd := exec.CommandContext(t.Context(), proctest.Need(t, "java"), "-XX:TieredStopAtLevel=1", "-cp", strings.Join(jars, ":"), "testdata/Transcode.java")
 	cmd.Stdin, cmd.Stderr = strings.NewReader(in.String()), &stderr
 	got, err := cmd.Output()

@@ -22,7 +22,11 @@ import (
 
 // version numbers the text of a schema. A schema's name is a hash of that text,
 // so the version must rise with any change to how it is written.
-const version = 1
+// Only a schema with the row before has the second, so that all others keep their names.
+const (
+	version       = 1
+	beforeVersion = 2
+)
 
 // Schema is the Avro schema of a table, with the plan for encoding and decoding
 // its rows. It is immutable and safe for concurrent use.
@@ -32,6 +36,8 @@ type Schema struct {
 	columns          []Column
 	fields           []field
 	index            map[string]int // by field name
+	// rowOnly is set if the last field is the row before, and is the schema without it.
+	rowOnly *Schema
 }
 
 type field struct {
@@ -54,7 +60,7 @@ type documentField struct {
 	Name    string          `json:"name"`
 	Type    json.RawMessage `json:"type"`
 	Default json.RawMessage `json:"default,omitempty"`
-	SQLType string          `json:"sqlType"`
+	SQLType string          `json:"sqlType,omitempty"`
 	Column  string          `json:"spezColumn,omitempty"` // only if it differs from Name
 	Key     bool            `json:"spezKey,omitempty"`
 }
@@ -78,19 +84,29 @@ func NewSchema(namespace, table string, cols []Column) (*Schema, error) {
 	if err := checkColumns(table, cols); err != nil {
 		return nil, err
 	}
-	s := &Schema{namespace: namespace, table: table, columns: slices.Clone(cols), index: make(map[string]int, len(cols))}
-	for i, name := range fieldNames(cols) {
+	s := &Schema{namespace: namespace, table: table, columns: slices.Clone(cols)}
+	s.setFields()
+	s.setText()
+	return s, nil
+}
+
+// setFields makes a field of each column, with a name that is none of the reserved ones.
+func (s *Schema) setFields(reserved ...string) {
+	s.fields, s.index = nil, make(map[string]int, len(s.columns))
+	for i, name := range fieldNames(s.columns, reserved) {
 		lead := `,"` + name + `":`
 		if i == 0 {
 			lead = "{" + lead[1:]
 		}
-		s.fields = append(s.fields, field{shape: cols[i].shape(), name: name, lead: lead})
+		s.fields = append(s.fields, field{shape: s.columns[i].shape(), name: name, lead: lead})
 		s.index[name] = i
 	}
+}
+
+func (s *Schema) setText() {
 	s.text = s.document().String()
 	sum := sha256.Sum256([]byte(s.text))
 	s.name = "spez-" + hex.EncodeToString(sum[:16])
-	return s, nil
 }
 
 func checkColumns(table string, cols []Column) error {
@@ -123,9 +139,9 @@ func avroName(name string) string {
 
 // fieldNames gives every column a distinct Avro name. A column whose own name
 // will do always keeps it, whatever its neighbours are called.
-func fieldNames(cols []Column) []string {
+func fieldNames(cols []Column, reserved []string) []string {
 	taken := make(map[string]bool)
-	for _, name := range archiveFields {
+	for _, name := range slices.Concat(archiveFields[:], reserved) {
 		taken[name] = true
 	}
 	names := make([]string, len(cols))
@@ -156,8 +172,8 @@ func (s *Schema) document() document {
 	if slices.Contains(typeNames, d.Name) {
 		d.Name += "_"
 	}
-	for i, f := range s.fields {
-		c := s.columns[i]
+	for i, c := range s.columns {
+		f := s.fields[i]
 		df := documentField{Name: f.name, Type: json.RawMessage(f.avroType()), SQLType: c.Type, Key: c.Key}
 		if c.Nullable {
 			df.Default = json.RawMessage("null")
@@ -166,6 +182,9 @@ func (s *Schema) document() document {
 			df.Column = c.Name
 		}
 		d.Fields = append(d.Fields, df)
+	}
+	if s.HasBefore() {
+		return d.withBefore()
 	}
 	return d
 }
@@ -197,12 +216,15 @@ func rebuild(text string, extra int) (*Schema, error) {
 	var d document
 	err := json.Unmarshal([]byte(text), &d)
 	switch {
-	case d.Version > version:
-		return nil, fmt.Errorf("schema version %d, and this release reads up to %d: %w", d.Version, version, event.ErrNewerVersion)
+	case d.Version > beforeVersion:
+		return nil, fmt.Errorf("schema version %d, and this release reads up to %d: %w", d.Version, beforeVersion, event.ErrNewerVersion)
 	case err != nil:
 		return nil, fmt.Errorf("not a Spez schema: %w", err)
 	case d.Version < 1:
 		return nil, errors.New("not a Spez schema: it has no spezVersion")
+	}
+	if d.Version == beforeVersion {
+		extra++
 	}
 	cols := make([]Column, max(len(d.Fields)-extra, 0))
 	for i := range cols {
@@ -212,7 +234,11 @@ func rebuild(text string, extra int) (*Schema, error) {
 	if schema, _, ok := strings.Cut(d.Table, "."); ok {
 		d.Namespace = strings.TrimSuffix(d.Namespace, "."+avroName(schema))
 	}
-	return NewSchema(d.Namespace, d.Table, cols)
+	s, err := NewSchema(d.Namespace, d.Table, cols)
+	if err == nil && d.Version == beforeVersion {
+		s = s.WithBefore()
+	}
+	return s, err
 }
 
 // checkSame makes sure that a rebuilt schema says what its source said. If it
@@ -242,5 +268,8 @@ func (s *Schema) Table() string { return s.table }
 func (s *Schema) Columns() []Column { return slices.Clone(s.columns) }
 
 func (s *Schema) columnError(i int, err error) error {
+	if i == len(s.columns) {
+		return fmt.Errorf("the row before: %w", err)
+	}
 	return fmt.Errorf("column %s (%s): %w", s.columns[i].Name, s.columns[i].Type, err)
 }
