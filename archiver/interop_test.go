@@ -85,6 +85,15 @@ func TestApacheReadersSeeEveryValue(t *testing.T) {
 			want = append(want, line+fmt.Sprintf("_spez_id=s%x _spez_op=s%x _spez_commit_ts=s%x", e.ID, "upsert", fmt.Sprintf("2026-03-01T12:00:00.00000000%dZ", change)))
 		}
 	}
+	schema := must(avro.NewSchema("", "sales.Every", []avro.Column{{Name: "ID", Type: "INT64", Key: true}, {Name: "S", Type: "STRING(MAX)", Nullable: true}})).WithBefore()
+	for i, before := range [][]*structpb.Value{nil, {text("1"), text("a")}, {text("2"), null.wire}} {
+		row := []*structpb.Value{text(fmt.Sprint(i)), text("b")}
+		e := newEvent(schema, event.JSON, noon.Add(2), row...)
+		e.Data, e.Approximate = must(schema.AppendChange(nil, e.Format, row, before)), i == 1
+		events = append(events, e)
+		want = append(want, fmt.Sprintf("ID=%d S=s62 _spez_before=%s _spez_id=s%x _spez_op=s%x _spez_commit_ts=s%x",
+			i, []string{"null", "{1,s61}", "{2,null}"}[i], e.ID, "upsert", "2026-03-01T12:00:00.000000002Z"))
+	}
 	r.archive(events)
 	r.wantEvents(archiver.ReaderConfig{}, events)
 	slices.Sort(want)

@@ -49,7 +49,7 @@ type ReaderConfig struct {
 }
 
 // Event is an archived event, in the format that it was first sent in. The
-// archive does not keep TransactionID and TransactionTag.
+// archive does not keep TransactionID, TransactionTag, Record and Row.
 type Event struct {
 	event.Event
 	// Schema decodes the event's data.
@@ -63,6 +63,15 @@ func (e *Event) Decode(dst any) error {
 		return fmt.Errorf("decode a row of %s: %w", e.Table, err)
 	}
 	return nil
+}
+
+// DecodeBefore is [Event.Decode] for the row before the change, and reports whether the event has one.
+func (e *Event) DecodeBefore(dst any) (bool, error) {
+	ok, err := rowdecode.DecodeBefore(e.Schema, &e.Event, dst)
+	if err != nil {
+		return false, fmt.Errorf("decode the row of %s before a change: %w", e.Table, err)
+	}
+	return ok, nil
 }
 
 // ObjectError reports something in the archive that is foreign or damaged.
@@ -201,7 +210,7 @@ func (p *pass) readDay(ctx context.Context, folders []folder) error {
 				return fmt.Errorf("event %s: %w", e.ID, err)
 			}
 		}
-		e.Table, e.SchemaName, e.Format = schema.Table(), schema.Name(), kind.Format
+		e.Table, e.SchemaName, e.Format, e.Approximate = schema.Table(), schema.Name(), kind.Format, kind.Approximate
 		p.update(func(rp *ReadProgress) { rp.Events++ })
 		if !p.yield(Event{Event: e, Schema: schema}, nil) {
 			return errStopped

@@ -51,9 +51,10 @@ type roller struct {
 
 // objectKey says which messages can share an object. The zero key is poison.
 type objectKey struct {
-	schema string
-	format event.Format
-	day    int64
+	schema      string
+	format      event.Format
+	day         int64
+	approximate bool
 }
 
 type object struct {
@@ -82,7 +83,7 @@ func (r *roller) add(ctx context.Context, m message) bool {
 	var key objectKey
 	var line []byte
 	if err == nil {
-		key = objectKey{record.Schema.Schema().Name(), record.Format, archive.Day(record.CommitTime).Unix()}
+		key = objectKey{record.Schema.Schema().Name(), record.Format, archive.Day(record.CommitTime).Unix(), record.Approximate}
 	} else if _, poison := errors.AsType[*archive.PoisonError](err); poison {
 		line = archive.Poison{Source: r.source, MessageID: m.id, Reason: err.Error(), Attributes: m.attrs, Data: m.data}.Line()
 	} else {

@@ -39,8 +39,9 @@ type sorter struct {
 }
 
 type kindKey struct {
-	schema string
-	format event.Format
+	schema      string
+	format      event.Format
+	approximate bool
 }
 
 // entry is an event as a key, which sorts as bytes, followed by the rest.
@@ -52,7 +53,7 @@ type entry struct {
 func (e entry) key() []byte { return e.data[:e.keyLen] }
 
 func (s *sorter) add(kind archive.Kind, e event.Event) error {
-	key := kindKey{e.SchemaName, kind.Format}
+	key := kindKey{e.SchemaName, kind.Format, kind.Approximate}
 	id, known := s.kindIDs[key]
 	if !known {
 		if s.kindIDs == nil {

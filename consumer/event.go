@@ -37,6 +37,20 @@ func (e *Event) Decode(dst any) error {
 	return nil
 }
 
+// DecodeBefore is [Event.Decode] for the row as it was before the change, and reports
+// whether the event has one. An update or a delete does, if its feed sends old values.
+func (e *Event) DecodeBefore(dst any) (bool, error) {
+	ok, err := rowdecode.DecodeBefore(e.Schema, &e.Event, dst)
+	if err != nil {
+		return false, Permanent(fmt.Errorf("decode the row of %s before a change: %w", e.Table, err))
+	}
+	return ok, nil
+}
+
+// Changed returns the columns whose values differ from the row before, in table order.
+// It is empty if the event has no row before.
+func (e *Event) Changed() []string { return rowdecode.Changed(e.Schema, &e.Event) }
+
 // Typed returns a Handler that decodes each row into a T for handle.
 func Typed[T any](handle func(ctx context.Context, e *Event, row T) error) Handler {
 	return func(ctx context.Context, e *Event) error {

@@ -20,6 +20,9 @@ const (
 	AttrVersion        = "spez_version"
 	AttrTransactionID  = "spez_txn_id"
 	AttrTransactionTag = "spez_txn_tag"
+	AttrRecord         = "spez_txn_record"
+	AttrRow            = "spez_txn_row"
+	AttrApproximate    = "spez_approximate"
 )
 
 // version numbers the message contract. It rises only for a change that an
@@ -49,7 +52,9 @@ func (e *Event) AllAttributes() iter.Seq2[string, string] {
 			yield(AttrFormat, string(e.Format)) &&
 			yield(AttrVersion, strconv.Itoa(version)) &&
 			(e.TransactionID == "" || yield(AttrTransactionID, e.TransactionID)) &&
-			(e.TransactionTag == "" || yield(AttrTransactionTag, e.TransactionTag))
+			(e.TransactionTag == "" || yield(AttrTransactionTag, e.TransactionTag)) &&
+			(e.Record.Of == 0 || yield(AttrRecord, e.Record.String()) && yield(AttrRow, e.Row.String())) &&
+			(!e.Approximate || yield(AttrApproximate, "true"))
 	}
 }
 
@@ -77,6 +82,9 @@ func Parse(attrs map[string]string, data []byte) (Event, error) {
 		SchemaName:     attrs[AttrSchema],
 		TransactionID:  attrs[AttrTransactionID],
 		TransactionTag: attrs[AttrTransactionTag],
+		Record:         parsePart(attrs[AttrRecord]),
+		Row:            parsePart(attrs[AttrRow]),
+		Approximate:    attrs[AttrApproximate] == "true",
 		Data:           data,
 	}
 	switch e.Op {

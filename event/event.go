@@ -5,6 +5,7 @@ package event
 import (
 	"fmt"
 	"strconv"
+	"strings"
 	"time"
 )
 
@@ -58,8 +59,40 @@ type Event struct {
 	// TransactionID and TransactionTag describe the source transaction. Only a
 	// change stream knows them.
 	TransactionID, TransactionTag string
+	// Record is the change's record among those of its transaction, and Row its place
+	// in that record. A reader has the whole transaction once it has Record.Of records,
+	// with all the rows of each. Only a change stream knows them.
+	Record, Row Part
+	// Approximate is set if some values are not as of the change, since Spanner had no such version.
+	Approximate bool
 	// Data is the encoded row.
 	Data []byte
+}
+
+// Part is one of several. The zero value is unknown.
+type Part struct {
+	// Number tells the parts apart, and rises in their order. It may skip values.
+	Number int
+	// Of is how many parts there are.
+	Of int
+}
+
+// String returns the form that an attribute has, as in "0/3".
+func (p Part) String() string { return strconv.Itoa(p.Number) + "/" + strconv.Itoa(p.Of) }
+
+// parsePart returns the zero Part for text that is none, since a reader can do without.
+func parsePart(text string) Part {
+	number, of, _ := strings.Cut(text, "/")
+	var p Part
+	var numberErr, ofErr error
+	if of == "" {
+		return p
+	}
+	p.Number, numberErr = strconv.Atoi(number)
+	if p.Of, ofErr = strconv.Atoi(of); numberErr != nil || ofErr != nil {
+		return Part{}
+	}
+	return p
 }
 
 // RowID identifies the event's row without revealing its key. It is equal for

@@ -26,6 +26,9 @@ class Dump {
     if (v instanceof List<?> list) {
       return list.stream().map(Dump::spell).collect(Collectors.joining(",", "[", "]"));
     }
+    if (v instanceof GenericRecord r) {
+      return r.getSchema().getFields().stream().map(f -> spell(r.get(f.pos()))).collect(Collectors.joining(",", "{", "}"));
+    }
     return String.valueOf(v);
   }
 

@@ -20,6 +20,8 @@ def spell(v):
         return "b" + v.hex()
     if isinstance(v, list):
         return "[" + ",".join(map(spell, v)) + "]"
+    if isinstance(v, dict):
+        return "{" + ",".join(map(spell, v.values())) + "}"
     return str(v)
 
 

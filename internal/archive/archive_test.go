@@ -50,7 +50,7 @@ func sample(names ...string) []byte {
 			ID: fmt.Sprint("id", i), Op: event.Update, CommitTime: time.Date(2026, 3, 1, 12, 0, i, 1000, time.UTC), Format: event.JSON, Data: data,
 		})))
 	}
-	return blocks.container(schema.String(), event.JSON)
+	return blocks.container(Kind{Schema: schema, Format: event.JSON})
 }
 
 func scan(file []byte) (lines []string, err error) {

@@ -39,6 +39,8 @@ const (
 	metaVersion = "spez.version"
 	metaFormat  = "spez.format" // the format that the events were sent in
 	metaEvents  = "spez.events" // shows a file that was cut between two blocks
+	// metaApproximate is there only in a container of approximate events.
+	metaApproximate = "spez.approximate"
 )
 
 var (
@@ -77,11 +79,14 @@ var deflaters = sync.Pool{New: func() any {
 
 // container returns an Avro object container file. The same records always give
 // the same bytes.
-func (b *Blocks) container(schema string, format event.Format) []byte {
+func (b *Blocks) container(kind Kind) []byte {
 	file := []byte(magic)
 	meta := []string{
-		metaSchema, schema, metaCodec, "deflate",
-		metaVersion, strconv.Itoa(version), metaFormat, string(format), metaEvents, strconv.Itoa(b.events),
+		metaSchema, kind.Schema.String(), metaCodec, "deflate",
+		metaVersion, strconv.Itoa(version), metaFormat, string(kind.Format), metaEvents, strconv.Itoa(b.events),
+	}
+	if kind.Approximate {
+		meta = append(meta, metaApproximate, "true")
 	}
 	file = binary.AppendVarint(file, int64(len(meta)/2))
 	for _, text := range meta {
@@ -207,6 +212,7 @@ func (s *Scanner) header() (h header, err error) {
 		return h, fmt.Errorf("a newer Spez wrote it, in version %d, and this release reads up to %d: upgrade this reader", v, version)
 	}
 	h.events, _ = strconv.Atoi(meta[metaEvents])
+	h.kind.Approximate = meta[metaApproximate] == "true"
 	h.kind.Format, err = event.ParseFormat(meta[metaFormat])
 	if err != nil || v < 1 || h.events < 1 || meta[metaCodec] != "deflate" {
 		return h, errors.New("an Avro container that Spez did not write")

@@ -18,6 +18,8 @@ type Kind struct {
 	Schema *avro.Archive
 	// Format is the one that the events were sent in. They are stored in binary.
 	Format event.Format
+	// Approximate is as in [event.Event].
+	Approximate bool
 }
 
 // Record is an event that is ready for a container.
@@ -79,5 +81,5 @@ func (c *Encoder) Encode(ctx context.Context, buf []byte, attrs map[string]strin
 	if err != nil {
 		return Record{}, &PoisonError{err}
 	}
-	return Record{Kind: Kind{schema, e.Format}, ID: e.ID, CommitTime: e.CommitTime, Data: buf}, nil
+	return Record{Kind: Kind{schema, e.Format, e.Approximate}, ID: e.ID, CommitTime: e.CommitTime, Data: buf}, nil
 }

@@ -35,7 +35,7 @@ func (l Location) EventObject(r Record) Object {
 
 // BatchObject returns the container of a day's records, named by its content.
 func (l Location) BatchObject(kind Kind, day time.Time, blocks *Blocks) Object {
-	data := blocks.container(kind.Schema.String(), kind.Format)
+	data := blocks.container(kind)
 	return Object{Name: l.Folder(kind.Schema.Schema().Table(), day) + hashName(data) + ".avro", ContentType: "application/avro", Data: data}
 }
 

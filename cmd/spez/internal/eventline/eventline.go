@@ -10,21 +10,31 @@ import (
 )
 
 type head struct {
-	ID         string    `json:"id"`
-	Table      string    `json:"table"`
-	Op         event.Op  `json:"op"`
-	CommitTime time.Time `json:"commit_ts"`
+	ID          string    `json:"id"`
+	Table       string    `json:"table"`
+	Op          event.Op  `json:"op"`
+	CommitTime  time.Time `json:"commit_ts"`
+	Approximate bool      `json:"approximate,omitempty"`
 }
 
-// Append appends e, written with schema s, and a newline. The row is in the
-// plain format. On an error dst keeps its length.
+// Append appends e, written with schema s, and a newline. The row, and any row
+// before, is in the plain format. On an error dst keeps its length.
 func Append(dst []byte, e *event.Event, s *avro.Schema) ([]byte, error) {
-	h, err := json.Marshal(head{ID: e.ID, Table: e.Table, Op: e.Op, CommitTime: e.CommitTime.UTC()})
+	h, err := json.Marshal(head{ID: e.ID, Table: e.Table, Op: e.Op, CommitTime: e.CommitTime.UTC(), Approximate: e.Approximate})
 	if err != nil {
 		return dst, err
 	}
-	line := append(append(dst, h[:len(h)-1]...), `,"row":`...)
-	if line, err = s.Convert(line, event.Plain, e.Format, e.Data); err != nil {
+	row, before, err := s.DecodeChange(e.Format, e.Data)
+	if err != nil {
+		return dst, err
+	}
+	line, err := s.WithoutBefore().Append(append(append(dst, h[:len(h)-1]...), `,"row":`...), event.Plain, row)
+	if err == nil && before != nil {
+		line, err = s.WithoutBefore().Append(append(line, `,"before":`...), event.Plain, before)
+	} else if s.HasBefore() {
+		line = append(line, `,"before":null`...)
+	}
+	if err != nil {
 		return dst, err
 	}
 	return append(line, "}\n"...), nil
