@@ -47,6 +47,9 @@ type Config struct {
 	// Snapshot sends the rows that a table already holds when the feed first
 	// reads it from ChangeStream.
 	Snapshot bool
+	// MissingColumns says what to do about columns that a stream's record lacks, once
+	// Spanner no longer has the row as of that commit. The default is [Exact].
+	MissingColumns MissingColumns
 	// Once makes Run return when every position has passed the time it began.
 	Once bool
 
@@ -80,6 +83,15 @@ type Config struct {
 	MeterProvider  metric.MeterProvider
 }
 
+// MissingColumns is a choice for [Config.MissingColumns].
+type MissingColumns string
+
+// The choices.
+const (
+	Exact  MissingColumns = "exact"  // stop the feed, and name the ways out
+	Latest MissingColumns = "latest" // read today's row, and mark the event approximate
+)
+
 // NoShards is the [Table.ShardIndex] that keeps a table's scan in one unit.
 const NoShards = "none"
 
@@ -91,6 +103,8 @@ type Table struct {
 	// columns not to send. Key columns are always sent. A column that the table
 	// lacks is refused as misspelt, unless the feed has had it.
 	IncludeColumns, ExcludeColumns []string
+	// OldValues adds the whole row before each update and delete, from any change stream.
+	OldValues bool
 	// Namespace is the Avro namespace. The default is "spez".
 	Namespace string
 	// Format is the encoding of events. The default is [event.JSON].
@@ -138,6 +152,7 @@ var (
 
 func (c Config) withDefaults() Config {
 	c.State = cmp.Or(c.State, c.Source)
+	c.MissingColumns = cmp.Or(c.MissingColumns, Exact)
 	c.Feed = cmp.Or(c.Feed, "default")
 	host, _ := os.Hostname() // the name is only for people to read
 	c.Replica = cmp.Or(c.Replica, host, "spez")
@@ -181,6 +196,8 @@ func (c Config) validate() error {
 		return fmt.Errorf("Config.Feed %q must be up to 128 letters, digits and _.-", c.Feed)
 	case c.Snapshot && c.ChangeStream == "":
 		return errors.New("Config.Snapshot needs Config.ChangeStream: a scan sends existing rows anyway")
+	case c.MissingColumns != Exact && c.MissingColumns != Latest:
+		return fmt.Errorf("Config.MissingColumns must be %q or %q", Exact, Latest)
 	case c.LeaseDuration < minLease:
 		return fmt.Errorf("Config.LeaseDuration must be at least %v", minLease)
 	case c.CheckpointInterval < 0 || c.GracePeriod < 0 || c.MaxBufferBytes < 0:
@@ -190,6 +207,9 @@ func (c Config) validate() error {
 	for _, t := range c.Tables {
 		if err := t.validate(); err != nil {
 			return fmt.Errorf("table %q: %w", t.Name, err)
+		}
+		if t.OldValues && c.ChangeStream == "" {
+			return fmt.Errorf("table %q: old values need a change stream, since a scan sees only a row's latest version", t.Name)
 		}
 		if seen[catalog.Fold(t.Name)] {
 			return fmt.Errorf("table %q is listed twice", t.Name)

@@ -15,6 +15,7 @@ import (
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
 	"github.com/google/go-cmp/cmp"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/proctest"
@@ -212,7 +213,7 @@ func tagged(tag string) func(speztest.Call) bool {
 // seen is an event with its row as text by column, where NULL is absent.
 type seen struct {
 	event.Event
-	row map[string]string
+	row, before map[string]string
 }
 
 // recorder is a sink that keeps what it is sent.
@@ -233,18 +234,23 @@ func (r *recorder) Send(ctx context.Context, b poller.Batch) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	columns := b.Schema.Columns()
-	for _, e := range b.Events {
-		values, err := b.Schema.Decode(e.Format, e.Data)
-		if err != nil || e.SchemaName != b.Schema.Name() {
-			panic(fmt.Sprintf("event %s does not fit its batch's schema: %v", e.ID, err))
+	byName := func(values []*structpb.Value) (row map[string]string) {
+		if values != nil {
+			row = map[string]string{}
 		}
-		row := map[string]string{}
 		for i, v := range values {
 			if v.AsInterface() != nil {
 				row[columns[i].Name] = fmt.Sprint(v.AsInterface())
 			}
 		}
-		r.events = append(r.events, seen{e, row})
+		return row
+	}
+	for _, e := range b.Events {
+		values, before, err := b.Schema.DecodeChange(e.Format, e.Data)
+		if err != nil || e.SchemaName != b.Schema.Name() {
+			panic(fmt.Sprintf("event %s does not fit its batch's schema: %v", e.ID, err))
+		}
+		r.events = append(r.events, seen{e, byName(values), byName(before)})
 	}
 	return nil
 }

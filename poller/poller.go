@@ -54,7 +54,7 @@ func New(cfg Config) (*Poller, error) {
 	p := &Poller{cfg: cfg, log: cfg.Logger.With("feed", cfg.Feed)}
 	f := &monitor.Feed{
 		Settings:  state.Settings{Name: cfg.Feed, Stream: strings.ToLower(cfg.ChangeStream), Snapshot: cfg.Snapshot},
-		Catalog:   &catalog.Catalog{Client: cfg.Source, Priority: cfg.Priority, Timeout: cfg.callTimeout()},
+		Catalog:   &catalog.Catalog{Client: cfg.Source, Priority: cfg.Priority, StreamName: cfg.ChangeStream, Timeout: cfg.callTimeout()},
 		Store:     state.Store{Client: cfg.State, Feed: cfg.Feed, Timeout: cfg.callTimeout()},
 		CheckSink: p.checkSink,
 	}
@@ -62,7 +62,7 @@ func New(cfg Config) (*Poller, error) {
 		f.Store.Feed += "@" + source // several sources may share a state database
 	}
 	if cfg.ChangeStream != "" {
-		f.Stream = &stream.Stream{Name: cfg.ChangeStream, Catalog: f.Catalog, Log: p.log}
+		f.Stream = &stream.Stream{Name: cfg.ChangeStream, Catalog: f.Catalog, LatestForMissing: cfg.MissingColumns == Latest, Log: p.log}
 	}
 	var names []string
 	for _, t := range cfg.Tables {
@@ -72,7 +72,7 @@ func New(cfg Config) (*Poller, error) {
 			ID: catalog.Fold(t.Name), Start: t.Start, StartNow: t.StartNow, InCommitOrder: t.inCommitOrder(), Destination: destination.Name,
 		})
 		f.Tables = append(f.Tables, tableplan.New(tableplan.Settings{
-			Name: t.Name, Include: t.IncludeColumns, Exclude: t.ExcludeColumns, Namespace: t.Namespace, Format: t.Format, Streaming: f.Stream != nil,
+			Name: t.Name, Include: t.IncludeColumns, Exclude: t.ExcludeColumns, Namespace: t.Namespace, Format: t.Format, Streaming: f.Stream != nil, OldValues: t.OldValues,
 			TimestampColumn: t.TimestampColumn, ShardIndex: t.ShardIndex, InCommitOrder: t.inCommitOrder(), PollInterval: t.PollInterval,
 		}, t.target(destination), f.Catalog))
 	}

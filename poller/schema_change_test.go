@@ -266,3 +266,16 @@ func TestDroppingTheShardColumnRepeatsNothingInAQueue(t *testing.T) {
 		exactlyOnce(t, out.collect(), 4)
 	}
 }
+
+func TestARoleThatIsRefusedSelectStarStillGetsItsColumns(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	s.Inject(speztest.Fault{Err: status.Error(codes.PermissionDenied, "not every column"), Match: func(c speztest.Call) bool {
+		query, _ := c.Request.(*spannerpb.ExecuteSqlRequest)
+		return strings.Contains(query.GetSql(), ".*")
+	}})
+	rec := &recorder{}
+	s.put(0, 1, 1, "a")
+	s.once(s.config(rec))
+	equal(t, "history", history(rec.all()), []string{"upsert 0 blue/a"})
+}

@@ -2,6 +2,7 @@ package poller_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"math/big"
@@ -226,8 +227,6 @@ func TestAStreamSaysThatItLacksGeneratedColumns(t *testing.T) {
 	if found := s.poller(cfg).Check(t.Context()); !strings.Contains(fmt.Sprint(found), "events lack Twice") {
 		t.Errorf("findings = %v", found)
 	}
-	cfg.Tables[0].IncludeColumns = []string{"Name", "Twice"}
-	wantError(t, s.tryOnce(cfg), "Twice", "is generated")
 }
 
 func TestAStreamThatIsSlowToAnswerIsWaitedFor(t *testing.T) {
@@ -286,44 +285,37 @@ func TestSwitchingSourceLosesNothing(t *testing.T) {
 	equal(t, "history", history(rec.all()), []string{"upsert 0 blue/a", "insert 1 blue/b", "upsert 2 blue/c"})
 }
 
-func TestStreamsThatHideColumnsAreRefused(t *testing.T) {
+func TestAStreamThatLacksATableIsRefused(t *testing.T) {
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		t.Parallel()
-		with, name := []string{"OPTIONS", "WITH"}[d-googleSQL], []string{"Name", `"Name"`}[d-googleSQL]
-		for _, create := range []string{"FOR " + items, "FOR " + items + "(" + name + ") " + with + " (value_capture_type = 'NEW_ROW')"} {
-			s := itemsStack(t, d, "CREATE CHANGE STREAM changes "+create)
-			cfg := s.streamConfig(&recorder{})
-			err := s.tryOnce(cfg)
-			wantError(t, err, "ALTER CHANGE STREAM")
-			s.ddl(err.Error()[strings.Index(err.Error(), "ALTER"):])
-			equal(t, "findings after the fix", s.poller(cfg).Check(t.Context()), nil)
-		}
+		s := itemsStack(t, d, itemsDDL(d, "more"), createStream(d, "changes", "more", "NEW_ROW"))
+		cfg := s.streamConfig(&recorder{})
+		wantError(t, s.tryOnce(cfg), "does not watch "+items, "ALTER CHANGE STREAM", "more")
 	})
 }
 
 func TestStreamAlteredMidway(t *testing.T) {
 	t.Parallel()
 	for want, alter := range map[string][2]string{
-		"only the columns that a write changed": {"SET OPTIONS (value_capture_type = 'NEW_VALUES')", "SET OPTIONS (value_capture_type = 'NEW_ROW')"},
-		"does not watch every column":           {"SET FOR " + items + "(Name)", "SET FOR " + items},
+		"update 0 blue/b": {"SET OPTIONS (value_capture_type = 'NEW_VALUES')", "SET OPTIONS (value_capture_type = 'NEW_ROW')"},
+		"update 0 /b":     {"SET FOR " + items + "(Name)", "SET FOR " + items},
 	} {
-		t.Run(want, func(t *testing.T) {
+		t.Run(alter[0], func(t *testing.T) {
 			t.Parallel()
 			s := itemsStack(t, googleSQL)
 			rec := &recorder{}
 			cfg := s.streamConfig(rec)
 			s.put(0, 1, 1, "a")
-			s.ddl("ALTER CHANGE STREAM changes " + alter[0])
-			s.apply(spanner.Update(items, []string{"ID", "Name"}, []any{0, "b"}))
-			s.ddl("ALTER CHANGE STREAM changes " + alter[1])
-			wantError(t, s.tryOnce(cfg), want, "ALTER CHANGE STREAM", "rewind")
-			equal(t, "history", history(rec.all()), []string{"insert 0 blue/a"})
-
-			cfg.Snapshot = true // the way out that the message gives
-			_, err := s.poller(cfg).Rewind(t.Context(), s.status(s.poller(cfg)).Time)
-			must(t, err)
 			s.once(cfg)
-			equal(t, "history", history(rec.all()[1:]), []string{"snapshot 0 blue/b"})
+			s.ddl("ALTER CHANGE STREAM changes " + alter[0])
+			s.apply(rename(0, "b"))
+			s.ddl("ALTER CHANGE STREAM changes " + alter[1])
+			s.apply(rename(0, "c"))
+			// While Color was not watched, a change to it alone would have passed unseen.
+			if err := s.tryOnce(cfg); errors.Is(err, poller.ErrGap) != (want == "update 0 /b") {
+				t.Errorf("Run = %v", err)
+			}
+			equal(t, "history", history(rec.all()), []string{"insert 0 blue/a", want, "update 0 blue/c"})
 		})
 	}
 }

@@ -110,7 +110,7 @@ func TestDoctorChecksTheChangeStream(t *testing.T) {
 	s := newShop(t, "CREATE CHANGE STREAM partial FOR Paints",
 		"CREATE CHANGE STREAM whole FOR Paints OPTIONS (value_capture_type = 'NEW_ROW')").setUp()
 	wantFindings(t, s.fails(1, "doctor", "--change-stream", "absent").stdout.String(), "problem: stream|absent|spez setup")
-	wantFindings(t, s.fails(1, "doctor", "--change-stream", "partial").stdout.String(), "problem: stream|ALTER CHANGE STREAM|NEW_ROW")
+	wantFindings(t, s.ok("doctor", "--change-stream", "partial"), "warning: stream|one read for each transaction|NEW_ROW", "warning: stream|for 1h|version_retention_period = '7d'")
 	wantFindings(t, s.ok("doctor", "--change-stream", "whole"))
 	s.ok("run", "--once")
 	wantFindings(t, s.fails(1, "doctor", "--change-stream", "whole").stdout.String(), "problem: state|spez switch-source")

@@ -50,7 +50,7 @@ func execute(ctx context.Context, args []string) int {
 	}
 
 	fmt.Fprintln(a.console, "spez:", strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "\n      "))
-	if host := os.Getenv("SPANNER_EMULATOR_HOST"); host != "" && unanswered(err) {
+	if host := os.Getenv("SPANNER_EMULATOR_HOST"); host != "" && unanswered(err) && cmd.Name() != "wait" {
 		fmt.Fprintf(a.console, "SPANNER_EMULATOR_HOST is %s. Is that emulator, or `spez dev`, still running?\n", host)
 	}
 	if _, ok := errors.AsType[*config.Error](err); ok {

@@ -38,16 +38,15 @@ func TestSetupCallsNoUnfitStreamReady(t *testing.T) {
 	t.Parallel()
 	const whole = " OPTIONS (value_capture_type = 'NEW_ROW')"
 	s := newShop(t, strings.Replace(paintsDDL, "Paints", "Inks", 1), "CREATE CHANGE STREAM other FOR Inks"+whole,
-		"CREATE CHANGE STREAM narrow FOR Paints(Color)"+whole, "CREATE CHANGE STREAM fit FOR Paints"+whole)
-	for _, stream := range []string{"other", "narrow"} {
-		fix := "ALTER CHANGE STREAM `" + stream + "` SET FOR"
-		wantNone(t, s.fails(1, "setup", "--change-stream", stream).says(fix, "Paints").stdout.String(), "ready: change stream")
-		wantAll(t, s.ok("setup", "--print", "--change-stream", stream), "# "+fix)
-	}
+		"CREATE CHANGE STREAM fit FOR Paints(Color)")
+	const fix = "ALTER CHANGE STREAM `other` SET FOR"
+	wantNone(t, s.fails(1, "setup", "--change-stream", "other").says(fix, "Paints").stdout.String(), "ready: change stream")
+	wantAll(t, s.ok("setup", "--print", "--change-stream", "other"), "# "+fix)
 	s.ok("run", "--once") // the rest was made
 
 	// Setup comes before switch-source, so the feed's tie to its old source is no fault.
 	wantAll(t, s.ok("setup", "--change-stream", "fit"), "ready: change stream fit")
+	wantAll(t, s.ok("setup", "--print", "--change-stream", "fresh", "--old-values"), "NEW_ROW_AND_OLD_VALUES")
 }
 
 func TestSetupReadsTheCatalogOnceForAllTables(t *testing.T) {

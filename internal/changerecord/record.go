@@ -46,6 +46,8 @@ type Change struct {
 	Mods        []Mod     `json:"mods"`
 	ModType     string    `json:"mod_type"`
 	CaptureType string    `json:"value_capture_type"`
+	// Records counts the records of the transaction, over all tables and partitions.
+	Records int64 `json:"number_of_records_in_transaction"`
 
 	SequenceText string `json:"record_sequence"`
 }
@@ -58,10 +60,11 @@ type Column struct {
 	Ordinal int64  `json:"ordinal_position"`
 }
 
-// Mod is one row's change: two JSON objects from column name to value.
+// Mod is one row's change: JSON objects from column name to value.
 type Mod struct {
 	Keys      JSON `json:"keys"`
 	NewValues JSON `json:"new_values"`
+	OldValues JSON `json:"old_values"`
 }
 
 // JSON is JSON text that has not been parsed.

@@ -57,10 +57,23 @@ func TestDecodeToleratesNewFields(t *testing.T) {
 	want := []Record{{Change: &Change{
 		CommitTime: time.Date(2026, 1, 2, 3, 4, 5, 6000, time.UTC), Sequence: 10, SequenceText: "00000010", Transaction: "t", Tag: "app=shop", Table: "Orders",
 		Columns: []Column{{Name: "ID", Type: `{"code":"INT64"}`, Key: true, Ordinal: 1}},
-		Mods:    []Mod{{Keys: `{"ID":"1"}`, NewValues: `{}`}}, ModType: "DELETE", CaptureType: "NEW_ROW",
+		Mods:    []Mod{{Keys: `{"ID":"1"}`, NewValues: `{}`, OldValues: `{}`}}, ModType: "DELETE", CaptureType: "NEW_ROW",
 	}}}
 	if diff := cmp.Diff(want, got); err != nil || diff != "" {
 		t.Errorf("%v %s", err, diff)
+	}
+}
+
+func TestWhatIsUnknownIsNotPassedOver(t *testing.T) {
+	structs := &spannerpb.Type{Code: spannerpb.TypeCode_ARRAY, ArrayElementType: &spannerpb.Type{Code: spannerpb.TypeCode_STRUCT}}
+	oneStruct := structpb.NewListValue(&structpb.ListValue{Values: []*structpb.Value{structpb.NewListValue(nil)}})
+	for typ, v := range map[*spannerpb.Type]*structpb.Value{jsonType: structpb.NewStringValue(`{"new_kind_of_record":{}}`), structs: oneStruct} {
+		if got, err := Decode(typ, v); err != nil || len(got) != 1 || got[0] != (Record{}) {
+			t.Errorf("a record of an unknown kind gave %v, %v", got, err)
+		}
+	}
+	if got, err := (Type{Code: "INTERVAL"}).Wire(`{"days":1}`, nil); err == nil {
+		t.Errorf("a value in an unknown spelling gave %v", got)
 	}
 }
 

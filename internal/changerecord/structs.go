@@ -57,7 +57,9 @@ func fromStructs(array node) []Record {
 }
 
 func changeRecord(n node) Record {
+	records, _ := strconv.ParseInt(n.text("number_of_records_in_transaction"), 10, 64) // zero is unknown
 	return Record{Change: &Change{
+		Records:      records,
 		CommitTime:   n.time("commit_timestamp"),
 		SequenceText: n.text("record_sequence"),
 		Transaction:  n.text("server_transaction_id"),
@@ -70,7 +72,7 @@ func changeRecord(n node) Record {
 			return Column{Name: n.text("name"), Type: JSON(n.text("type")), Key: n.field("is_primary_key").v.GetBoolValue(), Ordinal: ordinal}
 		}),
 		Mods: each(n.field("mods"), func(n node) Mod {
-			return Mod{Keys: JSON(n.text("keys")), NewValues: JSON(n.text("new_values"))}
+			return Mod{Keys: JSON(n.text("keys")), NewValues: JSON(n.text("new_values")), OldValues: JSON(n.text("old_values"))}
 		}),
 	}}
 }

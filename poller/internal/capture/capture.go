@@ -142,7 +142,7 @@ func (c *Capture) caughtUp(view *state.View) bool {
 		if err := c.Unfit(t.ID); err != nil && !failure.IsOutage(err) {
 			continue
 		}
-		if at, read := view.Watermark(t.ID); !read || at.Before(c.began) || !view.Barrier().IsZero() {
+		if !view.HasSent(t.ID, c.began) || !view.Barrier().IsZero() {
 			return false
 		}
 	}

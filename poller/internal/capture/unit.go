@@ -9,8 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/googleapis/gax-go/v2"
-
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/internal/outage"
 	"github.com/spez/spez/poller/internal/catalog"
@@ -29,6 +27,7 @@ type unit struct {
 	task       *replica.Task
 	pipe       *delivery.Pipeline[state.Position]
 	readOutage *outage.Tracker
+	hurriedTo  time.Time      // the last wanted time that cut a pause short
 	confirmed  state.Position // belongs to the pipeline's lock
 }
 
@@ -85,7 +84,7 @@ func (u *unit) read(ctx context.Context, reader reading.Reader, cursor *reading.
 		case step.Err() != nil, errors.Is(err, reading.ErrAgain), errors.Is(err, delivery.ErrStalled):
 		case err == nil:
 			u.Progressed(ctx)
-			_ = gax.Sleep(step, pause)
+			u.pause(step, pause, cursor.Position.Time)
 		case u.readFailed(ctx, err):
 			<-ctx.Done()
 		default:
@@ -97,6 +96,15 @@ func (u *unit) read(ctx context.Context, reader reading.Reader, cursor *reading.
 			}
 		}
 		endStep()
+	}
+}
+
+// pause pauses between two steps, until someone begins to wait for a later time than the unit has reached.
+func (u *unit) pause(ctx context.Context, d time.Duration, reached time.Time) {
+	ctx, cancel := context.WithTimeout(ctx, d)
+	defer cancel()
+	if view, err := u.AwaitView(ctx, func(v *state.View) bool { return v.Wanted.After(state.Later(reached, u.hurriedTo)) }); err == nil {
+		u.hurriedTo = view.Wanted
 	}
 }
 
@@ -162,7 +170,8 @@ func (u *unit) confirm(m delivery.Mark[state.Position]) {
 	u.confirmed = after
 	u.task.Confirm(m.Seq, after)
 	crossed := func(t time.Time) bool { return before.Time.Before(t) && !after.Time.Before(t) }
-	if u.run.cfg.Once && crossed(u.run.began) || crossed(u.run.replica.View().Barrier()) || !after.Barrier.Equal(before.Barrier) {
+	view := u.run.replica.View()
+	if u.run.cfg.Once && crossed(u.run.began) || crossed(view.Barrier()) || crossed(view.Wanted) || !after.Barrier.Equal(before.Barrier) {
 		u.run.replica.Nudge()
 	}
 }

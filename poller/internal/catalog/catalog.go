@@ -25,6 +25,8 @@ var Latest time.Time
 type Catalog struct {
 	Client   *spanner.Client
 	Priority spannerpb.RequestOptions_Priority
+	// StreamName, if set, is the change stream whose column lists [Catalog.Tables] reads.
+	StreamName string
 	// Timeout bounds each query.
 	Timeout time.Duration
 

@@ -17,6 +17,8 @@ type Stream struct {
 	Tables []Watched
 	// CaptureType is its value_capture_type, and PartitionMode its partition_mode, in capitals.
 	CaptureType, PartitionMode string
+	// Retention is its retention_period.
+	Retention string
 	// Exclusions are the options in force that leave changes out.
 	Exclusions []string
 	// OtherOptions are those that this release has never heard of.
@@ -52,7 +54,7 @@ func (c *Catalog) Stream(ctx context.Context, at time.Time, name string) (*Strea
 	query := func(columns, view string, each func(row)) {
 		r.query(ctx, "SELECT "+columns+" FROM information_schema."+view+" WHERE lower(change_stream_name) = @p1 ORDER BY 1, 2", each, strings.ToLower(name))
 	}
-	s := &Stream{CaptureType: "OLD_AND_NEW_VALUES", PartitionMode: "IMMUTABLE_KEY_RANGE"}
+	s := &Stream{CaptureType: "OLD_AND_NEW_VALUES", PartitionMode: "IMMUTABLE_KEY_RANGE", Retention: "7d"}
 	query("change_stream_name, "+r.d.Quote(r.d.Pick("ALL", "all")), "change_streams", func(f row) {
 		s.Name, s.All = f.text("change_stream_name"), s.Unknown.flag("whether it watches all tables", f.text("all"))
 	})
@@ -74,6 +76,7 @@ func (c *Catalog) Stream(ctx context.Context, at time.Time, name string) (*Strea
 func (s *Stream) addOption(f row) {
 	switch name, value := strings.ToLower(f.text("option_name")), f.text("option_value"); name {
 	case "retention_period":
+		s.Retention = value
 	case "value_capture_type":
 		s.CaptureType = s.Unknown.oneOf(name, value, "OLD_AND_NEW_VALUES", "NEW_VALUES", "NEW_ROW", "NEW_ROW_AND_OLD_VALUES")
 	case "partition_mode":
@@ -85,4 +88,22 @@ func (s *Stream) addOption(f row) {
 	default:
 		s.OtherOptions = append(s.OtherOptions, name)
 	}
+}
+
+// VersionRetention returns the database's version_retention_period.
+func (c *Catalog) VersionRetention(ctx context.Context) (string, error) {
+	r, period := c.open(ctx, c.Client.Single(), Latest), "1h"
+	r.query(ctx, "SELECT option_value FROM information_schema.database_options WHERE option_name = 'version_retention_period'", func(f row) {
+		period = f.text("option_value")
+	})
+	return period, r.err
+}
+
+// Period returns the length of a period such as "36h" or "7d", or zero if it is none. It serves only for advice.
+func Period(text string) time.Duration {
+	if days, ok := strings.CutSuffix(text, "d"); ok {
+		return 24 * Period(days+"h")
+	}
+	d, _ := time.ParseDuration(text)
+	return d
 }

@@ -20,6 +20,9 @@ type Table struct {
 	Indexes []Index
 	// CommitTimestamps names the columns that take commit timestamps.
 	CommitTimestamps []string
+	// Listed is set if the change stream watches only the key and the Watched columns.
+	Listed  bool
+	Watched []string
 	// Unknown is set if the description cannot be trusted.
 	Unknown Unknown
 }
@@ -92,7 +95,32 @@ func (c *Catalog) Tables(ctx context.Context, at time.Time, names ...string) (ma
 			}
 		})
 	}
+	if c.StreamName != "" {
+		r.columnLists(ctx, tables)
+	}
 	return tables, r.err
+}
+
+func (r *reader) columnLists(ctx context.Context, tables map[string]*Table) {
+	ours := func(f row) bool { return strings.EqualFold(f.text("change_stream_name"), r.StreamName) }
+	listed := map[string]*Table{}
+	r.perTable(ctx, tables, "change_stream_name, all_columns", "change_stream_tables", "", func(t *Table, f row) {
+		if ours(f) && !t.Unknown.flag("whether the stream watches all columns", f.text("all_columns")) {
+			t.Listed, listed[Fold(t.Name)] = true, t
+		}
+	})
+	if len(listed) > 0 {
+		r.perTable(ctx, listed, "change_stream_name, column_name", "change_stream_columns", "ORDER BY column_name", func(t *Table, f row) {
+			if ours(f) {
+				t.Watched = append(t.Watched, f.text("column_name"))
+			}
+		})
+	}
+}
+
+// Recorded reports whether the change stream's records have a column.
+func (t *Table) Recorded(c Column) bool {
+	return t.IsKey(c.Name) || c.Expression == "" && (!t.Listed || slices.Contains(t.Watched, c.Name))
 }
 
 // Columns is like [Catalog.Tables], but takes one query, and fills in only names and columns.

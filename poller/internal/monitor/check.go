@@ -1,9 +1,11 @@
 package monitor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -127,8 +129,12 @@ func checkTable(ctx context.Context, p *tableplan.Plan, found *findings) {
 		}
 	}
 	if len(p.Unrecorded) > 0 {
-		found.warn(t.Name, "compute them in the consumer, and list them in excludeColumns",
-			"a change stream does not record generated columns, so events lack %s", strings.Join(p.Unrecorded, ", "))
+		found.warn(t.Name, "to send them, name every column to send in includeColumns; or list them in excludeColumns",
+			"the change stream does not record generated or unlisted columns, so events lack %s", strings.Join(p.Unrecorded, ", "))
+	}
+	if len(p.Extra) > 0 {
+		found.warn(t.Name, "have the stream watch them, or what they are computed from",
+			"%s must be read at each commit, and a change to no other column makes no event", strings.Join(p.Extra, ", "))
 	}
 }
 
@@ -169,6 +175,8 @@ func (f *Feed) checkStream(ctx context.Context, view *state.View, plans []*table
 		return
 	}
 	found.add("stream", f.Stream.Check(ctx, catalog.Latest, plans...))
+	f.checkReads(ctx, s, plans, found)
+	f.checkOtherTables(s, found)
 	for _, option := range s.Exclusions {
 		found.warn("stream", "unset the option if consumers need every change", "change stream %s has %s set, so it leaves changes out", s.Name, option)
 	}
@@ -186,6 +194,42 @@ func (f *Feed) checkStream(ctx context.Context, view *state.View, plans []*table
 		}
 	}
 	found.add("stream", f.Stream.CheckRetained(ctx, start))
+}
+
+// checkReads says what the stream's records will cost in reads, and for how long those can be made.
+func (f *Feed) checkReads(ctx context.Context, s *catalog.Stream, plans []*tableplan.Plan, found *findings) {
+	var tables []string
+	for _, p := range plans {
+		if stream.NeedsReads(s.CaptureType, p) {
+			tables = append(tables, p.Table.Name)
+		}
+	}
+	if len(tables) == 0 {
+		return
+	}
+	reads := "up to one read for each transaction and table, and one for each 1,000 changes of a backlog"
+	if slices.ContainsFunc(plans, func(p *tableplan.Plan) bool { return len(p.Extra) > 0 }) {
+		reads = "up to two reads for each transaction and table"
+	} else if len(s.Exclusions)+len(s.OtherOptions) > 0 {
+		reads = "one read for each transaction and table"
+	}
+	found.warn("stream", "accept the reads, or use a stream whose value_capture_type is NEW_ROW_AND_OLD_VALUES and that records every column to send",
+		"change stream %s (%s) lacks columns of %s, which costs %s", s.Name, s.CaptureType, strings.Join(tables, ", "), reads)
+	kept, err := f.Catalog.VersionRetention(ctx)
+	if found.add("stream", err); err == nil && catalog.Period(kept) < min(catalog.Period(s.Retention), catalog.Period("7d")) {
+		d, wanted := plans[0].Dialect, slices.MinFunc([]string{s.Retention, "7d"}, func(a, b string) int { return cmp.Compare(catalog.Period(a), catalog.Period(b)) })
+		found.warn("stream", fmt.Sprintf(d.Pick("ALTER DATABASE %s SET OPTIONS (version_retention_period = '%s')", "ALTER DATABASE %s SET spanner.version_retention_period TO '%s'"),
+			d.Quote(path.Base(f.Catalog.Client.DatabaseName())), wanted),
+			"the database keeps old versions for %s, so after a longer outage those columns cannot be read exactly", kept)
+	}
+}
+
+// checkOtherTables warns that transactions which also write other tables will look incomplete.
+func (f *Feed) checkOtherTables(s *catalog.Stream, found *findings) {
+	if slices.ContainsFunc(s.Tables, func(w catalog.Watched) bool { return f.Tables.Find(w.Table) == nil }) || s.All {
+		found.warn("stream", "if consumers wait for whole transactions, capture every table that those write",
+			"change stream %s watches other tables too, and spez_txn_record counts their records, which are not sent", s.Name)
+	}
 }
 
 // SourceDDL returns the statement that creates the stream, if it is missing, and
@@ -211,7 +255,7 @@ func (f *Feed) SourceDDL(ctx context.Context) (streamDDL, shardDDL []string, err
 	}
 	s, err := f.Catalog.Stream(ctx, catalog.Latest, f.Stream.Name)
 	if err == nil && s == nil {
-		streamDDL = []string{stream.CreateDDL(plans[0].Dialect, f.Stream.Name, watched)}
+		streamDDL = []string{stream.CreateDDL(plans[0].Dialect, f.Stream.Name, watched, slices.ContainsFunc(f.Tables, func(t *tableplan.Table) bool { return t.OldValues }))}
 	}
 	return streamDDL, nil, err
 }

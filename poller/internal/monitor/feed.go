@@ -9,11 +9,15 @@ import (
 	"strings"
 	"time"
 
+	"cloud.google.com/go/spanner"
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/stream"
 	"github.com/spez/spez/poller/internal/tableplan"
@@ -52,6 +56,28 @@ func (f *Feed) Plan(ctx context.Context, t *tableplan.Table) (*tableplan.Plan, e
 		return nil, err
 	}
 	return f.plan(ctx, t, infos[t.ID], nil)
+}
+
+// Count returns how many rows meet an operator's condition, and refuses one that is none.
+func (f *Feed) Count(ctx context.Context, t *tableplan.Table, condition string) (rows int64, err error) {
+	p, err := f.Plan(ctx, t)
+	if err != nil {
+		return 0, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, f.Catalog.Timeout)
+	defer cancel()
+	run := func(stmt spanner.Statement) error {
+		open := reading.Request{Tag: "spez-check", Priority: f.Catalog.Priority}.Query(stmt)
+		return open(ctx, f.Catalog.Client.Single()).Do(func(row *spanner.Row) error { return row.Column(0, &rows) })
+	}
+	// Text such as "a) OR (b" would pass in brackets, and undo the terms beside it. It cannot pass here as well.
+	if err = run(p.Query().Where("CASE WHEN " + condition + "\nTHEN FALSE END").Count()); err == nil {
+		err = run(p.Query().Where(condition).Count())
+	}
+	if err != nil && !failure.IsOutage(err) && status.Code(err) != codes.PermissionDenied {
+		return 0, problem.New("write what would follow WHERE, as in CustomerID = 7", "that is not a condition on table %s (%s)", t.Name, spanner.ErrDesc(err))
+	}
+	return rows, err
 }
 
 // plan plans a table, and refuses a column list with a name that the feed has never had:

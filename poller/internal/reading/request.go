@@ -55,6 +55,20 @@ func (r Request) AllAfter(p *tableplan.Plan, key []byte) Opener {
 	return r.Read(p.Info.Name, keys, p.Columns, spanner.ReadOptions{})
 }
 
+// AtKeys reads the rows with these keys, which must be keys of the plan's table.
+func (r Request) AtKeys(p *tableplan.Plan, keys []string) Opener {
+	if len(p.Info.Key) == 0 {
+		return r.AllAfter(p, nil) // such a table has one row at most
+	} else if p.Virtual {
+		return r.Query(p.Query().AtKeys(keys).InKeyOrder())
+	}
+	set := make([]spanner.Key, len(keys))
+	for i, key := range keys {
+		set[i] = rowkey.Spanner(p.KeyParts([]byte(key)))
+	}
+	return r.Read(p.Info.Name, spanner.KeySetFromKeys(set...), p.Columns, spanner.ReadOptions{})
+}
+
 var errSilent = status.Error(codes.DeadlineExceeded, "Spanner sent nothing for too long; the read will be opened again")
 
 // Rows calls each for every row of a read, and gives up if Spanner is silent

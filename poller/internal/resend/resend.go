@@ -17,7 +17,6 @@ import (
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/reading"
-	"github.com/spez/spez/poller/internal/rowkey"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
@@ -27,8 +26,6 @@ const (
 	// rejected for their size.
 	roundRows  = 200
 	roundBytes = 8 << 20
-	// queryRows replaces roundRows where rows need SQL, whose parameters are limited.
-	queryRows = 25
 	// maxFailures bounds the rows that an error names.
 	maxFailures = 10
 )
@@ -72,12 +69,8 @@ func (r *Resender) Resend(ctx context.Context, rejects []state.Reject, res *Resu
 		}
 		return false
 	})
-	size := roundRows
-	if r.Plan.Virtual {
-		size = queryRows
-	}
 	for len(rejects) > 0 {
-		n := min(size, len(rejects))
+		n := min(r.Plan.KeysPerRead(roundRows), len(rejects))
 		done, rows, err := r.round(ctx, rejects[:n])
 		if err != nil {
 			return err
@@ -185,7 +178,7 @@ func (r *Resender) reread(ctx context.Context, rejects []state.Reject) (items []
 		return err
 	}
 	keys := slices.Sorted(maps.Keys(rejectedAt))
-	err = reading.Rows(ctx, txn, r.open(keys), t.Catalog.Timeout, func(found *spanner.Row) error {
+	err = reading.Rows(ctx, txn, reading.Request{Tag: "spez-resend", Priority: t.Catalog.Priority}.AtKeys(p, keys), t.Catalog.Timeout, func(found *spanner.Row) error {
 		if bytes >= roundBytes {
 			return errRoundFull
 		}
@@ -206,22 +199,6 @@ func (r *Resender) reread(ctx context.Context, rejects []state.Reject) (items []
 func committedAfter(timestamp *structpb.Value, t time.Time) bool {
 	committed, _ := time.Parse(time.RFC3339Nano, timestamp.GetStringValue()) // NULL is no later
 	return committed.After(t)
-}
-
-func (r *Resender) open(keys []string) reading.Opener {
-	p := r.Plan
-	req := reading.Request{Tag: "spez-resend", Priority: p.Table.Catalog.Priority}
-	if len(p.Info.Key) == 0 {
-		return req.AllAfter(p, nil) // such a table has one row at most
-	}
-	encoded, set := make([][]byte, len(keys)), make([]spanner.Key, len(keys))
-	for i, key := range keys {
-		encoded[i], set[i] = []byte(key), rowkey.Spanner(p.KeyParts([]byte(key)))
-	}
-	if p.Virtual {
-		return req.Query(p.Query().AtKeys(encoded).InKeyOrder())
-	}
-	return req.Read(p.Info.Name, spanner.KeySetFromKeys(set...), p.Columns, spanner.ReadOptions{})
 }
 
 // Plan plans a table for a resend. Whatever its settings say, it leaves out the

@@ -88,6 +88,8 @@ func (r *Reader) Step(ctx context.Context) (time.Duration, error) {
 func (r *Reader) read(ctx context.Context, w window) (caughtUp bool, err error) {
 	root, stopping := r.Unit.Kind == state.Scan, !w.Stop.IsZero()
 	switch {
+	case w.Again != nil:
+		return false, r.again(ctx, w)
 	case root && w.Shards != nil && !indexes(w.plan, w.Shards):
 		return false, r.Cursor.HandOver(ctx, state.Merge(w.Position))
 	case !root && !indexes(w.plan, w.Shards) && !stopping:
@@ -164,6 +166,30 @@ func (r *Reader) inKeyOrder(ctx context.Context, w window, open reading.Opener) 
 		return err
 	}
 	return r.Cursor.Flush(ctx, w.Reached(w.Until), 0)
+}
+
+// again sends the rows that an operator has asked for, as they are now. A row that is
+// newer than the position is left to its own window, so that it does not come twice or
+// overtake. Where shards stand apart from the scan, every row that is asked for is sent.
+func (r *Reader) again(ctx context.Context, w window) error {
+	pos, until := w.Position, w.Latest()
+	if w.Time = (time.Time{}); w.Shards != nil {
+		until = time.Time{}
+	}
+	p := r.newPass(ctx, w, until, r.request("spez-resend").Query(w.plan.Query().Where(pos.Again.Where).AfterKey(pos.Again.Key).InKeyOrder()))
+	p.After = func(_ tableplan.Change, key []byte) state.Position {
+		pos.Again = &state.Again{Where: pos.Again.Where, Key: key}
+		return pos
+	}
+	err := r.Cursor.Read(ctx, p)
+	if status.Code(err) == codes.InvalidArgument {
+		// Holding the table's changes back for it would be the greater harm.
+		r.Log.ErrorContext(ctx, "a request to send rows again no longer fits the table, and is dropped: run `spez resend` anew", "table", r.Table.Name)
+	} else if err != nil {
+		return err
+	}
+	pos.Again = nil
+	return r.Cursor.Flush(ctx, pos, 0)
 }
 
 // tooLarge reports whether a query could not sort its rows, or took so long that

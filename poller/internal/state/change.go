@@ -11,6 +11,8 @@ type Change struct {
 	// Feed and Ties are nil if they stay.
 	Feed *Feed
 	Ties *Ties
+	// Wanted is zero if it stays.
+	Wanted time.Time
 	// History has the tables whose history changes.
 	History map[string]History
 	// Delete comes first. Reset then writes units under new tokens, which stops
@@ -21,7 +23,7 @@ type Change struct {
 
 // Empty reports whether the change writes nothing.
 func (c Change) Empty() bool {
-	return c.Feed == nil && c.Ties == nil && len(c.History)+len(c.Delete)+len(c.Reset) == 0
+	return c.Feed == nil && c.Ties == nil && c.Wanted.IsZero() && len(c.History)+len(c.Delete)+len(c.Reset) == 0
 }
 
 // editHistory changes a table's history, as v and c leave it so far.
@@ -45,6 +47,7 @@ func (v *View) With(c Change) *View {
 	if c.Ties != nil {
 		after.Ties = *c.Ties
 	}
+	after.Wanted = Later(v.Wanted, c.Wanted)
 	after.History = map[string]History{}
 	maps.Copy(after.History, v.History)
 	maps.Copy(after.History, c.History)

@@ -4,6 +4,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/spez/spez/poller/internal/problem"
 )
 
 // Rewind moves the tables' positions to a time. A stream's tables move together.
@@ -40,7 +42,7 @@ func (c *Change) restartScan(v *View, t Table, start time.Time) {
 	scan := t.scanFrom(start, v.Time)
 	for _, u := range v.Units {
 		if u.UnitID == scan.UnitID {
-			scan.Owner = u.Owner
+			scan.Owner, scan.Position.Again = u.Owner, u.Position.Again
 		} else if u.Table == t.ID {
 			c.Delete = append(c.Delete, u.UnitID)
 		}
@@ -178,4 +180,36 @@ func (s Settings) CloseGaps(v *View, tables []string, resend bool) (c Change, cl
 		c.Reset = withSnapshot(v.Units, again, v.Time)
 	}
 	return c, closed, s.CheckSource(v)
+}
+
+// ResendWhere has the rows of a table that meet a condition sent again.
+func (s Settings) ResendWhere(v *View, table, condition string) (c Change, err error) {
+	scan, scanned := v.Unit(ScanID(table))
+	snapshot, _ := v.Unit(SnapshotID)
+	switch err := s.CheckSource(v); {
+	case err != nil:
+		return c, err
+	case !scanned && !slices.Contains(v.StreamTables(), table):
+		return c, problem.New("run it first", "feed %s has not begun to read %s", s.Name, table)
+	case scan.Position.Again != nil || len(scan.Position.Parents) > 0 || slices.Contains(snapshot.Position.Tables, table):
+		return c, problem.New("try again once `spez wait` has returned", "feed %s is still sending other rows of %s", s.Name, table)
+	case scanned:
+		scan.Position.Again = &Again{Where: condition}
+		return Change{Reset: []Unit{scan}}, nil
+	}
+	c.Reset = withSnapshot(v.Units, []string{table}, v.Time)
+	where := map[string]string{table: condition}
+	maps.Copy(where, snapshot.Position.Where)
+	c.Reset[len(c.Reset)-1].Position.Where = where
+	return c, nil
+}
+
+// Hurry decides to ask the replicas to get to a time.
+func Hurry(until time.Time) func(*View) (Change, error) {
+	return func(v *View) (c Change, _ error) {
+		if until.After(v.Wanted) {
+			c.Wanted = until
+		}
+		return c, nil
+	}
 }

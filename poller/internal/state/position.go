@@ -32,6 +32,12 @@ type Position struct {
 	// release drops it, and so reads those tables from their beginning.
 	Deferred map[string][]byte `json:"deferred,omitempty"`
 
+	// Where limits the snapshot of some tables to the rows that meet an SQL condition. The
+	// first release drops it, and so sends all their rows.
+	Where map[string]string `json:"where,omitempty"`
+	// Again, if set, are rows that a table's scan is to send again before it goes on.
+	Again *Again `json:"again,omitempty"`
+
 	// Parents must all finish before anyone takes this unit. Each strikes
 	// itself off in the transaction that deletes it.
 	Parents []UnitID `json:"parents,omitempty"`
@@ -60,6 +66,13 @@ func (p Position) Latest() time.Time {
 		return p.Until
 	}
 	return p.Time
+}
+
+// Again picks rows by an SQL condition.
+type Again struct {
+	Where string `json:"where"`
+	// Key is the last of them that has been sent.
+	Key []byte `json:"key,omitempty"`
 }
 
 // Sent marks a place in a transaction: the first Mods rows of record Record,
@@ -92,6 +105,9 @@ func (p Position) NextTable(unfinished bool) Position {
 	maps.Copy(deferred, p.Deferred)
 	if p.Tables = p.Tables[1:]; unfinished {
 		p.Tables, deferred[table] = slices.Concat(p.Tables, []string{table}), p.Key
+	} else {
+		p.Where = maps.Clone(p.Where)
+		delete(p.Where, table)
 	}
 	if p.Key, p.Deferred = nil, deferred; len(p.Tables) > 0 {
 		p.Key = deferred[p.Tables[0]]

@@ -182,7 +182,7 @@ func (s Settings) adoptStream(v *View) Change {
 }
 
 // withSnapshot returns a stream's units, with a snapshot that reads the tables from
-// their beginning. All must be reset, since no partition has seen the new barrier.
+// their beginning, as the last. All must be reset, since no partition has seen the new barrier.
 func withSnapshot(units []Unit, tables []string, now time.Time) []Unit {
 	if len(tables) == 0 {
 		return units

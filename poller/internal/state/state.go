@@ -103,8 +103,10 @@ type View struct {
 	// Time is that moment, by Spanner's clock.
 	Time time.Time
 	// Feed is nil until the feed first runs.
-	Feed     *Feed
-	Ties     Ties
+	Feed *Feed
+	Ties Ties
+	// Wanted is the latest time that someone has waited for. Replicas hurry to get there.
+	Wanted   time.Time
 	Replicas []Replica
 	Units    []Unit
 	// History is by table. [Store.Brief] leaves it out.
@@ -128,6 +130,16 @@ func (v *View) Watermark(table string) (t time.Time, found bool) {
 		}
 	}
 	return t, found
+}
+
+// HasSent reports whether all of a table's changes up to a time have been sent, and
+// nothing else is under way for it.
+func (v *View) HasSent(table string, until time.Time) bool {
+	at, read := v.Watermark(table)
+	return read && !at.Before(until) && (v.Feed == nil || v.Feed.Stream == "" || slices.Contains(v.StreamTables(), table)) &&
+		!slices.ContainsFunc(v.Units, func(u Unit) bool {
+			return slices.Contains(u.Position.Tables, table) || u.Table == table && u.Position.Again != nil
+		})
 }
 
 // Barrier returns the time that a stream's partitions must not pass, or zero. A

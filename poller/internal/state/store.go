@@ -15,10 +15,11 @@ import (
 	"github.com/spez/spez/poller/internal/problem"
 )
 
-// A feed's ties and each table's history are further rows of spez_feeds, under the
+// A feed's ties, its wanted time and each table's history are further rows of spez_feeds, under the
 // feed's key and one of these. No feed's name can hold a '#'.
 const (
 	tiesSuffix    = "#ties"
+	wantedSuffix  = "#wanted"
 	historySuffix = "#table:"
 )
 
@@ -128,7 +129,7 @@ func (r reader) read(ctx context.Context, t table, keys spanner.KeySet, each fun
 
 // feedRows reads the feed's rows of spez_feeds.
 func (r reader) feedRows(ctx context.Context, history bool) (*View, error) {
-	keys := spanner.KeySetFromKeys(spanner.Key{r.feed}, spanner.Key{r.feed + tiesSuffix})
+	keys := spanner.KeySetFromKeys(spanner.Key{r.feed}, spanner.Key{r.feed + tiesSuffix}, spanner.Key{r.feed + wantedSuffix})
 	if history {
 		keys = spanner.KeySets(spanner.Key{r.feed}, spanner.KeyRange{Start: spanner.Key{r.feed + "#"}, End: spanner.Key{r.feed + "$"}, Kind: spanner.ClosedOpen})
 	}
@@ -148,6 +149,8 @@ func (r reader) feedRows(ctx context.Context, history bool) (*View, error) {
 			return json.Unmarshal([]byte(text), &v.Feed)
 		case suffix == tiesSuffix:
 			return json.Unmarshal([]byte(text), &v.Ties)
+		case suffix == wantedSuffix:
+			return json.Unmarshal([]byte(text), &v.Wanted)
 		case isHistory:
 			var h History
 			err := json.Unmarshal([]byte(text), &h)

@@ -39,6 +39,9 @@ func (tx *Tx) Apply(c Change) {
 	if c.Ties != nil {
 		put(tiesSuffix, tx.text(json.Marshal(c.Ties)))
 	}
+	if !c.Wanted.IsZero() {
+		put(wantedSuffix, tx.text(json.Marshal(c.Wanted)))
+	}
 	for table, h := range c.History {
 		put(historySuffix+table, tx.text(json.Marshal(h)))
 	}

@@ -14,8 +14,8 @@ import (
 	"github.com/spez/spez/poller/internal/tableplan"
 )
 
-// Check returns a fatal problem unless the stream, as it was at a time, gave whole
-// rows of the planned tables.
+// Check returns a fatal problem unless the stream, as it was at a time, watched
+// the planned tables in a way that Spez can read.
 func (s *Stream) Check(ctx context.Context, at time.Time, plans ...*tableplan.Plan) error {
 	info, err := s.Describe(ctx, at)
 	if err != nil {
@@ -34,45 +34,47 @@ func problems(d dialect.Dialect, s *catalog.Stream, plans []*tableplan.Plan) err
 		found = append(found, problem.Fatal("name another changeStream and let `spez setup` create it",
 			"change stream %s has partition mode MUTABLE_KEY_RANGE, which Spez cannot read", s.Name))
 	}
-	if !wholeRows(s.CaptureType) {
-		found = append(found, problem.Fatal(captureDDL(d, s.Name),
-			"change stream %s records only the columns that a write changed, so the others would look NULL", s.Name))
-	}
 	mended, lacking := slices.Clone(s.Tables), []string{}
 	for _, p := range plans {
-		if w, watched := s.Watches(p.Info.Name); watched && Covers(w, p, p.Info) {
+		if _, watched := s.Watches(p.Info.Name); watched {
 			continue
 		}
 		lacking = append(lacking, p.Table.Name)
-		mended = slices.DeleteFunc(mended, func(w catalog.Watched) bool { return w.Table == p.Info.Name })
 		mended = append(mended, catalog.Watched{Table: p.Info.Name, AllColumns: true})
 	}
 	if len(lacking) > 0 {
 		found = append(found, problem.Fatal(fmt.Sprintf("ALTER CHANGE STREAM %s SET FOR %s", d.Quote(s.Name), watchList(d, mended)),
-			"change stream %s does not watch every column that is sent of %s", s.Name, strings.Join(lacking, ", ")))
+			"change stream %s does not watch %s", s.Name, strings.Join(lacking, ", ")))
 	}
 	return errors.Join(found...)
 }
 
-// Covers reports whether a stream watches every column that a plan sends, of those
-// that one version of the table has.
+// Covers reports whether a stream watches every column that a plan takes from it,
+// of those that one version of the table has.
 func Covers(w catalog.Watched, p *tableplan.Plan, version *catalog.Table) bool {
 	return w.AllColumns || !slices.ContainsFunc(version.Columns, func(c catalog.Column) bool {
-		return p.Sends(c.Name) && !p.Info.IsKey(c.Name) && !tableplan.ContainsFold(w.Columns, c.Name)
+		return p.Sends(c.Name) && !slices.Contains(p.Extra, c.Name) && !p.Info.IsKey(c.Name) && !tableplan.ContainsFold(w.Columns, c.Name)
 	})
 }
 
+const newRowAndOldValues = "NEW_ROW_AND_OLD_VALUES"
+
 func wholeRows(captureType string) bool {
-	return strings.EqualFold(captureType, "NEW_ROW") || strings.EqualFold(captureType, "NEW_ROW_AND_OLD_VALUES")
+	return captureType == "NEW_ROW" || captureType == newRowAndOldValues
 }
 
-func captureDDL(d dialect.Dialect, stream string) string {
-	return fmt.Sprintf("ALTER CHANGE STREAM %s SET %s(value_capture_type = 'NEW_ROW')", d.Quote(stream), d.Pick("OPTIONS ", ""))
+// NeedsReads reports whether some records of a capture type lack what a plan sends.
+func NeedsReads(captureType string, p *tableplan.Plan) bool {
+	return !wholeRows(captureType) || len(p.Extra) > 0 || p.Table.OldValues && captureType != newRowAndOldValues
 }
 
-// CreateDDL creates a stream that gives whole rows of the tables.
-func CreateDDL(d dialect.Dialect, stream string, tables []catalog.Watched) string {
-	return fmt.Sprintf("CREATE CHANGE STREAM %s FOR %s %s (value_capture_type = 'NEW_ROW')", d.Quote(stream), watchList(d, tables), d.Pick("OPTIONS", "WITH"))
+// CreateDDL creates a stream whose records need no reads: they have whole rows, and old values if asked.
+func CreateDDL(d dialect.Dialect, stream string, tables []catalog.Watched, oldValues bool) string {
+	capture := "NEW_ROW"
+	if oldValues {
+		capture = newRowAndOldValues
+	}
+	return fmt.Sprintf("CREATE CHANGE STREAM %s FOR %s %s (value_capture_type = '%s')", d.Quote(stream), watchList(d, tables), d.Pick("OPTIONS", "WITH"), capture)
 }
 
 func watchList(d dialect.Dialect, tables []catalog.Watched) string {

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -9,7 +10,9 @@ import (
 	"cloud.google.com/go/spanner"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/structpb"
 
+	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/changerecord"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
@@ -23,12 +26,13 @@ const (
 	// liveAge is the age from which a record is taken for part of a backlog. It
 	// is judged by this machine's clock, and so affects only the size of batches.
 	liveAge = time.Second
-	// manyMods is the size of record after which the counts of rows get a new map.
+	// manyMods is the number of counted rows after which the counts get a new map.
 	manyMods = 1000
 )
 
 var (
 	errUnfinished  = status.Error(codes.Unavailable, "the partition's query ended without naming its children")
+	errNeedsReads  = errors.New("the record lacks columns")
 	errPastBarrier = errors.New("the partition has passed the snapshot's barrier")
 )
 
@@ -41,7 +45,6 @@ type Partition struct {
 	// Silence is how long the partition may send nothing, not even a heartbeat.
 	Silence time.Duration
 
-	shapes   map[*tableplan.Table]*recordShape
 	silences reading.Silences
 
 	// The rest belongs to one query.
@@ -50,6 +53,9 @@ type Partition struct {
 	places   map[string]int // for the transactions at pos.Until
 	children []state.Unit
 	values   changerecord.Values
+	// shapes and planned have each table's last shape, as made from a record and from a version.
+	shapes, planned map[*tableplan.Table]*recordShape
+	written         map[rowID]written
 }
 
 // Step reads until the partition ends or passes the snapshot's barrier.
@@ -67,20 +73,39 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 		}
 	}
 	r.pos, r.places, r.values = r.from, map[string]int{}, changerecord.Values{}
+	r.shapes, r.planned, r.written = map[*tableplan.Table]*recordShape{}, map[*tableplan.Table]*recordShape{}, map[rowID]written{}
+	var ahead *lookahead // from the first record that needs reads
 	start, barrier := r.from.Latest(), view.Barrier()
 	// The query has no end even with a barrier. Spanner can end a bounded query without
 	// naming the children, and the barrier might then lie beyond the partition's end.
-	err = r.Stream.read(ctx, r.Unit.Part, start, time.Time{}, r.silences.Limit(r.Silence), func(row *spanner.Row) error {
+	query, stop := context.WithCancel(ctx)
+	defer stop()
+	err = r.Stream.read(query, r.Unit.Part, start, time.Time{}, r.silences.Limit(r.Silence), func(row *spanner.Row) error {
 		r.silences.Note(nil)
 		records, err := changerecord.Decode(row.ColumnType(0), row.ColumnValue(0))
 		for i := 0; err == nil && i < len(records); i++ {
 			if !barrier.IsZero() && records[i].Time().After(barrier) {
 				return errPastBarrier
 			}
-			err = r.record(ctx, records[i])
+			if ahead == nil {
+				if err = r.record(ctx, records[i]); !errors.Is(err, errNeedsReads) {
+					continue
+				}
+				ahead = startLookahead(ctx, func(batch []changerecord.Record) error {
+					err := r.complete(ctx, batch)
+					if err != nil {
+						stop()
+					}
+					return err
+				})
+			}
+			err = ahead.add(records[i])
 		}
 		return err
 	})
+	if ahead != nil {
+		err = cmp.Or(ahead.finish(), err)
+	}
 	switch r.silences.Note(err); {
 	case errors.Is(err, errPastBarrier):
 		return 0, r.Cursor.Flush(ctx, r.pos.Reached(barrier), 0)
@@ -130,50 +155,93 @@ func (r *Partition) noteChildren(c *changerecord.Children) {
 	}
 }
 
-// change sends a record's rows. A record does not close its commit time, so a
-// query resumes at that time, and passes over what the position says was sent.
+// tableOf returns the table of a record that has rows to send, or nil.
+func (r *Partition) tableOf(rec changerecord.Record) *tableplan.Table {
+	if rec.Change == nil || !rec.Change.CommitTime.After(r.from.Time) {
+		return nil
+	}
+	return r.Tables.Find(rec.Change.Table)
+}
+
+// change sends a record's rows. It returns errNeedsReads, and sends none, if the record may lack columns.
 func (r *Partition) change(ctx context.Context, c *changerecord.Change) error {
 	if !c.CommitTime.After(r.from.Time) {
 		return nil
 	}
-	if !c.CommitTime.Equal(r.pos.Until) {
-		r.Cursor.Progressed(ctx)
-		r.pos = r.pos.Within(c.CommitTime)
-		if clear(r.places); len(c.Mods) > manyMods {
-			r.places = map[string]int{} // a map never shrinks
-		}
-	}
-	linger := liveLinger
-	if time.Since(c.CommitTime) > liveAge {
-		linger = reading.BacklogLinger
-	}
 	t := r.Tables.Find(c.Table)
 	if t == nil {
-		return r.Cursor.Flush(ctx, r.pos, linger)
+		r.begin(ctx, c, "")
+		return r.Cursor.Flush(ctx, r.pos, lingerFor(c))
 	}
-	shape, op, err := r.shapeOf(ctx, t, c)
+	op, err := r.operation(c)
 	if err != nil {
 		return err
+	} else if NeedsReads(c.CaptureType, t.Plan()) {
+		return errNeedsReads
 	}
-	what := tableplan.Change{Op: op, Time: c.CommitTime, Transaction: c.Transaction, Tag: c.Tag, Places: r.places}
-	sent := sentMods(r.from, c)
-	for i, mod := range c.Mods {
-		row, err := shape.row(r.values, mod, what)
-		if err != nil {
+	shape, err := r.shapeOf(ctx, t, c, op)
+	if err != nil {
+		return err
+	} else if shape.widened && (op != event.Delete || t.OldValues) {
+		return errNeedsReads
+	}
+	if shape.after == nil {
+		shape.after, shape.before = make([]*structpb.Value, len(shape.columns)), make([]*structpb.Value, len(shape.columns))
+	}
+	what := r.begin(ctx, c, op)
+	if t.OldValues && op != event.Insert {
+		what.Before = shape.before
+	}
+	for i := range c.Mods {
+		if err := shape.fill(r.values, c, i, op, shape.after, what.Before); err != nil {
 			return err
 		}
-		if i < sent {
-			what.Count(t, shape.AppendKey(nil, row)) // later changes to the row keep their IDs
-			continue
+		if lacking := max(slices.Index(shape.after, nil), slices.Index(what.Before, nil)); lacking >= 0 {
+			return problem.Fatal("make the stream watch whole rows"+skipAdvice, "the change to %s at %s lacks column %s, which would look NULL",
+				t.Name, c.CommitTime.Format(time.RFC3339Nano), shape.columns[lacking].Name)
 		}
-		if r.Cursor.Add(shape.Layout, row, what) || i == len(c.Mods)-1 {
-			r.pos.Sent = withSent(r.pos.Sent, state.Sent{Transaction: c.Transaction, Record: c.Sequence, Mods: i + 1})
-			if err := r.Cursor.Flush(ctx, r.pos, linger); err != nil {
-				return err
-			}
+		if err := r.send(ctx, shape, c, i, shape.after, what); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+// begin moves the position to a record's commit time, and returns what its rows have in common.
+func (r *Partition) begin(ctx context.Context, c *changerecord.Change, op event.Op) tableplan.Change {
+	if !c.CommitTime.Equal(r.pos.Until) {
+		r.Cursor.Progressed(ctx)
+		r.pos = r.pos.Within(c.CommitTime)
+		if len(r.places) > manyMods {
+			r.places = map[string]int{} // a map never shrinks
+		}
+		clear(r.places)
+	}
+	return tableplan.Change{
+		Op: op, Time: c.CommitTime, Transaction: c.Transaction, Tag: c.Tag, Places: r.places,
+		Record: event.Part{Number: int(c.Sequence), Of: int(c.Records)},
+	}
+}
+
+// send sends one of a record's rows. A record does not close its commit time, so a
+// query resumes at that time, and passes over what the position says was sent.
+func (r *Partition) send(ctx context.Context, shape *recordShape, c *changerecord.Change, mod int, row []*structpb.Value, what tableplan.Change) error {
+	if mod < sentMods(r.from, c) {
+		what.Count(shape.Table, shape.AppendKey(nil, row)) // later changes to the row keep their IDs
+		return nil
+	}
+	if what.Row = (event.Part{Number: mod, Of: len(c.Mods)}); !r.Cursor.Add(shape.Layout, row, what) && mod < len(c.Mods)-1 {
+		return nil
+	}
+	r.pos.Sent = withSent(r.pos.Sent, state.Sent{Transaction: c.Transaction, Record: c.Sequence, Mods: mod + 1})
+	return r.Cursor.Flush(ctx, r.pos, lingerFor(c))
+}
+
+func lingerFor(c *changerecord.Change) time.Duration {
+	if time.Since(c.CommitTime) > liveAge {
+		return reading.BacklogLinger
+	}
+	return liveLinger
 }
 
 // sentMods returns how many of a record's rows lie before a position.

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/avro"
@@ -26,47 +27,47 @@ const pendingTimestamp = "9999-12-31T23:59:59"
 var operations = map[string]event.Op{"INSERT": event.Insert, "UPDATE": event.Update, "DELETE": event.Delete}
 
 // recordShape turns the mods of records that list the same columns into rows.
-// The columns come from the record, because today's table may have others.
 type recordShape struct {
 	*tableplan.Layout
+	// plan reads the shape's columns from the table. It is nil if they come from the
+	// record alone, because no version of the table is known to have had them.
+	plan    *tableplan.Plan
 	listed  []changerecord.Column
 	columns []recordColumn
-	buf     []*structpb.Value
-	// widened is set if it has more columns than are listed, and so serves only deletes.
+	// after and before are reused from one mod to the next.
+	after, before []*structpb.Value
+	// widened is set if it has more columns than are listed.
 	widened bool
 }
 
 type recordColumn struct {
 	avro.Column
+	// wire is the zero Type for a column that is not listed.
 	wire changerecord.Type
-	// commitTimestamp is set for a column that takes them.
-	commitTimestamp bool
+	// commitTimestamp is set for a column that takes them, and extra for one that the stream never records.
+	commitTimestamp, extra bool
 }
 
-// shapeOf returns the shape and the operation of a record of table t.
-func (r *Partition) shapeOf(ctx context.Context, t *tableplan.Table, c *changerecord.Change) (*recordShape, event.Op, error) {
-	op, shape := operations[c.ModType], r.shapes[t]
-	at := func() string { return c.CommitTime.Format(time.RFC3339Nano) }
-	switch {
-	case op == "":
-		return nil, "", problem.Fatal("upgrade Spez", "change stream %s has a change of kind %q at %s", r.Stream.Name, c.ModType, at())
-	case op != event.Delete && !wholeRows(c.CaptureType):
-		return nil, "", problem.Fatal(captureDDL(t.Plan().Dialect, r.Stream.Name)+skipAdvice,
-			"at %s change stream %s recorded only the columns that a write changed, so the others would look NULL", at(), r.Stream.Name)
+func (r *Partition) operation(c *changerecord.Change) (event.Op, error) {
+	op := operations[c.ModType]
+	if op == "" || !wholeRows(c.CaptureType) && c.CaptureType != "NEW_VALUES" && c.CaptureType != "OLD_AND_NEW_VALUES" {
+		return "", problem.Fatal("upgrade Spez", "change stream %s has a change of kind %q and capture type %q at %s",
+			r.Stream.Name, c.ModType, c.CaptureType, c.CommitTime.Format(time.RFC3339Nano))
+	}
+	return op, nil
+}
+
+// shapeOf returns the shape of a record that should have a whole row, or is a delete. The
+// columns come from the record, because today's table may have others.
+func (r *Partition) shapeOf(ctx context.Context, t *tableplan.Table, c *changerecord.Change, op event.Op) (_ *recordShape, err error) {
+	switch shape := r.shapes[t]; {
 	case shape != nil && !shape.widened && slices.Equal(shape.listed, c.Columns):
-		return shape, op, nil
-	case shape != nil && op == event.Delete && slices.Equal(keyColumns(shape.listed), keyColumns(c.Columns)):
-		return shape, op, nil // a delete need list no more than its key
+	case shape != nil && op == event.Delete && !t.OldValues && slices.Equal(keyColumns(shape.listed), keyColumns(c.Columns)):
+		// A delete need list no more than its key.
+	default:
+		r.shapes[t], err = r.newShape(ctx, t, c, op)
 	}
-	shape, err := r.newShape(ctx, t, c, op)
-	if err != nil {
-		return nil, "", err
-	}
-	if r.shapes == nil {
-		r.shapes = map[*tableplan.Table]*recordShape{}
-	}
-	r.shapes[t] = shape
-	return shape, op, nil
+	return r.shapes[t], err
 }
 
 const skipAdvice = "; then get past those records: set snapshot=true and run `spez rewind --to now`"
@@ -83,7 +84,7 @@ func (r *Partition) newShape(ctx context.Context, t *tableplan.Table, c *changer
 	if shape, whole, err := shapeFor(pl, c.Columns, op); err != nil || whole {
 		return shape, err
 	}
-	// The table or the stream was altered. Only the first is harmless.
+	// The table or the stream was altered.
 	then, err := t.Describe(ctx, c.CommitTime)
 	if err == nil {
 		pl, err = then, r.Stream.Check(ctx, c.CommitTime, then)
@@ -97,13 +98,35 @@ func (r *Partition) newShape(ctx context.Context, t *tableplan.Table, c *changer
 	// only what the feed remembers can tell that a column did not exist yet.
 	for _, name := range pl.Columns {
 		listed := slices.ContainsFunc(c.Columns, func(lc changerecord.Column) bool { return lc.Name == name })
-		if err != nil && op != event.Delete && !listed && !t.AddedAfter(name, c.CommitTime) {
-			return nil, problem.Fatal("if the column is newer than the change, list it in excludeColumns until the feed has caught up; if not, make the stream watch it"+skipAdvice,
-				"the change to %s at %s lacks %s, and Spanner no longer knows whether the table had that column", t.Name, at, name)
+		if err == nil || op == event.Delete || listed || t.AddedAfter(name, c.CommitTime) {
+			continue
+		} else if r.Stream.LatestForMissing || slices.Contains(pl.Extra, name) {
+			return plannedShape(pl, c.Columns)
 		}
+		return nil, problem.Fatal("if the column is newer than the change, list it in excludeColumns until the feed has caught up; "+
+			"or set missingColumns=latest to fill it in from today's rows; or make the stream watch it"+skipAdvice,
+			"the change to %s at %s lacks %s, and Spanner no longer knows whether the table had that column", t.Name, at, name)
+	}
+	if err == nil && len(pl.Extra) > 0 {
+		return plannedShape(pl, c.Columns)
 	}
 	shape, _, err := shapeFor(pl, c.Columns, op)
 	return shape, err
+}
+
+// plannedShape returns the shape that has just the plan's columns, whichever of them are listed.
+func plannedShape(pl *tableplan.Plan, listed []changerecord.Column) (_ *recordShape, err error) {
+	shape := &recordShape{Layout: &pl.Layout, plan: pl, listed: listed}
+	for _, planned := range pl.Schema.Columns() {
+		c := recordColumn{Column: planned, commitTimestamp: slices.Contains(pl.Info.CommitTimestamps, planned.Name), extra: slices.Contains(pl.Extra, planned.Name)}
+		if i := slices.IndexFunc(listed, func(lc changerecord.Column) bool { return lc.Name == c.Name }); i < 0 {
+			shape.widened = true
+		} else if c.wire, err = changerecord.ParseType(listed[i].Type); err != nil {
+			return nil, err
+		}
+		shape.columns = append(shape.columns, c)
+	}
+	return shape, nil
 }
 
 // shapeFor makes the shape of records that list these columns, and reports
@@ -114,7 +137,7 @@ func shapeFor(pl *tableplan.Plan, listed []changerecord.Column, op event.Op) (sh
 	whole = true
 	for _, lc := range slices.SortedStableFunc(slices.Values(listed), func(a, b changerecord.Column) int { return cmp.Compare(a.Ordinal, b.Ordinal) }) {
 		i := slices.IndexFunc(planned, func(c avro.Column) bool { return c.Name == lc.Name })
-		if _, exists := pl.Info.Column(lc.Name); i < 0 && !lc.Key && (exists || !pl.Table.Wants(lc.Name)) {
+		if _, exists := pl.Info.Column(lc.Name); i < 0 && !lc.Key && (exists && !slices.Contains(pl.Unrecorded, lc.Name) || !pl.Table.Wants(lc.Name)) {
 			continue // hidden, or not chosen
 		}
 		c := recordColumn{commitTimestamp: slices.Contains(pl.Info.CommitTimestamps, lc.Name)}
@@ -133,56 +156,56 @@ func shapeFor(pl *tableplan.Plan, listed []changerecord.Column, op event.Op) (sh
 	for i, c := range shape.columns {
 		columns[i] = c.Column
 	}
-	if whole && op == event.Delete {
-		shape.widened = len(columns) < len(planned)
-		shape.columns, columns = widen(shape.columns, planned), planned
-	}
-	if slices.Equal(columns, planned) {
-		shape.Layout = &pl.Layout
-		return shape, true, nil
+	if whole && op == event.Delete || slices.Equal(columns, planned) {
+		shape, err = plannedShape(pl, listed)
+		return shape, true, err
 	}
 	l, err := tableplan.NewLayout(pl.Table, columns)
 	shape.Layout = &l
 	return shape, false, err
 }
 
-// widen gives a delete all the planned columns, which it leaves NULL.
-func widen(listed []recordColumn, planned []avro.Column) []recordColumn {
-	columns := make([]recordColumn, len(planned))
-	for i, c := range planned {
-		columns[i].Column = c
-		if j := slices.IndexFunc(listed, func(l recordColumn) bool { return l.Name == c.Name }); j >= 0 {
-			columns[i] = listed[j]
-		}
-	}
-	return columns
-}
-
 var null = structpb.NewNullValue()
 
-// row returns a mod's row, which is valid until the next call.
-func (s *recordShape) row(values changerecord.Values, mod changerecord.Mod, c tableplan.Change) ([]*structpb.Value, error) {
+// fill sets after, and before unless that is nil, to the values that a mod has, and
+// the others to nil. It may overwrite the values that they held.
+func (s *recordShape) fill(values changerecord.Values, c *changerecord.Change, mod int, op event.Op, after, before []*structpb.Value) error {
+	if err := s.read(values, c.Mods[mod], c.CommitTime, after); err != nil {
+		return err
+	}
+	if before != nil {
+		if err := s.read(values, changerecord.Mod{Keys: c.Mods[mod].Keys, NewValues: c.Mods[mod].OldValues}, time.Time{}, before); err != nil {
+			return err
+		}
+	}
+	for i := range s.columns {
+		switch key := s.columns[i].Key; {
+		case key && after[i] == nil:
+			return problem.Fatal("upgrade Spez", "the change to %s at %s lacks key column %s", s.Table.Name, c.CommitTime.Format(time.RFC3339Nano), s.columns[i].Name)
+		case op == event.Delete && !key:
+			after[i] = null
+		case before == nil:
+		case key, before[i] == nil && c.CaptureType == newRowAndOldValues && after[i] != nil:
+			before[i] = proto.CloneOf(after[i]) // old values are given only for what was written
+		}
+	}
+	return nil
+}
+
+func (s *recordShape) read(values changerecord.Values, mod changerecord.Mod, committed time.Time, row []*structpb.Value) (err error) {
 	if err := values.Read(mod); err != nil {
-		return nil, err
+		return err
 	}
-	if s.buf == nil {
-		s.buf = make([]*structpb.Value, len(s.columns))
-	}
-	for i, column := range s.columns {
-		v := null
-		if raw, present := values[column.Name]; present && (column.Key || c.Op != event.Delete) {
-			var err error
-			if v, err = column.wire.Wire(raw, s.buf[i]); err != nil {
-				return nil, fmt.Errorf("column %s of %s: %w", column.Name, s.Table.Name, err)
-			}
-		} else if column.Key || c.Op != event.Delete {
-			return nil, problem.Fatal("make the stream watch whole rows"+skipAdvice, "the change to %s at %s lacks column %s, which would look NULL",
-				s.Table.Name, c.Time.Format(time.RFC3339Nano), column.Name)
+	for i := range s.columns {
+		column := &s.columns[i]
+		raw, present := values[column.Name]
+		if !present || column.wire.Code == "" {
+			row[i] = nil
+		} else if row[i], err = column.wire.Wire(raw, row[i]); err != nil {
+			return fmt.Errorf("column %s of %s: %w", column.Name, s.Table.Name, err)
+		} else if column.commitTimestamp && !committed.IsZero() && strings.HasPrefix(row[i].GetStringValue(), pendingTimestamp) {
+			row[i] = structpb.NewStringValue(committed.UTC().Format(time.RFC3339Nano))
 		}
-		if column.commitTimestamp && strings.HasPrefix(v.GetStringValue(), pendingTimestamp) {
-			v = structpb.NewStringValue(c.Time.UTC().Format(time.RFC3339Nano))
-		}
-		s.buf[i] = v
 	}
-	return s.buf, nil
+	return nil
 }

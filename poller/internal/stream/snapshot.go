@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/event"
@@ -60,6 +62,10 @@ func (s *Snapshot) Step(ctx context.Context) (time.Duration, error) {
 	case errors.Is(err, errTimeUp):
 		s.failures = 0
 		return 0, s.endTurn(ctx, t, s.Cursor.Position, 0)
+	case status.Code(err) == codes.InvalidArgument && pos.Where[t.ID] != "":
+		// Trying for ever would keep the table from any other snapshot.
+		_ = s.Cursor.Flush(ctx, s.Cursor.Position.NextTable(false), 0) // if this fails, the request is tried again
+		return 0, &reading.TableError{Table: t.ID, Err: fmt.Errorf("a request to send rows of %s again no longer fits the table, and is dropped: run `spez resend` anew", t.Name)}
 	case !reading.IsFault(err) || ctx.Err() != nil:
 		return 0, err
 	}
@@ -78,11 +84,15 @@ func (s *Snapshot) readTable(ctx context.Context, t *tableplan.Table, pos state.
 	if err != nil {
 		return err
 	}
-	rows := 0
+	rows, req := 0, reading.Request{Tag: "spez-snapshot", Priority: t.Catalog.Priority}
+	open := req.AllAfter(plan, pos.Key)
+	if condition := pos.Where[t.ID]; condition != "" {
+		open = req.Query(plan.Query().Where(condition).AfterKey(pos.Key).InKeyOrder())
+	}
 	return s.Cursor.Read(ctx, reading.Pass{
 		Plan:    plan,
 		Txn:     t.Catalog.Client.Single().WithTimestampBound(spanner.ReadTimestamp(pos.Barrier)),
-		Open:    reading.Request{Tag: "spez-snapshot", Priority: t.Catalog.Priority}.AllAfter(plan, pos.Key),
+		Open:    open,
 		Silence: s.Turn / 2,
 		Classify: func([]*structpb.Value) (tableplan.Change, bool, error) {
 			// A turn ends only between chunks, and never before it has sent one.

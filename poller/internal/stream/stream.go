@@ -7,6 +7,7 @@ import (
 	"context"
 	"log/slog"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -36,9 +37,16 @@ type Stream struct {
 	// Name is spelled as the settings spell it.
 	Name    string
 	Catalog *catalog.Catalog
-	Log     *slog.Logger
+	// LatestForMissing fills in columns from today's rows once their own version has expired.
+	LatestForMissing bool
+	Log              *slog.Logger
 
 	spelled atomic.Pointer[string] // as the database spells it, once known
+
+	mu       sync.Mutex
+	versions []*version
+	// expiredBefore is the start of the oldest version that Spanner still had when last asked.
+	expiredBefore time.Time
 }
 
 // Describe returns the stream as it was at a time, or a fatal problem if there was none.

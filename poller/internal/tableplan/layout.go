@@ -35,6 +35,9 @@ func NewLayout(t *Table, columns []avro.Column) (Layout, error) {
 	if err != nil {
 		return Layout{}, problem.New("mend the Avro namespace, or leave the column out", "table %s has no Avro schema (%v)", t.Name, err)
 	}
+	if t.OldValues {
+		schema = schema.WithBefore()
+	}
 	l := Layout{Table: t, Schema: schema, database: t.Catalog.Client.DatabaseName(), width: len(columns)}
 	for i, c := range columns {
 		if c.Key {
@@ -67,6 +70,10 @@ type Change struct {
 	Op               event.Op
 	Time             time.Time
 	Transaction, Tag string
+	Record, Row      event.Part
+	// Before is the row before the change, if the layout has a place for it and there was one.
+	Before      []*structpb.Value
+	Approximate bool
 	// Places counts a stream transaction's changes by row. It is nil elsewhere.
 	Places map[string]int
 }
@@ -95,9 +102,9 @@ func (l *Layout) Encode(buf []byte, row []*structpb.Value, c Change) (delivery.I
 		}),
 		Table: t.Name, Op: c.Op, CommitTime: c.Time,
 		SchemaName: l.Schema.Name(), Format: t.Format,
-		TransactionID: c.Transaction, TransactionTag: c.Tag,
+		TransactionID: c.Transaction, TransactionTag: c.Tag, Record: c.Record, Row: c.Row, Approximate: c.Approximate,
 	}
-	grown, err := l.Schema.Append(buf, t.Format, row[:l.width])
+	grown, err := l.Schema.AppendChange(buf, t.Format, row[:l.width], c.Before)
 	if err != nil {
 		it.Refusal = err
 		return it, buf

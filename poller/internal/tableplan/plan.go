@@ -29,8 +29,9 @@ type Plan struct {
 	Virtual bool
 	// Shards is the index to scan by, if any.
 	Shards *catalog.Index
-	// Unrecorded are the generated columns that are left out because a stream lacks them.
-	Unrecorded []string
+	// Unrecorded are the columns that are left out because a stream lacks them. Extra are
+	// those that it lacks and the settings name, which are read from the table.
+	Unrecorded, Extra []string
 
 	keyTypes map[string]*spannerpb.Type
 }
@@ -43,13 +44,12 @@ func newPlan(t *Table, d dialect.Dialect, info *catalog.Table, types map[string]
 		if !key && (types[c.Name] == nil || isTokenList(c) || !t.Wants(c.Name)) {
 			continue
 		}
-		if t.Streaming && !key && c.Expression != "" {
-			if len(t.Include) > 0 {
-				return nil, problem.New("include the columns that it is computed from instead, or scan the table",
-					"column %s of table %s is generated, and a change stream does not record it", c.Name, t.Name)
+		if t.Streaming && !info.Recorded(c) {
+			if len(t.Include) == 0 {
+				p.Unrecorded = append(p.Unrecorded, c.Name)
+				continue
 			}
-			p.Unrecorded = append(p.Unrecorded, c.Name)
-			continue
+			p.Extra = append(p.Extra, c.Name)
 		}
 		if key {
 			p.keyTypes[c.Name] = types[c.Name]
@@ -73,6 +73,14 @@ func newPlan(t *Table, d dialect.Dialect, info *catalog.Table, types map[string]
 	}
 	p.Shards, err = shardIndex(t, info, ts)
 	return p, err
+}
+
+// KeysPerRead lowers a number of keys to read at once if that takes SQL, whose parameters are limited.
+func (p *Plan) KeysPerRead(n int) int {
+	if p.Virtual {
+		return min(n, 25)
+	}
+	return n
 }
 
 // Sends reports whether events have a column.

@@ -79,6 +79,15 @@ func (q *Query) InShards(shardColumn string, numbers []int64, null, except bool)
 	return q
 }
 
+// Where picks the rows that meet an operator's own condition.
+func (q *Query) Where(condition string) *Query {
+	q.terms = append(q.terms, "("+condition+"\n)") // it may end in a comment
+	return q
+}
+
+// Count selects the number of rows.
+func (q *Query) Count() spanner.Statement { return q.statement("COUNT(*)", "") }
+
 // AfterKey picks the rows that sort after key, or all rows if there is no key.
 func (q *Query) AfterKey(key []byte) *Query {
 	parts, test := q.plan.KeyParts(key), ""
@@ -96,11 +105,11 @@ func (q *Query) AfterKey(key []byte) *Query {
 }
 
 // AtKeys picks the rows with these keys, of which there must be one at least.
-func (q *Query) AtKeys(keys [][]byte) *Query {
+func (q *Query) AtKeys(keys []string) *Query {
 	rows := make([]string, len(keys))
 	for i, key := range keys {
 		var tests []string
-		for j, part := range q.plan.KeyParts(key) {
+		for j, part := range q.plan.KeyParts([]byte(key)) {
 			equal, _ := q.compare(q.plan.Info.Key[j], part)
 			tests = append(tests, equal)
 		}

@@ -33,8 +33,9 @@ type Settings struct {
 	Include, Exclude []string
 	Namespace        string
 	Format           event.Format
-	// Streaming is set if changes come from a change stream. The rest is for scans.
-	Streaming       bool
+	// Streaming is set if changes come from a change stream, which OldValues needs.
+	Streaming, OldValues bool
+	// The rest is for scans.
 	TimestampColumn string
 	ShardIndex      string
 	InCommitOrder   bool

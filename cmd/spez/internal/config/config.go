@@ -39,6 +39,7 @@ type Settings struct {
 	ReplicaName        string
 	ChangeStream       string
 	Snapshot           bool
+	LatestForMissing   bool // missingColumns is latest
 	LeaseDuration      time.Duration
 	CheckpointInterval time.Duration
 	GracePeriod        time.Duration
@@ -73,6 +74,7 @@ type Table struct {
 	StartNow        bool
 	IncludeColumns  []string
 	ExcludeColumns  []string
+	OldValues       bool
 	ShardIndex      string // empty to find one, or "none"
 	Sink            string // what publishToPubSub comes to, unless sink is set
 	Topic           string // empty for one named after the table

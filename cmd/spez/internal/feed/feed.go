@@ -48,6 +48,9 @@ func New(cfg Config) (*Feed, error) {
 		MaxBufferBytes: s.MaxBufferBytes, Priority: s.Priority,
 		Logger: cfg.Logger, TracerProvider: cfg.TracerProvider, MeterProvider: cfg.MeterProvider,
 	}
+	if s.LatestForMissing {
+		pc.MissingColumns = poller.Latest
+	}
 	var err error
 	if pc.Source, err = cfg.Clients.Source(); err != nil {
 		return nil, err
@@ -82,7 +85,7 @@ func pollerTable(t config.Table) poller.Table {
 	return poller.Table{
 		Name: t.Name, Namespace: t.AvroNamespace, TimestampColumn: t.TimestampColumn, Format: t.Format,
 		PollInterval: t.PollRate, BatchSize: t.RecordLimit, OrderingLanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0,
-		Start: t.Start, StartNow: t.StartNow, IncludeColumns: t.IncludeColumns, ExcludeColumns: t.ExcludeColumns, ShardIndex: t.ShardIndex,
+		Start: t.Start, StartNow: t.StartNow, IncludeColumns: t.IncludeColumns, ExcludeColumns: t.ExcludeColumns, ShardIndex: t.ShardIndex, OldValues: t.OldValues,
 	}
 }
 

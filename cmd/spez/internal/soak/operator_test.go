@@ -12,6 +12,7 @@ import (
 // operatorSteps are what people do to a running system. They are spread over the soak.
 var operatorSteps = []func(*soak){
 	(*soak).addColumn,
+	(*soak).recordOnlyWhatChanged,
 	(*soak).runWithAnotherTopic,
 	(*soak).dropShardIndex,
 	(*soak).unwatchTable,
@@ -26,6 +27,10 @@ func (s *soak) ddl(statement string) { s.must(s.ApplyDDL(s.t.Context(), statemen
 
 func (s *soak) addColumn() {
 	s.ddl("ALTER TABLE accounts ADD COLUMN extra " + s.dialect.Pick("INT64", "bigint"))
+}
+
+func (s *soak) recordOnlyWhatChanged() {
+	s.ddl("ALTER CHANGE STREAM changes SET " + s.dialect.Pick("OPTIONS ", "") + "(value_capture_type = 'OLD_AND_NEW_VALUES')")
 }
 
 func (s *soak) dropExcludedColumn() { s.ddl("ALTER TABLE accounts DROP COLUMN " + secret) }

@@ -1,0 +1,209 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/changerecord"
+	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+// A record may lack columns of the row after its change, or of the row before. The row
+// before is then read just before the commit, and the records are played forward from
+// there. That also serves a row which one transaction changed twice, and so has no version
+// in between. Only columns that the stream does not record are read at the commit itself.
+
+// rowsPerRead bounds the changes that share reads, and so the keys of one read.
+const rowsPerRead = 1000
+
+// partial is one row's change, with nil for each value that is yet to be found.
+type partial struct {
+	record *changerecord.Change
+	mod    int
+	op     event.Op
+	shape  *recordShape
+	// version is nil if Spanner no longer has it.
+	version       *version
+	key           string
+	after, before []*structpb.Value
+	// base is the read for the row before, and extra the one for unrecorded columns. Either may be nil.
+	base, extra *lookup
+	approximate bool
+}
+
+type rowID struct {
+	table *tableplan.Table
+	key   string
+}
+
+// written is what the records so far have done to a row.
+type written struct {
+	at      time.Time // of the last of them
+	version *version
+	values  map[string]*structpb.Value
+}
+
+// complete sends records of which some may need reads.
+func (r *Partition) complete(ctx context.Context, records []changerecord.Record) error {
+	var changes []*partial
+	flush := func() error {
+		for part := range slices.Chunk(changes, rowsPerRead) {
+			if err := failure.Bisect(part, func(part []*partial) (bool, error) { return r.completePart(ctx, part) }); err != nil {
+				return err
+			}
+		}
+		changes = nil
+		return nil
+	}
+	for _, rec := range records {
+		t := r.tableOf(rec)
+		if t == nil {
+			// A record of another table holds no rows back, and its position comes with the next.
+			if rec.Change != nil && len(changes) > 0 {
+				continue
+			}
+			if err := flush(); err != nil {
+				return err
+			}
+			if err := r.record(ctx, rec); err != nil {
+				return err
+			}
+			continue
+		}
+		more, err := r.partials(ctx, t, rec.Change)
+		if err != nil {
+			return errors.Join(err, flush())
+		}
+		changes = append(changes, more...)
+	}
+	return flush()
+}
+
+// partials takes from a record all that it has.
+func (r *Partition) partials(ctx context.Context, t *tableplan.Table, c *changerecord.Change) ([]*partial, error) {
+	op, err := r.operation(c)
+	if err != nil {
+		return nil, err
+	}
+	v, err := r.Stream.versionAt(ctx, c.CommitTime)
+	var shape *recordShape
+	if err == nil {
+		shape, err = r.shapeIn(ctx, v, t, c)
+	}
+	if status.Code(err) == codes.FailedPrecondition { // the record, and today's table, are all that there is to go by
+		if v = nil; op == event.Update && !wholeRows(c.CaptureType) {
+			shape, err = plannedShape(t.Plan(), c.Columns)
+		} else {
+			shape, err = r.shapeOf(ctx, t, c, op)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	changes := make([]*partial, len(c.Mods))
+	for i := range c.Mods {
+		p := &partial{record: c, mod: i, op: op, shape: shape, version: v, after: make([]*structpb.Value, len(shape.columns))}
+		if t.OldValues && op != event.Insert {
+			p.before = make([]*structpb.Value, len(shape.columns))
+		}
+		if err := shape.fill(r.values, c, i, op, p.after, p.before); err != nil {
+			return nil, err
+		}
+		p.key, changes[i] = string(shape.AppendKey(nil, p.after)), p
+	}
+	return changes, nil
+}
+
+// shapeIn returns the shape of a record under the version of its commit.
+func (r *Partition) shapeIn(ctx context.Context, v *version, t *tableplan.Table, c *changerecord.Change) (*recordShape, error) {
+	plan, err := v.plan(ctx, t)
+	if err != nil {
+		return nil, err
+	}
+	if last := r.planned[t]; last == nil || last.plan != plan || !slices.Equal(last.listed, c.Columns) {
+		r.planned[t], err = plannedShape(plan, c.Columns)
+	}
+	return r.planned[t], err
+}
+
+// completePart makes the reads for some changes and sends them, unless the rows are too large to hold at once.
+func (r *Partition) completePart(ctx context.Context, changes []*partial) (split bool, err error) {
+	lookups := planLookups(changes)
+	if err := r.readAll(ctx, lookups); errors.Is(err, errTooMuch) && len(changes) > 1 {
+		return true, nil
+	} else if err != nil {
+		return false, err
+	}
+	first := changes[0].record.CommitTime
+	maps.DeleteFunc(r.written, func(_ rowID, w written) bool { return w.at.Before(first) })
+	for _, p := range changes {
+		if err := r.playForward(p); err != nil {
+			return false, err
+		}
+		what := r.begin(ctx, p.record, p.op)
+		what.Before, what.Approximate = p.before, p.approximate
+		if err := r.send(ctx, p.shape, p.record, p.mod, p.after, what); err != nil {
+			return false, err
+		}
+	}
+	return false, nil
+}
+
+// playForward fills in what a change lacks, and notes what it wrote.
+func (r *Partition) playForward(p *partial) error {
+	id, at := rowID{p.shape.Table, p.key}, p.record.CommitTime
+	w := r.written[id]
+	if w.values == nil || !w.at.Equal(at) && (!p.playsForward() || w.version != p.version) {
+		w.values = map[string]*structpb.Value{}
+	}
+	var missing string
+	fromRead := func(l *lookup, i int) *structpb.Value {
+		row := l.rows[p.key]
+		if p.approximate = p.approximate || l.latest || row == nil; row != nil {
+			return row[i]
+		} else if l == p.base && !l.latest {
+			missing = p.shape.columns[i].Name
+		}
+		return null
+	}
+	for i, c := range p.shape.columns {
+		earlier := func() *structpb.Value {
+			if v := w.values[c.Name]; v != nil && (!c.extra || w.at.Equal(at)) {
+				return v
+			}
+			return fromRead(p.base, i)
+		}
+		if p.before != nil && p.before[i] == nil {
+			p.before[i] = earlier()
+		}
+		switch {
+		case p.after[i] != nil:
+			w.values[c.Name] = p.after[i]
+		case c.extra:
+			p.after[i] = fromRead(p.extra, i)
+			w.values[c.Name] = p.after[i]
+		default:
+			p.after[i] = earlier()
+		}
+	}
+	if missing != "" {
+		return problem.Fatal("set snapshot=true and run `spez rewind --to now`", "the change to %s at %s lacks column %s, and its row cannot be found just before",
+			p.shape.Table.Name, at.Format(time.RFC3339Nano), missing)
+	}
+	r.written[id] = written{at, p.version, w.values}
+	return nil
+}
+
+// playsForward reports whether the row before a change follows from an earlier read
+// and the records since, which holds while the stream sees every change to it.
+func (p *partial) playsForward() bool { return p.version != nil && p.version.seesAll }

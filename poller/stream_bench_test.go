@@ -1,0 +1,97 @@
+package poller_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/internal/benchkit"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/speztest"
+)
+
+// One backlog of updates to one column in ten is read from three streams, with 20 ms added to every call.
+func BenchmarkReachDefaultStream(b *testing.B) {
+	for perCommit, changes := range map[int]int{100: 20_000, 1: 3000} {
+		b.Run(fmt.Sprint("commits-of-", perCommit), func(b *testing.B) {
+			const rows = 2000
+			columns, values := []string{"ID"}, []any{0}
+			for i := range 10 {
+				columns, values = append(columns, fmt.Sprint("c", i)), append(values, "a value of ordinary length")
+			}
+			s := newStack(b, speztest.Config{}, "CREATE TABLE wide (ID INT64, "+strings.Join(columns[1:], " STRING(MAX), ")+" STRING(MAX)) PRIMARY KEY (ID)")
+			var writes []*spanner.Mutation
+			for id := range rows {
+				writes = append(writes, spanner.Insert("wide", columns, append([]any{id}, values[1:]...)))
+			}
+			s.apply(writes...)
+			for _, captureType := range []string{"OLD_AND_NEW_VALUES", "NEW_ROW", "NEW_ROW_AND_OLD_VALUES"} {
+				s.ddl(createStream(googleSQL, "s_"+captureType, "wide", captureType))
+			}
+			start, total := s.status(s.poller(s.config(nil))).Time, changes*benchkit.Scale()
+			for n := 0; n < total; n += perCommit {
+				writes = nil
+				for i := range perCommit {
+					writes = append(writes, spanner.Update("wide", []string{"ID", "c3"}, []any{(n + i) % rows, fmt.Sprint(n)}))
+				}
+				s.apply(writes...)
+			}
+			s.Inject(speztest.Fault{Delay: 20 * time.Millisecond})
+			lookups := s.counter(tagged("spez-lookup"))
+			measure := func(captureType string, oldValues bool) (rate, reads float64) {
+				var sent atomic.Int64
+				done := make(chan struct{})
+				cfg := s.config(poller.SinkFunc(func(_ context.Context, batch poller.Batch) error {
+					if time.Sleep(20 * time.Millisecond); sent.Add(int64(len(batch.Events))) == int64(total) {
+						close(done)
+					}
+					return nil
+				}), "wide")
+				cfg.Feed, cfg.ChangeStream, cfg.Logger, cfg.CheckpointInterval = fmt.Sprint("bench", feeds.Add(1)), "s_"+captureType, slog.New(slog.DiscardHandler), 0
+				var began atomic.Pointer[time.Time]
+				cfg.Tables[0].Start, cfg.Tables[0].OldValues, cfg.OnTake = start, oldValues, func(poller.Unit) { began.CompareAndSwap(nil, new(time.Now())) }
+				before := lookups.Load()
+				defer s.start(cfg).stop()
+				<-done
+				return float64(total) / time.Since(*began.Load()).Seconds(), float64(lookups.Load() - before)
+			}
+			var ours, whole, reads []float64
+			for range 3 {
+				rate, n := measure("OLD_AND_NEW_VALUES", false)
+				baseline, _ := measure("NEW_ROW", false)
+				ours, whole, reads = append(ours, rate), append(whole, baseline), append(reads, n)
+			}
+			_, oldValueReads := measure("NEW_ROW_AND_OLD_VALUES", true)
+			benchkit.Ratio(b, "changes/s", median(ours), median(whole), benchkit.AtLeast(0.5))
+			benchkit.Figure(b, "reads/transaction", median(reads)*float64(perCommit)/float64(total), benchkit.AtMost(1))
+			benchkit.Figure(b, "reads-for-old-values", oldValueReads, benchkit.AtMost(0))
+		})
+	}
+}
+
+func BenchmarkReachWait(b *testing.B) {
+	for _, source := range []string{"scan", "stream"} {
+		s := itemsStack(b, googleSQL)
+		cfg := s.sourceConfig(source, &recorder{})
+		cfg.CheckpointInterval, cfg.Tables[0].PollInterval, cfg.Logger = 0, 0, slog.New(slog.DiscardHandler) // the defaults
+		p, waiter := s.start(cfg), s.poller(cfg)
+		must(b, waiter.Wait(b.Context(), time.Time{}))
+		var took []time.Duration
+		for id := range 21 {
+			time.Sleep(rand.N(time.Second))
+			s.put(id, id+1, 1, "a")
+			began := time.Now()
+			must(b, waiter.Wait(b.Context(), time.Time{}))
+			took = append(took, time.Since(began))
+		}
+		p.stop()
+		benchkit.Figure(b, source+"-median-s", median(took).Seconds(), benchkit.AtMost(1))
+	}
+}

@@ -1,0 +1,75 @@
+package poller_test
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
+
+	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/poller"
+)
+
+func (s stack) sourceConfig(source string, sink poller.Sink) poller.Config {
+	if source == "stream" {
+		return s.streamConfig(sink)
+	}
+	return s.config(sink)
+}
+
+func TestWaitReturnsOnceAWriteIsSent(t *testing.T) {
+	t.Parallel()
+	for _, source := range []string{"scan", "stream"} {
+		s := itemsStack(t, googleSQL)
+		rec := &recorder{}
+		cfg := s.sourceConfig(source, rec)
+		cfg.Tables[0].PollInterval = time.Hour // only a wait can wake it
+		p := s.start(cfg)
+		for id := range 2 {
+			s.put(id, id+1, 1, "a")
+			must(t, s.poller(cfg).Wait(t.Context(), time.Time{}))
+			equal(t, "events", rec.len(), id+1)
+		}
+		p.stop()
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+		err := p.Wait(ctx, s.put(2, 3, 1, "a"))
+		if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("with no replica, Wait = %v", err)
+		}
+	}
+}
+
+func TestResendWhere(t *testing.T) {
+	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
+		t.Parallel()
+		for source, op := range map[string]string{"scan": "upsert", "stream": "snapshot"} {
+			s := itemsStack(t, d)
+			rec := &recorder{}
+			cfg := s.sourceConfig(source, rec)
+			cfg.Tables[0].BatchSize, cfg.Tables[0].OrderingLanes = 2, 1
+			p, id := s.poller(cfg), dialect.Dialect(d).Quote("ID")
+			_, err := p.ResendWhere(t.Context(), items, "TRUE")
+			wantError(t, err, "has not begun")
+			s.put(0, 10, 10, "a")
+			s.once(cfg)
+			for _, bad := range []string{"", "nonsense = 1", id + " + 1", "TRUE) OR (TRUE", "TRUE; DELETE FROM " + items} {
+				_, err := p.ResendWhere(t.Context(), items, bad)
+				wantError(t, err, "not a condition")
+			}
+			rows, err := p.ResendWhere(t.Context(), items, id+" < 2 OR "+id+" > 6 -- both ends")
+			must(t, err)
+			_, err = p.ResendWhere(t.Context(), items, "TRUE")
+			wantError(t, err, "spez wait")
+			s.start(cfg)
+			must(t, p.Wait(t.Context(), time.Time{}))
+			again := rec.all()[10:]
+			equal(t, "rows", column(again, "ID"), []string{"0", "1", "7", "8", "9"})
+			if rows != 5 || slices.ContainsFunc(again, func(e seen) bool { return string(e.Op) != op }) {
+				t.Errorf("%d rows were promised, and these came: %v", rows, history(again))
+			}
+		}
+	})
+}
