@@ -117,7 +117,7 @@ func TestStateOfFormat1(t *testing.T) {
 		{Unit: poller.Unit{Kind: poller.KindSnapshot}, Position: at, Backfilling: true},
 	})
 
-	s.exec("UPDATE spez_feeds SET format_version = 2 WHERE TRUE")
+	s.exec("UPDATE spez_feeds SET format_version = 3 WHERE TRUE")
 	wantError(t, s.tryOnce(s.config(rec, "sharded")), "a newer Spez", "format 2")
 }
 

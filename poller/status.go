@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/spez/spez/poller/internal/capture"
+	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/health"
 	"github.com/spez/spez/poller/internal/replica"
 	"github.com/spez/spez/poller/internal/state"
@@ -21,14 +22,15 @@ const (
 	KindShard     = UnitKind(state.Shard)     // the rows with one shard value
 	KindPartition = UnitKind(state.Partition) // a partition of the change stream
 	KindSnapshot  = UnitKind(state.Snapshot)  // the rows that the stream's tables already held
+	KindRange     = UnitKind(state.Range)     // some keys of a large snapshot or backfill
 )
 
 // Unit is a piece of a feed's work, which one replica does at a time.
 type Unit struct {
 	Kind UnitKind
-	// Table is empty for a stream's units, which serve all of its tables.
+	// Table is empty for a stream's partitions and snapshot, which serve all of its tables.
 	Table string
-	// Name is a shard's value or a partition's token.
+	// Name is a shard's value, a partition's token or a range's number.
 	Name string
 }
 
@@ -75,6 +77,14 @@ type Status struct {
 	Rejects []Reject
 	// Gaps are the spans in which changes may have been missed.
 	Gaps []Gap
+	// Backfills has the tables whose existing rows are yet to be sent, by a scan or a snapshot.
+	Backfills map[string]Backfill
+}
+
+// Backfill is how far all replicas together have got through a table's existing rows.
+type Backfill struct {
+	// Total is an estimate. It is zero until the table has been read for some seconds, and then measured.
+	Rows, Total int64
 }
 
 // UnitStatus is where a unit stands.
@@ -105,7 +115,7 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 	if err != nil {
 		return Status{}, err
 	}
-	s, tables := Status{Time: view.Time, Rejected: map[string]int{}}, p.feed.Tables
+	s, tables := Status{Time: view.Time, Rejected: map[string]int{}, Backfills: map[string]Backfill{}}, p.feed.Tables
 	if view.Feed != nil {
 		s.ChangeStream = view.Feed.Stream
 	}
@@ -118,6 +128,9 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 		}
 	}
 	for _, u := range view.Units {
+		if u.Kind == state.Ended {
+			continue
+		}
 		us := UnitStatus{
 			Unit: p.unitOf(u.UnitID), Position: u.Position.Time, Lag: capture.Lag(&u, tables.Find(u.Table), view.Time, view.Time),
 			Backfilling: u.Position.Backfill, Waiting: len(u.Position.Parents) > 0,
@@ -125,14 +138,17 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 		if slices.Contains(s.Replicas, u.Owner) {
 			us.Owner = u.Owner
 		}
-		switch u.Kind {
-		case state.Snapshot:
-			us.Position, us.Backfilling = u.Position.Barrier, true
-		case state.Scan:
+		if u.Kind == state.Scan {
 			s.Tables = append(s.Tables, us.Table)
-		default:
+		} else if !u.Kind.HasWatermark() && s.ChangeStream != "" {
+			us.Position, us.Backfilling = view.Barrier(), true
 		}
 		s.Units = append(s.Units, us)
+	}
+	for _, name := range s.Tables {
+		if rows, total := view.Progress(catalog.Fold(name)); view.Backfilling(catalog.Fold(name)) {
+			s.Backfills[name] = Backfill{rows, total}
+		}
 	}
 	for _, id := range slices.Sorted(maps.Keys(view.History)) {
 		for _, g := range view.History[id].Gaps {
@@ -161,6 +177,7 @@ type Progress struct {
 	Lag time.Duration
 	// Backfilling is set while any replica reads the table's existing rows.
 	Backfilling bool
+	Backfill    Backfill
 	// LastError is the last error that this process met, cured or not, and
 	// LastErrorTime is when.
 	LastError     string
@@ -180,7 +197,7 @@ func (p *Poller) Progress() []Progress {
 		c, g := p.health.Counts(t.ID), gauges[t.ID]
 		all[i] = Progress{
 			Table: t.Name, Rows: c.Rows, Bytes: c.Bytes, LastError: c.LastError, LastErrorTime: c.LastErrorTime,
-			Units: g.Units, Lag: g.Lag, Backfilling: g.Backfilling, Gaps: g.Gaps,
+			Units: g.Units, Lag: g.Lag, Backfilling: g.Backfilling, Backfill: Backfill{g.BackfillRows, g.BackfillTotal}, Gaps: g.Gaps,
 		}
 	}
 	return all

@@ -95,3 +95,31 @@ func BenchmarkReachWait(b *testing.B) {
 		benchkit.Figure(b, source+"-median-s", median(took).Seconds(), benchkit.AtMost(1))
 	}
 }
+
+// Each read of the table gives 128 rows every 200 ms, however many reads are open.
+func BenchmarkReachSharedSnapshot(b *testing.B) {
+	const rows = 100_000
+	s := itemsStack(b, googleSQL)
+	s.put(0, rows, 2000, "a")
+	for n := range rows / 128 {
+		s.Inject(speztest.Fault{Match: tagged("spez-snapshot"), After: n + 1, Delay: 200 * time.Millisecond})
+	}
+	measure := func(replicas int) float64 {
+		var sent atomic.Int64
+		done := make(chan struct{})
+		cfg := s.streamConfig(poller.SinkFunc(func(_ context.Context, batch poller.Batch) error {
+			if sent.Add(int64(len(batch.Events))) == rows {
+				close(done)
+			}
+			return nil
+		}))
+		cfg.Feed, cfg.Snapshot, cfg.Logger, cfg.LeaseDuration, cfg.CheckpointInterval = fmt.Sprint("bench", feeds.Add(1)), true, slog.New(slog.DiscardHandler), 3*time.Second, 250*time.Millisecond
+		began := time.Now()
+		for range replicas {
+			defer s.start(cfg).stop()
+		}
+		<-done
+		return rows / time.Since(began).Seconds()
+	}
+	benchkit.Ratio(b, "rows/s", measure(4), measure(1), benchkit.AtLeast(3))
+}

@@ -70,7 +70,7 @@ func (e *Env) startSpanner(ctx context.Context, cfg Config) error {
 			return err
 		})
 	}
-	e.spanner = newRelay(conn).serve
+	e.spanner = newRelay(conn, cfg.Lineage).serve
 	return nil
 }
 

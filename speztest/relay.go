@@ -30,15 +30,18 @@ type relay struct {
 	client  sppb.SpannerClient
 	forward backend
 	dates   schemaDates
+	lineage *Lineage
 	answers cache.Cache[catalogQuery, *catalogAnswer]
 
 	mu       sync.Mutex
-	gates    map[string]*gate  // by database
-	sessions map[string]string // by database: where read-only transactions begin
+	gates    map[string]*gate       // by database
+	sessions map[string]string      // by database: where read-only transactions begin
+	streams  map[string]*madeStream // by streamKey
 }
 
-func newRelay(conn *grpc.ClientConn) *relay {
+func newRelay(conn *grpc.ClientConn, lineage *Lineage) *relay {
 	return &relay{
+		lineage: lineage, streams: map[string]*madeStream{},
 		client: sppb.NewSpannerClient(conn), forward: forwardTo(conn), gates: map[string]*gate{}, sessions: map[string]string{},
 		dates: schemaDates{started: time.Now().Truncate(time.Microsecond), changes: map[string][]time.Time{}},
 	}
@@ -65,6 +68,7 @@ func (r *relay) serve(ctx context.Context, x *exchange) error {
 		r.gate(req).rollback(ctx, req.TransactionId)
 		return x.send(newMessage(x.method.Output()))
 	case *databasepb.UpdateDatabaseDdlRequest:
+		r.noteStreams(req)
 		return r.gate(req).alone(ctx, func(ctx context.Context) error { return r.dates.note(ctx, x, r.forward) })
 	case *databasepb.DropDatabaseRequest:
 		defer r.dates.dropped(req.Database)
@@ -132,7 +136,13 @@ func (r *relay) statement(ctx context.Context, x *exchange, req transactional) e
 	if resumed, ok := req.(interface{ GetResumeToken() []byte }); ok && len(resumed.GetResumeToken()) > 0 {
 		return status.Error(codes.Aborted, "the stream broke, and the Spanner emulator cannot resume one: read again")
 	}
+	if q, err := r.streamQuery(req); err != nil {
+		return err
+	} else if q != nil {
+		return q.serve(ctx, splitRows(x.send))
+	}
 	x.send = r.mendLineage(ctx, req, splitRows(x.send))
+	r.showMode(x)
 	r.dates.fill(x)
 	selector := req.GetTransaction()
 	if opts := selector.GetBegin(); opts != nil {

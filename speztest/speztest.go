@@ -47,6 +47,8 @@ type Config struct {
 	// PartitionLifetime makes change-stream partitions end after one to two
 	// times this long, in whole seconds. The emulator's default is 20s.
 	PartitionLifetime time.Duration
+	// Lineage, if set, gives every change stream partitions of the relay's making.
+	Lineage *Lineage
 	// EmulatorFlags are passed to the Spanner emulator, unless it is already running.
 	EmulatorFlags []string
 	// Project, Instance and Database are the ids to use. By default the project

@@ -4,10 +4,12 @@
 package changerecord
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 	"time"
 
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
@@ -17,9 +19,14 @@ import (
 // Record is one row of a stream query. Exactly one field is set, or none if the
 // row is of a kind that this release does not know.
 type Record struct {
-	Change    *Change    `json:"data_change_record"`
-	Heartbeat *Heartbeat `json:"heartbeat_record"`
-	Children  *Children  `json:"child_partitions_record"`
+	Change    *Change    `json:"data_change_record,omitempty"`
+	Heartbeat *Heartbeat `json:"heartbeat_record,omitempty"`
+	Children  *Children  `json:"child_partitions_record,omitempty"`
+
+	// A stream with mutable key ranges has these in place of Children.
+	Start *Start `json:"-"`
+	Move  *Move  `json:"-"`
+	End   *End   `json:"-"`
 }
 
 // Time returns where the record stands in its partition: nothing earlier follows.
@@ -31,21 +38,30 @@ func (r Record) Time() time.Time {
 		return r.Heartbeat.Time
 	case r.Children != nil:
 		return r.Children.Start
+	case r.Start != nil:
+		return r.Start.Time
+	case r.Move != nil:
+		return r.Move.Time
+	case r.End != nil:
+		return r.End.Time
 	}
 	return time.Time{}
 }
 
 // Change is part of what one transaction did to one table.
 type Change struct {
-	CommitTime  time.Time `json:"commit_timestamp"`
-	Sequence    int64     `json:"-"`
-	Transaction string    `json:"server_transaction_id"`
-	Tag         string    `json:"transaction_tag"`
-	Table       string    `json:"table_name"`
-	Columns     []Column  `json:"column_types"`
-	Mods        []Mod     `json:"mods"`
-	ModType     string    `json:"mod_type"`
-	CaptureType string    `json:"value_capture_type"`
+	CommitTime time.Time `json:"commit_timestamp"`
+	// Sequence orders the records of a transaction that have the same Series. Only a
+	// stream with mutable key ranges names a series.
+	Sequence    int64    `json:"-"`
+	Series      string   `json:"-"`
+	Transaction string   `json:"server_transaction_id"`
+	Tag         string   `json:"transaction_tag"`
+	Table       string   `json:"table_name"`
+	Columns     []Column `json:"column_types"`
+	Mods        []Mod    `json:"mods"`
+	ModType     string   `json:"mod_type"`
+	CaptureType string   `json:"value_capture_type"`
 	// Records counts the records of the transaction, over all tables and partitions.
 	Records int64 `json:"number_of_records_in_transaction"`
 
@@ -76,6 +92,9 @@ func (j *JSON) UnmarshalJSON(text []byte) error {
 	return nil
 }
 
+// MarshalJSON returns the text.
+func (j JSON) MarshalJSON() ([]byte, error) { return []byte(cmp.Or(j, "null")), nil }
+
 // Heartbeat says that the partition has no more changes at or before Time.
 type Heartbeat struct {
 	Time time.Time `json:"timestamp"`
@@ -93,6 +112,21 @@ type Child struct {
 	Parents []string `json:"parent_partition_tokens"`
 }
 
+// Start names partitions to read from Time on. It may be sent more than once, and its sender may live on.
+type Start struct {
+	Time   time.Time
+	Tokens []string
+}
+
+// Move says that keys come in from some partitions, and go out to others.
+type Move struct {
+	Time     time.Time
+	From, To []string
+}
+
+// End is a partition's last record.
+type End struct{ Time time.Time }
+
 // errMalformed hides the decoder's own error, which may quote row data.
 var errMalformed = errors.New("the change stream sent a record that cannot be decoded")
 
@@ -107,6 +141,12 @@ func Decode(t *spannerpb.Type, v *structpb.Value) ([]Record, error) {
 		if json.Unmarshal([]byte(v.GetStringValue()), &records[0]) != nil {
 			return nil, errMalformed
 		}
+	case spannerpb.TypeCode_PROTO, spannerpb.TypeCode_BYTES:
+		record, err := fromProto(v.GetStringValue())
+		if err != nil {
+			return nil, errMalformed
+		}
+		records = []Record{record}
 	default:
 		return nil, fmt.Errorf("%w: its type is %s", errMalformed, t.GetCode())
 	}
@@ -120,15 +160,15 @@ func Decode(t *spannerpb.Type, v *structpb.Value) ([]Record, error) {
 
 // complete parses the sequence, and checks the fields that a position rests on.
 func (r Record) complete() bool {
-	switch {
-	case r.Change != nil:
+	if c := r.Change; c != nil {
+		text, base := c.SequenceText, 10
+		if series, rest, two := strings.Cut(text, "-"); two {
+			c.Series, text, base = series, rest, 16
+		}
 		var err error
-		r.Change.Sequence, err = strconv.ParseInt(r.Change.SequenceText, 10, 64)
-		return err == nil && !r.Change.CommitTime.IsZero() && r.Change.Table != ""
-	case r.Heartbeat != nil:
-		return !r.Heartbeat.Time.IsZero()
-	case r.Children != nil:
-		return !r.Children.Start.IsZero()
+		if c.Sequence, err = strconv.ParseInt(text, base, 64); err != nil || c.Table == "" {
+			return false
+		}
 	}
-	return true
+	return r == Record{} || !r.Time().IsZero()
 }

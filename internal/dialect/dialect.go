@@ -83,3 +83,11 @@ func (d Dialect) Statement(sql string, args ...any) spanner.Statement {
 
 // DefaultSchema is the information schema's name for the unnamed schema.
 func (d Dialect) DefaultSchema() string { return d.Pick("", "public") }
+
+// StreamFunction returns the quoted name of the function that reads a change stream, whose key ranges may be mutable.
+func (d Dialect) StreamFunction(stream string, mutable bool) string {
+	if mutable {
+		return d.Quote(d.Pick("READ_", "spanner.read_proto_bytes_") + stream)
+	}
+	return d.Quote(d.Pick("READ_", "spanner.read_json_") + stream)
+}

@@ -54,6 +54,7 @@ type Capture struct {
 	replica *replica.Replica
 	budget  *delivery.Budget
 	gate    *reading.Gate
+	ranges  *reading.Ranges
 	started time.Time // by this process's clock
 
 	began time.Time               // by Spanner's clock
@@ -64,11 +65,12 @@ type Capture struct {
 func New(cfg Config) *Capture {
 	c := &Capture{cfg: cfg, budget: delivery.NewBudget(cfg.BufferBytes), started: time.Now()}
 	c.gate = reading.NewGate(cfg.patience(), c.budget.Tight)
+	c.ranges = reading.NewRanges(cfg.Lease/4, c.allKnowRanges, cfg.Log)
 	c.monitor = monitor.New(monitor.Config{Feed: cfg.Feed, Interval: 3 * cfg.Lease, Once: cfg.Once, Log: cfg.Log, Failed: cfg.Health.Failed})
 	member := replica.Config{
 		Store: cfg.Feed.Store, Name: cfg.Replica, Lease: cfg.Lease, Checkpoint: cfg.Checkpoint, GracePeriod: cfg.GracePeriod, Log: cfg.Log,
 		Scope:  c.scope,
-		CanRun: func(id state.UnitID) bool { return id.Table == "" || c.fit(id.Table) },
+		CanRun: func(id state.UnitID) bool { return id.Kind != state.Ended && (id.Table == "" || c.fit(id.Table)) },
 		Adopt:  func(v *state.View) (state.Change, error) { return cfg.Feed.Settings.Adopt(v, c.fit) },
 		Work:   c.work,
 		Failed: func(ctx context.Context, err error) { cfg.Health.Failed(ctx, "", err) },
@@ -128,12 +130,20 @@ func (c *Capture) fit(table string) bool {
 	return slices.ContainsFunc(c.cfg.Feed.Tables, func(t *tableplan.Table) bool { return t.ID == table }) && c.Unfit(table) == nil
 }
 
+// scopeMark begins the scope of every release but the first, which stops at a feed that has ranges.
+const scopeMark = "2:"
+
+func (c *Capture) allKnowRanges() bool {
+	view := c.replica.View()
+	return !slices.ContainsFunc(view.Replicas, func(r state.Replica) bool { return r.LiveAt(view.Time) && !strings.HasPrefix(r.Scope, scopeMark) })
+}
+
 // scope names the work that this replica can do. Replicas that disagree on whether
 // a table is fit get different scopes, so neither leaves its units to the other.
 func (c *Capture) scope() string {
 	tables := slices.DeleteFunc(c.cfg.Feed.Settings.IDs(), func(id string) bool { return c.Unfit(id) != nil })
 	slices.Sort(tables)
-	return fmt.Sprintf("%.8x", sha256.Sum256([]byte(c.cfg.Feed.Settings.Stream+","+strings.Join(tables, ","))))
+	return fmt.Sprintf(scopeMark+"%.8x", sha256.Sum256([]byte(c.cfg.Feed.Settings.Stream+","+strings.Join(tables, ","))))
 }
 
 // caughtUp reports whether every position has passed the start of the run.
@@ -169,13 +179,16 @@ func (c *Capture) Gauges() map[string]health.Gauges {
 	for _, t := range c.cfg.Feed.Tables {
 		g, read := health.Gauges{Gaps: len(c.monitor.Gaps(t.ID))}, false
 		for i := range units {
-			if u := &units[i]; u.Reads(t.ID) {
+			if u := &units[i]; u.Reads(t.ID) && u.Kind != state.Ended {
 				g.Lag, read = max(g.Lag, Lag(u, t, now.Add(-uptime), now)), true
-				g.Backfilling = g.Backfilling || u.Position.Backfill || slices.Contains(u.Position.Tables, t.ID)
+				g.Backfilling = g.Backfilling || u.Backfills(t.ID)
 				if u.Owner != "" {
 					g.Units++
 				}
 			}
+		}
+		if g.Backfilling {
+			g.BackfillRows, g.BackfillTotal = (&state.View{Units: units}).Progress(t.ID)
 		}
 		if !read {
 			g.Lag = uptime
@@ -194,6 +207,8 @@ func Lag(u *state.Unit, t *tableplan.Table, start, now time.Time) time.Duration 
 		since = u.Position.Barrier
 	case u.Position.Backfill:
 		since = u.Position.Until
+	case u.Kind == state.Range:
+		return 0 // its snapshot's lag stands for it
 	case since.IsZero():
 		since = start
 	}

@@ -63,15 +63,17 @@ func (c *Capture) work(task *replica.Task) {
 }
 
 func (c *Capture) newReader(id state.UnitID, cursor *reading.Cursor, log *slog.Logger) reading.Reader {
-	feed := c.cfg.Feed
-	switch id.Kind {
-	case state.Partition:
-		return &stream.Partition{Unit: id, Stream: feed.Stream, Tables: feed.Tables, Cursor: cursor, Silence: max(3*stream.Heartbeat, c.cfg.Lease/2)}
-	case state.Snapshot:
-		return &stream.Snapshot{Tables: feed.Tables, Cursor: cursor, Turn: min(2*c.cfg.Lease, 10*time.Minute)}
+	feed, turn := c.cfg.Feed, min(2*c.cfg.Lease, 10*time.Minute)
+	switch t := feed.Tables.Find(id.Table); {
+	case id.Kind == state.Partition:
+		return &stream.Partition{Unit: id, Stream: feed.Stream, Tables: feed.Tables, Cursor: cursor, Silence: max(3*stream.Heartbeat, c.cfg.Lease/2), Window: 12 * c.cfg.Lease}
+	case id.Kind == state.Snapshot:
+		return &stream.Snapshot{Tables: feed.Tables, Catalog: feed.Catalog, Cursor: cursor, Ranges: c.ranges, Turn: turn}
+	case feed.Stream != nil:
+		return &stream.Range{Unit: id, Table: t, Cursor: cursor, Ranges: c.ranges, Turn: turn}
+	default:
+		return &scan.Reader{Unit: id, Table: t, Cursor: cursor, Ranges: c.ranges, NoRepeats: t.Target.Mutations != nil, Log: log}
 	}
-	t := feed.Tables.Find(id.Table)
-	return &scan.Reader{Unit: id, Table: t, Cursor: cursor, NoRepeats: t.Target.Mutations != nil, Log: log}
 }
 
 // read takes steps until ctx ends. Its waits fail only then, so their errors are dropped.
@@ -171,7 +173,7 @@ func (u *unit) confirm(m delivery.Mark[state.Position]) {
 	u.task.Confirm(m.Seq, after)
 	crossed := func(t time.Time) bool { return before.Time.Before(t) && !after.Time.Before(t) }
 	view := u.run.replica.View()
-	if u.run.cfg.Once && crossed(u.run.began) || crossed(view.Barrier()) || crossed(view.Wanted) || !after.Barrier.Equal(before.Barrier) {
+	if u.run.cfg.Once && crossed(u.run.began) || crossed(view.Barrier()) || crossed(view.Wanted) || !after.Barrier.Equal(before.Barrier) || after.MovingIn && !before.MovingIn {
 		u.run.replica.Nudge()
 	}
 }

@@ -15,8 +15,10 @@ type Stream struct {
 	All bool
 	// Tables lists what it watches otherwise.
 	Tables []Watched
-	// CaptureType is its value_capture_type, and PartitionMode its partition_mode, in capitals.
-	CaptureType, PartitionMode string
+	// CaptureType is its value_capture_type, in capitals.
+	CaptureType string
+	// Mutable is set if its partition_mode is MUTABLE_KEY_RANGE.
+	Mutable bool
 	// Retention is its retention_period.
 	Retention string
 	// Exclusions are the options in force that leave changes out.
@@ -54,7 +56,7 @@ func (c *Catalog) Stream(ctx context.Context, at time.Time, name string) (*Strea
 	query := func(columns, view string, each func(row)) {
 		r.query(ctx, "SELECT "+columns+" FROM information_schema."+view+" WHERE lower(change_stream_name) = @p1 ORDER BY 1, 2", each, strings.ToLower(name))
 	}
-	s := &Stream{CaptureType: "OLD_AND_NEW_VALUES", PartitionMode: "IMMUTABLE_KEY_RANGE", Retention: "7d"}
+	s := &Stream{CaptureType: "OLD_AND_NEW_VALUES", Retention: "7d"}
 	query("change_stream_name, "+r.d.Quote(r.d.Pick("ALL", "all")), "change_streams", func(f row) {
 		s.Name, s.All = f.text("change_stream_name"), s.Unknown.flag("whether it watches all tables", f.text("all"))
 	})
@@ -80,7 +82,9 @@ func (s *Stream) addOption(f row) {
 	case "value_capture_type":
 		s.CaptureType = s.Unknown.oneOf(name, value, "OLD_AND_NEW_VALUES", "NEW_VALUES", "NEW_ROW", "NEW_ROW_AND_OLD_VALUES")
 	case "partition_mode":
-		s.PartitionMode = s.Unknown.oneOf(name, value, "IMMUTABLE_KEY_RANGE", "MUTABLE_KEY_RANGE")
+		s.Mutable = s.Unknown.oneOf(name, value, "IMMUTABLE_KEY_RANGE", "MUTABLE_KEY_RANGE") == "MUTABLE_KEY_RANGE"
+	case "per_placement_tvf": // with it, the one function that Spez reads would show only some rows
+		s.Unknown.oneOf(name, value, "FALSE", "NO")
 	case "exclude_insert", "exclude_update", "exclude_delete", "exclude_ttl_deletes", "allow_txn_exclusion":
 		if s.Unknown.flag(name, value) {
 			s.Exclusions = append(s.Exclusions, name)

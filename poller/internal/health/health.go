@@ -52,9 +52,10 @@ type Counts struct {
 
 // Gauges is where a table stands.
 type Gauges struct {
-	Lag         time.Duration
-	Units, Gaps int
-	Backfilling bool
+	Lag                         time.Duration
+	Units, Gaps                 int
+	Backfilling                 bool
+	BackfillRows, BackfillTotal int64
 }
 
 // New returns a board for a feed's tables.

@@ -118,6 +118,8 @@ type Pass struct {
 	Classify func(row []*structpb.Value) (c tableplan.Change, send bool, err error)
 	// After is the position just after a row.
 	After func(c tableplan.Change, key []byte) state.Position
+	// FlushAll flushes the last rows too, for a caller that has no position to follow them.
+	FlushAll bool
 }
 
 // Read adds a pass's rows. On success the last of them are yet to be flushed, with
@@ -162,7 +164,9 @@ func (c *Cursor) Read(ctx context.Context, p Pass) error {
 		}
 		return ticket.proceed(c.offered - start)
 	})
-	if err != nil && unmarked > 0 && ctx.Err() == nil {
+	if err == nil && unmarked > 0 && p.FlushAll {
+		err = mark()
+	} else if err != nil && unmarked > 0 && ctx.Err() == nil {
 		_ = mark() // keep what was read; if that fails too, it is read again
 	}
 	c.hasRead, c.wasLarge = c.hasRead || err == nil, max(c.offered-start, firstBytes) >= largeReadBytes || c.wasLarge && err != nil

@@ -42,15 +42,18 @@ func (r Request) Read(table string, keys spanner.KeySet, columns []string, opts 
 	}
 }
 
-// AllAfter reads every row after key, in key order. A key-range read needs no
-// sort and no query plan, so it serves a table of any size.
-func (r Request) AllAfter(p *tableplan.Plan, key []byte) Opener {
+// InRange reads the rows after one key and up to another, in key order. Either may be nil. A
+// key-range read needs no sort and no query plan, so it serves a table of any size.
+func (r Request) InRange(p *tableplan.Plan, after, last []byte) Opener {
 	if p.Virtual {
-		return r.Query(p.Query().AfterKey(key).InKeyOrder())
+		return r.Query(p.Query().AfterKey(after).UpToKey(last).InKeyOrder())
 	}
-	keys := spanner.AllKeys()
-	if parts := p.KeyParts(key); parts != nil {
-		keys = spanner.KeyRange{Start: rowkey.Spanner(parts), End: spanner.Key{}, Kind: spanner.OpenClosed}
+	from, to := p.KeyParts(after), p.KeyParts(last)
+	var keys spanner.KeySet = spanner.KeyRange{Start: rowkey.Spanner(from), End: rowkey.Spanner(to), Kind: spanner.OpenClosed}
+	if from == nil && to == nil {
+		keys = spanner.AllKeys()
+	} else if from == nil {
+		keys = spanner.KeyRange{Start: spanner.Key{}, End: rowkey.Spanner(to), Kind: spanner.ClosedClosed}
 	}
 	return r.Read(p.Info.Name, keys, p.Columns, spanner.ReadOptions{})
 }
@@ -58,7 +61,7 @@ func (r Request) AllAfter(p *tableplan.Plan, key []byte) Opener {
 // AtKeys reads the rows with these keys, which must be keys of the plan's table.
 func (r Request) AtKeys(p *tableplan.Plan, keys []string) Opener {
 	if len(p.Info.Key) == 0 {
-		return r.AllAfter(p, nil) // such a table has one row at most
+		return r.InRange(p, nil, nil) // such a table has one row at most
 	} else if p.Virtual {
 		return r.Query(p.Query().AtKeys(keys).InKeyOrder())
 	}

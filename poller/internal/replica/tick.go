@@ -112,7 +112,7 @@ func (r *Replica) plan(view *state.View) *round {
 	// A unit of ours with no task was rewound or split, or was taken by a commit
 	// whose reply was lost. One whose task is still stopping waits for that, so
 	// that this process never sends for a unit twice at once.
-	share := state.FairShare(rd.self, view.Replicas, eligible, view.Time)
+	share := state.Shares(rd.self, view.Replicas, eligible, view.Time)
 	for _, u := range slices.Concat(share.Keep, share.Take) {
 		if r.tasks[u.UnitID] == nil {
 			rd.take = append(rd.take, u)

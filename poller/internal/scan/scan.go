@@ -27,11 +27,12 @@ import (
 	"github.com/spez/spez/poller/internal/tableplan"
 )
 
-// Reader is the [reading.Reader] of a scan or a shard.
+// Reader is the [reading.Reader] of a scan, a shard, or a range of a backfill.
 type Reader struct {
 	Unit   state.UnitID
 	Table  *tableplan.Table
 	Cursor *reading.Cursor
+	Ranges *reading.Ranges
 	// NoRepeats forbids getting past a fault by sending rows again.
 	NoRepeats bool
 	Log       *slog.Logger
@@ -39,6 +40,9 @@ type Reader struct {
 	// narrowed, if set, ends the next sorted window early, because the whole
 	// proved too large to sort.
 	narrowed time.Time
+	// backfillBegan is when this reader first read a backfill, and measured is set once that has proved small.
+	backfillBegan time.Time
+	measured      bool
 }
 
 // window is the span after a position, as one step is to read it.
@@ -88,6 +92,8 @@ func (r *Reader) Step(ctx context.Context) (time.Duration, error) {
 func (r *Reader) read(ctx context.Context, w window) (caughtUp bool, err error) {
 	root, stopping := r.Unit.Kind == state.Scan, !w.Stop.IsZero()
 	switch {
+	case w.Range != nil:
+		return false, r.backfillRange(ctx, w)
 	case w.Again != nil:
 		return false, r.again(ctx, w)
 	case root && w.Shards != nil && !indexes(w.plan, w.Shards):
@@ -103,7 +109,7 @@ func (r *Reader) read(ctx context.Context, w window) (caughtUp bool, err error) 
 	}
 	switch {
 	case w.Backfill:
-		return false, r.inKeyOrder(ctx, w, r.request("spez-backfill").AllAfter(w.plan, w.Key))
+		return false, r.backfill(ctx, w)
 	case !w.Until.IsZero():
 		return false, r.resume(ctx, w)
 	case stopping || !r.narrowed.IsZero():

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -11,8 +12,9 @@ type Change struct {
 	// Feed and Ties are nil if they stay.
 	Feed *Feed
 	Ties *Ties
-	// Wanted is zero if it stays.
+	// Wanted and Format are zero if they stay. A new Feed sets the format back to the first.
 	Wanted time.Time
+	Format int64
 	// History has the tables whose history changes.
 	History map[string]History
 	// Delete comes first. Reset then writes units under new tokens, which stops
@@ -23,7 +25,7 @@ type Change struct {
 
 // Empty reports whether the change writes nothing.
 func (c Change) Empty() bool {
-	return c.Feed == nil && c.Ties == nil && c.Wanted.IsZero() && len(c.History)+len(c.Delete)+len(c.Reset) == 0
+	return c.Feed == nil && c.Ties == nil && c.Wanted.IsZero() && c.Format == 0 && len(c.History)+len(c.Delete)+len(c.Reset) == 0
 }
 
 // editHistory changes a table's history, as v and c leave it so far.
@@ -42,8 +44,9 @@ func (c *Change) editHistory(v *View, table string, edit func(History) History) 
 func (v *View) With(c Change) *View {
 	after := *v
 	if c.Feed != nil {
-		after.Feed = c.Feed
+		after.Feed, after.Format = c.Feed, firstFormat
 	}
+	after.Format = cmp.Or(c.Format, after.Format)
 	if c.Ties != nil {
 		after.Ties = *c.Ties
 	}

@@ -62,6 +62,8 @@ func (s Settings) restartStream(v *View, start time.Time, newSnapshot bool) Chan
 		if u.UnitID == SnapshotID && keep {
 			u.Position.Barrier = v.Time
 			c.Reset = append(c.Reset, u)
+		} else if u.Kind == Range && keep && slices.Contains(c.Feed.Tables, u.Table) {
+			c.Reset = append(c.Reset, u)
 		} else {
 			c.Delete = append(c.Delete, u.UnitID)
 		}
@@ -89,7 +91,7 @@ func (s Settings) SwitchPoint(v *View) time.Time {
 // resumePoint returns the time after which another source must send a table's
 // changes, to lose no row that the stored units have yet to send.
 func resumePoint(v *View, t Table) time.Time {
-	if snapshot, _ := v.Unit(SnapshotID); slices.Contains(snapshot.Position.Tables, t.ID) {
+	if v.Feed.Stream != "" && v.Backfilling(t.ID) {
 		return time.Time{}
 	}
 	if v.Feed.Stream != "" && !slices.Contains(v.Feed.Tables, t.ID) {
@@ -139,6 +141,11 @@ func (s Settings) switchTables(v *View) Change {
 	gone := slices.Concat(v.Ties.Removed, dropped)
 	feed.Tables, feed.Snapshotted = without(feed.Tables, gone...), without(feed.Snapshotted, gone...)
 	c := Change{Feed: &feed, Ties: &Ties{Destinations: maps.Clone(v.Ties.Destinations), Removed: without(gone, ids...)}}
+	for _, u := range v.Units {
+		if u.Kind == Range && slices.Contains(dropped, u.Table) {
+			c.Delete = append(c.Delete, u.UnitID)
+		}
+	}
 	for _, id := range dropped {
 		delete(c.Ties.Destinations, id)
 		c.editHistory(v, id, func(h History) History { return History{Columns: h.Columns} })
@@ -191,7 +198,7 @@ func (s Settings) ResendWhere(v *View, table, condition string) (c Change, err e
 		return c, err
 	case !scanned && !slices.Contains(v.StreamTables(), table):
 		return c, problem.New("run it first", "feed %s has not begun to read %s", s.Name, table)
-	case scan.Position.Again != nil || len(scan.Position.Parents) > 0 || slices.Contains(snapshot.Position.Tables, table):
+	case scan.Position.Again != nil || len(scan.Position.Parents) > 0 || !scanned && v.Backfilling(table):
 		return c, problem.New("try again once `spez wait` has returned", "feed %s is still sending other rows of %s", s.Name, table)
 	case scanned:
 		scan.Position.Again = &Again{Where: condition}

@@ -14,17 +14,24 @@ type Position struct {
 	Until time.Time `json:"until,omitzero"`
 	// Key is the last row sent of a window or a snapshot that goes in key order.
 	Key []byte `json:"key,omitempty"`
+	// Read counts the rows of a snapshot or a backfill up to Key.
+	Read int64 `json:"read,omitempty"`
+	// Range is set for a unit of that kind, which reads on from Key.
+	Range *KeyRange `json:"range,omitempty"`
 	// Backfill marks an open window that is too large to sort.
 	Backfill bool `json:"backfill,omitempty"`
 	// Sent says how far each of a partition's transactions at Until has got.
 	Sent []Sent `json:"sent,omitempty"`
+	// MovingIn is set once a partition has sent all that precedes the keys which move in at Until.
+	MovingIn bool `json:"moving_in,omitempty"`
 
 	// Shards, if set, limits a scan or a shard to some of its table's rows.
 	Shards *Shards `json:"shards,omitempty"`
 	// Stop, if set, is where a shard ends and its table's scan takes over.
 	Stop time.Time `json:"stop,omitzero"`
 
-	// Barrier is the time that a snapshot reads at, and that partitions wait at.
+	// Barrier is the time that a snapshot reads at, and that partitions wait at. A
+	// snapshot's range reads at the snapshot's, and promises never to do so at this or an earlier one.
 	Barrier time.Time `json:"barrier,omitzero"`
 	// Tables are those that a snapshot has yet to finish. Key is in the first.
 	Tables []string `json:"tables,omitempty"`
@@ -49,7 +56,7 @@ func (p Position) Reached(t time.Time) Position {
 	if t.After(p.Time) {
 		p.Time = t
 	}
-	p.Until, p.Key, p.Backfill, p.Sent = time.Time{}, nil, false, nil
+	p.Until, p.Key, p.Read, p.Backfill, p.Sent, p.MovingIn = time.Time{}, nil, 0, false, nil, false
 	return p
 }
 
@@ -109,7 +116,7 @@ func (p Position) NextTable(unfinished bool) Position {
 		p.Where = maps.Clone(p.Where)
 		delete(p.Where, table)
 	}
-	if p.Key, p.Deferred = nil, deferred; len(p.Tables) > 0 {
+	if p.Key, p.Read, p.Deferred = nil, 0, deferred; len(p.Tables) > 0 {
 		p.Key = deferred[p.Tables[0]]
 		delete(deferred, p.Tables[0])
 	}

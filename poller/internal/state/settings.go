@@ -121,6 +121,9 @@ func (s Settings) Adopt(v *View, ready func(table string) bool) (c Change, err e
 		c = adoptScans(v, tables)
 	}
 	c.Ties = tie(v, tables)
+	if format := v.neededFormat(); v.Feed != nil && format != cmp.Or(v.Format, firstFormat) {
+		c.Format = format
+	}
 	return c, nil
 }
 

@@ -73,6 +73,19 @@ func FairShare(self Replica, replicas []Replica, units []Unit, now time.Time) Sh
 	return share
 }
 
+// Shares is [FairShare] with ranges dealt apart from the other units, so that each replica has some of both.
+func Shares(self Replica, replicas []Replica, units []Unit, now time.Time) Share {
+	var ranges []Unit
+	others := slices.DeleteFunc(slices.Clone(units), func(u Unit) bool {
+		if u.Kind == Range {
+			ranges = append(ranges, u)
+		}
+		return u.Kind == Range
+	})
+	a, b := FairShare(self, replicas, others, now), FairShare(self, replicas, ranges, now)
+	return Share{Take: slices.Concat(a.Take, b.Take), Keep: slices.Concat(a.Keep, b.Keep), Give: slices.Concat(a.Give, b.Give)}
+}
+
 // MayTake is the check inside the claiming transaction. seen is the unit as it
 // was planned on, at time now; stored and owner are as the transaction reads
 // them, and owner is nil if it has no lease.

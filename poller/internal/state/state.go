@@ -10,9 +10,12 @@ import (
 	"time"
 )
 
-// Version is the format of the tables and of the JSON in them. Each feed's row
-// records it.
-const Version = 1
+// The formats of the tables and of the JSON in them. Each feed's row records one. It is
+// rangeFormat only while the feed has [Range] units, which the first release would misread.
+const (
+	firstFormat = 1
+	rangeFormat = 2
+)
 
 // Feed is what all of a feed's replicas must agree on.
 type Feed struct {
@@ -55,12 +58,17 @@ const (
 	Shard     Kind = "shard"     // the rows of a table that have one shard value
 	Partition Kind = "partition" // one partition of a change stream
 	Snapshot  Kind = "snapshot"  // the rows that a stream's tables already held
+	Range     Kind = "range"     // some keys of a large snapshot or backfill
+	Ended     Kind = "ended"     // what is kept of a partition with a mutable key range, while others may name it
 )
+
+// HasWatermark reports whether a unit of the kind follows changes through time.
+func (k Kind) HasWatermark() bool { return k == Scan || k == Shard || k == Partition }
 
 // UnitID names a unit within its feed.
 type UnitID struct {
 	Kind Kind `json:"kind"`
-	// Table is the folded name of a scan's or a shard's table.
+	// Table is the folded name of a scan's, a shard's or a range's table.
 	Table string `json:"table,omitempty"`
 	// Part is a shard's value or a partition's token. The partition with no
 	// token is the query that lists the first partitions.
@@ -76,6 +84,9 @@ var (
 
 // ScanID names a table's scan.
 func ScanID(table string) UnitID { return UnitID{Kind: Scan, Table: table} }
+
+// PartitionID names a partition.
+func PartitionID(token string) UnitID { return UnitID{Kind: Partition, Part: token} }
 
 // Reads reports whether the unit reads a table. A stream's units read them all.
 func (id UnitID) Reads(table string) bool { return id.Table == "" || id.Table == table }
@@ -103,8 +114,9 @@ type View struct {
 	// Time is that moment, by Spanner's clock.
 	Time time.Time
 	// Feed is nil until the feed first runs.
-	Feed *Feed
-	Ties Ties
+	Feed   *Feed
+	Format int64
+	Ties   Ties
 	// Wanted is the latest time that someone has waited for. Replicas hurry to get there.
 	Wanted   time.Time
 	Replicas []Replica
@@ -122,10 +134,10 @@ func (v *View) Unit(id UnitID) (Unit, bool) {
 }
 
 // Watermark returns the time up to which all of a table's changes have been sent,
-// and whether any unit reads it. A snapshot has no such time.
+// and whether any unit reads it.
 func (v *View) Watermark(table string) (t time.Time, found bool) {
 	for _, u := range v.Units {
-		if u.Kind != Snapshot && u.Reads(table) && (!found || u.Position.Time.Before(t)) {
+		if u.Kind.HasWatermark() && u.Reads(table) && (!found || u.Position.Time.Before(t)) {
 			t, found = u.Position.Time, true
 		}
 	}
@@ -137,9 +149,7 @@ func (v *View) Watermark(table string) (t time.Time, found bool) {
 func (v *View) HasSent(table string, until time.Time) bool {
 	at, read := v.Watermark(table)
 	return read && !at.Before(until) && (v.Feed == nil || v.Feed.Stream == "" || slices.Contains(v.StreamTables(), table)) &&
-		!slices.ContainsFunc(v.Units, func(u Unit) bool {
-			return slices.Contains(u.Position.Tables, table) || u.Table == table && u.Position.Again != nil
-		})
+		!slices.ContainsFunc(v.Units, func(u Unit) bool { return u.Backfills(table) || u.Table == table && u.Position.Again != nil })
 }
 
 // Barrier returns the time that a stream's partitions must not pass, or zero. A

@@ -140,12 +140,13 @@ func (r reader) feedRows(ctx context.Context, history bool) (*View, error) {
 		if err := row.Columns(&key, &version, &text); err != nil {
 			return err
 		}
-		if version > Version {
-			return problem.Fatal("upgrade this one", "a newer Spez wrote this feed's state in format %d, and this release reads up to %d", version, Version)
+		if version > rangeFormat {
+			return problem.Fatal("upgrade this one", "a newer Spez wrote this feed's state in format %d, and this release reads up to %d", version, rangeFormat)
 		}
 		suffix := key[len(r.feed):]
 		switch table, isHistory := strings.CutPrefix(suffix, historySuffix); {
 		case suffix == "":
+			v.Format = version
 			return json.Unmarshal([]byte(text), &v.Feed)
 		case suffix == tiesSuffix:
 			return json.Unmarshal([]byte(text), &v.Ties)

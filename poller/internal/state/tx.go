@@ -31,10 +31,13 @@ func (tx *Tx) text(data []byte, err error) string {
 // Apply writes a change.
 func (tx *Tx) Apply(c Change) {
 	put := func(suffix, text string) {
-		tx.Write(spanner.InsertOrUpdate(feeds.name, feeds.columns, []any{tx.feed + suffix, int64(Version), text}))
+		tx.Write(spanner.InsertOrUpdate(feeds.name, feeds.columns, []any{tx.feed + suffix, int64(firstFormat), text}))
 	}
 	if c.Feed != nil {
 		put("", tx.text(json.Marshal(c.Feed)))
+	}
+	if c.Format != 0 {
+		tx.Write(spanner.Update(feeds.name, feeds.columns[:2], []any{tx.feed, c.Format}))
 	}
 	if c.Ties != nil {
 		put(tiesSuffix, tx.text(json.Marshal(c.Ties)))

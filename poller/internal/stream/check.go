@@ -29,11 +29,6 @@ func problems(d dialect.Dialect, s *catalog.Stream, plans []*tableplan.Plan) err
 	if s.Unknown != "" {
 		return problem.Fatal("upgrade Spez, or name another changeStream", "Spez does not know how to read change stream %s, because %s", s.Name, s.Unknown)
 	}
-	var found []error
-	if s.PartitionMode == "MUTABLE_KEY_RANGE" {
-		found = append(found, problem.Fatal("name another changeStream and let `spez setup` create it",
-			"change stream %s has partition mode MUTABLE_KEY_RANGE, which Spez cannot read", s.Name))
-	}
 	mended, lacking := slices.Clone(s.Tables), []string{}
 	for _, p := range plans {
 		if _, watched := s.Watches(p.Info.Name); watched {
@@ -42,11 +37,11 @@ func problems(d dialect.Dialect, s *catalog.Stream, plans []*tableplan.Plan) err
 		lacking = append(lacking, p.Table.Name)
 		mended = append(mended, catalog.Watched{Table: p.Info.Name, AllColumns: true})
 	}
-	if len(lacking) > 0 {
-		found = append(found, problem.Fatal(fmt.Sprintf("ALTER CHANGE STREAM %s SET FOR %s", d.Quote(s.Name), watchList(d, mended)),
-			"change stream %s does not watch %s", s.Name, strings.Join(lacking, ", ")))
+	if len(lacking) == 0 {
+		return nil
 	}
-	return errors.Join(found...)
+	return problem.Fatal(fmt.Sprintf("ALTER CHANGE STREAM %s SET FOR %s", d.Quote(s.Name), watchList(d, mended)),
+		"change stream %s does not watch %s", s.Name, strings.Join(lacking, ", "))
 }
 
 // Covers reports whether a stream watches every column that a plan takes from it,

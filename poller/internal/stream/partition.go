@@ -44,6 +44,8 @@ type Partition struct {
 	Cursor *reading.Cursor
 	// Silence is how long the partition may send nothing, not even a heartbeat.
 	Silence time.Duration
+	// Window is how far past the present a query of a stream with mutable key ranges reaches.
+	Window time.Duration
 
 	silences reading.Silences
 
@@ -52,6 +54,7 @@ type Partition struct {
 	pos      state.Position // how far it has got, flushed or not
 	places   map[string]int // for the transactions at pos.Until
 	children []state.Unit
+	moves    moves
 	values   changerecord.Values
 	// shapes and planned have each table's last shape, as made from a record and from a version.
 	shapes, planned map[*tableplan.Table]*recordShape
@@ -66,7 +69,11 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
-	r.from, r.children = r.Cursor.Position, nil
+	info, err := r.Stream.known(ctx)
+	if err != nil {
+		return 0, err
+	}
+	r.from, r.children, r.moves = r.Cursor.Position, nil, moves{}
 	if r.from.Time.IsZero() {
 		if r.from.Time, err = r.Stream.Earliest(ctx); err != nil {
 			return 0, err
@@ -76,15 +83,21 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 	r.shapes, r.planned, r.written = map[*tableplan.Table]*recordShape{}, map[*tableplan.Table]*recordShape{}, map[rowID]written{}
 	var ahead *lookahead // from the first record that needs reads
 	start, barrier := r.from.Latest(), view.Barrier()
-	// The query has no end even with a barrier. Spanner can end a bounded query without
-	// naming the children, and the barrier might then lie beyond the partition's end.
+	// The barrier does not end the query. Spanner can end a bounded query without naming
+	// the children, and the barrier might then lie beyond the partition's end.
+	var end time.Time
+	if info.Mutable {
+		end = r.windowEnd(start, view.Time)
+	}
 	query, stop := context.WithCancel(ctx)
 	defer stop()
-	err = r.Stream.read(query, r.Unit.Part, start, time.Time{}, r.silences.Limit(r.Silence), func(row *spanner.Row) error {
+	err = r.Stream.read(query, r.Unit.Part, start, end, r.silences.Limit(r.Silence), func(row *spanner.Row) error {
 		r.silences.Note(nil)
 		records, err := changerecord.Decode(row.ColumnType(0), row.ColumnValue(0))
 		for i := 0; err == nil && i < len(records); i++ {
-			if !barrier.IsZero() && records[i].Time().After(barrier) {
+			if err := r.awaitMoves(ctx, records[i]); err != nil {
+				return err
+			} else if !barrier.IsZero() && records[i].Time().After(barrier) && records[i].Start == nil {
 				return errPastBarrier
 			}
 			if ahead == nil {
@@ -106,7 +119,12 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 	if ahead != nil {
 		err = cmp.Or(ahead.finish(), err)
 	}
+	var over *handover
 	switch r.silences.Note(err); {
+	case errors.As(err, &over):
+		return 0, r.Cursor.HandOver(ctx, over.Handover)
+	case errors.Is(err, errMovingIn):
+		return 0, r.awaitSources(ctx)
 	case errors.Is(err, errPastBarrier):
 		return 0, r.Cursor.Flush(ctx, r.pos.Reached(barrier), 0)
 	case outOfRange(err) && start.Before(view.Time):
@@ -118,6 +136,8 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 		return 0, err
 	case len(r.children) > 0:
 		return 0, r.Cursor.HandOver(ctx, state.Finish(r.children...))
+	case info.Mutable && r.Unit != state.FirstPartition:
+		return 0, r.endWindow(ctx, end, barrier)
 	}
 	return 0, errUnfinished
 }
@@ -128,6 +148,13 @@ func (r *Partition) record(ctx context.Context, rec changerecord.Record) error {
 		return r.change(ctx, rec.Change)
 	case rec.Children != nil:
 		r.noteChildren(rec.Children)
+	case rec.Start != nil:
+		return r.announce(ctx, rec.Start)
+	case rec.Move != nil:
+		clear(r.written) // another partition may change these rows, and give them back
+	case r.Unit == state.FirstPartition && rec != changerecord.Record{}: // it must not move before its partitions are stored
+	case rec.End != nil:
+		return &handover{state.End(rec.End.Time)}
 	case rec.Heartbeat == nil:
 		return problem.Fatal("upgrade Spez", "change stream %s sent a kind of record that this release does not know", r.Stream.Name)
 	case !rec.Heartbeat.Time.Before(r.pos.Latest()):
@@ -140,14 +167,14 @@ func (r *Partition) record(ctx context.Context, rec changerecord.Record) error {
 
 func (r *Partition) noteChildren(c *changerecord.Children) {
 	for _, child := range c.Partitions {
-		u := state.Unit{UnitID: state.UnitID{Kind: state.Partition, Part: child.Token}}
+		u := state.Unit{UnitID: state.PartitionID(child.Token)}
 		if r.Unit == state.FirstPartition {
 			u.Position.Time = r.from.Time
 		} else {
 			u.Position = u.Position.Within(c.Start)
 			for _, parent := range child.Parents {
 				if parent != "" {
-					u.Position.Parents = append(u.Position.Parents, state.UnitID{Kind: state.Partition, Part: parent})
+					u.Position.Parents = append(u.Position.Parents, state.PartitionID(parent))
 				}
 			}
 		}
@@ -219,7 +246,7 @@ func (r *Partition) begin(ctx context.Context, c *changerecord.Change, op event.
 	}
 	return tableplan.Change{
 		Op: op, Time: c.CommitTime, Transaction: c.Transaction, Tag: c.Tag, Places: r.places,
-		Record: event.Part{Number: int(c.Sequence), Of: int(c.Records)},
+		Record: event.Part{Number: r.recordNumber(c), Of: int(c.Records)},
 	}
 }
 
@@ -233,7 +260,7 @@ func (r *Partition) send(ctx context.Context, shape *recordShape, c *changerecor
 	if what.Row = (event.Part{Number: mod, Of: len(c.Mods)}); !r.Cursor.Add(shape.Layout, row, what) && mod < len(c.Mods)-1 {
 		return nil
 	}
-	r.pos.Sent = withSent(r.pos.Sent, state.Sent{Transaction: c.Transaction, Record: c.Sequence, Mods: mod + 1})
+	r.pos.Sent = withSent(r.pos.Sent, state.Sent{Transaction: c.Transaction + c.Series, Record: c.Sequence, Mods: mod + 1})
 	return r.Cursor.Flush(ctx, r.pos, lingerFor(c))
 }
 
@@ -246,7 +273,7 @@ func lingerFor(c *changerecord.Change) time.Duration {
 
 // sentMods returns how many of a record's rows lie before a position.
 func sentMods(pos state.Position, c *changerecord.Change) int {
-	i := slices.IndexFunc(pos.Sent, func(s state.Sent) bool { return s.Transaction == c.Transaction })
+	i := slices.IndexFunc(pos.Sent, func(s state.Sent) bool { return s.Transaction == c.Transaction+c.Series })
 	switch {
 	case i < 0 || !c.CommitTime.Equal(pos.Until) || c.Sequence > pos.Sent[i].Record:
 		return 0

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/tableplan"
@@ -27,22 +29,29 @@ var errTimeUp = fmt.Errorf("the snapshot's turn is over: %w", reading.ErrAgain)
 // barrier to the present. So a row gets its changes up to some barrier, its
 // snapshot as of that barrier, and then the rest: it never goes backwards, and
 // the snapshot never needs a version older than one turn.
+//
+// If it proves large, it deals its tables out as ranges, and is left to move the barrier.
 type Snapshot struct {
-	Tables tableplan.Tables
-	Cursor *reading.Cursor
+	Tables  tableplan.Tables
+	Catalog *catalog.Catalog
+	Cursor  *reading.Cursor
+	Ranges  *reading.Ranges
 	// Turn is how long the snapshot holds the partitions back at a time.
 	Turn time.Duration
 
 	// turnEnds is when to move the barrier, or zero while it is the partitions' turn.
 	turnEnds time.Time
 	failures int // in a row
+	// began is when it first read, and rows is how many it has read since.
+	began time.Time
+	rows  int64
 }
 
 // Step reads a table until it ends, or the turn does.
 func (s *Snapshot) Step(ctx context.Context) (time.Duration, error) {
 	pos := s.Cursor.Position
 	if len(pos.Tables) == 0 {
-		return 0, s.Cursor.HandOver(ctx, state.Finish())
+		return 0, s.followRanges(ctx, pos)
 	}
 	t := s.Tables.Find(pos.Tables[0])
 	if t == nil { // the feed has dropped it
@@ -54,14 +63,28 @@ func (s *Snapshot) Step(ctx context.Context) (time.Duration, error) {
 	if s.turnEnds.IsZero() {
 		s.turnEnds = time.Now().Add(s.Turn)
 	}
-	err := s.readTable(ctx, t, pos)
+	if s.began.IsZero() {
+		s.began = time.Now()
+	}
+	err := readTable(ctx, s.Cursor, t, pos.Barrier, s.Turn, func(sent int64) error {
+		switch {
+		case pos.Where[t.ID] == "" && s.Ranges.Large(s.began, s.rows+sent):
+			return reading.ErrLarge
+		case sent > 0 && time.Now().After(s.turnEnds):
+			return errTimeUp
+		}
+		return nil
+	})
+	s.rows += s.Cursor.Position.Read - pos.Read
 	switch {
+	case errors.Is(err, reading.ErrLarge):
+		return 0, s.Cursor.HandOver(ctx, state.Deal(s.Cursor.Position))
 	case err == nil:
 		s.failures = 0
 		return 0, s.Cursor.Flush(ctx, s.Cursor.Position.NextTable(false), 0)
 	case errors.Is(err, errTimeUp):
 		s.failures = 0
-		return 0, s.endTurn(ctx, t, s.Cursor.Position, 0)
+		return 0, s.endTurn(ctx, s.Cursor.Position, 0)
 	case status.Code(err) == codes.InvalidArgument && pos.Where[t.ID] != "":
 		// Trying for ever would keep the table from any other snapshot.
 		_ = s.Cursor.Flush(ctx, s.Cursor.Position.NextTable(false), 0) // if this fails, the request is tried again
@@ -73,33 +96,36 @@ func (s *Snapshot) Step(ctx context.Context) (time.Duration, error) {
 	// length, so that it holds up neither them nor the other tables.
 	s.failures++
 	pause := failure.Backoff(s.failures, s.Turn/16, 2*s.Turn)
-	_ = s.endTurn(ctx, t, s.Cursor.Position.NextTable(true), pause) // if this fails too, the table is tried again
+	_ = s.endTurn(ctx, s.Cursor.Position.NextTable(true), pause) // if this fails too, the table is tried again
 	return 0, &reading.TableError{Table: t.ID, Err: fmt.Errorf("snapshot of table %s: %w", t.Name, err)}
 }
 
-func (s *Snapshot) readTable(ctx context.Context, t *tableplan.Table, pos state.Position) (err error) {
-	ctx, done := s.Cursor.Trace(ctx, t.ID)
+// readTable sends a table's rows after the cursor, as of a barrier. Between two chunks it
+// calls proceed with the number of rows that it has sent, and returns any error of that.
+func readTable(ctx context.Context, cursor *reading.Cursor, t *tableplan.Table, barrier time.Time, turn time.Duration, proceed func(sent int64) error) (err error) {
+	ctx, done := cursor.Trace(ctx, t.ID)
 	defer func() { done(err) }()
-	plan, err := t.Describe(ctx, pos.Barrier)
+	plan, err := t.Describe(ctx, barrier)
 	if err != nil {
 		return err
 	}
-	rows, req := 0, reading.Request{Tag: "spez-snapshot", Priority: t.Catalog.Priority}
-	open := req.AllAfter(plan, pos.Key)
+	pos, req := cursor.Position, reading.Request{Tag: "spez-snapshot", Priority: t.Catalog.Priority}
+	open, before := req.InRange(plan, pos.Key, cmp.Or(pos.Range, &state.KeyRange{}).Last), pos.Read
 	if condition := pos.Where[t.ID]; condition != "" {
 		open = req.Query(plan.Query().Where(condition).AfterKey(pos.Key).InKeyOrder())
 	}
-	return s.Cursor.Read(ctx, reading.Pass{
-		Plan:    plan,
-		Txn:     t.Catalog.Client.Single().WithTimestampBound(spanner.ReadTimestamp(pos.Barrier)),
-		Open:    open,
-		Silence: s.Turn / 2,
-		Classify: func([]*structpb.Value) (tableplan.Change, bool, error) {
-			// A turn ends only between chunks, and never before it has sent one.
-			if rows++; rows > 1 && s.Cursor.Empty() && time.Now().After(s.turnEnds) {
-				return tableplan.Change{}, false, errTimeUp
+	return cursor.Read(ctx, reading.Pass{
+		Plan:     plan,
+		Txn:      t.Catalog.Client.Single().WithTimestampBound(spanner.ReadTimestamp(barrier)),
+		Open:     open,
+		Silence:  turn / 2,
+		FlushAll: true,
+		Classify: func([]*structpb.Value) (c tableplan.Change, send bool, err error) {
+			if cursor.Empty() {
+				err = proceed(pos.Read - before)
 			}
-			return tableplan.Change{Op: event.Snapshot, Time: pos.Barrier}, true, nil
+			pos.Read++
+			return tableplan.Change{Op: event.Snapshot, Time: barrier}, true, err
 		},
 		After: func(_ tableplan.Change, key []byte) state.Position {
 			pos.Key = key
@@ -108,10 +134,26 @@ func (s *Snapshot) readTable(ctx context.Context, t *tableplan.Table, pos state.
 	})
 }
 
+// followRanges ends a turn of the ranges, or the snapshot if none is left.
+func (s *Snapshot) followRanges(ctx context.Context, pos state.Position) error {
+	view, err := s.Cursor.AwaitView(ctx, func(v *state.View) bool {
+		return !v.HasRanges() || v.AtBarrier(pos.Barrier) && v.RangesThrough(pos.Barrier)
+	})
+	if err != nil {
+		return err
+	} else if !view.HasRanges() {
+		return s.Cursor.HandOver(ctx, state.Finish())
+	}
+	return s.endTurn(ctx, pos, max(view.RangesRest().Sub(view.Time), 0))
+}
+
 // endTurn lets the partitions go on until some time from now. The new barrier is
 // stored, like any position, only once the rows before it are confirmed.
-func (s *Snapshot) endTurn(ctx context.Context, t *tableplan.Table, pos state.Position, ahead time.Duration) error {
-	now, err := t.Catalog.Now(ctx)
+func (s *Snapshot) endTurn(ctx context.Context, pos state.Position, ahead time.Duration) error {
+	if _, err := s.Cursor.AwaitView(ctx, func(v *state.View) bool { return v.RangesThrough(pos.Barrier) }); err != nil {
+		return err
+	}
+	now, err := s.Catalog.Now(ctx)
 	if err != nil {
 		return err
 	}

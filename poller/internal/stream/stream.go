@@ -5,6 +5,7 @@ package stream
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"log/slog"
 	"strings"
 	"sync"
@@ -15,7 +16,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
@@ -41,7 +41,7 @@ type Stream struct {
 	LatestForMissing bool
 	Log              *slog.Logger
 
-	spelled atomic.Pointer[string] // as the database spells it, once known
+	described atomic.Pointer[catalog.Stream] // for its spelling and its partition mode
 
 	mu       sync.Mutex
 	versions []*version
@@ -59,25 +59,30 @@ func (s *Stream) Describe(ctx context.Context, at time.Time) (*catalog.Stream, e
 		return nil, problem.Fatal("run `spez setup`, correct changeStream, or grant the database role SELECT on the stream",
 			"change stream %s does not exist in %s", s.Name, s.Catalog.Client.DatabaseName())
 	}
-	s.spelled.Store(&info.Name)
+	s.described.Store(info)
 	return info, nil
+}
+
+// known returns the stream as last described.
+func (s *Stream) known(ctx context.Context) (*catalog.Stream, error) {
+	if info := s.described.Load(); info != nil {
+		return info, nil
+	}
+	return s.Describe(ctx, catalog.Latest)
 }
 
 // read reads one partition from start to end, both inclusive. With no token it lists
 // the partitions at start, and with no end it reads until the partition ends.
 func (s *Stream) read(ctx context.Context, token string, start, end time.Time, silence time.Duration, each func(*spanner.Row) error) error {
 	d, err := s.Catalog.Dialect(ctx)
-	if err == nil && s.spelled.Load() == nil {
-		_, err = s.Describe(ctx, catalog.Latest)
-	}
 	if err != nil {
 		return err
 	}
-	name := *s.spelled.Load()
-	sql := "SELECT ChangeRecord FROM " + d.Quote("READ_"+name) + "(@p1, @p2, @p3, @p4)"
-	if d == dialect.PostgreSQL {
-		sql = "SELECT * FROM " + d.Quote("spanner.read_json_"+name) + "(@p1, @p2, @p3, @p4, null)"
+	info, err := s.known(ctx)
+	if err != nil {
+		return err
 	}
+	sql := fmt.Sprintf(d.Pick("SELECT ChangeRecord FROM %s(@p1, @p2, @p3, @p4)", "SELECT * FROM %s(@p1, @p2, @p3, @p4, null)"), d.StreamFunction(info.Name, info.Mutable))
 	stmt := d.Statement(sql, start.Truncate(time.Microsecond), spanner.NullTime{Time: end, Valid: !end.IsZero()},
 		spanner.NullString{StringVal: token, Valid: token != ""}, Heartbeat.Milliseconds())
 	open := reading.Request{Tag: "spez-stream", Priority: s.Catalog.Priority}.Query(stmt)

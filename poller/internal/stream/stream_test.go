@@ -38,13 +38,9 @@ func TestPositionInsideTiedTransactions(t *testing.T) {
 }
 
 func TestStreamsThatCannotBeReadAreRefused(t *testing.T) {
-	for want, s := range map[string]catalog.Stream{
-		"MUTABLE_KEY_RANGE": {All: true, PartitionMode: "MUTABLE_KEY_RANGE", CaptureType: "NEW_ROW"},
-		"NEW_ROW_SOMEDAY":   {All: true, CaptureType: "NEW_ROW_SOMEDAY", Unknown: "value_capture_type is NEW_ROW_SOMEDAY"},
-	} {
-		if err := problems(dialect.GoogleSQL, &s, nil); !problem.IsFatal(err) || !strings.Contains(err.Error(), want) {
-			t.Errorf("%s: got %v", want, err)
-		}
+	s := catalog.Stream{All: true, CaptureType: "NEW_ROW_SOMEDAY", Unknown: "value_capture_type is NEW_ROW_SOMEDAY"}
+	if err := problems(dialect.GoogleSQL, &s, nil); !problem.IsFatal(err) || !strings.Contains(err.Error(), s.CaptureType) {
+		t.Errorf("got %v", err)
 	}
 }
 

@@ -89,7 +89,13 @@ func (q *Query) Where(condition string) *Query {
 func (q *Query) Count() spanner.Statement { return q.statement("COUNT(*)", "") }
 
 // AfterKey picks the rows that sort after key, or all rows if there is no key.
-func (q *Query) AfterKey(key []byte) *Query {
+func (q *Query) AfterKey(key []byte) *Query { return q.beside(key, "%s") }
+
+// UpToKey picks the rows that do not sort after key, or all rows if there is no key.
+func (q *Query) UpToKey(key []byte) *Query { return q.beside(key, "NOT COALESCE(%s, FALSE)") }
+
+// beside adds a term, with the test that a row sorts after key in place of its verb.
+func (q *Query) beside(key []byte, format string) *Query {
 	parts, test := q.plan.KeyParts(key), ""
 	for i := len(parts) - 1; i >= 0; i-- {
 		equal, after := q.compare(q.plan.Info.Key[i], parts[i])
@@ -99,7 +105,7 @@ func (q *Query) AfterKey(key []byte) *Query {
 		test = "(" + after + ")"
 	}
 	if test != "" {
-		q.terms = append(q.terms, test)
+		q.terms = append(q.terms, fmt.Sprintf(format, test))
 	}
 	return q
 }
@@ -151,6 +157,15 @@ func (q *Query) InKeyOrder() spanner.Statement { return q.rows(nil) }
 func (q *Query) InCommitOrder() spanner.Statement { return q.rows([]string{q.timestampColumn()}) }
 
 func (q *Query) rows(order []string) spanner.Statement {
+	list := make([]string, len(q.plan.Columns))
+	for i, name := range q.plan.Columns {
+		list[i] = q.column(name)
+	}
+	return q.statement(strings.Join(list, ", "), q.orderBy(order))
+}
+
+// orderBy returns a clause that sorts by some terms, and then by key.
+func (q *Query) orderBy(order []string) string {
 	for _, k := range q.plan.Info.Key {
 		if k.Desc {
 			order = append(order, q.column(k.Column)+" DESC")
@@ -158,15 +173,30 @@ func (q *Query) rows(order []string) spanner.Statement {
 			order = append(order, q.column(k.Column))
 		}
 	}
-	list := make([]string, len(q.plan.Columns))
-	for i, name := range q.plan.Columns {
-		list[i] = q.column(name)
+	if len(order) == 0 {
+		return ""
 	}
-	tail := ""
-	if len(order) > 0 {
-		tail = " ORDER BY " + strings.Join(order, ", ")
+	return " ORDER BY " + strings.Join(order, ", ")
+}
+
+// Sample selects the n rows whose keys have the lowest hashes, in key order: each key's columns
+// in table order, and then its hash. That is a fair sample in one pass, in either dialect.
+func (q *Query) Sample(n int) spanner.Statement {
+	d := q.plan.Dialect
+	hash, text := d.Pick("FARM_FINGERPRINT", "spanner.farm_fingerprint"), d.Pick("STRING", "text")
+	var keys, hashes []string
+	for _, i := range q.plan.keys {
+		c := q.plan.Schema.Columns()[i]
+		value := q.column(c.Name)
+		if keys = append(keys, value); Family(c.Type) != "bytes" {
+			value = "CAST(" + value + " AS " + text + ")"
+		}
+		hashes = append(hashes, fmt.Sprintf("CAST(COALESCE(%s(%s), 0) AS %s)", hash, value, text))
 	}
-	return q.statement(strings.Join(list, ", "), tail)
+	list := strings.Join(keys, ", ")
+	stmt := q.statement(fmt.Sprintf("%s, %s(%s) AS spez_hash", list, hash, strings.Join(hashes, " || ")), fmt.Sprint(" ORDER BY spez_hash LIMIT ", n))
+	stmt.SQL = fmt.Sprintf("SELECT %s, spez_hash FROM (%s) AS %s%s", list, stmt.SQL, rowAlias, q.orderBy(nil))
+	return stmt
 }
 
 // Span selects the earliest and the latest timestamp.

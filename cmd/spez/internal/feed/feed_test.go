@@ -26,7 +26,7 @@ func TestSettingsReachThePoller(t *testing.T) {
 func TestATableIsAsFarAsItsSlowestUnit(t *testing.T) {
 	early, late := time.Unix(1, 0), time.Unix(2, 0)
 	table := func(state string, position time.Time, lag float64, owners ...string) Table {
-		return Table{admin.SharedTable{Name: "T", LagSeconds: lag, Owners: append([]string{}, owners...)}, position, state}
+		return Table{SharedTable: admin.SharedTable{Name: "T", LagSeconds: lag, Owners: append([]string{}, owners...)}, Position: position, State: state}
 	}
 	for _, c := range []struct {
 		units []Unit

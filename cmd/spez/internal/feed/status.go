@@ -35,9 +35,12 @@ type Table struct {
 	// State is "not started", "stopped", "backfilling" or "running", or
 	// "incomplete" while the table has a gap.
 	State string `json:"state"`
+	// BackfillRows of about BackfillTotal existing rows have been read. The total is left out until it is known.
+	BackfillRows  int64 `json:"backfill_rows,omitempty"`
+	BackfillTotal int64 `json:"backfill_total,omitempty"`
 }
 
-// Unit is a table, a shard, a partition or a snapshot.
+// Unit is a table, a shard, a partition, a snapshot or a range.
 type Unit struct {
 	Table       string    `json:"table,omitempty"`
 	Kind        string    `json:"kind"`
@@ -99,6 +102,7 @@ func (f *Feed) Report(ctx context.Context) (Status, error) {
 		if slices.Contains(stored.Tables, t.Name) {
 			t = summarize(t.Name, s.Units)
 		}
+		t.BackfillRows, t.BackfillTotal = stored.Backfills[t.Name].Rows, stored.Backfills[t.Name].Total
 		if t.Rejected, t.Gaps = int64(stored.Rejected[t.Name]), gaps[t.Name]; t.Gaps > 0 {
 			t.State = "incomplete"
 		}
@@ -202,9 +206,11 @@ func (f *Feed) Backfill() func() string {
 
 func describeBackfill(all []poller.Progress, before map[string]int64, elapsed time.Duration) string {
 	var names []string
-	var rows, bytes, fresh int64
+	var rows, bytes, fresh, read, total int64
+	measured := true
 	for _, p := range all {
 		if p.Backfilling {
+			read, total, measured = read+p.Backfill.Rows, total+p.Backfill.Total, measured && p.Backfill.Total > 0
 			names, rows, bytes, fresh = append(names, p.Table), rows+p.Rows, bytes+p.Bytes, fresh+p.Rows-before[p.Table]
 		}
 	}
@@ -215,5 +221,13 @@ func describeBackfill(all []poller.Progress, before map[string]int64, elapsed ti
 	case len(names) > 3:
 		what = fmt.Sprint(len(names), " tables")
 	}
+	if measured {
+		what += " (" + Share(read, total) + ")"
+	}
 	return fmt.Sprintf("backfilling %s: %d rows, %.1f MB, %.0f rows/s", what, rows, float64(bytes)/1e6, float64(fresh)/elapsed.Seconds())
+}
+
+// Share words how far a backfill has got against its estimated total.
+func Share(rows, total int64) string {
+	return fmt.Sprintf("%d%% of about %d rows", min(100*rows/total, 99), total)
 }

@@ -69,7 +69,7 @@ func (p *planner) databaseRole() (Step, error) {
 	if p.Settings.ChangeStream != "" {
 		stream := p.spelling.of(p.Settings.ChangeStream)
 		grant("SELECT", "CHANGE STREAM "+d.Quote(stream))
-		grant("EXECUTE", d.Pick("TABLE FUNCTION ", "FUNCTION ")+d.Quote(d.Pick("READ_", "spanner.read_json_")+stream))
+		grant("EXECUTE", d.Pick("TABLE FUNCTION ", "FUNCTION ")+d.StreamFunction(stream, p.mutable))
 	}
 	if p.stateUsesRole() {
 		own, queues := poller.DDL(databasepb.DatabaseDialect(d)), feed.Queues(p.Settings.Tables)
@@ -132,4 +132,21 @@ func (p *planner) readSpelling(ctx context.Context) (spelling, error) {
 		return err
 	})
 	return names, err
+}
+
+// readMutable reports whether the change stream exists with mutable key ranges, whose read function has another name.
+func (p *planner) readMutable(ctx context.Context) (mutable bool, err error) {
+	client, err := p.Clients.Source()
+	if err != nil {
+		return false, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
+	defer cancel()
+	options := p.sourceDialect.Statement("SELECT option_name, option_value FROM information_schema.change_stream_options WHERE lower(change_stream_name) = @p1",
+		strings.ToLower(p.Settings.ChangeStream))
+	err = client.Single().Query(ctx, options).Do(func(row *spanner.Row) error {
+		mutable = mutable || strings.EqualFold(row.ColumnValue(1).GetStringValue(), "MUTABLE_KEY_RANGE")
+		return nil
+	})
+	return mutable, err
 }

@@ -52,6 +52,7 @@ type planner struct {
 
 	// Only Print needs these.
 	spelling     spelling
+	mutable      bool            // the stream's key ranges
 	streamFaults error           // why an existing change stream will not do
 	customRoles  map[string]bool // those that the script has created so far
 }
@@ -89,7 +90,9 @@ func Print(ctx context.Context, cfg Config, w io.Writer) error {
 		return err
 	}
 	if err = p.look(ctx); err == nil && p.Settings.DatabaseRole != "" {
-		p.spelling, err = p.readSpelling(ctx)
+		if p.spelling, err = p.readSpelling(ctx); err == nil {
+			p.mutable, err = p.readMutable(ctx)
+		}
 	}
 	if err == nil && p.Settings.ChangeStream != "" && len(p.sourceDDL.Stream) == 0 {
 		p.streamFaults = p.checkStream(ctx)

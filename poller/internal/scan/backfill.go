@@ -1,0 +1,65 @@
+package scan
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/poller/internal/reading"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+// backfill reads a window in key order, or until it proves worth cutting into ranges.
+func (r *Reader) backfill(ctx context.Context, w window) error {
+	if r.backfillBegan.IsZero() {
+		r.backfillBegan = time.Now()
+	}
+	err := r.readKeys(ctx, w, nil, func(rows int64) bool {
+		return r.Unit.Kind == state.Scan && !r.measured && r.Ranges.Large(r.backfillBegan, rows)
+	})
+	if pos := r.Cursor.Position; errors.Is(err, reading.ErrLarge) {
+		ranges := r.Ranges.Measure(ctx, w.plan, pos)
+		if r.measured = ranges[0].Total < 3*pos.Read; !r.measured {
+			return r.Cursor.HandOver(ctx, state.Cut(pos, ranges))
+		}
+	}
+	if err != nil {
+		return err
+	}
+	r.backfillBegan, r.measured = time.Time{}, false
+	return r.Cursor.Flush(ctx, w.Reached(w.Until), 0)
+}
+
+func (r *Reader) backfillRange(ctx context.Context, w window) error {
+	leave, err := r.Ranges.Enter(ctx)
+	if err != nil {
+		return err
+	}
+	err = r.readKeys(ctx, w, w.Range.Last, func(int64) bool { return false })
+	if leave(); err != nil {
+		return err
+	}
+	return r.Cursor.HandOver(ctx, state.FinishBackfill(r.Table.ID))
+}
+
+// readKeys sends a window's rows up to a key. Between two chunks it asks whether to stop.
+func (r *Reader) readKeys(ctx context.Context, w window, last []byte, large func(rows int64) bool) error {
+	p := r.newPass(ctx, w, w.Until, r.request("spez-backfill").InRange(w.plan, w.Key, last))
+	classify, pos := p.Classify, w.Position
+	p.Classify = func(row []*structpb.Value) (tableplan.Change, bool, error) {
+		if r.Cursor.Empty() && large(r.Cursor.Position.Read) {
+			return tableplan.Change{}, false, reading.ErrLarge
+		}
+		pos.Read++
+		return classify(row)
+	}
+	p.After = func(_ tableplan.Change, key []byte) state.Position {
+		pos.Key = key
+		return pos
+	}
+	p.FlushAll = w.Range != nil
+	return r.Cursor.Read(ctx, p)
+}
