@@ -2,8 +2,10 @@ package poller
 
 import (
 	"context"
+	"slices"
 
 	"github.com/spez/spez/avro"
+	"github.com/spez/spez/poller/internal/monitor"
 )
 
 // Finding is something that [Poller.Check] found wrong.
@@ -20,6 +22,10 @@ type Finding struct {
 // Check tries all that Run needs, the sinks and the right to write the state
 // included, and returns everything that is wrong. It changes nothing.
 func (p *Poller) Check(ctx context.Context) []Finding {
+	p, err := p.expanded(ctx)
+	if err != nil {
+		return []Finding{{Subject: "source", Problem: err.Error()}}
+	}
 	var found []Finding
 	for _, f := range p.feed.Check(ctx) {
 		found = append(found, Finding(f))
@@ -30,6 +36,9 @@ func (p *Poller) Check(ctx context.Context) []Finding {
 // Schema returns the schema that a configured table's events would have now.
 // It needs neither the state tables nor a sink.
 func (p *Poller) Schema(ctx context.Context, table string) (*avro.Schema, error) {
+	if p.all != nil && p.feed.Tables.Find(table) == nil { // spare each of many tables a listing
+		p = p.with(monitor.Discovery{Live: []string{table}})
+	}
 	chosen, err := p.choose(table)
 	if err != nil {
 		return nil, err
@@ -53,6 +62,6 @@ type SourceDDL struct {
 
 // SourceDDL returns the schema changes that the source needs or would gain by.
 func (p *Poller) SourceDDL(ctx context.Context) (SourceDDL, error) {
-	stream, shards, err := p.feed.SourceDDL(ctx)
+	stream, shards, err := p.feed.SourceDDL(ctx, slices.ContainsFunc(p.entries(), func(t Table) bool { return t.OldValues }))
 	return SourceDDL{Stream: stream, Shards: shards}, err
 }

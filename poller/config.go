@@ -95,9 +95,14 @@ const (
 // NoShards is the [Table.ShardIndex] that keeps a table's scan in one unit.
 const NoShards = "none"
 
+// AllTables is the [Table.Name] that stands for every table that the change stream watches,
+// now or later, but Spez's own and those with an entry of their own. A table that is
+// dropped, or no longer watched, gets a [Gap] and holds up no other.
+const AllTables = "*"
+
 // Table configures one table. A zero field takes its default.
 type Table struct {
-	// Name is required. A table in a named schema is "schema.table".
+	// Name is required. A table in a named schema is "schema.table". See also [AllTables].
 	Name string
 	// IncludeColumns, if set, lists the only columns to send. ExcludeColumns lists
 	// columns not to send. Key columns are always sent. A column that the table
@@ -211,6 +216,9 @@ func (c Config) validate() error {
 		if t.OldValues && c.ChangeStream == "" {
 			return fmt.Errorf("table %q: old values need a change stream, since a scan sees only a row's latest version", t.Name)
 		}
+		if t.Name == AllTables && c.ChangeStream == "" {
+			return errors.New(`table "*" needs a change stream, and stands for the tables that it watches`)
+		}
 		if seen[catalog.Fold(t.Name)] {
 			return fmt.Errorf("table %q is listed twice", t.Name)
 		}
@@ -228,7 +236,9 @@ func (c Config) validate() error {
 
 func (t Table) validate() error {
 	switch {
-	case !tableName.MatchString(t.Name):
+	case t.Name == AllTables && len(t.IncludeColumns)+len(t.ExcludeColumns) > 0:
+		return errors.New("a list of columns is for one table: give that table an entry of its own")
+	case t.Name != AllTables && !tableName.MatchString(t.Name):
 		return errors.New("Table.Name must be letters, digits and underscores, after a schema and a dot if there is one")
 	case state.IsTable(t.Name):
 		return errors.New("it is one of Spez's own tables, and capturing it would feed on itself")

@@ -37,6 +37,9 @@ func (p *Poller) DismissGaps(ctx context.Context, tables ...string) (int, error)
 }
 
 func (p *Poller) closeGaps(ctx context.Context, tables []string, resend bool) (closed int, err error) {
+	if p, err = p.expanded(ctx); err != nil {
+		return 0, err
+	}
 	chosen, err := p.choose(tables...)
 	if err != nil {
 		return 0, err

@@ -38,10 +38,15 @@ var ErrGap = errors.New(state.GapFix)
 // inspected and repaired. Its methods are safe for concurrent use, and all but
 // Progress work whether or not the feed runs in this process.
 type Poller struct {
-	cfg     Config
-	log     *slog.Logger
-	feed    *monitor.Feed
-	health  *health.Board
+	cfg Config
+	// all is the entry for [AllTables], if any. cfg.Tables then has only the others, until the Poller is expanded.
+	all    *Table
+	log    *slog.Logger
+	feed   *monitor.Feed
+	health *health.Board
+
+	busy    atomic.Bool
+	current atomic.Pointer[Poller] // the expanded one that last ran
 	running atomic.Pointer[capture.Capture]
 }
 
@@ -52,6 +57,22 @@ func New(cfg Config) (*Poller, error) {
 		return nil, fmt.Errorf("poller: %w", err)
 	}
 	p := &Poller{cfg: cfg, log: cfg.Logger.With("feed", cfg.Feed)}
+	if i := slices.IndexFunc(cfg.Tables, func(t Table) bool { return t.Name == AllTables }); i >= 0 {
+		p.all = new(cfg.Tables[i])
+		p.cfg.Tables = slices.Delete(cfg.Tables, i, i+1)
+	}
+	var err error
+	if p.health, err = health.New(cfg.Feed, p.log, cfg.TracerProvider, cfg.MeterProvider); err != nil {
+		return nil, fmt.Errorf("poller: %w", err)
+	}
+	p.wire()
+	p.current.Store(p)
+	return p, nil
+}
+
+// wire makes the feed of the Poller's tables.
+func (p *Poller) wire() {
+	cfg := p.cfg
 	f := &monitor.Feed{
 		Settings:  state.Settings{Name: cfg.Feed, Stream: strings.ToLower(cfg.ChangeStream), Snapshot: cfg.Snapshot},
 		Catalog:   &catalog.Catalog{Client: cfg.Source, Priority: cfg.Priority, StreamName: cfg.ChangeStream, Timeout: cfg.callTimeout()},
@@ -64,10 +85,12 @@ func New(cfg Config) (*Poller, error) {
 	if cfg.ChangeStream != "" {
 		f.Stream = &stream.Stream{Name: cfg.ChangeStream, Catalog: f.Catalog, LatestForMissing: cfg.MissingColumns == Latest, Log: p.log}
 	}
-	var names []string
+	if p.all != nil {
+		f.Settings.All = &state.Table{Start: p.all.Start, StartNow: p.all.StartNow}
+	}
 	for _, t := range cfg.Tables {
 		destination := Describe(t.Sink, t.Name)
-		names = append(names, t.Name)
+		p.health.Add(t.Name)
 		f.Settings.Tables = append(f.Settings.Tables, state.Table{
 			ID: catalog.Fold(t.Name), Start: t.Start, StartNow: t.StartNow, InCommitOrder: t.inCommitOrder(), Destination: destination.Name,
 		})
@@ -76,12 +99,7 @@ func New(cfg Config) (*Poller, error) {
 			TimestampColumn: t.TimestampColumn, ShardIndex: t.ShardIndex, InCommitOrder: t.inCommitOrder(), PollInterval: t.PollInterval,
 		}, t.target(destination), f.Catalog))
 	}
-	var err error
-	if p.health, err = health.New(cfg.Feed, names, p.log, cfg.TracerProvider, cfg.MeterProvider); err != nil {
-		return nil, fmt.Errorf("poller: %w", err)
-	}
 	p.feed = f
-	return p, nil
 }
 
 // DDL returns statements that create the state tables where they are missing,
@@ -110,6 +128,21 @@ func (p *Poller) Run(ctx context.Context) error {
 	if err := p.requireSinks(); err != nil {
 		return err
 	}
+	if !p.busy.CompareAndSwap(false, true) {
+		return errors.New("poller: Run is already running")
+	}
+	defer p.busy.Store(false)
+	err := p.following(ctx, func(expanded *Poller) error {
+		p.current.Store(expanded)
+		return expanded.run(ctx)
+	})
+	if ctx.Err() != nil {
+		return nil
+	}
+	return err
+}
+
+func (p *Poller) run(ctx context.Context) error {
 	cfg := p.cfg
 	run := capture.New(capture.Config{
 		Feed: p.feed, Replica: cfg.Replica, Lease: cfg.LeaseDuration, Checkpoint: cfg.CheckpointInterval, GracePeriod: cfg.GracePeriod,
@@ -126,13 +159,9 @@ func (p *Poller) Run(ctx context.Context) error {
 			}
 		},
 	})
-	if !p.running.CompareAndSwap(nil, run) {
-		return errors.New("poller: Run is already running")
-	}
+	p.running.Store(run)
 	defer p.running.Store(nil)
-	if err := run.Run(ctx); ctx.Err() != nil {
-		return nil
-	} else if err != nil {
+	if err := run.Run(ctx); err != nil || ctx.Err() != nil {
 		return err
 	}
 	return p.leftUndone(ctx, run)
@@ -168,8 +197,16 @@ func (p *Poller) choose(names ...string) (chosen tableplan.Tables, err error) {
 	return chosen, err
 }
 
+// entries returns the entries of [Config.Tables].
+func (p *Poller) entries() []Table {
+	if p.all == nil {
+		return p.cfg.Tables
+	}
+	return append(slices.Clip(p.cfg.Tables), *p.all)
+}
+
 func (p *Poller) requireSinks() error {
-	for _, t := range p.cfg.Tables {
+	for _, t := range p.entries() {
 		if t.Sink == nil {
 			return fmt.Errorf("poller: table %q has no sink: set Config.Sink", t.Name)
 		}

@@ -71,8 +71,11 @@ type Resent struct {
 }
 
 // ResendReport is [Poller.Resend], with the rows that were sent counted apart.
-func (p *Poller) ResendReport(ctx context.Context, f RejectFilter) (Resent, error) {
+func (p *Poller) ResendReport(ctx context.Context, f RejectFilter) (_ Resent, err error) {
 	if err := p.requireSinks(); err != nil {
+		return Resent{}, err
+	}
+	if p, err = p.expanded(ctx); err != nil {
 		return Resent{}, err
 	}
 	view, err := p.feed.Store.View(ctx)
@@ -121,7 +124,7 @@ func (p *Poller) eachRejects(ctx context.Context, f RejectFilter, do func([]stat
 
 func (p *Poller) picks(f RejectFilter, r state.Reject) bool {
 	if len(f.Tables)+len(f.IDs) == 0 {
-		return f.All && p.feed.Tables.Find(r.Table) != nil
+		return f.All && (p.all != nil || p.feed.Tables.Find(r.Table) != nil)
 	}
 	return (len(f.Tables) == 0 || tableplan.ContainsFold(f.Tables, r.Table)) && (len(f.IDs) == 0 || slices.Contains(f.IDs, r.ID))
 }

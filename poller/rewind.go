@@ -26,7 +26,10 @@ type Move struct {
 // It is safe while replicas run: the units get new tokens, so no checkpoint from
 // before can undo it. A change stream's tables move only together, and if the
 // feed takes snapshots, moving it forward takes a new one, since changes are skipped.
-func (p *Poller) Rewind(ctx context.Context, to time.Time, tables ...string) ([]Move, error) {
+func (p *Poller) Rewind(ctx context.Context, to time.Time, tables ...string) (_ []Move, err error) {
+	if p, err = p.expanded(ctx); err != nil {
+		return nil, err
+	}
 	f := p.feed
 	chosen, err := p.choose(tables...)
 	if err != nil {
@@ -72,7 +75,11 @@ func (p *Poller) Rewind(ctx context.Context, to time.Time, tables ...string) ([]
 // with a snapshot instead. One that follows a stream which can no longer be read starts
 // where it can, and the span between is a [Gap]. Replicas that still have the old settings
 // stop with an error. If the feed already reads the configured source, nothing changes.
-func (p *Poller) SwitchSource(ctx context.Context) error {
+// With [AllTables], it also takes out of the feed the tables that are gone.
+func (p *Poller) SwitchSource(ctx context.Context) (err error) {
+	if p, err = p.live(ctx); err != nil {
+		return err
+	}
 	f := p.feed
 	view, err := f.Store.View(ctx)
 	if err != nil || f.Settings.CheckSource(view) == nil {
@@ -96,8 +103,11 @@ func (p *Poller) SwitchSource(ctx context.Context) error {
 // sent to before. Run refuses to do that by itself, since the old ones would silently
 // miss rows. The positions stay, so the new destinations get only what follows: to
 // fill them, rewind. Replicas that still have the old settings stop with an error.
-func (p *Poller) SwitchSink(ctx context.Context) error {
+func (p *Poller) SwitchSink(ctx context.Context) (err error) {
 	if err := p.requireSinks(); err != nil {
+		return err
+	}
+	if p, err = p.expanded(ctx); err != nil {
 		return err
 	}
 	view, err := p.feed.Store.View(ctx)

@@ -1,6 +1,7 @@
 package poller
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -116,11 +117,17 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 		return Status{}, err
 	}
 	s, tables := Status{Time: view.Time, Rejected: map[string]int{}, Backfills: map[string]Backfill{}}, p.feed.Tables
+	nameOf := func(id string) string {
+		if tables.Find(id) != nil {
+			return tables.Name(id)
+		}
+		return cmp.Or(view.History[id].Name, id)
+	}
 	if view.Feed != nil {
 		s.ChangeStream = view.Feed.Stream
 	}
 	for _, id := range view.StreamTables() {
-		s.Tables = append(s.Tables, tables.Name(id))
+		s.Tables = append(s.Tables, nameOf(id))
 	}
 	for _, r := range view.Replicas {
 		if r.LiveAt(view.Time) {
@@ -132,7 +139,7 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 			continue
 		}
 		us := UnitStatus{
-			Unit: p.unitOf(u.UnitID), Position: u.Position.Time, Lag: capture.Lag(&u, tables.Find(u.Table), view.Time, view.Time),
+			Unit: Unit{UnitKind(u.Kind), nameOf(u.Table), u.Part}, Position: u.Position.Time, Lag: capture.Lag(&u, tables.Find(u.Table), view.Time, view.Time),
 			Backfilling: u.Position.Backfill, Waiting: len(u.Position.Parents) > 0,
 		}
 		if slices.Contains(s.Replicas, u.Owner) {
@@ -152,11 +159,11 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 	}
 	for _, id := range slices.Sorted(maps.Keys(view.History)) {
 		for _, g := range view.History[id].Gaps {
-			s.Gaps = append(s.Gaps, Gap{Table: tables.Name(id), From: g.From, To: g.To, Reason: g.Reason, Unsure: g.Unsure})
+			s.Gaps = append(s.Gaps, Gap{Table: nameOf(id), From: g.From, To: g.To, Reason: g.Reason, Unsure: g.Unsure})
 		}
 	}
 	err = p.feed.Store.Rejects(ctx, func(r state.Reject) error {
-		table := tables.Name(r.Table)
+		table := nameOf(r.Table)
 		if s.Rejected[table]++; len(s.Rejects) < maxListedRejects {
 			s.Rejects = append(s.Rejects, Reject{Table: table, ID: r.ID, Key: r.KeyText, CommitTime: r.CommitTime, Reason: r.Reason})
 		}
@@ -186,8 +193,10 @@ type Progress struct {
 	Gaps int
 }
 
-// Progress returns the progress of each configured table. It makes no calls.
+// Progress returns the progress of each configured table, and of those that
+// [AllTables] last stood for in a run. It makes no calls.
 func (p *Poller) Progress() []Progress {
+	p = p.current.Load()
 	var gauges map[string]health.Gauges
 	if run := p.running.Load(); run != nil {
 		gauges = run.Gauges()

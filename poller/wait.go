@@ -24,6 +24,11 @@ const waitPoll = 50 * time.Millisecond
 // It asks the running replicas to hurry, if this account may write the state. If ctx
 // ends first, the error names the tables that are behind.
 func (p *Poller) Wait(ctx context.Context, until time.Time) error {
+	return p.following(ctx, func(p *Poller) error { return p.wait(ctx, &until) })
+}
+
+// wait sets a zero until to the present.
+func (p *Poller) wait(ctx context.Context, until *time.Time) error {
 	var behind []string
 	for began, asked := time.Now(), false; ; {
 		view, err := p.feed.Store.Brief(ctx)
@@ -32,14 +37,14 @@ func (p *Poller) Wait(ctx context.Context, until time.Time) error {
 		}
 		if err == nil {
 			if until.IsZero() {
-				until = view.Time
+				*until = view.Time
 			}
-			behind = slices.DeleteFunc(p.feed.Tables.IDs(), func(id string) bool { return view.HasSent(id, until) })
+			behind = slices.DeleteFunc(p.feed.Tables.IDs(), func(id string) bool { return view.HasSent(id, *until) })
 			if len(behind) == 0 {
 				return nil
 			} else if !asked && !until.After(view.Time) {
 				asked = true
-				_ = p.feed.Store.Change(ctx, "spez-wait", view, state.Hurry(until)) // without it the wait is only longer
+				_ = p.feed.Store.Change(ctx, "spez-wait", view, state.Hurry(*until)) // without it the wait is only longer
 			}
 		} else if !failure.IsOutage(err) {
 			return err
@@ -59,7 +64,10 @@ func (p *Poller) Wait(ctx context.Context, until time.Time) error {
 //
 // The condition is run as it is, in a read-only query: it must come from an operator,
 // never from a user. A table takes one such request at a time.
-func (p *Poller) ResendWhere(ctx context.Context, table, condition string) (int64, error) {
+func (p *Poller) ResendWhere(ctx context.Context, table, condition string) (_ int64, err error) {
+	if p, err = p.expanded(ctx); err != nil {
+		return 0, err
+	}
 	chosen, err := p.choose(table)
 	if err != nil {
 		return 0, err

@@ -129,7 +129,7 @@ func (a *app) readArchive(choice archiveChoice, f func(*archiver.Reader) error) 
 		return config.Missing("bucketName")
 	}
 	cfg := archiver.ReaderConfig{Bucket: s.BucketName, Tables: choice.tables, MaxBufferBytes: s.MaxBufferBytes, Logger: a.log}
-	if len(cfg.Tables) == 0 {
+	if len(cfg.Tables) == 0 && !s.HasAllTables() {
 		for _, t := range s.Tables {
 			cfg.Tables = append(cfg.Tables, t.Name)
 		}

@@ -55,8 +55,8 @@ func (a *app) dev(cmd *cobra.Command, cfg speztest.Config, ddlFile string) (err 
 	cfg.Project, cfg.Instance, cfg.Database = cmp.Or(s.ProjectID, "spez-dev"), cmp.Or(s.InstanceName, "local"), cmp.Or(s.DBName, "spez")
 	settings := []string{"SPEZ_PROJECT_ID=" + cfg.Project, "SPEZ_INSTANCE_NAME=" + cfg.Instance, "SPEZ_DB_NAME=" + cfg.Database}
 	if ddlFile == "" {
-		cfg.DDL = []string{setup.SampleTable(dialect.Dialect(cfg.Dialect), "spez_poller_table", s.Defaults.TimestampColumn)}
-		settings = append(settings, "SPEZ_TABLE_NAME=spez_poller_table")
+		cfg.DDL = []string{setup.SampleTable(dialect.Dialect(cfg.Dialect), setup.SampleName, s.Defaults.TimestampColumn)}
+		settings = append(settings, "SPEZ_TABLE_NAME="+setup.SampleName)
 	} else if cfg.DDL, err = readDDL(ddlFile); err != nil {
 		return err
 	}

@@ -24,9 +24,13 @@ tableName. It needs no setup, and only the right to read.`,
 				a.settings.Tables = []config.Table{a.settings.Table(args[0])}
 			}
 			return a.withFeed(cmd.Context(), func(ctx context.Context, f *feed.Feed) error {
+				tables, err := f.Tables(ctx)
+				if err != nil {
+					return err
+				}
 				var out bytes.Buffer
-				for _, t := range a.settings.Tables {
-					schema, err := f.Schema(ctx, t.Name)
+				for _, table := range tables {
+					schema, err := f.Schema(ctx, table)
 					if err != nil {
 						return err
 					}
@@ -34,7 +38,7 @@ tableName. It needs no setup, and only the right to read.`,
 						return err
 					}
 				}
-				_, err := out.WriteTo(cmd.OutOrStdout())
+				_, err = out.WriteTo(cmd.OutOrStdout())
 				return err
 			})
 		},

@@ -5,6 +5,7 @@ package capture
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -161,7 +162,9 @@ func (c *Capture) caughtUp(view *state.View) bool {
 
 // failed notes an error of a table, or of all tables if there is no name.
 func (c *Capture) failed(ctx context.Context, table string, err error, lasting bool) {
-	c.cfg.Health.Failed(ctx, table, err)
+	if !errors.As(err, new(*stream.NewTable)) {
+		c.cfg.Health.Failed(ctx, table, err)
+	}
 	switch {
 	case problem.IsFatal(err), lasting && c.cfg.Once && c.cfg.Feed.Stream != nil:
 		c.fail(err)

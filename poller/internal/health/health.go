@@ -1,5 +1,5 @@
 // Package health keeps count of what this process has done for each table, for
-// people and for OpenTelemetry. Its only labels are the feed, the configured tables
+// people and for OpenTelemetry. Its only labels are the feed, its tables
 // and gRPC's error codes.
 package health
 
@@ -24,12 +24,14 @@ const scope = "github.com/spez/spez/poller"
 
 // Board holds a feed's counters and instruments. Its methods take a table's name in any spelling.
 type Board struct {
+	feed   string
 	log    *slog.Logger
 	tracer trace.Tracer
 	meter  metric.Meter
+
+	mu sync.Mutex
 	// tables is by folded name. The empty name stands for the whole feed.
 	tables map[string]*table
-	mu     sync.Mutex // guards each table's Counts
 
 	rows, bytes, errors, retries, rejects metric.Int64Counter
 	sendTime, pollTime                    metric.Float64Histogram
@@ -40,7 +42,7 @@ type Board struct {
 type table struct {
 	name   string
 	labels metric.MeasurementOption
-	Counts
+	Counts // guarded by the board's lock
 }
 
 // Counts is what this process has done for a table.
@@ -58,10 +60,10 @@ type Gauges struct {
 	BackfillRows, BackfillTotal int64
 }
 
-// New returns a board for a feed's tables.
-func New(feed string, tables []string, log *slog.Logger, tracers trace.TracerProvider, meters metric.MeterProvider) (*Board, error) {
+// New returns a board for a feed.
+func New(feed string, log *slog.Logger, tracers trace.TracerProvider, meters metric.MeterProvider) (*Board, error) {
 	m := meters.Meter(scope)
-	b := &Board{log: log, tracer: tracers.Tracer(scope), meter: m, tables: map[string]*table{}}
+	b := &Board{feed: feed, log: log, tracer: tracers.Tracer(scope), meter: m, tables: map[string]*table{}}
 	seconds := metric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
 	var errs [10]error
 	b.rows, errs[0] = m.Int64Counter("spez.poller.rows", metric.WithUnit("{row}"), metric.WithDescription("Rows that the sink has confirmed."))
@@ -77,27 +79,38 @@ func New(feed string, tables []string, log *slog.Logger, tracers trace.TracerPro
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
-	labels := func(table string) metric.MeasurementOption {
-		return metric.WithAttributeSet(attribute.NewSet(attribute.String("spez.feed", feed), attribute.String("spez.table", table)))
-	}
-	b.tables[""] = &table{labels: labels("")}
-	for _, name := range tables {
-		t := &table{name: name, labels: labels(name)}
-		b.tables[catalog.Fold(name)] = t
-		for _, counter := range []metric.Int64Counter{b.rows, b.bytes, b.retries, b.rejects} {
-			counter.Add(context.Background(), 0, t.labels) // so that an alert sees its first rise
-		}
-	}
+	b.Add("")
 	return b, nil
 }
 
-func (b *Board) table(name string) *table { return b.tables[catalog.Fold(name)] }
+// Add adds a table, unless the board has it.
+func (b *Board) Add(name string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.tables[catalog.Fold(name)] != nil {
+		return
+	}
+	t := &table{name: name, labels: metric.WithAttributeSet(attribute.NewSet(attribute.String("spez.feed", b.feed), attribute.String("spez.table", name)))}
+	if b.tables[catalog.Fold(name)] = t; name == "" {
+		return
+	}
+	for _, counter := range []metric.Int64Counter{b.rows, b.bytes, b.retries, b.rejects} {
+		counter.Add(context.Background(), 0, t.labels) // so that an alert sees its first rise
+	}
+}
+
+func (b *Board) table(name string) *table {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.tables[catalog.Fold(name)]
+}
 
 // Counts returns a table's counts.
 func (b *Board) Counts(table string) Counts {
+	t := b.table(table)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.table(table).Counts
+	return t.Counts
 }
 
 // Observe reports the tables' gauges until the returned function is called.

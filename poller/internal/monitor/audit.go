@@ -39,7 +39,7 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 	since, oldest := map[string]time.Time{}, now
 	for i, t := range f.Tables {
 		checked := view.History[t.ID].Checked
-		if checked.IsZero() && plans[i] == nil {
+		if checked.IsZero() && plans[i] == nil && !t.Discovered {
 			continue // it has never been captured
 		}
 		position, _ := view.Watermark(t.ID)

@@ -59,7 +59,7 @@ func (f *Feed) Check(ctx context.Context) []Finding {
 	}
 	plans, ofTables := make([]*tableplan.Plan, len(f.Tables)), make([]findings, len(f.Tables))
 	f.eachTable(func(i int, t *tableplan.Table) {
-		if ofTables[i].add(t.Name, f.CheckSink(ctx, t.ID)); sourceErr != nil {
+		if ofTables[i].add(t.Name, f.CheckSink(ctx, t.ID)); sourceErr != nil || t.Discovered && infos[t.ID] == nil {
 			return
 		}
 		var err error
@@ -226,7 +226,7 @@ func (f *Feed) checkReads(ctx context.Context, s *catalog.Stream, plans []*table
 
 // checkOtherTables warns that transactions which also write other tables will look incomplete.
 func (f *Feed) checkOtherTables(s *catalog.Stream, found *findings) {
-	if slices.ContainsFunc(s.Tables, func(w catalog.Watched) bool { return f.Tables.Find(w.Table) == nil }) || s.All {
+	if f.Settings.All == nil && (s.All || slices.ContainsFunc(s.Tables, func(w catalog.Watched) bool { return f.Tables.Find(w.Table) == nil })) {
 		found.warn("stream", "if consumers wait for whole transactions, capture every table that those write",
 			"change stream %s watches other tables too, and spez_txn_record counts their records, which are not sent", s.Name)
 	}
@@ -234,7 +234,7 @@ func (f *Feed) checkOtherTables(s *catalog.Stream, found *findings) {
 
 // SourceDDL returns the statement that creates the stream, if it is missing, and
 // those that would give the scanned tables shard indexes.
-func (f *Feed) SourceDDL(ctx context.Context) (streamDDL, shardDDL []string, err error) {
+func (f *Feed) SourceDDL(ctx context.Context, oldValues bool) (streamDDL, shardDDL []string, err error) {
 	infos, err := f.Catalog.Tables(ctx, catalog.Latest, f.Settings.IDs()...)
 	if err != nil {
 		return nil, nil, err
@@ -254,8 +254,11 @@ func (f *Feed) SourceDDL(ctx context.Context) (streamDDL, shardDDL []string, err
 		return nil, shardDDL, nil
 	}
 	s, err := f.Catalog.Stream(ctx, catalog.Latest, f.Stream.Name)
-	if err == nil && s == nil {
-		streamDDL = []string{stream.CreateDDL(plans[0].Dialect, f.Stream.Name, watched, slices.ContainsFunc(f.Tables, func(t *tableplan.Table) bool { return t.OldValues }))}
+	if err != nil || s != nil {
+		return nil, nil, err
+	} else if f.Settings.All != nil {
+		watched = nil
 	}
-	return streamDDL, nil, err
+	d, err := f.Catalog.Dialect(ctx)
+	return []string{stream.CreateDDL(d, f.Stream.Name, watched, oldValues)}, nil, err
 }

@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -55,7 +56,11 @@ func New(cfg Config) *Monitor {
 func (m *Monitor) Run(ctx context.Context) error {
 	for gax.Sleep(ctx, m.cfg.Interval) == nil {
 		// The reads and ticks themselves report an outage.
-		if err := m.Refresh(ctx); problem.IsFatal(err) {
+		err := m.Refresh(ctx)
+		if err == nil {
+			err = m.cfg.Feed.newTable(ctx)
+		}
+		if problem.IsFatal(err) {
 			return err
 		} else if err != nil && !failure.IsOutage(err) {
 			m.cfg.Log.ErrorContext(ctx, "could not check the schema for changes", "error", err)
@@ -105,8 +110,11 @@ func (m *Monitor) planTable(ctx context.Context, t *tableplan.Table, info *catal
 	if m.cfg.Once && before != nil && !errors.Is(before, errUnplanned) && !failure.IsOutage(before) {
 		return nil, before // the run has given up on it
 	}
-	if info != nil {
-		t.Remember(columnHistory(view.History[t.ID].Columns, info))
+	if info != nil || t.Discovered {
+		t.Remember(columnHistory(view.History[t.ID].Columns, cmp.Or(info, &catalog.Table{})))
+	}
+	if info == nil && t.Discovered {
+		return nil, nil //nolint:nilnil // it is gone, which its gap reports
 	}
 	p, err := m.cfg.Feed.plan(ctx, t, info, view)
 	if err == nil && before != nil {
@@ -120,7 +128,7 @@ func (m *Monitor) planTable(ctx context.Context, t *tableplan.Table, info *catal
 
 func (m *Monitor) admit(ctx context.Context, t *tableplan.Table, p *tableplan.Plan, err error) {
 	wasFit := m.Unfit(t.ID) == nil
-	if err == nil {
+	if err == nil && p != nil {
 		t.SetPlan(p)
 	}
 	if !wasFit { // once a table has been fit, its reads go on trying
@@ -152,6 +160,9 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 			h := v.History[t.ID]
 			if h.Checked.Equal(view.History[t.ID].Checked) { // or another hand has been there since
 				h = h.Observe(observations[t.ID]...)
+			}
+			if f.Settings.All != nil {
+				h.Name = t.Name
 			}
 			if plans[i] != nil {
 				h.Columns, started[i] = columnsAfter(h.Columns, plans[i], now)

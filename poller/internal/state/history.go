@@ -15,6 +15,8 @@ const maxGaps = 20
 // History is what a feed remembers of one table's schema, since Spanner forgets
 // old versions within the hour. Its slices and maps are never changed in place.
 type History struct {
+	// Name keeps the table's spelling in a feed of all tables, for when it is gone.
+	Name string `json:"name,omitempty"`
 	// Checked is when the last version of the schema that was looked at took effect.
 	Checked time.Time `json:"checked,omitzero"`
 	// Blind gives the reasons why, in that version, changes could pass unseen.

@@ -23,6 +23,8 @@ type Settings struct {
 	Stream   string
 	Snapshot bool
 	Tables   []Table
+	// All is set if the feed is of all tables, of which there may be none yet. It says where they start.
+	All *Table
 }
 
 // Table is one table's part of [Settings].
@@ -35,6 +37,8 @@ type Table struct {
 	InCommitOrder bool
 	// Destination is empty if the table has no sink here, or one with no name.
 	Destination string
+	// Gone marks a discovered table that the stream no longer watches, and so takes no snapshot.
+	Gone bool
 }
 
 func (t Table) start(now time.Time) time.Time {
@@ -164,7 +168,7 @@ func (s Settings) adoptStream(v *View) Change {
 		feed = *v.Feed
 	} else {
 		start := v.Time
-		for _, t := range s.Tables {
+		for _, t := range append(slices.Clip(s.Tables), *cmp.Or(s.All, &Table{StartNow: true})) {
 			if !s.Snapshot && t.start(v.Time).Before(start) {
 				start = t.start(v.Time)
 			}
@@ -172,10 +176,12 @@ func (s Settings) adoptStream(v *View) Change {
 		units = []Unit{{UnitID: FirstPartition, Position: Position{Time: start}}}
 	}
 	added, unread := without(s.IDs(), feed.Tables...), []string(nil)
-	if s.Snapshot {
-		unread = without(s.IDs(), feed.Snapshotted...)
+	for _, t := range s.Tables {
+		if s.Snapshot && !t.Gone && !slices.Contains(feed.Snapshotted, t.ID) {
+			unread = append(unread, t.ID)
+		}
 	}
-	if len(added)+len(unread) == 0 {
+	if len(added)+len(unread) == 0 && v.Feed != nil {
 		return Change{}
 	}
 	feed.Tables, feed.Snapshotted = slices.Concat(feed.Tables, added), slices.Concat(feed.Snapshotted, unread)

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,7 +32,7 @@ func problems(d dialect.Dialect, s *catalog.Stream, plans []*tableplan.Plan) err
 	}
 	mended, lacking := slices.Clone(s.Tables), []string{}
 	for _, p := range plans {
-		if _, watched := s.Watches(p.Info.Name); watched {
+		if _, watched := s.Watches(p.Info.Name); watched || p.Table.Discovered {
 			continue
 		}
 		lacking = append(lacking, p.Table.Name)
@@ -64,12 +65,13 @@ func NeedsReads(captureType string, p *tableplan.Plan) bool {
 }
 
 // CreateDDL creates a stream whose records need no reads: they have whole rows, and old values if asked.
+// With no tables it watches all.
 func CreateDDL(d dialect.Dialect, stream string, tables []catalog.Watched, oldValues bool) string {
 	capture := "NEW_ROW"
 	if oldValues {
 		capture = newRowAndOldValues
 	}
-	return fmt.Sprintf("CREATE CHANGE STREAM %s FOR %s %s (value_capture_type = '%s')", d.Quote(stream), watchList(d, tables), d.Pick("OPTIONS", "WITH"), capture)
+	return fmt.Sprintf("CREATE CHANGE STREAM %s FOR %s %s (value_capture_type = '%s')", d.Quote(stream), cmp.Or(watchList(d, tables), "ALL"), d.Pick("OPTIONS", "WITH"), capture)
 }
 
 func watchList(d dialect.Dialect, tables []catalog.Watched) string {

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -92,7 +93,7 @@ func (r *Partition) complete(ctx context.Context, records []changerecord.Record)
 // partials takes from a record all that it has.
 func (r *Partition) partials(ctx context.Context, t *tableplan.Table, c *changerecord.Change) ([]*partial, error) {
 	op, err := r.operation(c)
-	if err != nil {
+	if err = cmp.Or(err, planGone(ctx, t, c)); err != nil {
 		return nil, err
 	}
 	v, err := r.Stream.versionAt(ctx, c.CommitTime)

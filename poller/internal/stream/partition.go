@@ -99,6 +99,8 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 				return err
 			} else if !barrier.IsZero() && records[i].Time().After(barrier) && records[i].Start == nil {
 				return errPastBarrier
+			} else if err := r.meet(records[i].Change); err != nil {
+				return err
 			}
 			if ahead == nil {
 				if err = r.record(ctx, records[i]); !errors.Is(err, errNeedsReads) {
@@ -201,7 +203,7 @@ func (r *Partition) change(ctx context.Context, c *changerecord.Change) error {
 		return r.Cursor.Flush(ctx, r.pos, lingerFor(c))
 	}
 	op, err := r.operation(c)
-	if err != nil {
+	if err = cmp.Or(err, planGone(ctx, t, c)); err != nil {
 		return err
 	} else if NeedsReads(c.CaptureType, t.Plan()) {
 		return errNeedsReads

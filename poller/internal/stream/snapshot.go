@@ -105,7 +105,11 @@ func (s *Snapshot) Step(ctx context.Context) (time.Duration, error) {
 func readTable(ctx context.Context, cursor *reading.Cursor, t *tableplan.Table, barrier time.Time, turn time.Duration, proceed func(sent int64) error) (err error) {
 	ctx, done := cursor.Trace(ctx, t.ID)
 	defer func() { done(err) }()
-	plan, err := t.Describe(ctx, barrier)
+	infos, err := t.Catalog.Tables(ctx, barrier, t.Name)
+	if err != nil || t.Discovered && infos[t.ID] == nil { // a gap tells of a dropped table
+		return err
+	}
+	plan, err := t.PlanFor(ctx, infos[t.ID], barrier)
 	if err != nil {
 		return err
 	}

@@ -39,7 +39,9 @@ type Stream struct {
 	Catalog *catalog.Catalog
 	// LatestForMissing fills in columns from today's rows once their own version has expired.
 	LatestForMissing bool
-	Log              *slog.Logger
+	// Known is nil unless the feed is of all tables. It then has the IDs of those to send or to pass over.
+	Known map[string]bool
+	Log   *slog.Logger
 
 	described atomic.Pointer[catalog.Stream] // for its spelling and its partition mode
 

@@ -35,6 +35,8 @@ type Settings struct {
 	Format           event.Format
 	// Streaming is set if changes come from a change stream, which OldValues needs.
 	Streaming, OldValues bool
+	// Discovered is set if the settings do not name the table. It may then go, and lacks a plan if it went before the run began.
+	Discovered bool
 	// The rest is for scans.
 	TimestampColumn string
 	ShardIndex      string

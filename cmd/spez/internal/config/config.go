@@ -5,6 +5,7 @@ package config
 import (
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"time"
 
@@ -137,9 +138,18 @@ func (s *Settings) unsetDatabase() (unset []string) {
 	return unset
 }
 
+// AllTables is the tableName that stands for every table that the change stream watches.
+const AllTables = "*"
+
+// HasAllTables reports whether tableName has [AllTables].
+func (s *Settings) HasAllTables() bool { return slices.Contains(s.tableNames, AllTables) }
+
 // Table returns the settings of any table, whether tableName has it or not.
 func (s *Settings) Table(name string) Table {
 	t, ok := s.blocks[strings.ToLower(name)]
+	if !ok && s.HasAllTables() {
+		t, ok = s.blocks[AllTables]
+	}
 	if !ok {
 		t = s.Defaults
 	}
@@ -155,6 +165,15 @@ func (s *Settings) conflicts() (problems []string) {
 	for _, t := range s.Tables {
 		if len(t.IncludeColumns) > 0 && len(t.ExcludeColumns) > 0 {
 			problems = append(problems, fmt.Sprintf("table %s has both includeColumns and excludeColumns: keep one", t.Name))
+		}
+		switch {
+		case t.Name != AllTables:
+		case len(t.IncludeColumns)+len(t.ExcludeColumns) > 0:
+			problems = append(problems, `tableName "*" cannot take includeColumns or excludeColumns: put each table's list in the tables block`)
+		case t.Sink == PubSub && t.Topic == "":
+			problems = append(problems, `tableName "*" needs one topic for all tables, since a new table's own topic would have no subscriber: set topic`)
+		case t.Sink == Queue && t.Queue == "":
+			problems = append(problems, `tableName "*" needs one queue for all tables, since a new table's own queue would not exist: set queue`)
 		}
 	}
 	return problems

@@ -40,7 +40,7 @@ var keys = []key{
 		set: field(resourceID, func(s *Settings) *string { return &s.InstanceName })},
 	{name: "dbName", alias: "DB_NAME", help: "source database `ID`",
 		set: field(resourceID, func(s *Settings) *string { return &s.DBName })},
-	{name: "tableName", alias: "TABLE_NAME", list: true, help: "`TABLES` to capture, with commas between",
+	{name: "tableName", alias: "TABLE_NAME", list: true, help: "`TABLES` to capture, with commas between, or * for all that changeStream watches",
 		set: field(sqlNames, func(s *Settings) *[]string { return &s.tableNames })},
 	{name: "stateDatabase", help: "`DATABASE` for positions and queues, if not the source: an ID or a full name",
 		set: field(databaseName, func(s *Settings) *string { return &s.StateDatabase })},

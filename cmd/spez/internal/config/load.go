@@ -166,8 +166,17 @@ func (s *Settings) resolveTables(f *file) (problems []string) {
 		}
 		s.blocks[strings.ToLower(b.name)] = t
 	}
-	own := f.tableNames()
-	if len(s.tableNames) == 0 {
+	// Among all tables, one that has a block must exist, or a misspelt name would lose its settings.
+	withBlocks := func(names []string) []string {
+		for _, b := range f.tables {
+			if slices.Contains(names, AllTables) && !(nameSet{}).add(names...).has(b.name) {
+				names = append(slices.Clip(names), b.name)
+			}
+		}
+		return names
+	}
+	own := withBlocks(f.tableNames())
+	if s.tableNames = withBlocks(s.tableNames); len(s.tableNames) == 0 {
 		s.tableNames = own
 	}
 	if n := len(s.tableNames); n > maxTables {

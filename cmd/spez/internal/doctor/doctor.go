@@ -166,7 +166,16 @@ func checkSubscription(ctx context.Context, client *pubsub.Client, name string, 
 // no way to ask for that right without using it. The findings in unread are of
 // tables that could not be described.
 func (c Config) checkSchemas(ctx context.Context, f *feed.Feed) (found, unread findings) {
-	tables := slices.DeleteFunc(slices.Clone(c.Settings.Tables), func(t config.Table) bool { return t.Sink != config.PubSub })
+	names, err := f.Tables(ctx)
+	if err != nil {
+		return nil, problem("source", tryAgain, "the tables could not be listed: %v", err)
+	}
+	var tables []config.Table
+	for _, name := range names {
+		if t := c.Settings.Table(name); t.Sink == config.PubSub {
+			tables = append(tables, t)
+		}
+	}
 	schemas := make([]*avro.Schema, len(tables))
 	var reads, writes []check
 	for i, t := range tables {

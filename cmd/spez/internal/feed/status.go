@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/spez/spez/cmd/spez/internal/admin"
+	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/queue"
 )
@@ -97,8 +98,8 @@ func (f *Feed) Report(ctx context.Context) (Status, error) {
 		s.Gaps = append(s.Gaps, Gap(g))
 		gaps[g.Table]++
 	}
-	for _, configured := range f.cfg.Settings.Tables {
-		t := summarize(configured.Name, nil)
+	for _, name := range f.reported(stored) {
+		t := summarize(name, nil)
 		if slices.Contains(stored.Tables, t.Name) {
 			t = summarize(t.Name, s.Units)
 		}
@@ -110,6 +111,21 @@ func (f *Feed) Report(ctx context.Context) (Status, error) {
 	}
 	s.Queues, err = f.depths(ctx)
 	return s, err
+}
+
+// reported returns the configured tables, with those that the feed has found in place of "*".
+func (f *Feed) reported(stored poller.Status) (names []string) {
+	for _, t := range f.cfg.Settings.Tables {
+		if t.Name != config.AllTables || len(stored.Tables) == 0 {
+			names = append(names, t.Name)
+		}
+	}
+	for _, name := range stored.Tables {
+		if f.cfg.Settings.HasAllTables() && !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 func source(changeStream string) string {

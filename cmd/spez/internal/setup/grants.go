@@ -61,11 +61,9 @@ func (p *planner) databaseRole() (Step, error) {
 		grant(privileges, "TABLE "+strings.Join(tables, ", "))
 	}
 
-	var captured []string
-	for _, t := range p.Settings.Tables {
-		captured = append(captured, t.Name)
+	if len(p.tables) > 0 {
+		grantTables("SELECT", slices.Clone(p.tables)...)
 	}
-	grantTables("SELECT", captured...)
 	if p.Settings.ChangeStream != "" {
 		stream := p.spelling.of(p.Settings.ChangeStream)
 		grant("SELECT", "CHANGE STREAM "+d.Quote(stream))

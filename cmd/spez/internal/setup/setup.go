@@ -51,6 +51,7 @@ type planner struct {
 	sourceDDL                   poller.SourceDDL
 
 	// Only Print needs these.
+	tables       []string
 	spelling     spelling
 	mutable      bool            // the stream's key ranges
 	streamFaults error           // why an existing change stream will not do
@@ -89,7 +90,9 @@ func Print(ctx context.Context, cfg Config, w io.Writer) error {
 	if err != nil {
 		return err
 	}
-	if err = p.look(ctx); err == nil && p.Settings.DatabaseRole != "" {
+	var listErr error
+	p.tables, listErr = p.feed.Tables(ctx)
+	if err = cmp.Or(p.look(ctx), listErr); err == nil && p.Settings.DatabaseRole != "" {
 		if p.spelling, err = p.readSpelling(ctx); err == nil {
 			p.mutable, err = p.readMutable(ctx)
 		}
@@ -163,6 +166,9 @@ func (p *planner) sample() Plan {
 	}
 	statements := func(d dialect.Dialect) (list []string) {
 		for _, t := range p.Settings.Tables {
+			if t.Name == config.AllTables {
+				t.Name = SampleName
+			}
 			list = append(list, SampleTable(d, t.Name, t.TimestampColumn))
 		}
 		return list

@@ -63,6 +63,9 @@ func (d db) await(ctx context.Context, admin *database.DatabaseAdminClient) erro
 	}
 }
 
+// SampleName names the example table where the settings name none.
+const SampleName = "spez_poller_table"
+
 // SampleTable is the table of the Java Spez's walk-through, under any name.
 func SampleTable(d dialect.Dialect, table, timestampColumn string) string {
 	return fmt.Sprintf(d.Pick(
