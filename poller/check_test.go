@@ -118,7 +118,7 @@ func TestStateOfFormat1(t *testing.T) {
 	})
 
 	s.exec("UPDATE spez_feeds SET format_version = 3 WHERE TRUE")
-	wantError(t, s.tryOnce(s.config(rec, "sharded")), "a newer Spez", "format 2")
+	wantError(t, s.tryOnce(s.config(rec, "sharded")), "a newer Spez", "format 3")
 }
 
 // The fixture is a feed's ties and history as they were first stored. Never edit it.

@@ -76,8 +76,9 @@ func (p *Poller) Rewind(ctx context.Context, to time.Time, tables ...string) (_ 
 // where it can, and the span between is a [Gap]. Replicas that still have the old settings
 // stop with an error. If the feed already reads the configured source, nothing changes.
 // With [AllTables], it also takes out of the feed the tables that are gone.
-func (p *Poller) SwitchSource(ctx context.Context) (err error) {
-	if p, err = p.live(ctx); err != nil {
+func (p *Poller) SwitchSource(ctx context.Context) error {
+	p, err := p.live(ctx)
+	if err != nil {
 		return err
 	}
 	f := p.feed
@@ -103,11 +104,12 @@ func (p *Poller) SwitchSource(ctx context.Context) (err error) {
 // sent to before. Run refuses to do that by itself, since the old ones would silently
 // miss rows. The positions stay, so the new destinations get only what follows: to
 // fill them, rewind. Replicas that still have the old settings stop with an error.
-func (p *Poller) SwitchSink(ctx context.Context) (err error) {
+func (p *Poller) SwitchSink(ctx context.Context) error {
 	if err := p.requireSinks(); err != nil {
 		return err
 	}
-	if p, err = p.expanded(ctx); err != nil {
+	p, err := p.expanded(ctx)
+	if err != nil {
 		return err
 	}
 	view, err := p.feed.Store.View(ctx)

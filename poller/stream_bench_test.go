@@ -96,13 +96,13 @@ func BenchmarkReachWait(b *testing.B) {
 	}
 }
 
-// Each read of the table gives 128 rows every 200 ms, however many reads are open.
+// Each read of the table gives 128 rows every 400 ms, however many reads are open.
 func BenchmarkReachSharedSnapshot(b *testing.B) {
 	const rows = 100_000
 	s := itemsStack(b, googleSQL)
 	s.put(0, rows, 2000, "a")
 	for n := range rows / 128 {
-		s.Inject(speztest.Fault{Match: tagged("spez-snapshot"), After: n + 1, Delay: 200 * time.Millisecond})
+		s.Inject(speztest.Fault{Match: tagged("spez-snapshot"), After: n + 1, Delay: 400 * time.Millisecond})
 	}
 	measure := func(replicas int) float64 {
 		var sent atomic.Int64

@@ -8,9 +8,11 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
 
 	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/poller"
+	"github.com/spez/spez/speztest"
 )
 
 func (s stack) sourceConfig(source string, sink poller.Sink) poller.Config {
@@ -72,4 +74,27 @@ func TestResendWhere(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestWaitNeedsNoHeartbeatAndSkipsNoChange(t *testing.T) {
+	t.Parallel()
+	s, rec := newStack(t, speztest.Config{PartitionLifetime: time.Hour}, itemsDDL(googleSQL, items)), &recorder{}
+	cfg := s.streamConfig(rec)
+	quiet := cfg.Tables[0].Start.Add(10 * time.Microsecond)
+	committed := s.put(0, 1, 1, "a")
+	mend := s.Inject(speztest.Fault{Stall: true, Match: func(c speztest.Call) bool { // only queries with an end get through
+		query, _ := c.Request.(*spannerpb.ExecuteSqlRequest)
+		return tagged("spez-stream")(c) && query.Params.Fields["p2"].GetStringValue() == "" && query.Params.Fields["p3"].GetStringValue() != ""
+	}})
+	p := s.start(cfg)
+	must(t, p.Wait(t.Context(), quiet))
+
+	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+	defer cancel()
+	if p.Wait(ctx, committed.Add(time.Millisecond)) == nil {
+		t.Fatal("Wait passed a change that was never read")
+	}
+	mend()
+	must(t, p.Wait(t.Context(), committed))
+	exactlyOnce(t, rec.all(), 1)
 }

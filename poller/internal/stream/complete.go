@@ -24,8 +24,8 @@ import (
 // there. That also serves a row which one transaction changed twice, and so has no version
 // in between. Only columns that the stream does not record are read at the commit itself.
 
-// rowsPerRead bounds the changes that share reads, and so the keys of one read.
-const rowsPerRead = 1000
+// changesPerPart bounds the changes whose reads are made together.
+const changesPerPart = 8000
 
 // partial is one row's change, with nil for each value that is yet to be found.
 type partial struct {
@@ -58,7 +58,7 @@ type written struct {
 func (r *Partition) complete(ctx context.Context, records []changerecord.Record) error {
 	var changes []*partial
 	flush := func() error {
-		for part := range slices.Chunk(changes, rowsPerRead) {
+		for part := range slices.Chunk(changes, changesPerPart) {
 			if err := failure.Bisect(part, func(part []*partial) (bool, error) { return r.completePart(ctx, part) }); err != nil {
 				return err
 			}

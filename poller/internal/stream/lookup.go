@@ -23,6 +23,7 @@ import (
 
 const (
 	parallelLookups = 32
+	rowsPerRead     = 1000
 	// lookupBytes bounds the rows that a partition holds for the changes that share reads.
 	lookupBytes = 8 << 20
 )
@@ -48,14 +49,17 @@ func planLookups(changes []*partial) (all []*lookup) {
 		layout *tableplan.Layout
 		at     int64
 	}
-	byTime, starts := map[when]*lookup{}, map[*version]time.Time{}
+	byTime, starts := map[when][]*lookup{}, map[*version]time.Time{}
 	add := func(p *partial, at time.Time) *lookup {
-		l := byTime[when{p.shape.Layout, at.UnixNano()}]
-		if l == nil {
-			l = &lookup{shape: p.shape, at: at, expired: p.version == nil, rows: map[string][]*structpb.Value{}}
-			byTime[when{p.shape.Layout, at.UnixNano()}], all = l, append(all, l)
+		w := when{p.shape.Layout, at.UnixNano()}
+		for _, l := range byTime[w] { // only the last has room
+			if _, has := l.rows[p.key]; has || len(l.rows) < rowsPerRead {
+				l.rows[p.key] = nil
+				return l
+			}
 		}
-		l.rows[p.key] = nil
+		l := &lookup{shape: p.shape, at: at, expired: p.version == nil, rows: map[string][]*structpb.Value{p.key: nil}}
+		byTime[w], all = append(byTime[w], l), append(all, l)
 		return l
 	}
 	last := map[rowID]*partial{}

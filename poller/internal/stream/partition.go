@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"cloud.google.com/go/spanner"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/structpb"
@@ -81,7 +80,6 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 	}
 	r.pos, r.places, r.values = r.from, map[string]int{}, changerecord.Values{}
 	r.shapes, r.planned, r.written = map[*tableplan.Table]*recordShape{}, map[*tableplan.Table]*recordShape{}, map[rowID]written{}
-	var ahead *lookahead // from the first record that needs reads
 	start, barrier := r.from.Latest(), view.Barrier()
 	// The barrier does not end the query. Spanner can end a bounded query without naming
 	// the children, and the barrier might then lie beyond the partition's end.
@@ -89,38 +87,7 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 	if info.Mutable {
 		end = r.windowEnd(start, view.Time)
 	}
-	query, stop := context.WithCancel(ctx)
-	defer stop()
-	err = r.Stream.read(query, r.Unit.Part, start, end, r.silences.Limit(r.Silence), func(row *spanner.Row) error {
-		r.silences.Note(nil)
-		records, err := changerecord.Decode(row.ColumnType(0), row.ColumnValue(0))
-		for i := 0; err == nil && i < len(records); i++ {
-			if err := r.awaitMoves(ctx, records[i]); err != nil {
-				return err
-			} else if !barrier.IsZero() && records[i].Time().After(barrier) && records[i].Start == nil {
-				return errPastBarrier
-			} else if err := r.meet(records[i].Change); err != nil {
-				return err
-			}
-			if ahead == nil {
-				if err = r.record(ctx, records[i]); !errors.Is(err, errNeedsReads) {
-					continue
-				}
-				ahead = startLookahead(ctx, func(batch []changerecord.Record) error {
-					err := r.complete(ctx, batch)
-					if err != nil {
-						stop()
-					}
-					return err
-				})
-			}
-			err = ahead.add(records[i])
-		}
-		return err
-	})
-	if ahead != nil {
-		err = cmp.Or(ahead.finish(), err)
-	}
+	err = (&query{Partition: r, barrier: barrier, last: start}).run(ctx, start, end)
 	var over *handover
 	switch r.silences.Note(err); {
 	case errors.As(err, &over):
