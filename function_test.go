@@ -207,7 +207,7 @@ func TestBadMessages(t *testing.T) {
 	}
 	s.Await(`"severity":"WARNING","message":"kept poison"`)
 
-	s.push(map[string]string{event.AttrVersion: "2"}, nil, false)
+	s.push(map[string]string{event.AttrVersion: "3"}, nil, false)
 	hostile := s.event(1)
 	hostile.ID = "../../../elsewhere"
 	s.push(hostile.Attributes(), hostile.Data, true)

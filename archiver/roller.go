@@ -55,6 +55,7 @@ type objectKey struct {
 	format      event.Format
 	day         int64
 	approximate bool
+	extra       bool
 }
 
 type object struct {
@@ -83,7 +84,7 @@ func (r *roller) add(ctx context.Context, m message) bool {
 	var key objectKey
 	var line []byte
 	if err == nil {
-		key = objectKey{record.Schema.Schema().Name(), record.Format, archive.Day(record.CommitTime).Unix(), record.Approximate}
+		key = objectKey{record.Schema.Schema().Name(), record.Format, archive.Day(record.CommitTime).Unix(), record.Approximate, record.Schema.HasExtra()}
 	} else if _, poison := errors.AsType[*archive.PoisonError](err); poison {
 		line = archive.Poison{Source: r.source, MessageID: m.id, Reason: err.Error(), Attributes: m.attrs, Data: m.data}.Line()
 	} else {

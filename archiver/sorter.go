@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"container/heap"
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -61,12 +62,17 @@ func (s *sorter) add(kind archive.Kind, e event.Event) error {
 		}
 		id, s.kindIDs[key], s.kinds = len(s.kinds), len(s.kinds), append(s.kinds, kind)
 	}
-	data := make([]byte, 0, timeBytes+len(e.ID)+8+len(e.Op)+len(e.Data))
+	var extra []byte
+	if len(e.Extra) > 0 {
+		extra, _ = json.Marshal(e.Extra) // strings always encode
+	}
+	data := make([]byte, 0, timeBytes+len(e.ID)+12+len(e.Op)+len(extra)+len(e.Data))
 	data = binary.BigEndian.AppendUint64(data, uint64(e.CommitTime.Unix())^1<<63)
 	data = append(binary.BigEndian.AppendUint32(data, uint32(e.CommitTime.Nanosecond())), e.ID...)
 	keyLen := len(data)
 	data = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(data, uint32(id)), uint32(len(e.Op)))
-	s.entries = append(s.entries, entry{append(append(data, e.Op...), e.Data...), keyLen})
+	data = append(append(binary.BigEndian.AppendUint32(data, uint32(len(extra))), e.Op...), extra...)
+	s.entries = append(s.entries, entry{append(data, e.Data...), keyLen})
 	if s.held += cap(data) + entryOverhead; s.held < s.limit {
 		return nil
 	}
@@ -75,10 +81,15 @@ func (s *sorter) add(kind archive.Kind, e event.Event) error {
 
 func (s *sorter) decode(e entry) (archive.Kind, event.Event) {
 	key, rest := e.key(), e.data[e.keyLen:]
-	kind, opEnd := s.kinds[binary.BigEndian.Uint32(rest)], 8+binary.BigEndian.Uint32(rest[4:])
+	kind, opEnd := s.kinds[binary.BigEndian.Uint32(rest)], 12+binary.BigEndian.Uint32(rest[4:])
+	var extra []event.Attribute
+	extraEnd := opEnd + binary.BigEndian.Uint32(rest[8:])
+	if extraEnd > opEnd {
+		_ = json.Unmarshal(rest[opEnd:extraEnd], &extra) // add wrote it
+	}
 	return kind, event.Event{
 		CommitTime: time.Unix(int64(binary.BigEndian.Uint64(key)^1<<63), int64(binary.BigEndian.Uint32(key[8:]))).UTC(),
-		ID:         string(key[timeBytes:]), Op: event.Op(rest[8:opEnd]), Data: rest[opEnd:],
+		ID:         string(key[timeBytes:]), Op: event.Op(rest[12:opEnd]), Extra: extra, Data: rest[extraEnd:],
 	}
 }
 

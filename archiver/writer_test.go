@@ -275,7 +275,7 @@ func TestUploadLinksToTheSendersTrace(t *testing.T) {
 
 func TestNewerEventStopsTheWriterAndStays(t *testing.T) {
 	r := newRig(t)
-	r.publishRaw(map[string]string{event.AttrVersion: "2"}, nil)
+	r.publishRaw(map[string]string{event.AttrVersion: "3"}, nil)
 	if err := r.start(archiver.Config{}).wait(); !errors.Is(err, event.ErrNewerVersion) {
 		t.Errorf("Run = %v, want a call to upgrade", err)
 	}

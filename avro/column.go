@@ -8,13 +8,17 @@ type Column struct {
 	Name string
 	// Type is the column's type as the information schema spells it in either
 	// dialect, such as "ARRAY<STRING(MAX)>" or "bigint[]". A protocol buffer is
-	// "PROTO<name>" or "ENUM<name>". A length may be left out.
+	// "PROTO<name>" or "ENUM<name>". A length may be left out. A column whose values
+	// were replaced by their hashes is [Hashed], or an array of that.
 	Type string
 	// Nullable says that the column may be NULL.
 	Nullable bool
 	// Key says that the column is part of the primary key.
 	Key bool
 }
+
+// Hashed is the type of a column that holds the HMAC-SHA256 of its values, in hex.
+const Hashed = "HMAC_SHA256"
 
 // googleSQLNames respells the PostgreSQL types whose names differ.
 var googleSQLNames = map[string]string{

@@ -90,9 +90,12 @@ func (s *Schema) fieldValues(buf []Value, f event.Format, data []byte) ([]Value,
 	row := slices.Grow(buf[:0], len(s.fields))[:len(s.fields)]
 	clear(row)
 	var err error
-	if f == event.Binary {
+	switch f {
+	case event.Binary:
 		data, err = s.readBinary(row, data)
-	} else {
+	case event.Raw:
+		data, err = nil, s.readRaw(row, data)
+	default:
 		data, err = s.readJSON(row, data, f == event.Plain)
 	}
 	if err != nil {

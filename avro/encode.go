@@ -32,6 +32,9 @@ func (s *Schema) Append(dst []byte, f event.Format, row []*structpb.Value) ([]by
 
 // appendFields appends a value for each field.
 func (s *Schema) appendFields(dst []byte, f event.Format, row []*structpb.Value) ([]byte, error) {
+	if f == event.Raw {
+		return s.appendRaw(dst, row[0])
+	}
 	out, text, plain := dst, f != event.Binary, f == event.Plain
 	for i := range s.fields {
 		var err error

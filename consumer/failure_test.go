@@ -195,7 +195,7 @@ func TestASchemaOutageCostsNoAttempt(t *testing.T) {
 
 func TestANewerEventStopsTheConsumerAndStays(t *testing.T) {
 	onBoth(t, func(t *testing.T, f *feed) {
-		f.send(change(schema, 1, 1).with(event.AttrVersion, "2"), change(schema, 1, 2))
+		f.send(change(schema, 1, 1).with(event.AttrVersion, "3"), change(schema, 1, 2))
 		for range 2 {
 			var reason error
 			f.cfg.OnStop = func(err error) { reason = err }

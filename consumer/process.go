@@ -1,6 +1,7 @@
 package consumer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,7 +44,7 @@ func (r *run) fail(err error) {
 type delivery struct {
 	event      Event
 	id         string // the transport's
-	row        string
+	row        string // the event's group, which is its row unless the table has ordering columns
 	attributes map[string]string
 	run        *run
 	parseErr   error
@@ -65,9 +66,9 @@ type delivery struct {
 func (r *run) newDelivery(id string, attributes map[string]string, data []byte) *delivery {
 	d := &delivery{id: id, row: id, attributes: attributes, run: r}
 	if d.event.Event, d.parseErr = parse(attributes, data); d.parseErr == nil {
-		d.row = d.event.RowID()
+		d.row = d.event.Group()
 	} else if e := (event.Event{ID: attributes[event.AttrID]}); e.ID != "" {
-		d.row = e.RowID() // the row's later events must not pass even a damaged one
+		d.row = cmp.Or(attributes[event.AttrGroup], e.RowID()) // the row's later events must not pass even a damaged one
 	}
 	d.event.Attempt, d.event.from = 1, d
 	return d

@@ -6,6 +6,7 @@ import (
 	"iter"
 	"maps"
 	"strconv"
+	"strings"
 	"time"
 )
 
@@ -23,11 +24,31 @@ const (
 	AttrRecord         = "spez_txn_record"
 	AttrRow            = "spez_txn_row"
 	AttrApproximate    = "spez_approximate"
+	AttrGroup          = "spez_group" // a hash of the ordering columns
+	AttrTopic          = "spez_topic" // the topic or queue that the row named
+	AttrExtra          = "spez_extra" // the names of [Event.Extra], with commas between
 )
 
 // version numbers the message contract. It rises only for a change that an
-// older reader would misread; a new attribute is not one.
-const version = 1
+// older reader would misread; a new attribute is not one. Only a [Raw] event has
+// the second, so that an older reader stops at it and does not take it for damaged.
+const (
+	version    = 1
+	rawVersion = 2
+)
+
+// Attribute is a name and its value.
+type Attribute struct{ Name, Value string }
+
+// Attribute returns the value of one of [Event.Extra], or "" if the event lacks it.
+func (e *Event) Attribute(name string) string {
+	for _, a := range e.Extra {
+		if a.Name == name {
+			return a.Value
+		}
+	}
+	return ""
+}
 
 // ErrNewerVersion reports a message or a schema from a later release of Spez. It
 // is sound: upgrade the reader.
@@ -44,18 +65,33 @@ func (e *Event) Attributes() map[string]string {
 // and without building a map.
 func (e *Event) AllAttributes() iter.Seq2[string, string] {
 	return func(yield func(string, string) bool) {
+		v := version
+		if e.Format == Raw {
+			v = rawVersion
+		}
 		_ = yield(AttrTable, e.Table) &&
 			yield(AttrID, e.ID) &&
 			yield(AttrOp, string(e.Op)) &&
 			yield(AttrCommitTime, e.CommitTime.UTC().Format(time.RFC3339Nano)) &&
 			yield(AttrSchema, e.SchemaName) &&
 			yield(AttrFormat, string(e.Format)) &&
-			yield(AttrVersion, strconv.Itoa(version)) &&
+			yield(AttrVersion, strconv.Itoa(v)) &&
 			(e.TransactionID == "" || yield(AttrTransactionID, e.TransactionID)) &&
 			(e.TransactionTag == "" || yield(AttrTransactionTag, e.TransactionTag)) &&
 			(e.Record.Of == 0 || yield(AttrRecord, e.Record.String()) && yield(AttrRow, e.Row.String())) &&
-			(!e.Approximate || yield(AttrApproximate, "true"))
+			(!e.Approximate || yield(AttrApproximate, "true")) &&
+			(len(e.Extra) == 0 || e.yieldExtra(yield))
 	}
+}
+
+func (e *Event) yieldExtra(yield func(string, string) bool) bool {
+	names := make([]string, len(e.Extra))
+	for i, a := range e.Extra {
+		if names[i] = a.Name; !yield(a.Name, a.Value) {
+			return false
+		}
+	}
+	return yield(AttrExtra, strings.Join(names, ","))
 }
 
 // Parse returns the event that a message carries. The event shares data.
@@ -66,8 +102,8 @@ func Parse(attrs map[string]string, data []byte) (Event, error) {
 		if err != nil || v < 1 {
 			return Event{}, fmt.Errorf("attribute %s is not a version number", AttrVersion)
 		}
-		if v > version {
-			return Event{}, fmt.Errorf("event version %d, and this release reads up to %d: %w", v, version, ErrNewerVersion)
+		if v > rawVersion {
+			return Event{}, fmt.Errorf("event version %d, and this release reads up to %d: %w", v, rawVersion, ErrNewerVersion)
 		}
 	}
 	for _, name := range [...]string{AttrID, AttrTable, AttrOp, AttrCommitTime, AttrSchema, AttrFormat} {
@@ -86,6 +122,11 @@ func Parse(attrs map[string]string, data []byte) (Event, error) {
 		Row:            parsePart(attrs[AttrRow]),
 		Approximate:    attrs[AttrApproximate] == "true",
 		Data:           data,
+	}
+	for name := range strings.SplitSeq(attrs[AttrExtra], ",") {
+		if value, present := attrs[name]; present && name != "" {
+			e.Extra = append(e.Extra, Attribute{name, value})
+		}
 	}
 	switch e.Op {
 	case Upsert, Snapshot, Insert, Update, Delete:

@@ -25,17 +25,19 @@ const (
 // Format is the encoding of an event's data.
 type Format string
 
-// The formats hold the same values, and one row always gives the same bytes.
+// The first three formats hold the same values, and one row always gives the same bytes.
 const (
 	JSON   Format = "json"   // Avro's JSON encoding
 	Binary Format = "binary" // one bare Avro datum
 	Plain  Format = "plain"  // ordinary JSON, with no union wrappers
+	// Raw is the bytes or text of one column, and nothing else. Its schema has that one field.
+	Raw Format = "raw"
 )
 
 // ParseFormat returns the format that name stands for.
 func ParseFormat(name string) (Format, error) {
 	switch f := Format(name); f {
-	case JSON, Binary, Plain:
+	case JSON, Binary, Plain, Raw:
 		return f, nil
 	}
 	return "", fmt.Errorf("unknown format %.40q: use json, binary or plain", name)
@@ -65,6 +67,8 @@ type Event struct {
 	Record, Row Part
 	// Approximate is set if some values are not as of the change, since Spanner had no such version.
 	Approximate bool
+	// Extra are the attributes that the table's settings add: copies of columns, [AttrGroup] and [AttrTopic].
+	Extra []Attribute
 	// Data is the encoded row.
 	Data []byte
 }
@@ -78,7 +82,10 @@ type Part struct {
 }
 
 // String returns the form that an attribute has, as in "0/3".
-func (p Part) String() string { return strconv.Itoa(p.Number) + "/" + strconv.Itoa(p.Of) }
+func (p Part) String() string {
+	var buf [41]byte
+	return string(strconv.AppendInt(append(strconv.AppendInt(buf[:0], int64(p.Number), 10), '/'), int64(p.Of), 10))
+}
 
 // parsePart returns the zero Part for text that is none, since a reader can do without.
 func parsePart(text string) Part {
@@ -104,10 +111,19 @@ func (e *Event) RowID() string {
 	return e.ID[:rowLen]
 }
 
+// Group identifies the events that are in order with this one: those with equal
+// values in the table's ordering columns, or else those of its row.
+func (e *Event) Group() string {
+	if group := e.Attribute(AttrGroup); group != "" {
+		return group
+	}
+	return e.RowID()
+}
+
 // DefaultLanes is how many lanes a table has unless it is told otherwise.
 const DefaultLanes = 16
 
-// Lane spreads rows evenly over n lanes, and always gives a row the same one.
+// Lane spreads events evenly over n lanes, and always gives a [Event.Group] the same one.
 // It returns 0 if n is less than 2.
 func (e *Event) Lane(n int) int {
 	if n < 2 {
@@ -115,7 +131,7 @@ func (e *Event) Lane(n int) int {
 	}
 	// FNV-1a, spelled out because the mapping is part of the message contract.
 	h := uint32(2166136261)
-	for _, c := range []byte(e.RowID()) {
+	for _, c := range []byte(e.Group()) {
 		h = (h ^ uint32(c)) * 16777619
 	}
 	return int(uint64(h) * uint64(n) >> 32)

@@ -109,7 +109,7 @@ func TestParse(t *testing.T) {
 			t.Errorf("%s=%q gave %v", bad[0], bad[1], err)
 		}
 	}
-	if _, err := parse(event.AttrVersion, "2"); !errors.Is(err, event.ErrNewerVersion) {
-		t.Errorf("version 2 gave %v", err)
+	if _, err := parse(event.AttrVersion, "3"); !errors.Is(err, event.ErrNewerVersion) {
+		t.Errorf("version 3 gave %v", err)
 	}
 }

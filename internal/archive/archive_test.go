@@ -144,7 +144,7 @@ func TestRefusals(t *testing.T) {
 		"inflates past the limit of 64 MiB": bytes.Join([][]byte{header, {2}, binary.AppendVarint(nil, int64(bomb.Len())), bomb.Bytes(), marker}, nil),
 		"past the limit":                    binary.AppendVarint([]byte(magic+"\x02"), 1<<40),
 		"Spez did not write":                foreign.Bytes(),
-		"upgrade this reader":               bytes.Replace(file, []byte(metaVersion+"\x021"), []byte(metaVersion+"\x022"), 1),
+		"upgrade this reader":               bytes.Replace(file, []byte(metaVersion+"\x021"), []byte(metaVersion+"\x023"), 1),
 		"goes on after":                     append(bytes.Clone(file), 0),
 		"marker":                            append(bytes.Clone(file[:len(file)-1]), ^file[len(file)-1]),
 	} {

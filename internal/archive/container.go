@@ -23,6 +23,8 @@ import (
 const (
 	// version numbers the stored form: containers, poison and the layout.
 	version = 1
+	// shapedVersion is that of a container of raw events, or of events with extra attributes.
+	shapedVersion = 2
 
 	magic    = "Obj\x01"
 	syncSize = 16
@@ -80,10 +82,13 @@ var deflaters = sync.Pool{New: func() any {
 // container returns an Avro object container file. The same records always give
 // the same bytes.
 func (b *Blocks) container(kind Kind) []byte {
-	file := []byte(magic)
+	file, v := []byte(magic), version
+	if kind.Format == event.Raw || kind.Schema.HasExtra() {
+		v = shapedVersion
+	}
 	meta := []string{
 		metaSchema, kind.Schema.String(), metaCodec, "deflate",
-		metaVersion, strconv.Itoa(version), metaFormat, string(kind.Format), metaEvents, strconv.Itoa(b.events),
+		metaVersion, strconv.Itoa(v), metaFormat, string(kind.Format), metaEvents, strconv.Itoa(b.events),
 	}
 	if kind.Approximate {
 		meta = append(meta, metaApproximate, "true")
@@ -208,8 +213,8 @@ func (s *Scanner) header() (h header, err error) {
 		return h, err
 	}
 	v, _ := strconv.Atoi(meta[metaVersion])
-	if v > version {
-		return h, fmt.Errorf("a newer Spez wrote it, in version %d, and this release reads up to %d: upgrade this reader", v, version)
+	if v > shapedVersion {
+		return h, fmt.Errorf("a newer Spez wrote it, in version %d, and this release reads up to %d: upgrade this reader", v, shapedVersion)
 	}
 	h.events, _ = strconv.Atoi(meta[metaEvents])
 	h.kind.Approximate = meta[metaApproximate] == "true"

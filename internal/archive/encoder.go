@@ -39,7 +39,12 @@ func (e *PoisonError) Error() string { return e.Reason.Error() }
 // Encoder turns messages into records. It is safe for concurrent use.
 type Encoder struct {
 	store   *schemastore.Store
-	schemas cache.Cache[string, *avro.Archive] // by name
+	schemas cache.Cache[schemaKey, *avro.Archive]
+}
+
+type schemaKey struct {
+	name  string
+	extra bool
 }
 
 // NewEncoder returns an Encoder for messages whose schemas are in store.
@@ -54,7 +59,8 @@ func (c *Encoder) Encode(ctx context.Context, buf []byte, attrs map[string]strin
 	} else if err != nil {
 		return Record{}, &PoisonError{err}
 	}
-	schema := c.schemas.Get(e.SchemaName)
+	key := schemaKey{e.SchemaName, len(e.Extra) > 0}
+	schema := c.schemas.Get(key)
 	if schema == nil {
 		row, err := c.store.Get(ctx, e.SchemaName)
 		if errors.Is(err, schemastore.ErrNotFound) {
@@ -62,8 +68,10 @@ func (c *Encoder) Encode(ctx context.Context, buf []byte, attrs map[string]strin
 		} else if err != nil {
 			return Record{}, err
 		}
-		schema = avro.NewArchive(row)
-		c.schemas.Put(e.SchemaName, schema, len(schema.String()))
+		if schema = avro.NewArchive(row); key.extra {
+			schema = schema.WithExtra()
+		}
+		c.schemas.Put(key, schema, len(schema.String()))
 	}
 	switch year := e.CommitTime.Year(); {
 	case e.Table != schema.Schema().Table():

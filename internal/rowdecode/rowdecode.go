@@ -68,6 +68,21 @@ func Decode(s *avro.Schema, e *event.Event, dst any) error {
 	})
 }
 
+// Columns returns the places of the columns that a struct type's fields take. Each field must have one.
+func Columns(cols []avro.Column, t reflect.Type) (places []int, err error) {
+	p, err := newPlan(cols, t)
+	if err != nil {
+		return nil, err
+	}
+	for _, s := range p.steps {
+		if s.column < 0 {
+			return nil, fmt.Errorf("there is no column %s", s.name)
+		}
+		places = append(places, s.column)
+	}
+	return places, nil
+}
+
 func withValues(s *avro.Schema, e *event.Event, use func([]avro.Value) error) error {
 	buf := buffers.Get().(*[]avro.Value)
 	defer buffers.Put(buf)

@@ -74,7 +74,7 @@ func appendHead(dst []byte, e *event.Event, orderingKey, traceParent string) []b
 	for name, value := range e.AllAttributes() {
 		dst = appendAttribute(dst, name, value)
 	}
-	if traceParent != "" {
+	if traceParent != "" && e.Attribute(traceAttribute) == "" { // the writer's own trace goes first
 		dst = appendAttribute(dst, traceAttribute, traceParent)
 	}
 	if orderingKey != "" {

@@ -2,7 +2,7 @@
 // order per row.
 //
 // The queue must be in the poller's state database, since events and position
-// commit together. Each row is a group. Schemas go into a table beside the queue,
+// commit together. Each row is a group, unless its table has ordering columns. Schemas go into a table beside the queue,
 // before the first event that names them.
 package queuesink
 
@@ -134,7 +134,7 @@ func (s *Sink) prepare(ctx context.Context, b poller.Batch) (*queue.Queue, []que
 	for i := range b.Events {
 		e := &b.Events[i]
 		// The key is left to the queue: the event's ID would collide after a rewind.
-		messages[i] = queue.Message{Payload: e.Data, Attributes: e.Attributes(), Group: e.RowID()}
+		messages[i] = queue.Message{Payload: e.Data, Attributes: e.Attributes(), Group: e.Group()}
 		if err := messages[i].Validate(); err != nil {
 			return nil, nil, poller.Permanent(err)
 		}

@@ -10,17 +10,22 @@ import (
 )
 
 type head struct {
-	ID          string    `json:"id"`
-	Table       string    `json:"table"`
-	Op          event.Op  `json:"op"`
-	CommitTime  time.Time `json:"commit_ts"`
-	Approximate bool      `json:"approximate,omitempty"`
+	ID          string            `json:"id"`
+	Table       string            `json:"table"`
+	Op          event.Op          `json:"op"`
+	CommitTime  time.Time         `json:"commit_ts"`
+	Approximate bool              `json:"approximate,omitempty"`
+	Attributes  map[string]string `json:"attributes,omitempty"`
 }
 
 // Append appends e, written with schema s, and a newline. The row, and any row
 // before, is in the plain format. On an error dst keeps its length.
 func Append(dst []byte, e *event.Event, s *avro.Schema) ([]byte, error) {
-	h, err := json.Marshal(head{ID: e.ID, Table: e.Table, Op: e.Op, CommitTime: e.CommitTime.UTC(), Approximate: e.Approximate})
+	extra := map[string]string{}
+	for _, a := range e.Extra {
+		extra[a.Name] = a.Value
+	}
+	h, err := json.Marshal(head{ID: e.ID, Table: e.Table, Op: e.Op, CommitTime: e.CommitTime.UTC(), Approximate: e.Approximate, Attributes: extra})
 	if err != nil {
 		return dst, err
 	}
