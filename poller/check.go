@@ -6,6 +6,7 @@ import (
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/poller/internal/monitor"
+	"github.com/spez/spez/poller/internal/tableplan"
 )
 
 // Finding is something that [Poller.Check] found wrong.
@@ -27,6 +28,11 @@ func (p *Poller) Check(ctx context.Context) []Finding {
 		return []Finding{{Subject: "source", Problem: err.Error()}}
 	}
 	var found []Finding
+	for _, t := range p.entries() {
+		if err := t.requireHashKey(); err != nil {
+			found = append(found, Finding{Subject: t.Name, Problem: err.Error()})
+		}
+	}
 	for _, f := range p.feed.Check(ctx) {
 		found = append(found, Finding(f))
 	}
@@ -36,6 +42,14 @@ func (p *Poller) Check(ctx context.Context) []Finding {
 // Schema returns the schema that a configured table's events would have now.
 // It needs neither the state tables nor a sink.
 func (p *Poller) Schema(ctx context.Context, table string) (*avro.Schema, error) {
+	plan, err := p.plan(ctx, table)
+	if err != nil {
+		return nil, err
+	}
+	return plan.Schema, nil
+}
+
+func (p *Poller) plan(ctx context.Context, table string) (*tableplan.Plan, error) {
 	if p.all != nil && p.feed.Tables.Find(table) == nil { // spare each of many tables a listing
 		p = p.with(monitor.Discovery{Live: []string{table}})
 	}
@@ -43,11 +57,7 @@ func (p *Poller) Schema(ctx context.Context, table string) (*avro.Schema, error)
 	if err != nil {
 		return nil, err
 	}
-	plan, err := p.feed.Plan(ctx, chosen[0])
-	if err != nil {
-		return nil, err
-	}
-	return plan.Schema, nil
+	return p.feed.Plan(ctx, chosen[0])
 }
 
 // SourceDDL holds schema changes for the source database.

@@ -115,6 +115,27 @@ type Table struct {
 	// Format is the encoding of events. The default is [event.JSON].
 	Format event.Format
 
+	// Filter picks the rows to send. From a stream, a row that comes to match is an insert,
+	// and one that stops matching is a delete. A scan sends nothing for the second.
+	Filter Condition
+	// When picks among the changes that Filter leaves, and rewrites none.
+	When Condition
+	// HashColumns are sent as their HMAC-SHA256 under HashKey, in hex. A feed is tied to its
+	// key until [Poller.SwitchSink]. Only Run, Resend, Check, SwitchSink and Preview need it.
+	HashColumns []string
+	HashKey     []byte
+	// AttributeColumns are copied to attributes of the same names. See [event.Event.Extra].
+	AttributeColumns []string
+	// OrderingColumns choose the lane and the queue's group, in place of the key. A scan keeps commit
+	// order among all rows with equal values there. A row must keep its values.
+	OrderingColumns []string
+	// PayloadColumn makes an event's data that column alone, in the [event.Raw] format. Deletes send nothing.
+	PayloadColumn string
+	// TopicColumn holds the name of each row's sink among Topics, which take the place of Sink.
+	// Any other value rejects the row.
+	TopicColumn string
+	Topics      map[string]Sink
+
 	// Start is the position to begin after while none is stored, and StartNow
 	// begins at Spanner's present time. The default is the beginning. A change
 	// stream begins at the earliest start of its tables, or with a snapshot.
@@ -182,7 +203,12 @@ func (c Config) withDefaults() Config {
 		t.PollInterval = cmp.Or(t.PollInterval, time.Second)
 		t.BatchSize = min(cmp.Or(t.BatchSize, 200), maxBatchSize)
 		t.OrderingLanes = cmp.Or(t.OrderingLanes, event.DefaultLanes)
-		if t.Sink == nil {
+		if t.PayloadColumn != "" {
+			t.Format = event.Raw
+		}
+		if len(t.Topics) > 0 {
+			t.Sink = t.sinks()[0] // it stands for the kind of them all
+		} else if t.Sink == nil {
 			t.Sink = c.Sink
 		}
 		tables[i] = t
@@ -252,7 +278,7 @@ func (t Table) validate() error {
 		return fmt.Errorf("Table.OrderingLanes must be between 1 and %d", maxLanes)
 	}
 	_, err := event.ParseFormat(string(t.Format))
-	return err
+	return cmp.Or(err, t.validateShaping())
 }
 
 func (t Table) transactional() bool {
@@ -261,7 +287,9 @@ func (t Table) transactional() bool {
 }
 
 // inCommitOrder reports whether a scan owes its sink the order of commits.
-func (t Table) inCommitOrder() bool { return t.OrderingLanes == 1 && !t.Unordered }
+func (t Table) inCommitOrder() bool {
+	return t.OrderingLanes == 1 && !t.Unordered || len(t.OrderingColumns) > 0
+}
 
 // callTimeout bounds one attempt to send a batch, and any other slow call.
 func (c Config) callTimeout() time.Duration { return max(6*c.LeaseDuration, 10*time.Second) }

@@ -97,3 +97,38 @@ func Example_changeStreamToPubSub() {
 	}
 	// Output: snapshot {"ID":1,"Item":{"string":"teapot"}}
 }
+
+func ExampleWhere() {
+	ctx := context.Background()
+	env, err := speztest.Start(ctx, speztest.Config{DDL: []string{
+		"CREATE TABLE Customers (ID INT64 NOT NULL, Country STRING(2) NOT NULL, Timestamp TIMESTAMP OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)",
+	}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer env.Close()
+	columns := []string{"ID", "Country", "Timestamp"}
+	_, err = env.Spanner.Apply(ctx, []*spanner.Mutation{
+		spanner.Insert("Customers", columns, []any{1, "FR", spanner.CommitTimestamp}),
+		spanner.Insert("Customers", columns, []any{2, "DE", spanner.CommitTimestamp}),
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	p, err := poller.New(poller.Config{Source: env.Spanner, Tables: []poller.Table{{
+		Name:           "Customers",
+		ExcludeColumns: []string{"Country", "Timestamp"},
+
+		Filter: poller.Where(func(row struct{ Country string }) bool { return row.Country == "DE" }),
+	}}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	preview, err := p.Preview(ctx, "Customers", 5)
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Printf("%d of %d rows: %s\n", preview.Sent, preview.Rows, preview.Events[0].Data)
+	// Output: 1 of 2 rows: {"ID":2}
+}

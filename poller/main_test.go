@@ -36,7 +36,7 @@ type job struct {
 	Tables            []poller.Table
 	Queue             bool
 	Once, Snapshot    bool
-	Telemetry         bool
+	Telemetry, German bool
 	Lease, Checkpoint time.Duration
 	// Rows is how many a bare loop, or a benchmark's poller, is to read.
 	Rows int
@@ -84,6 +84,9 @@ func runPoller(ctx context.Context, args []string) error {
 		LeaseDuration: c.Lease, CheckpointInterval: c.Checkpoint,
 		OnTake:    func(u poller.Unit) { fmt.Println("took", u) },
 		OnRelease: func(u poller.Unit, reason poller.ReleaseReason) { fmt.Println("gave up", u, reason) },
+	}
+	if c.German {
+		cfg.Tables[0].Filter = german
 	}
 	if c.Queue {
 		cfg.Sink, err = queuesink.New(queuesink.Config{Client: c.spanner})

@@ -89,15 +89,16 @@ func (p *Poller) wire() {
 		f.Settings.All = &state.Table{Start: p.all.Start, StartNow: p.all.StartNow}
 	}
 	for _, t := range cfg.Tables {
-		destination := Describe(t.Sink, t.Name)
+		shaping := t.shaping()
 		p.health.Add(t.Name)
 		f.Settings.Tables = append(f.Settings.Tables, state.Table{
-			ID: catalog.Fold(t.Name), Start: t.Start, StartNow: t.StartNow, InCommitOrder: t.inCommitOrder(), Destination: destination.Name,
+			ID: catalog.Fold(t.Name), Start: t.Start, StartNow: t.StartNow, InCommitOrder: t.inCommitOrder(), Destination: t.destination(), HashKey: shaping.HashKey.ID,
 		})
 		f.Tables = append(f.Tables, tableplan.New(tableplan.Settings{
 			Name: t.Name, Include: t.IncludeColumns, Exclude: t.ExcludeColumns, Namespace: t.Namespace, Format: t.Format, Streaming: f.Stream != nil, OldValues: t.OldValues,
 			TimestampColumn: t.TimestampColumn, ShardIndex: t.ShardIndex, InCommitOrder: t.inCommitOrder(), PollInterval: t.PollInterval,
-		}, t.target(destination), f.Catalog))
+			Shaping: shaping, Dropped: p.health.Dropped(t.Name),
+		}, t.target(), f.Catalog))
 	}
 	p.feed = f
 }
@@ -209,6 +210,8 @@ func (p *Poller) requireSinks() error {
 	for _, t := range p.entries() {
 		if t.Sink == nil {
 			return fmt.Errorf("poller: table %q has no sink: set Config.Sink", t.Name)
+		} else if err := t.requireHashKey(); err != nil {
+			return err
 		}
 	}
 	return nil

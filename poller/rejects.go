@@ -67,6 +67,7 @@ func (p *Poller) Resend(ctx context.Context, f RejectFilter) (int, error) {
 type Resent struct {
 	Sent int
 	// Outdated rows of a scan have since been written again or deleted, so nothing was sent.
+	// Rows that shaping now drops count here too.
 	Outdated int
 }
 
@@ -96,7 +97,7 @@ func (p *Poller) ResendReport(ctx context.Context, f RejectFilter) (_ Resent, er
 		if _, err := p.feed.Plan(ctx, t); err != nil { // it refuses a misspelt column
 			return err
 		}
-		if r.Plan, err = resend.Plan(ctx, t, view.History[t.ID].Columns); err != nil {
+		if r.Plan, err = resend.Plan(ctx, t, view.History[t.ID]); err != nil {
 			return err
 		}
 		return r.Resend(ctx, rejects, &result)

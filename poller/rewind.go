@@ -100,8 +100,8 @@ func (p *Poller) SwitchSource(ctx context.Context) error {
 	})
 }
 
-// SwitchSink ties a feed to the configured destinations, in place of those that it
-// sent to before. Run refuses to do that by itself, since the old ones would silently
+// SwitchSink ties a feed to the configured destinations and hash keys, in place of those that it
+// had before. Run refuses to do that by itself, since the old ones would silently
 // miss rows. The positions stay, so the new destinations get only what follows: to
 // fill them, rewind. Replicas that still have the old settings stop with an error.
 func (p *Poller) SwitchSink(ctx context.Context) error {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 
 	"cloud.google.com/go/spanner"
 
@@ -152,7 +153,8 @@ func (w wrappedTx) Mutations(ctx context.Context, b Batch) (writes []*spanner.Mu
 }
 
 // target returns the table's sink as the delivery engine takes it.
-func (t Table) target(d Destination) *delivery.Target {
+func (t Table) target() *delivery.Target {
+	d := Describe(t.Sink, t.Name)
 	target := &delivery.Target{
 		Table: t.Name, Lasting: d.Lasting, Lanes: t.OrderingLanes, Unordered: t.Unordered,
 		BatchEvents: min(t.BatchSize, cmp.Or(d.MaxBatchEvents, maxBatchSize)), BatchBytes: d.MaxBatchBytes, EventBytes: d.MaxEventBytes,
@@ -169,18 +171,20 @@ func (t Table) target(d Destination) *delivery.Target {
 // checkSink asks a sink whether a table's destination is ready. A refusal is a
 // problem in the sink's own words, which name the fix.
 func (p *Poller) checkSink(ctx context.Context, id string) error {
-	for _, t := range p.cfg.Tables {
-		sink, ok := t.Sink.(Checker)
-		if !ok || catalog.Fold(t.Name) != id {
+	t := p.cfg.Tables[slices.IndexFunc(p.cfg.Tables, func(t Table) bool { return catalog.Fold(t.Name) == id })]
+	ctx, cancel := context.WithTimeout(ctx, p.cfg.callTimeout())
+	defer cancel()
+	var outage error
+	for _, sink := range t.sinks() {
+		checker, ok := sink.(Checker)
+		if !ok {
 			continue
 		}
-		ctx, cancel := context.WithTimeout(ctx, p.cfg.callTimeout())
-		defer cancel()
-		err := sink.Check(ctx, t.Name)
-		if err == nil || !Describe(sink, t.Name).Lasting(err) && (failure.IsOutage(err) || errors.As(err, new(net.Error))) {
-			return err
+		err := checker.Check(ctx, t.Name)
+		if err != nil && (Describe(sink, t.Name).Lasting(err) || !failure.IsOutage(err) && !errors.As(err, new(net.Error))) {
+			return &problem.Error{What: fmt.Sprintf("the events of table %s have nowhere to go", t.Name), Fix: err.Error()}
 		}
-		return &problem.Error{What: fmt.Sprintf("the events of table %s have nowhere to go", t.Name), Fix: err.Error()}
+		outage = cmp.Or(outage, err)
 	}
-	return nil
+	return outage
 }

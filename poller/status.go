@@ -78,6 +78,8 @@ type Status struct {
 	Rejects []Reject
 	// Gaps are the spans in which changes may have been missed.
 	Gaps []Gap
+	// MixedShaping lists the tables that live replicas filter, hash or route in different ways.
+	MixedShaping []string
 	// Backfills has the tables whose existing rows are yet to be sent, by a scan or a snapshot.
 	Backfills map[string]Backfill
 }
@@ -158,6 +160,9 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 		}
 	}
 	for _, id := range slices.Sorted(maps.Keys(view.History)) {
+		if view.History[id].Shaping.Mixed(view) {
+			s.MixedShaping = append(s.MixedShaping, nameOf(id))
+		}
 		for _, g := range view.History[id].Gaps {
 			s.Gaps = append(s.Gaps, Gap{Table: nameOf(id), From: g.From, To: g.To, Reason: g.Reason, Unsure: g.Unsure})
 		}
@@ -177,6 +182,8 @@ type Progress struct {
 	Table string
 	// Rows and Bytes count what this process has sent.
 	Rows, Bytes int64
+	// Filtered counts the rows that it has read and dropped, as the table's settings ask.
+	Filtered int64
 	// Units is how many of the table's units this process holds.
 	Units int
 	// Lag is the greatest [UnitStatus.Lag] among all the table's units. It grows
@@ -205,7 +212,7 @@ func (p *Poller) Progress() []Progress {
 	for i, t := range p.feed.Tables {
 		c, g := p.health.Counts(t.ID), gauges[t.ID]
 		all[i] = Progress{
-			Table: t.Name, Rows: c.Rows, Bytes: c.Bytes, LastError: c.LastError, LastErrorTime: c.LastErrorTime,
+			Table: t.Name, Rows: c.Rows, Bytes: c.Bytes, Filtered: t.Dropped.Load(), LastError: c.LastError, LastErrorTime: c.LastErrorTime,
 			Units: g.Units, Lag: g.Lag, Backfilling: g.Backfilling, Backfill: Backfill{g.BackfillRows, g.BackfillTotal}, Gaps: g.Gaps,
 		}
 	}

@@ -91,7 +91,10 @@ A foreign or damaged object is named, the rest is still sent, and the exit code 
 			return a.readArchive(choice, func(r *archiver.Reader) error {
 				sent, err := r.Replay(cmd.Context(), func(table string) (archiver.Destination, error) {
 					t := a.settings.Table(table)
-					if toTopic { // stronger than a table's own settings
+					if toTopic || toQueue { // stronger than a table's own settings
+						t.TopicColumn = ""
+					}
+					if toTopic {
 						t.Sink, t.Topic = config.PubSub, a.settings.Defaults.Topic
 					} else if toQueue {
 						t.Sink, t.Queue = config.Queue, a.settings.Defaults.Queue
@@ -113,13 +116,15 @@ A foreign or damaged object is named, the rest is still sent, and the exit code 
 }
 
 func (a *app) replayDestination(ctx context.Context, t config.Table) (archiver.Destination, error) {
-	sink, err := feed.NewSink(a.clients, t)
-	if checked, ok := sink.(poller.Checker); ok && err == nil {
-		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-		defer cancel()
-		err = checked.Check(ctx, t.Name)
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	sinks, err := feed.NewSinks(a.clients, t)
+	for _, sink := range sinks {
+		if checked, ok := sink.(poller.Checker); ok && err == nil {
+			err = checked.Check(ctx, t.Name)
+		}
 	}
-	return archiver.Destination{Sink: sink, OrderingLanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0}, err
+	return archiver.Destination{Sink: feed.Join(sinks), OrderingLanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0}, err
 }
 
 // readArchive calls f with a reader of the chosen events, and shows its progress.

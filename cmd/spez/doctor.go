@@ -21,11 +21,14 @@ the tables' schemas in Pub/Sub, as run would, and changes nothing else.`,
   kubectl exec deployment/spez -- spez doctor    # with the pod's own account`,
 		Annotations: map[string]string{mustFinish: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			findings, err := doctor.Check(cmd.Context(), doctor.Config{Settings: a.settings, Clients: a.clients, Logger: a.log})
+			findings, notes, err := doctor.Check(cmd.Context(), doctor.Config{Settings: a.settings, Clients: a.clients, Logger: a.log})
 			if err != nil {
 				return err
 			}
 			out, problems := cmd.OutOrStdout(), 0
+			for _, note := range notes {
+				fmt.Fprintf(out, "note: %s\n\n", note)
+			}
 			for _, f := range findings {
 				grade := "warning"
 				if !f.Warning {

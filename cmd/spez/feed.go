@@ -14,7 +14,12 @@ const answerTimeout = time.Minute
 
 // withFeed calls f on the configured feed, without its sinks, and under a deadline.
 func (a *app) withFeed(ctx context.Context, f func(context.Context, *feed.Feed) error) error {
-	configured, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Logger: a.log})
+	return a.withFeedOf(ctx, feed.Config{}, f)
+}
+
+func (a *app) withFeedOf(ctx context.Context, cfg feed.Config, f func(context.Context, *feed.Feed) error) error {
+	cfg.Settings, cfg.Clients, cfg.Logger = a.settings, a.clients, a.log
+	configured, err := feed.New(cfg)
 	if err != nil {
 		return err
 	}

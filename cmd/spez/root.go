@@ -38,7 +38,7 @@ spez.conf (pollRate), in that order of strength.`,
 	}
 	group("Try it", a.demoCommand(), a.devCommand(), a.simulateCommand())
 
-	group("Capture", a.setupCommand(), a.runCommand(), a.schemaCommand())
+	group("Capture", a.setupCommand(), a.runCommand(), a.schemaCommand(), a.previewCommand())
 
 	group("Use the events", a.tailCommand(), a.queueCommand(), a.archiveCommand())
 

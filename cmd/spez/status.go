@@ -80,6 +80,9 @@ func printStatus(out io.Writer, s feed.Status, units bool) error {
 	if len(s.Gaps) > 0 {
 		fmt.Fprintln(w, "\nChanges may have been missed. Mend the cause and run `spez gaps resend`, or accept it with `spez gaps dismiss`.")
 	}
+	if len(s.MixedShaping) > 0 {
+		fmt.Fprintf(w, "\nReplicas filter, hash or route %s differently. Give them all the same settings.\n", strings.Join(s.MixedShaping, ", "))
+	}
 	return w.Flush()
 }
 

@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -42,7 +44,8 @@ func (a *app) switchSinkCommand() *cobra.Command {
 		Long: `Make the destinations in the settings the feed's destinations. Until then
 "spez run" refuses them, since the old ones would silently miss rows. Positions
 stay, so the new ones get only what follows, unless you rewind. To send to both,
-give the new settings a feedName of their own instead.`,
+give the new settings a feedName of their own instead. It also accepts another
+hashKey.`,
 		Example: `  spez setup       --topic orders-v2
   spez switch-sink --topic orders-v2
   spez run         --topic orders-v2`,
@@ -56,8 +59,10 @@ give the new settings a feedName of their own instead.`,
 				return err
 			}
 			for _, t := range a.settings.Tables {
-				sink, _ := feed.NewSink(a.clients, t) // the feed has made one like it
-				fmt.Fprintf(cmd.OutOrStdout(), "%s now goes to %s\n", t.Name, poller.Describe(sink, t.Name).Name)
+				sinks, _ := feed.NewSinks(a.clients, t) // the feed has made the like
+				for _, topic := range slices.Sorted(maps.Keys(sinks)) {
+					fmt.Fprintf(cmd.OutOrStdout(), "%s now goes to %s\n", t.Name, poller.Describe(sinks[topic], t.Name).Name)
+				}
 			}
 			return nil
 		},

@@ -66,8 +66,7 @@ type Capture struct {
 func New(cfg Config) *Capture {
 	c := &Capture{cfg: cfg, budget: delivery.NewBudget(cfg.BufferBytes), started: time.Now()}
 	c.gate = reading.NewGate(cfg.patience(), c.budget.Tight)
-	c.ranges = reading.NewRanges(cfg.Lease/4, c.allKnowRanges, cfg.Log)
-	c.monitor = monitor.New(monitor.Config{Feed: cfg.Feed, Interval: 3 * cfg.Lease, Once: cfg.Once, Log: cfg.Log, Failed: cfg.Health.Failed})
+	c.ranges = reading.NewRanges(cfg.Lease/4, func() bool { return c.replica.View().FirstRelease() == "" }, cfg.Log)
 	member := replica.Config{
 		Store: cfg.Feed.Store, Name: cfg.Replica, Lease: cfg.Lease, Checkpoint: cfg.Checkpoint, GracePeriod: cfg.GracePeriod, Log: cfg.Log,
 		Scope:  c.scope,
@@ -80,6 +79,7 @@ func New(cfg Config) *Capture {
 		member.Done = c.caughtUp
 	}
 	c.replica = replica.New(member)
+	c.monitor = monitor.New(monitor.Config{Feed: cfg.Feed, Replica: c.replica.ID(), Interval: 3 * cfg.Lease, Once: cfg.Once, Log: cfg.Log, Failed: cfg.Health.Failed})
 	return c
 }
 
@@ -131,20 +131,12 @@ func (c *Capture) fit(table string) bool {
 	return slices.ContainsFunc(c.cfg.Feed.Tables, func(t *tableplan.Table) bool { return t.ID == table }) && c.Unfit(table) == nil
 }
 
-// scopeMark begins the scope of every release but the first, which stops at a feed that has ranges.
-const scopeMark = "2:"
-
-func (c *Capture) allKnowRanges() bool {
-	view := c.replica.View()
-	return !slices.ContainsFunc(view.Replicas, func(r state.Replica) bool { return r.LiveAt(view.Time) && !strings.HasPrefix(r.Scope, scopeMark) })
-}
-
 // scope names the work that this replica can do. Replicas that disagree on whether
 // a table is fit get different scopes, so neither leaves its units to the other.
 func (c *Capture) scope() string {
 	tables := slices.DeleteFunc(c.cfg.Feed.Settings.IDs(), func(id string) bool { return c.Unfit(id) != nil })
 	slices.Sort(tables)
-	return fmt.Sprintf(scopeMark+"%.8x", sha256.Sum256([]byte(c.cfg.Feed.Settings.Stream+","+strings.Join(tables, ","))))
+	return fmt.Sprintf(state.ScopeMark+"%.8x", sha256.Sum256([]byte(c.cfg.Feed.Settings.Stream+","+strings.Join(tables, ","))))
 }
 
 // caughtUp reports whether every position has passed the start of the run.

@@ -18,7 +18,6 @@ import (
 	"github.com/spez/spez/poller/internal/scan"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/stream"
-	"github.com/spez/spez/poller/internal/tableplan"
 )
 
 // unit joins a task's reader to its pipeline. It is the reader's [reading.Output].
@@ -152,7 +151,7 @@ func (u *unit) record(ctx context.Context, r delivery.Receipt[state.Position]) e
 		}
 		for _, it := range r.Refused {
 			tx.PutReject(state.Reject{
-				Table: catalog.Fold(it.Event.Table), ID: it.Event.ID, Key: it.Key, KeyText: tableplan.KeyText(it),
+				Table: catalog.Fold(it.Event.Table), ID: it.Event.ID, Key: it.Key, KeyText: u.run.cfg.Feed.Tables.Find(it.Event.Table).Plan().KeyText(it.Key),
 				CommitTime: it.Event.CommitTime, Reason: fmt.Sprintf("%.1000s", strings.ToValidUTF8(it.Refusal.Error(), "?")),
 			})
 		}

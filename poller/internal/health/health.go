@@ -8,6 +8,7 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -37,12 +38,14 @@ type Board struct {
 	sendTime, pollTime                    metric.Float64Histogram
 	units, gaps                           metric.Int64ObservableGauge
 	lag                                   metric.Float64ObservableGauge
+	filtered                              metric.Int64ObservableCounter
 }
 
 type table struct {
-	name   string
-	labels metric.MeasurementOption
-	Counts // guarded by the board's lock
+	name    string
+	labels  metric.MeasurementOption
+	dropped atomic.Int64
+	Counts  // guarded by the board's lock
 }
 
 // Counts is what this process has done for a table.
@@ -65,7 +68,7 @@ func New(feed string, log *slog.Logger, tracers trace.TracerProvider, meters met
 	m := meters.Meter(scope)
 	b := &Board{feed: feed, log: log, tracer: tracers.Tracer(scope), meter: m, tables: map[string]*table{}}
 	seconds := metric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
-	var errs [10]error
+	var errs [11]error
 	b.rows, errs[0] = m.Int64Counter("spez.poller.rows", metric.WithUnit("{row}"), metric.WithDescription("Rows that the sink has confirmed."))
 	b.bytes, errs[1] = m.Int64Counter("spez.poller.bytes", metric.WithUnit("By"), metric.WithDescription("Encoded bytes that the sink has confirmed."))
 	b.errors, errs[2] = m.Int64Counter("spez.poller.errors", metric.WithUnit("{error}"), metric.WithDescription("Failed reads, sends and checkpoints."))
@@ -76,6 +79,7 @@ func New(feed string, log *slog.Logger, tracers trace.TracerProvider, meters met
 	b.sendTime, errs[7] = m.Float64Histogram("spez.poller.send.duration", metric.WithUnit("s"), metric.WithDescription("Time to get a batch confirmed."), seconds)
 	b.pollTime, errs[8] = m.Float64Histogram("spez.poller.poll.duration", metric.WithUnit("s"), metric.WithDescription("Time to read a window."), seconds)
 	b.gaps, errs[9] = m.Int64ObservableGauge("spez.poller.gaps", metric.WithUnit("{gap}"), metric.WithDescription("Spans in which the table's changes may have been missed."))
+	b.filtered, errs[10] = m.Int64ObservableCounter("spez.poller.filtered", metric.WithUnit("{row}"), metric.WithDescription("Rows that were read and, as the settings ask, not sent."))
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
@@ -105,6 +109,9 @@ func (b *Board) table(name string) *table {
 	return b.tables[catalog.Fold(name)]
 }
 
+// Dropped returns the count of a table's rows that shaping has dropped, for its reader to add to.
+func (b *Board) Dropped(table string) *atomic.Int64 { return &b.table(table).dropped }
+
 // Counts returns a table's counts.
 func (b *Board) Counts(table string) Counts {
 	t := b.table(table)
@@ -119,11 +126,12 @@ func (b *Board) Observe(gauges func() map[string]Gauges) (stop func(), err error
 		for name, g := range gauges() {
 			labels := b.table(name).labels
 			o.ObserveInt64(b.units, int64(g.Units), labels)
+			o.ObserveInt64(b.filtered, b.Dropped(name).Load(), labels)
 			o.ObserveInt64(b.gaps, int64(g.Gaps), labels)
 			o.ObserveFloat64(b.lag, g.Lag.Seconds(), labels)
 		}
 		return nil
-	}, b.units, b.gaps, b.lag)
+	}, b.units, b.gaps, b.lag, b.filtered)
 	if err != nil {
 		return nil, err
 	}

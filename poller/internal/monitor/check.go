@@ -68,6 +68,7 @@ func (f *Feed) Check(ctx context.Context) []Finding {
 			ofTables[i].add(t.Name, err)
 		} else {
 			checkTable(ctx, plans[i], &ofTables[i])
+			checkShaping(t, view, &ofTables[i])
 		}
 	})
 	found = append(found, slices.Concat(ofTables...)...)
@@ -124,7 +125,7 @@ func checkTable(ctx context.Context, p *tableplan.Plan, found *findings) {
 			"the database spells it %s; both spellings share a position, but each has its own default topic", p.Info.Name)
 	}
 	for _, k := range p.Info.Key {
-		if tableplan.ContainsFold(t.Exclude, k.Column) {
+		if tableplan.ContainsFold(t.Exclude, k.Column) && p.Sends(k.Column) {
 			found.warn(t.Name, "take it out of excludeColumns, or do not capture this table", "column %s is excluded, but it is part of the key, which is always sent", k.Column)
 		}
 	}
@@ -260,5 +261,5 @@ func (f *Feed) SourceDDL(ctx context.Context, oldValues bool) (streamDDL, shardD
 		watched = nil
 	}
 	d, err := f.Catalog.Dialect(ctx)
-	return []string{stream.CreateDDL(d, f.Stream.Name, watched, oldValues)}, nil, err
+	return []string{stream.CreateDDL(d, f.Stream.Name, watched, oldValues || slices.ContainsFunc(plans, stream.NeedsOldValues))}, nil, err
 }

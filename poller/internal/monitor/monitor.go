@@ -23,7 +23,9 @@ var errUnplanned = errors.New("the table has not been looked at yet")
 
 // Config configures a [Monitor].
 type Config struct {
-	Feed     *Feed
+	Feed *Feed
+	// Replica is this run's ID.
+	Replica  string
 	Interval time.Duration
 	// Once makes a table's lasting fault final.
 	Once bool
@@ -113,7 +115,9 @@ func (m *Monitor) planTable(ctx context.Context, t *tableplan.Table, info *catal
 	if info != nil || t.Discovered {
 		t.Remember(columnHistory(view.History[t.ID].Columns, cmp.Or(info, &catalog.Table{})))
 	}
-	if info == nil && t.Discovered {
+	if stored := view.History[t.ID].Shaping.Digest; info == nil && t.Discovered && stored != "" && stored != t.Digest() {
+		return nil, problem.New("run `spez switch-source` to do without them", "table %s is gone, and its last changes would not be filtered, hashed or routed as before", t.Name)
+	} else if info == nil && t.Discovered {
 		return nil, nil //nolint:nilnil // it is gone, which its gap reports
 	}
 	p, err := m.cfg.Feed.plan(ctx, t, info, view)
@@ -165,6 +169,7 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 				h.Name = t.Name
 			}
 			if plans[i] != nil {
+				h.Shaping = h.Shaping.Seen(view, m.cfg.Replica, t.Digest())
 				h.Columns, started[i] = columnsAfter(h.Columns, plans[i], now)
 			}
 			if !reflect.DeepEqual(h, v.History[t.ID]) {
@@ -186,6 +191,11 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 		}
 		for _, name := range started[i] {
 			m.cfg.Log.InfoContext(ctx, "events now have another column", "table", t.Name, "column", name)
+		}
+		if s := after.History[t.ID].Shaping; s.Rival != "" {
+			err := mixedShaping(t, s.Replica, s.Rival)
+			m.cfg.Failed(ctx, t.ID, err)
+			m.cfg.Log.ErrorContext(ctx, err.Error(), "table", t.Name)
 		}
 		for _, gap := range after.History[t.ID].Gaps {
 			m.cfg.Log.ErrorContext(ctx, gap.Describe(t.Name), "table", t.Name, "fix", state.GapFix)

@@ -21,6 +21,8 @@ const (
 	maxChunkBytes = 256 << 10
 	// skipsPerMark is how many rows a pass may skip before it notes its progress.
 	skipsPerMark = 10_000
+	// dropsPerChunk ends a chunk, so that the position moves over rows that shaping drops.
+	dropsPerChunk = 2000
 )
 
 // ErrAgain asks for another step at once. It is no fault.
@@ -61,8 +63,9 @@ type Cursor struct {
 	// rows that were added and not pushed may be dropped at any time.
 	Position state.Position
 
-	items []delivery.Item
-	buf   []byte // never used again once pushed, so a sink may keep its events
+	items   []delivery.Item
+	buf     []byte // never used again once pushed, so a sink may keep its events
+	dropped int
 	// The next chunk is likely to be the size of the last.
 	lastItems, lastBytes int
 
@@ -77,14 +80,18 @@ func (c *Cursor) Add(l *tableplan.Layout, row []*structpb.Value, change tablepla
 	if c.items == nil {
 		c.items, c.buf = make([]delivery.Item, 0, c.lastItems), make([]byte, 0, c.lastBytes+c.lastBytes/16)
 	}
-	var it delivery.Item
-	it, c.buf = l.Encode(c.buf, row, change)
+	it, buf, keep := l.Encode(c.buf, row, change)
+	if c.buf = buf; !keep {
+		l.Table.Dropped.Add(1)
+		c.dropped++
+		return c.dropped >= dropsPerChunk
+	}
 	c.items = append(c.items, it)
 	return len(c.items) >= c.ChunkRows || len(c.buf) >= maxChunkBytes
 }
 
 // Empty reports whether no row has been added since the last flush.
-func (c *Cursor) Empty() bool { return len(c.items) == 0 }
+func (c *Cursor) Empty() bool { return len(c.items)+c.dropped == 0 }
 
 // Flush pushes the rows added, with the position that holds after them.
 func (c *Cursor) Flush(ctx context.Context, pos state.Position, linger time.Duration) error {
@@ -103,7 +110,7 @@ func (c *Cursor) Flush(ctx context.Context, pos state.Position, linger time.Dura
 }
 
 // Drop forgets the rows added since the last flush.
-func (c *Cursor) Drop() { c.items, c.buf = nil, nil }
+func (c *Cursor) Drop() { c.items, c.buf, c.dropped = nil, nil, 0 }
 
 // Pass is one read of a table's rows.
 type Pass struct {

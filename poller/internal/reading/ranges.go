@@ -10,7 +10,6 @@ import (
 
 	"cloud.google.com/go/spanner"
 
-	"github.com/spez/spez/poller/internal/rowkey"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
@@ -78,13 +77,9 @@ func (r *Ranges) Measure(ctx context.Context, p *tableplan.Plan, pos state.Posit
 	highest, cat := int64(math.MinInt64), p.Table.Catalog
 	open := Request{Tag: "spez-sample", Priority: cat.Priority}.Query(p.Query().AfterKey(pos.Key).Sample(sampleKeys))
 	err := Rows(ctx, cat.Client.Single(), open, sampleTimeout, func(row *spanner.Row) error {
-		var key []byte
 		var hash int64
-		for i := range row.Size() - 1 {
-			key = rowkey.Append(key, row.ColumnValue(i))
-		}
 		err := row.Column(row.Size()-1, &hash)
-		keys, highest = append(keys, key), max(highest, hash)
+		keys, highest = append(keys, p.AppendKey(nil, p.RowOf(Values(nil, row)))), max(highest, hash)
 		return err
 	})
 	if err != nil {

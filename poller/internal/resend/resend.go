@@ -16,6 +16,7 @@ import (
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/tableplan"
@@ -168,13 +169,14 @@ func (r *Resender) reread(ctx context.Context, rejects []state.Reject) (items []
 	add := func(key string, values []*structpb.Value, op event.Op) (err error) {
 		c := tableplan.Change{Op: event.Upsert, Time: rejectedAt[key]}
 		if rows[key] = (&row{}); t.Streaming {
-			c.Op = op
+			c.Op, c.MayBeHeld = op, true
 			c.Time, err = txn.Timestamp()
 		} else if op == event.Delete || committedAfter(values[p.Timestamp], c.Time) {
 			return nil
 		}
-		it, buf := p.Encode(nil, values, c)
-		items, bytes, rows[key].sent = append(items, it), bytes+len(buf), true
+		if it, buf, keep := p.Encode(nil, values, c); keep {
+			items, bytes, rows[key].sent = append(items, it), bytes+len(buf), true
+		}
 		return err
 	}
 	keys := slices.Sorted(maps.Keys(rejectedAt))
@@ -203,11 +205,14 @@ func committedAfter(timestamp *structpb.Value, t time.Time) bool {
 
 // Plan plans a table for a resend. Whatever its settings say, it leaves out the
 // columns that the feed withholds: a resend may only ever leave out more.
-func Plan(ctx context.Context, t *tableplan.Table, columns state.Columns) (*tableplan.Plan, error) {
+func Plan(ctx context.Context, t *tableplan.Table, history state.History) (*tableplan.Plan, error) {
+	if history.Shaping.Digest != t.Digest() {
+		return nil, problem.New("use the feed's own settings, or run it with these first", "the feed filters, hashes or routes table %s otherwise than these settings do", t.Name)
+	}
 	narrowed := tableplan.New(t.Settings, t.Target, t.Catalog)
 	var h tableplan.ColumnHistory
-	for name, c := range columns {
-		if c.Withheld {
+	for name, c := range history.Columns {
+		if c.Withheld && !tableplan.ContainsFold(t.Hash, name) {
 			h.Withheld = append(h.Withheld, name)
 		}
 	}

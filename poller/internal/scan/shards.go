@@ -141,7 +141,7 @@ func (r *Reader) splitShards(ctx context.Context, w window) (caughtUp bool, err 
 }
 
 // pollShard reads the keys of a shard's new rows from the index, and then those
-// rows at the same timestamp. A window too large for that is left to a query.
+// rows at the same timestamp. A window too large for that, or that must be sorted, is left to a query.
 func (r *Reader) pollShard(ctx context.Context, w window) (caughtUp bool, err error) {
 	p, shard := w.plan, spanner.Key{spanner.NullInt64{}}
 	if numbers, _ := shardValues(w.Shards); len(numbers) == 1 {
@@ -162,7 +162,7 @@ func (r *Reader) pollShard(ctx context.Context, w window) (caughtUp bool, err er
 		return false, err
 	case len(entries) == 0:
 		return true, r.Cursor.Flush(ctx, w.Reached(at), 0)
-	case len(entries) > lookupRows || p.Virtual || !at.After(w.Time):
+	case len(entries) > lookupRows || p.Virtual || !at.After(w.Time) || p.Table.Ordering != nil:
 		return true, r.sorted(ctx, w)
 	}
 	keys := make([]spanner.Key, len(entries))

@@ -24,6 +24,7 @@ type History struct {
 	// Gaps stay until an operator closes them.
 	Gaps    []Gap   `json:"gaps,omitempty"`
 	Columns Columns `json:"columns,omitempty"`
+	Shaping Shaping `json:"shaping,omitzero"`
 }
 
 // Gap is a span in which a table's changes may have been missed.

@@ -120,7 +120,7 @@ func (s Settings) SwitchSource(v *View, earliest time.Time) (c Change) {
 	default:
 		c = s.restartStream(v, Later(s.SwitchPoint(v), earliest), s.Snapshot)
 	}
-	c.Ties = &Ties{Destinations: v.Ties.Destinations}
+	c.Ties = &Ties{Destinations: v.Ties.Destinations, HashKeys: v.Ties.HashKeys}
 	from := s.SwitchPoint(v)
 	for _, id := range s.IDs() {
 		c.editHistory(v, id, func(h History) History {
@@ -140,23 +140,24 @@ func (s Settings) switchTables(v *View) Change {
 	dropped := without(v.StreamTables(), ids...)
 	gone := slices.Concat(v.Ties.Removed, dropped)
 	feed.Tables, feed.Snapshotted = without(feed.Tables, gone...), without(feed.Snapshotted, gone...)
-	c := Change{Feed: &feed, Ties: &Ties{Destinations: maps.Clone(v.Ties.Destinations), Removed: without(gone, ids...)}}
+	c := Change{Feed: &feed, Ties: v.Ties.clone()}
+	c.Ties.Removed = without(gone, ids...)
 	for _, u := range v.Units {
 		if u.Kind == Range && slices.Contains(dropped, u.Table) {
 			c.Delete = append(c.Delete, u.UnitID)
 		}
 	}
 	for _, id := range dropped {
-		delete(c.Ties.Destinations, id)
+		c.Ties.set(id, "", "")
 		c.editHistory(v, id, func(h History) History { return History{Columns: h.Columns} })
 	}
 	return c
 }
 
-// SwitchSink ties the tables to the settings' destinations. Positions stay, and get
+// SwitchSink ties the tables to the settings' destinations and hash keys. Positions stay, and get
 // new tokens: a replica with the old settings must not move them any further.
 func (s Settings) SwitchSink(v *View) (Change, error) {
-	c, moved := Change{Ties: tie(v, s.Tables)}, s.redirected(v)
+	c, moved := Change{Ties: tie(v, s.Tables)}, append(s.redirected(v), s.rekeyed(v)...)
 	for _, u := range v.Units {
 		if slices.ContainsFunc(moved, func(t Table) bool { return u.Reads(t.ID) }) {
 			c.Reset = append(c.Reset, u)

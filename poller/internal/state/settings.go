@@ -37,6 +37,8 @@ type Table struct {
 	InCommitOrder bool
 	// Destination is empty if the table has no sink here, or one with no name.
 	Destination string
+	// HashKey is the ID of the key, if columns are hashed.
+	HashKey string
 	// Gone marks a discovered table that the stream no longer watches, and so takes no snapshot.
 	Gone bool
 }
@@ -76,7 +78,16 @@ func (s Settings) Check(v *View) error {
 		return problem.Fatal("choose another feedName to send to both, or run `spez switch-sink` to move the feed for good",
 			"feed %s sends table %s to %s, which would never get the rows that these settings send to %s", s.Name, t.ID, v.Ties.Destinations[t.ID], t.Destination)
 	}
+	if changed := s.rekeyed(v); len(changed) > 0 {
+		return problem.Fatal("restore hashKey and hashColumns, or run `spez switch-sink` to accept that equal values no longer give equal hashes",
+			"feed %s has hashed columns of table %s with a key that these settings do not use", s.Name, changed[0].ID)
+	}
 	return nil
+}
+
+// rekeyed returns the tables that were hashed with another key than theirs, or now have none.
+func (s Settings) rekeyed(v *View) []Table {
+	return slices.DeleteFunc(slices.Clone(s.Tables), func(t Table) bool { return cmp.Or(v.Ties.HashKeys[t.ID], t.HashKey) == t.HashKey })
 }
 
 // CheckSource refuses a feed whose positions were made for another source.
@@ -131,19 +142,35 @@ func (s Settings) Adopt(v *View, ready func(table string) bool) (c Change, err e
 	return c, nil
 }
 
-// tie returns the ties with the tables' destinations, or nil if they have them.
+// tie returns the ties with the tables' destinations and hash keys, or nil if they have them.
 func tie(v *View, tables []Table) (ties *Ties) {
 	for _, t := range tables {
-		if t.Destination == "" || t.Destination == v.Ties.Destinations[t.ID] {
+		destination := cmp.Or(t.Destination, v.Ties.Destinations[t.ID])
+		if destination == v.Ties.Destinations[t.ID] && t.HashKey == v.Ties.HashKeys[t.ID] {
 			continue
 		}
 		if ties == nil {
-			ties = &Ties{Destinations: map[string]string{}, Removed: v.Ties.Removed}
-			maps.Copy(ties.Destinations, v.Ties.Destinations)
+			ties = v.Ties.clone()
 		}
-		ties.Destinations[t.ID] = t.Destination
+		ties.set(t.ID, destination, t.HashKey)
 	}
 	return ties
+}
+
+func (t Ties) clone() *Ties {
+	clone := &Ties{Destinations: map[string]string{}, HashKeys: map[string]string{}, Removed: t.Removed}
+	maps.Copy(clone.Destinations, t.Destinations)
+	maps.Copy(clone.HashKeys, t.HashKeys)
+	return clone
+}
+
+func (t *Ties) set(table, destination, hashKey string) {
+	if t.Destinations[table] = destination; destination == "" {
+		delete(t.Destinations, table)
+	}
+	if t.HashKeys[table] = hashKey; hashKey == "" {
+		delete(t.HashKeys, table)
+	}
 }
 
 func adoptScans(v *View, tables []Table) (c Change) {

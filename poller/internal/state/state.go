@@ -33,6 +33,8 @@ type Feed struct {
 type Ties struct {
 	// Destinations names where each table's events go, if its sink has a name.
 	Destinations map[string]string `json:"destinations,omitempty"`
+	// HashKeys has the ID of the key of each table that has hashed columns.
+	HashKeys map[string]string `json:"hash_keys,omitempty"`
 	// Removed are the tables that an operator has taken out of a stream's feed.
 	Removed []string `json:"removed,omitempty"`
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/problem"
@@ -49,7 +50,7 @@ func problems(d dialect.Dialect, s *catalog.Stream, plans []*tableplan.Plan) err
 // of those that one version of the table has.
 func Covers(w catalog.Watched, p *tableplan.Plan, version *catalog.Table) bool {
 	return w.AllColumns || !slices.ContainsFunc(version.Columns, func(c catalog.Column) bool {
-		return p.Sends(c.Name) && !slices.Contains(p.Extra, c.Name) && !p.Info.IsKey(c.Name) && !tableplan.ContainsFold(w.Columns, c.Name)
+		return slices.Contains(p.Columns, c.Name) && !slices.Contains(p.Extra, c.Name) && !p.Info.IsKey(c.Name) && !tableplan.ContainsFold(w.Columns, c.Name)
 	})
 }
 
@@ -61,7 +62,12 @@ func wholeRows(captureType string) bool {
 
 // NeedsReads reports whether some records of a capture type lack what a plan sends.
 func NeedsReads(captureType string, p *tableplan.Plan) bool {
-	return !wholeRows(captureType) || len(p.Extra) > 0 || p.Table.OldValues && captureType != newRowAndOldValues
+	return !wholeRows(captureType) || len(p.Extra) > 0 || NeedsOldValues(p) && captureType != newRowAndOldValues
+}
+
+// NeedsOldValues reports whether some changes need the row before.
+func NeedsOldValues(p *tableplan.Plan) bool {
+	return p.NeedsBefore(event.Update) || p.NeedsBefore(event.Delete)
 }
 
 // CreateDDL creates a stream whose records need no reads: they have whole rows, and old values if asked.

@@ -114,7 +114,7 @@ func (r *Partition) partials(ctx context.Context, t *tableplan.Table, c *changer
 	changes := make([]*partial, len(c.Mods))
 	for i := range c.Mods {
 		p := &partial{record: c, mod: i, op: op, shape: shape, version: v, after: make([]*structpb.Value, len(shape.columns))}
-		if t.OldValues && op != event.Insert {
+		if shape.NeedsBefore(op) {
 			p.before = make([]*structpb.Value, len(shape.columns))
 		}
 		if err := shape.fill(r.values, c, i, op, p.after, p.before); err != nil {

@@ -178,14 +178,14 @@ func (r *Partition) change(ctx context.Context, c *changerecord.Change) error {
 	shape, err := r.shapeOf(ctx, t, c, op)
 	if err != nil {
 		return err
-	} else if shape.widened && (op != event.Delete || t.OldValues) {
+	} else if shape.widened && (op != event.Delete || shape.NeedsBefore(op)) {
 		return errNeedsReads
 	}
 	if shape.after == nil {
 		shape.after, shape.before = make([]*structpb.Value, len(shape.columns)), make([]*structpb.Value, len(shape.columns))
 	}
 	what := r.begin(ctx, c, op)
-	if t.OldValues && op != event.Insert {
+	if shape.NeedsBefore(op) {
 		what.Before = shape.before
 	}
 	for i := range c.Mods {

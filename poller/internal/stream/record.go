@@ -62,7 +62,7 @@ func (r *Partition) operation(c *changerecord.Change) (event.Op, error) {
 func (r *Partition) shapeOf(ctx context.Context, t *tableplan.Table, c *changerecord.Change, op event.Op) (_ *recordShape, err error) {
 	switch shape := r.shapes[t]; {
 	case shape != nil && !shape.widened && slices.Equal(shape.listed, c.Columns):
-	case shape != nil && op == event.Delete && !t.OldValues && slices.Equal(keyColumns(shape.listed), keyColumns(c.Columns)):
+	case shape != nil && op == event.Delete && !shape.NeedsBefore(op) && slices.Equal(keyColumns(shape.listed), keyColumns(c.Columns)):
 		// A delete need list no more than its key.
 	default:
 		r.shapes[t], err = r.newShape(ctx, t, c, op)
@@ -81,7 +81,7 @@ func (r *Partition) newShape(ctx context.Context, t *tableplan.Table, c *changer
 	// Nearly always the record is of the table as last planned, and a new
 	// partition need not ask again.
 	pl, at := t.Plan(), c.CommitTime.Format(time.RFC3339Nano)
-	if shape, whole, err := shapeFor(pl, c.Columns, op); err != nil || whole {
+	if shape, whole, err := shapeFor(pl, c.Columns, op); whole {
 		return shape, err
 	}
 	// The table or the stream was altered.
@@ -117,7 +117,7 @@ func (r *Partition) newShape(ctx context.Context, t *tableplan.Table, c *changer
 // plannedShape returns the shape that has just the plan's columns, whichever of them are listed.
 func plannedShape(pl *tableplan.Plan, listed []changerecord.Column) (_ *recordShape, err error) {
 	shape := &recordShape{Layout: &pl.Layout, plan: pl, listed: listed}
-	for _, planned := range pl.Schema.Columns() {
+	for _, planned := range pl.Read {
 		c := recordColumn{Column: planned, commitTimestamp: slices.Contains(pl.Info.CommitTimestamps, planned.Name), extra: slices.Contains(pl.Extra, planned.Name)}
 		if i := slices.IndexFunc(listed, func(lc changerecord.Column) bool { return lc.Name == c.Name }); i < 0 {
 			shape.widened = true
@@ -133,7 +133,7 @@ func plannedShape(pl *tableplan.Plan, listed []changerecord.Column) (_ *recordSh
 // whether they are just the plan's. The plan lends the declared types, so that a
 // row has the same schema in the stream as in its snapshot.
 func shapeFor(pl *tableplan.Plan, listed []changerecord.Column, op event.Op) (shape *recordShape, whole bool, err error) {
-	shape, planned := &recordShape{listed: listed}, pl.Schema.Columns()
+	shape, planned := &recordShape{listed: listed}, pl.Read
 	whole = true
 	for _, lc := range slices.SortedStableFunc(slices.Values(listed), func(a, b changerecord.Column) int { return cmp.Compare(a.Ordinal, b.Ordinal) }) {
 		i := slices.IndexFunc(planned, func(c avro.Column) bool { return c.Name == lc.Name })
@@ -160,7 +160,7 @@ func shapeFor(pl *tableplan.Plan, listed []changerecord.Column, op event.Op) (sh
 		shape, err = plannedShape(pl, listed)
 		return shape, true, err
 	}
-	l, err := tableplan.NewLayout(pl.Table, columns)
+	l, err := tableplan.NewLayout(pl.Table, columns, pl.Unsent)
 	shape.Layout = &l
 	return shape, false, err
 }

@@ -1,7 +1,6 @@
 package tableplan
 
 import (
-	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -20,50 +19,80 @@ import (
 type Layout struct {
 	Table  *Table
 	Schema *avro.Schema
+	// Read are the leading columns of a row: the schema's, and those that only shaping needs.
+	Read []avro.Column
 
 	database string
-	// width is the number of leading columns of a row that are sent.
-	width int
 	// keys are the places of the key columns, in table order: the one order
 	// that both a read and a stream record reveal.
 	keys []int
+	// shaper is nil if the table has no shaping. sealed is set if a key column is hashed.
+	shaper *shaper
+	sealed bool
 }
 
-// NewLayout returns the layout of rows that have these columns.
-func NewLayout(t *Table, columns []avro.Column) (Layout, error) {
-	schema, err := avro.NewSchema(t.Namespace, t.Name, columns)
-	if err != nil {
+// NewLayout returns the layout of rows that have these columns, of which some may not be sent.
+func NewLayout(t *Table, columns []avro.Column, unsent []string) (l Layout, err error) {
+	l = Layout{Table: t, Read: columns, database: t.Catalog.Client.DatabaseName()}
+	for i, c := range columns {
+		if c.Key {
+			l.keys, l.sealed = append(l.keys, i), l.sealed || ContainsFold(t.Hash, c.Name)
+		}
+	}
+	if !t.none() {
+		if l.shaper, err = newShaper(t, columns); err != nil {
+			return Layout{}, err
+		}
+		columns = l.shaper.choose(unsent)
+	}
+	if l.Schema, err = avro.NewSchema(t.Namespace, t.Name, columns); err != nil {
 		return Layout{}, problem.New("mend the Avro namespace, or leave the column out", "table %s has no Avro schema (%v)", t.Name, err)
 	}
 	if t.OldValues {
-		schema = schema.WithBefore()
-	}
-	l := Layout{Table: t, Schema: schema, database: t.Catalog.Client.DatabaseName(), width: len(columns)}
-	for i, c := range columns {
-		if c.Key {
-			l.keys = append(l.keys, i)
-		}
+		l.Schema = l.Schema.WithBefore()
 	}
 	return l, nil
 }
 
-// AppendKey appends a row's key, as package rowkey encodes it.
+// NeedsBefore reports whether a stream's change must come with the row before.
+func (l *Layout) NeedsBefore(op event.Op) bool {
+	s := l.shaper
+	return op == event.Update && (l.Table.OldValues || s != nil && s.updateNeedsBefore) ||
+		op == event.Delete && (l.Table.OldValues || s != nil && s.deleteNeedsBefore)
+}
+
+// AppendKey appends a row's key, as package rowkey encodes it, and sealed if any of it is hashed.
 func (l *Layout) AppendKey(dst []byte, row []*structpb.Value) []byte {
+	start := len(dst)
 	for _, i := range l.keys {
 		dst = rowkey.Append(dst, row[i])
+	}
+	if l.sealed {
+		return append(dst[:start], l.Table.HashKey.seal(dst[start:])...)
 	}
 	return dst
 }
 
-// KeyOnly returns the row that has a key of this layout's, and NULL in every other column.
-func (l *Layout) KeyOnly(key []byte) []*structpb.Value {
-	row := slices.Repeat([]*structpb.Value{structpb.NewNullValue()}, l.width)
-	parts, _ := rowkey.Decode(key) // KeyParts has accepted it
-	for i, part := range parts {
-		row[l.keys[i]] = part
+// keyValues returns a key's values in table order, or nil for the key of a table of another shape.
+func (l *Layout) keyValues(key []byte) []*structpb.Value {
+	values, err := rowkey.Decode(l.Table.HashKey.open(key))
+	if err != nil || len(values) != len(l.keys) {
+		return nil
+	}
+	return values
+}
+
+// RowOf returns the row that has these values, in table order, in its key columns, and NULL in every other.
+func (l *Layout) RowOf(keyValues []*structpb.Value) []*structpb.Value {
+	row := slices.Repeat([]*structpb.Value{null}, len(l.Read))
+	for n, i := range l.keys[:min(len(l.keys), len(keyValues))] {
+		row[i] = keyValues[n]
 	}
 	return row
 }
+
+// KeyOnly is [Layout.RowOf] for a key of this layout's.
+func (l *Layout) KeyOnly(key []byte) []*structpb.Value { return l.RowOf(l.keyValues(key)) }
 
 // Change is what a reader knows of a row besides its values.
 type Change struct {
@@ -71,9 +100,11 @@ type Change struct {
 	Time             time.Time
 	Transaction, Tag string
 	Record, Row      event.Part
-	// Before is the row before the change, if the layout has a place for it and there was one.
+	// Before is the row before the change, if [Layout.NeedsBefore] says so.
 	Before      []*structpb.Value
 	Approximate bool
+	// MayBeHeld says that the destination may have an earlier version, and needs a delete if this one does not match the filter.
+	MayBeHeld bool
 	// Places counts a stream transaction's changes by row. It is nil elsewhere.
 	Places map[string]int
 }
@@ -89,43 +120,60 @@ func (c Change) Count(t *Table, key []byte) int {
 	return n
 }
 
-// Encode appends a row's key and data to buf, and returns its item, which shares
-// buf. A row that cannot be encoded gives an item with a refusal.
-func (l *Layout) Encode(buf []byte, row []*structpb.Value, c Change) (delivery.Item, []byte) {
+// Encode appends a row's key and data to buf, and returns its item, which shares buf.
+// A row that cannot be encoded gives an item with a refusal, and one that shaping drops gives none.
+func (l *Layout) Encode(buf []byte, row []*structpb.Value, c Change) (it delivery.Item, _ []byte, keep bool) {
 	t, start := l.Table, len(buf)
-	buf = l.AppendKey(buf, row)
-	it := delivery.Item{Schema: l.Schema, Target: t.Target, Key: buf[start:len(buf):len(buf)]}
+	buf, row = l.AppendKey(buf, row), row[:len(l.Read)]
+	it = delivery.Item{Schema: l.Schema, Target: t.Target, Key: buf[start:len(buf):len(buf)]}
+	place := c.Count(t, it.Key)
+	if s := l.shaper; s != nil {
+		if row, it.Refusal = s.decide(row, &c); row == nil && it.Refusal == nil {
+			return delivery.Item{}, buf[:start], false
+		} else if c.Op == event.Delete && c.Before != nil && it.Refusal == nil { // it goes where the row went
+			it.Refusal = s.address(&it, c.Before)
+		} else if it.Refusal == nil {
+			it.Refusal = s.address(&it, row)
+		}
+		if !t.OldValues {
+			c.Before = nil
+		}
+		row, c.Before = s.project(row), s.project(c.Before)
+	}
 	it.Event = event.Event{
 		ID: event.NewID(event.Change{
 			Database: l.database, Table: t.ID, Key: it.Key, CommitTime: c.Time,
-			TransactionID: c.Transaction, Place: c.Count(t, it.Key), Snapshot: c.Op == event.Snapshot,
+			TransactionID: c.Transaction, Place: place, Snapshot: c.Op == event.Snapshot,
 		}),
 		Table: t.Name, Op: c.Op, CommitTime: c.Time,
-		SchemaName: l.Schema.Name(), Format: t.Format,
+		SchemaName: l.Schema.Name(), Format: t.Format, Extra: it.Event.Extra,
 		TransactionID: c.Transaction, TransactionTag: c.Tag, Record: c.Record, Row: c.Row, Approximate: c.Approximate,
 	}
-	grown, err := l.Schema.AppendChange(buf, t.Format, row[:l.width], c.Before)
-	if err != nil {
-		it.Refusal = err
-		return it, buf
+	if it.Refusal != nil {
+		return it, buf, true
 	}
-	it.Event.Data = grown[len(buf):len(grown):len(grown)]
-	return it, grown
+	grown, err := l.Schema.AppendChange(buf, t.Format, row, c.Before)
+	if it.Refusal = err; err == nil {
+		it.Event.Data = grown[len(buf):len(grown):len(grown)]
+	}
+	return it, grown, true
 }
 
-// KeyText shows an item's key to people, as in ID=7, Region="west".
-func KeyText(it *delivery.Item) string {
-	parts, _ := rowkey.Decode(it.Key) // Encode made it
-	columns, texts := slices.DeleteFunc(slices.Clone(it.Schema.Columns()), func(c avro.Column) bool { return !c.Key }), make([]string, len(parts))
-	for i, part := range parts {
-		c, text := columns[i], "NULL"
-		if v := part.AsInterface(); v != nil {
-			text = fmt.Sprint(v)
+// KeyText shows a key to people, as in ID=7, Region="west". A hashed column shows its hash.
+func (l *Layout) KeyText(key []byte) string {
+	var texts []string
+	for n, v := range l.keyValues(key) {
+		c := l.Read[l.keys[n]]
+		if ContainsFold(l.Table.Hash, c.Name) {
+			v, c.Type = l.Table.HashKey.hash(c, v), avro.Hashed
 		}
-		if Family(c.Type) == "string" && part.AsInterface() != nil {
+		text, ok := wireText(v)
+		if !ok {
+			text = "NULL"
+		} else if Family(c.Type) == "string" {
 			text = strconv.Quote(text)
 		}
-		texts[i] = c.Name + "=" + text
+		texts = append(texts, c.Name+"="+text)
 	}
 	return strings.Join(texts, ", ")
 }

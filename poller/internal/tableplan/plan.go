@@ -12,7 +12,6 @@ import (
 	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/problem"
-	"github.com/spez/spez/poller/internal/rowkey"
 )
 
 // Plan says how to read a table in the shape that it had at one time. It never
@@ -21,7 +20,7 @@ type Plan struct {
 	Layout
 	Dialect dialect.Dialect
 	Info    *catalog.Table
-	// Columns are those to read: the ones to send, then the timestamp if it is not among them.
+	// Columns are those to read: [Layout.Read], then the timestamp if it is not among them.
 	Columns []string
 	// Timestamp is the place of a scan's timestamp column, or -1.
 	Timestamp int
@@ -32,35 +31,42 @@ type Plan struct {
 	// Unrecorded are the columns that are left out because a stream lacks them. Extra are
 	// those that it lacks and the settings name, which are read from the table.
 	Unrecorded, Extra []string
+	// Unsent are the columns that are read only for shaping.
+	Unsent []string
 
 	keyTypes map[string]*spannerpb.Type
 }
 
 func newPlan(t *Table, d dialect.Dialect, info *catalog.Table, types map[string]*spannerpb.Type) (*Plan, error) {
 	p := &Plan{Dialect: d, Info: info, Timestamp: -1, keyTypes: map[string]*spannerpb.Type{}}
-	var sent []avro.Column
+	needed, err := t.needs(info)
+	if err != nil {
+		return nil, err
+	}
+	var read []avro.Column
 	for _, c := range info.Columns {
-		key := info.IsKey(c.Name)
-		if !key && (types[c.Name] == nil || isTokenList(c) || !t.Wants(c.Name)) {
-			continue
+		key, recorded := info.IsKey(c.Name), !t.Streaming || info.Recorded(c)
+		sent := key || types[c.Name] != nil && !isTokenList(c) && t.Wants(c.Name) && t.Payload == ""
+		if sent && !recorded && len(t.Include) == 0 {
+			p.Unrecorded, sent = append(p.Unrecorded, c.Name), false
 		}
-		if t.Streaming && !info.Recorded(c) {
-			if len(t.Include) == 0 {
-				p.Unrecorded = append(p.Unrecorded, c.Name)
-				continue
-			}
+		if !sent && !ContainsFold(needed, c.Name) {
+			continue
+		} else if !sent {
+			p.Unsent = append(p.Unsent, c.Name)
+		}
+		if !recorded {
 			p.Extra = append(p.Extra, c.Name)
 		}
 		if key {
 			p.keyTypes[c.Name] = types[c.Name]
 		}
 		// A delete from a stream carries only its key.
-		sent = append(sent, avro.Column{Name: c.Name, Type: sqlType(c.Type, types[c.Name]), Nullable: c.Nullable || t.Streaming && !key, Key: key})
+		read = append(read, avro.Column{Name: c.Name, Type: sqlType(c.Type, types[c.Name]), Nullable: c.Nullable || t.Streaming && !key, Key: key})
 		p.Columns = append(p.Columns, c.Name)
 		p.Virtual = p.Virtual || c.Virtual
 	}
-	var err error
-	if p.Layout, err = NewLayout(t, sent); err != nil || t.Streaming {
+	if p.Layout, err = NewLayout(t, read, p.Unsent); err != nil || t.Streaming {
 		return p, err
 	}
 
@@ -83,8 +89,13 @@ func (p *Plan) KeysPerRead(n int) int {
 	return n
 }
 
-// Sends reports whether events have a column.
-func (p *Plan) Sends(column string) bool { return slices.Contains(p.Columns[:p.width], column) }
+// Sends reports whether the data of events has a column, and not just its hash.
+func (p *Plan) Sends(column string) bool {
+	if p.Table.Payload != "" {
+		return strings.EqualFold(column, p.Table.Payload)
+	}
+	return slices.Contains(p.Columns[:len(p.Read)], column) && !slices.Contains(p.Unsent, column) && !ContainsFold(p.Table.Hash, column)
+}
 
 func timestampColumn(t *Table, d dialect.Dialect, info *catalog.Table) (string, error) {
 	c, exists := info.Column(t.TimestampColumn)
@@ -126,8 +137,8 @@ func isTokenList(c catalog.Column) bool {
 // KeyParts decodes a key that AppendKey made, and returns its parts in the order
 // of the primary key. It returns nil for the key of a table of another shape.
 func (p *Plan) KeyParts(key []byte) []*structpb.Value {
-	stored, err := rowkey.Decode(key)
-	if err != nil || len(stored) != len(p.keys) || len(stored) == 0 {
+	stored := p.keyValues(key)
+	if len(stored) == 0 {
 		return nil
 	}
 	parts := make([]*structpb.Value, len(stored))

@@ -186,7 +186,7 @@ func (q *Query) Sample(n int) spanner.Statement {
 	hash, text := d.Pick("FARM_FINGERPRINT", "spanner.farm_fingerprint"), d.Pick("STRING", "text")
 	var keys, hashes []string
 	for _, i := range q.plan.keys {
-		c := q.plan.Schema.Columns()[i]
+		c := q.plan.Read[i]
 		value := q.column(c.Name)
 		if keys = append(keys, value); Family(c.Type) != "bytes" {
 			value = "CAST(" + value + " AS " + text + ")"

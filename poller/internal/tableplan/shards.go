@@ -11,7 +11,7 @@ import (
 
 // shardIndex picks the index to scan by, if any.
 func shardIndex(t *Table, info *catalog.Table, timestamp string) (*catalog.Index, error) {
-	if t.ShardIndex == NoShards || t.ShardIndex == "" && t.InCommitOrder {
+	if t.ShardIndex == NoShards || t.ShardIndex == "" && t.InCommitOrder && t.Ordering == nil {
 		return nil, nil
 	}
 	for i, index := range info.Indexes {
@@ -22,7 +22,10 @@ func shardIndex(t *Table, info *catalog.Table, timestamp string) (*catalog.Index
 		c, _ := info.Column(index.Key[0].Column)
 		named := strings.EqualFold(index.Name, t.ShardIndex) || strings.HasSuffix(catalog.Fold(index.Name), "."+catalog.Fold(t.ShardIndex))
 		likely := t.ShardIndex == "" && (c.Expression != "" || strings.Contains(strings.ToLower(c.Name), "shard"))
-		if Family(c.Type) == "int64" && (named || likely) {
+		if named && t.Ordering != nil && !t.keepsOrder(info, c) {
+			return nil, t.misfit("shardIndex", "its column %s does not follow from orderingColumns, so shards would break their order: generate it from those alone", c.Name)
+		}
+		if Family(c.Type) == "int64" && (named || likely && (t.Ordering == nil || t.keepsOrder(info, c))) {
 			return &info.Indexes[i], nil
 		}
 	}
@@ -34,12 +37,18 @@ func shardIndex(t *Table, info *catalog.Table, timestamp string) (*catalog.Index
 }
 
 // ShardDDL returns statements that give a table a shard column and its index.
-// The shard is a hash of the key: a commit timestamp cannot feed a generated
+// The shard is a hash of the ordering columns or the key: a commit timestamp cannot feed a generated
 // column, and a row must never change shards.
 func (p *Plan) ShardDDL() []string {
 	d, parts := p.Dialect, []string{}
+	columns := p.Table.Ordering
 	for _, k := range p.Info.Key {
-		c, _ := p.Info.Column(k.Column)
+		if p.Table.Ordering == nil {
+			columns = append(columns, k.Column)
+		}
+	}
+	for _, name := range columns {
+		c, _ := p.Info.Column(name)
 		switch name := d.Quote(c.Name); Family(c.Type) {
 		case "string", "bytes":
 			parts = append(parts, name)

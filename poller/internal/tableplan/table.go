@@ -4,6 +4,7 @@
 package tableplan
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"reflect"
@@ -37,6 +38,9 @@ type Settings struct {
 	Streaming, OldValues bool
 	// Discovered is set if the settings do not name the table. It may then go, and lacks a plan if it went before the run began.
 	Discovered bool
+	Shaping
+	// Dropped counts the rows that shaping drops.
+	Dropped *atomic.Int64
 	// The rest is for scans.
 	TimestampColumn string
 	ShardIndex      string
@@ -121,7 +125,7 @@ func (t *Table) PlanFor(ctx context.Context, info *catalog.Table, at time.Time) 
 		return old, nil
 	}
 	d, err := t.Catalog.Dialect(ctx)
-	if err != nil {
+	if err = cmp.Or(err, t.checkHashed(ctx, info, at)); err != nil {
 		return nil, err
 	}
 	types, err := t.visibleColumns(ctx, d, info, at)

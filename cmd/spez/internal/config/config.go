@@ -80,6 +80,13 @@ type Table struct {
 	Sink            string // what publishToPubSub comes to, unless sink is set
 	Topic           string // empty for one named after the table
 	Queue           string // likewise
+
+	Filter, When                      string // CEL
+	HashColumns                       []string
+	HashKey, HashKeyFile              string
+	AttributeColumns, OrderingColumns []string
+	PayloadColumn, TopicColumn        string
+	Topics                            []string // topics or queues
 }
 
 // The values of [Table.Sink] that publishToPubSub chooses between.
@@ -166,10 +173,12 @@ func (s *Settings) conflicts() (problems []string) {
 		if len(t.IncludeColumns) > 0 && len(t.ExcludeColumns) > 0 {
 			problems = append(problems, fmt.Sprintf("table %s has both includeColumns and excludeColumns: keep one", t.Name))
 		}
+		problems = append(problems, t.shapingConflicts()...)
 		switch {
 		case t.Name != AllTables:
 		case len(t.IncludeColumns)+len(t.ExcludeColumns) > 0:
 			problems = append(problems, `tableName "*" cannot take includeColumns or excludeColumns: put each table's list in the tables block`)
+		case t.TopicColumn != "":
 		case t.Sink == PubSub && t.Topic == "":
 			problems = append(problems, `tableName "*" needs one topic for all tables, since a new table's own topic would have no subscriber: set topic`)
 		case t.Sink == Queue && t.Queue == "":

@@ -59,6 +59,8 @@ func pubsubName(collection string) func(string) (string, error) {
 	}
 }
 
+func verbatim(s string) (string, error) { return s, nil }
+
 func sqlNames(s string) (names []string, err error) {
 	seen := map[string]bool{}
 	for name := range strings.SplitSeq(s, ",") {

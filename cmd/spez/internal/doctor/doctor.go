@@ -36,21 +36,22 @@ type Config struct {
 
 type findings = []poller.Finding
 
-// Check returns the findings, problems before warnings. It returns an error only
-// if the settings or the credentials leave nothing to check.
-func Check(ctx context.Context, cfg Config) ([]poller.Finding, error) {
+// Check returns the findings, problems before warnings, and notes that need no fix. It returns
+// an error only if the settings or the credentials leave nothing to check.
+func Check(ctx context.Context, cfg Config) (_ []poller.Finding, notes []string, err error) {
 	f, err := feed.New(feed.Config{Settings: cfg.Settings, Clients: cfg.Clients, Sinks: true, Logger: cfg.Logger})
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	// The checks run side by side, so that a service that is away costs one timeout.
 	// Each call has its own: no deadline covers them all, however many tables there are.
-	var capture, topics, schemas, unread, bucket findings
+	var capture, topics, schemas, unread, samples, bucket findings
 	var wg sync.WaitGroup
 	wg.Go(func() { capture = cfg.adviseGrants(f.Check(ctx)) })
 	wg.Go(func() { topics = cfg.checkTopics(ctx) })
 	wg.Go(func() { schemas, unread = cfg.checkSchemas(ctx, f) })
 	wg.Go(func() { bucket = cfg.checkBucket(ctx) })
+	wg.Go(func() { notes, samples = cfg.checkSamples(ctx, f) })
 	wg.Wait()
 
 	// Where the poller's check failed on a table too, it has said why.
@@ -58,7 +59,7 @@ func Check(ctx context.Context, cfg Config) ([]poller.Finding, error) {
 	for _, finding := range capture {
 		failed[finding.Subject] = failed[finding.Subject] || !finding.Warning
 	}
-	unread = slices.DeleteFunc(unread, func(u poller.Finding) bool { return failed["source"] || failed[u.Subject] })
+	unread = slices.DeleteFunc(append(unread, samples...), func(u poller.Finding) bool { return failed["source"] || failed[u.Subject] })
 
 	var problems, warnings findings
 	for _, finding := range slices.Concat(capture, topics, schemas, unread, bucket) {
@@ -68,7 +69,7 @@ func Check(ctx context.Context, cfg Config) ([]poller.Finding, error) {
 			problems = append(problems, finding)
 		}
 	}
-	return append(problems, warnings...), ctx.Err()
+	return append(problems, warnings...), notes, ctx.Err()
 }
 
 func problem(subject, fix, format string, args ...any) findings {

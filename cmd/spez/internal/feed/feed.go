@@ -4,6 +4,7 @@ package feed
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 
 	"go.opentelemetry.io/otel/metric"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/spez/spez/cmd/spez/internal/clients"
 	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/expression"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/queue"
 )
@@ -21,6 +23,8 @@ type Config struct {
 	Clients  *clients.Set
 	// Sinks connects the sinks too. Without them a Feed can do all but send.
 	Sinks bool
+	// HashKeys reads the keys for hashColumns, as Sinks does too.
+	HashKeys bool
 	// Once is as in [poller.Config].
 	Once bool
 
@@ -59,11 +63,9 @@ func New(cfg Config) (*Feed, error) {
 		return nil, err
 	}
 	for _, t := range s.Tables {
-		table := pollerTable(t)
-		if cfg.Sinks {
-			if table.Sink, err = NewSink(cfg.Clients, t); err != nil {
-				return nil, err
-			}
+		table, err := cfg.table(t)
+		if err != nil {
+			return nil, err
 		}
 		pc.Tables = append(pc.Tables, table)
 	}
@@ -81,11 +83,38 @@ func New(cfg Config) (*Feed, error) {
 	return f, nil
 }
 
+func (c Config) table(t config.Table) (table poller.Table, err error) {
+	table = pollerTable(t)
+	if table.Filter, err = expression.Filter(t.Filter); err != nil {
+		return table, &config.Error{Problems: []string{fmt.Sprintf("the filter of table %s is wrong %v", t.Name, err)}}
+	}
+	if table.When, err = expression.When(t.When); err != nil {
+		return table, &config.Error{Problems: []string{fmt.Sprintf("when of table %s is wrong %v", t.Name, err)}}
+	}
+	if c.Sinks || c.HashKeys {
+		if table.HashKey, err = t.ReadHashKey(); err != nil {
+			return table, err
+		}
+	}
+	sinks := map[string]poller.Sink{}
+	for topic := range t.Routes() {
+		sinks[topic] = nil
+	}
+	if c.Sinks {
+		sinks, err = NewSinks(c.Clients, t)
+	}
+	if table.Sink = sinks[""]; t.TopicColumn != "" {
+		table.Topics = sinks
+	}
+	return table, err
+}
+
 func pollerTable(t config.Table) poller.Table {
 	return poller.Table{
 		Name: t.Name, Namespace: t.AvroNamespace, TimestampColumn: t.TimestampColumn, Format: t.Format,
 		PollInterval: t.PollRate, BatchSize: t.RecordLimit, OrderingLanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0,
 		Start: t.Start, StartNow: t.StartNow, IncludeColumns: t.IncludeColumns, ExcludeColumns: t.ExcludeColumns, ShardIndex: t.ShardIndex, OldValues: t.OldValues,
+		HashColumns: t.HashColumns, AttributeColumns: t.AttributeColumns, OrderingColumns: t.OrderingColumns, PayloadColumn: t.PayloadColumn, TopicColumn: t.TopicColumn,
 	}
 }
 

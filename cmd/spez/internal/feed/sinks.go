@@ -39,12 +39,29 @@ func checkSink(t config.Table) error {
 		cmp.Or(t.Name, "the feed"), strings.Join(slices.Sorted(maps.Keys(sinks)), ", "))}}
 }
 
-// NewSink returns the sink that a table's settings describe.
-func NewSink(c *clients.Set, t config.Table) (poller.Sink, error) {
+// NewSinks returns the sinks that a table's settings describe, one for each of its [config.Table.Routes].
+func NewSinks(c *clients.Set, t config.Table) (made map[string]poller.Sink, err error) {
 	if err := checkSink(t); err != nil {
 		return nil, err
 	}
-	return sinks[t.Sink](c, t)
+	made = map[string]poller.Sink{}
+	for topic, route := range t.Routes() {
+		if made[topic], err = sinks[t.Sink](c, route); err != nil {
+			return nil, err
+		}
+	}
+	return made, nil
+}
+
+// routes returns the routes of all the tables, in a fixed order.
+func routes(tables []config.Table) (all []config.Table) {
+	for _, t := range tables {
+		byTopic := t.Routes()
+		for _, topic := range slices.Sorted(maps.Keys(byTopic)) {
+			all = append(all, byTopic[topic])
+		}
+	}
+	return all
 }
 
 func newPubSubSink(c *clients.Set, t config.Table) (poller.Sink, error) {
@@ -65,7 +82,7 @@ func newQueueSink(c *clients.Set, t config.Table) (poller.Sink, error) {
 
 // Topics returns the ID or full name of each topic that the tables go to.
 func Topics(tables []config.Table) (topics []string) {
-	for _, t := range tables {
+	for _, t := range routes(tables) {
 		if topic := cmp.Or(t.Topic, pubsubsink.TopicID(t.Name)); t.Sink == config.PubSub && !slices.Contains(topics, topic) {
 			topics = append(topics, topic)
 		}
@@ -75,7 +92,7 @@ func Topics(tables []config.Table) (topics []string) {
 
 // Queues returns the name of each queue that the tables go to.
 func Queues(tables []config.Table) (queues []string) {
-	for _, t := range tables {
+	for _, t := range routes(tables) {
 		if name := cmp.Or(t.Queue, queuesink.QueueName(t.Name)); t.Sink == config.Queue && !slices.Contains(queues, name) {
 			queues = append(queues, name)
 		}

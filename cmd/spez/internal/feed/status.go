@@ -26,6 +26,8 @@ type Status struct {
 	Rejects  []Reject        `json:"rejects"`
 	Queues   []admin.Queue   `json:"queues"`
 	Gaps     []Gap           `json:"gaps"`
+	// MixedShaping lists the tables that live replicas filter, hash or route in different ways.
+	MixedShaping []string `json:"mixed_shaping,omitempty"`
 }
 
 // Table sums up the units that read one table.
@@ -78,7 +80,7 @@ func (f *Feed) Report(ctx context.Context) (Status, error) {
 		return Status{}, err
 	}
 	s := Status{Feed: f.cfg.Settings.FeedName, Time: stored.Time, Source: source(stored.ChangeStream),
-		Replicas: []admin.Replica{}, Units: []Unit{}, Rejects: []Reject{}, Gaps: []Gap{}}
+		Replicas: []admin.Replica{}, Units: []Unit{}, Rejects: []Reject{}, Gaps: []Gap{}, MixedShaping: stored.MixedShaping}
 	if len(stored.Units) == 0 {
 		s.Source = source(f.cfg.Settings.ChangeStream) // the feed has never run
 	}
@@ -246,4 +248,9 @@ func describeBackfill(all []poller.Progress, before map[string]int64, elapsed ti
 // Share words how far a backfill has got against its estimated total.
 func Share(rows, total int64) string {
 	return fmt.Sprintf("%d%% of about %d rows", min(100*rows/total, 99), total)
+}
+
+// Summary words a preview's counts.
+func Summary(v poller.Preview) string {
+	return fmt.Sprintf("of the first %d rows, %d would be sent, %d dropped and %d rejected", v.Rows, v.Sent, v.Rows-v.Sent-v.Rejected, v.Rejected)
 }

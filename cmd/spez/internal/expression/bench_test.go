@@ -1,0 +1,65 @@
+package expression
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+
+	"cloud.google.com/go/pubsub/v2"
+	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/internal/benchkit"
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/pubsubsink"
+	"github.com/spez/spez/speztest"
+)
+
+func TestMain(m *testing.M) { proctest.Main(m, proctest.Children{"drain": benchkit.Measured(drain)}) }
+
+// drain sends a table to Pub/Sub, and checks how many rows went.
+func drain(ctx context.Context, args []string) error {
+	project, database, feed, text, want := args[0], args[1], args[2], args[3], args[4]
+	source, err1 := spanner.NewClient(ctx, database)
+	client, err2 := pubsub.NewClient(ctx, project)
+	filter, err3 := Filter(text)
+	sink, err4 := pubsubsink.New(pubsubsink.Config{Client: client})
+	p, err5 := poller.New(poller.Config{Source: source, Sink: sink, Feed: feed, Once: true, Tables: []poller.Table{{Name: "items", Filter: filter}}})
+	if err := errors.Join(err1, err2, err3, err4, err5); err != nil {
+		return err
+	}
+	if err := p.Run(ctx); err != nil || fmt.Sprint(p.Progress()[0].Rows) != want {
+		return fmt.Errorf("sent %d rows of %s, and ended with %w", p.Progress()[0].Rows, want, err)
+	}
+	return nil
+}
+
+func BenchmarkReachFilter(b *testing.B) {
+	env := speztest.New(b, speztest.Config{DDL: append(poller.DDL(0),
+		"CREATE TABLE items (ID INT64, Color STRING(MAX), Name STRING(MAX), Timestamp TIMESTAMP OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)")})
+	_, err := env.PubSub.TopicAdminClient.CreateTopic(b.Context(), &pubsubpb.Topic{Name: "projects/" + env.Project + "/topics/items"})
+	rows := 100_000 * benchkit.Scale()
+	for id := 0; id < rows && err == nil; {
+		var writes []*spanner.Mutation
+		for ; len(writes) < 5000; id++ {
+			writes = append(writes, spanner.Insert("items", []string{"ID", "Color", "Name", "Timestamp"}, []any{id, "blue", "a name of ordinary length", spanner.CommitTimestamp}))
+		}
+		_, err = env.Spanner.Apply(b.Context(), writes)
+	}
+	if err != nil {
+		b.Fatal(err)
+	}
+	var cpu [3][]float64
+	for round := range 7 {
+		for i, filter := range []string{"", `row.Color == "blue" && row.ID >= 0`, `row.Color == "blue" && row.ID % 100 == 0`} {
+			usage := benchkit.Run(b, env.Environ(), "drain", env.Project, env.Spanner.DatabaseName(), fmt.Sprint(round, "-", i), filter, fmt.Sprint([]int{rows, rows, rows / 100}[i]))
+			cpu[i] = append(cpu[i], usage.CPU.Seconds())
+			slices.Sort(cpu[i])
+		}
+	}
+	benchkit.Ratio(b, "keep-all-cpu-s", cpu[1][3], cpu[0][3], benchkit.AtMost(1.25))
+	benchkit.Ratio(b, "keep-1%-cpu-s", cpu[2][3], cpu[0][3], benchkit.AtMost(0.7))
+}

@@ -1,0 +1,140 @@
+package poller
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spez/spez/avro"
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/delivery"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+const (
+	minHashKeyBytes = 16
+	// Pub/Sub takes 100 attributes, and the names of these must fit into one of 1,024 bytes.
+	maxAttributeColumns = 64
+	maxAttributeNames   = 900
+
+	previewRows = 1000
+)
+
+func (t Table) validateShaping() error {
+	copied := append([]string{t.PayloadColumn}, t.AttributeColumns...)
+	switch has := tableplan.ContainsFold; {
+	case t.Filter.Text != "" && t.Filter.Bind == nil, t.When.Text != "" && t.When.Bind == nil:
+		return errors.New("a Condition's Text only describes it: make one with Where or When, or set Bind")
+	case len(t.HashKey) > 0 && len(t.HashKey) < minHashKeyBytes:
+		return fmt.Errorf("the hash key must have at least %d bytes", minHashKeyBytes)
+	case t.Format == event.Raw && t.PayloadColumn == "":
+		return errors.New("the raw format needs a payload column")
+	case t.PayloadColumn != "" && t.OldValues:
+		return errors.New("a payload column leaves no place for old values: keep one")
+	case has(t.HashColumns, t.PayloadColumn) || has(t.HashColumns, t.TopicColumn):
+		return errors.New("a payload column or a topic column cannot be hashed")
+	case slices.ContainsFunc(copied, func(name string) bool { return has(t.ExcludeColumns, name) }):
+		return errors.New("an excluded column cannot be the payload or an attribute, where it would be sent after all")
+	case len(t.OrderingColumns) > 0 && t.Unordered:
+		return errors.New("ordering columns need ordering lanes")
+	case (t.TopicColumn == "") != (len(t.Topics) == 0):
+		return errors.New("a topic column and its list of topics go together: set both")
+	case len(t.AttributeColumns) > maxAttributeColumns || len(strings.Join(t.AttributeColumns, ",")) > maxAttributeNames:
+		return fmt.Errorf("there may be %d attribute columns, with %d bytes of names in all", maxAttributeColumns, maxAttributeNames)
+	}
+	for _, name := range t.AttributeColumns {
+		if lower := strings.ToLower(name); name == "" || name == event.AttrTable || strings.HasPrefix(lower, "spez_") || strings.HasPrefix(lower, "goog") {
+			return fmt.Errorf("attribute name %q is reserved, like %s and all that begin with spez_ or goog", name, event.AttrTable)
+		}
+	}
+	for topic, sink := range t.Topics {
+		tx, transactional := sink.(TxSink)
+		if first, ok := t.Sink.(TxSink); topic == "" || (sink == nil) != (t.Sink == nil) || ok != transactional || ok && tx.Database() != first.Database() {
+			return errors.New("each of the topics needs a name and a sink, and all or none must be queues of one database")
+		}
+	}
+	return nil
+}
+
+// sinks returns every sink of the table.
+func (t Table) sinks() (sinks []Sink) {
+	if len(t.Topics) == 0 {
+		return []Sink{t.Sink}
+	}
+	for _, topic := range slices.Sorted(maps.Keys(t.Topics)) {
+		sinks = append(sinks, t.Topics[topic])
+	}
+	return sinks
+}
+
+// destination names what the table is tied to. Where rows name their topics, the list of those may grow.
+func (t Table) destination() string {
+	name := Describe(t.Sink, t.Name).Name
+	if t.TopicColumn == "" || name == "" {
+		return name
+	}
+	return name[:strings.LastIndexByte(name, '/')+1] + "{" + strings.ToLower(t.TopicColumn) + "}"
+}
+
+func (t Table) shaping() tableplan.Shaping {
+	s := tableplan.Shaping{
+		Filter: t.Filter.internal(), When: t.When.internal(), Hash: t.HashColumns,
+		Attributes: t.AttributeColumns, Payload: t.PayloadColumn, Topic: t.TopicColumn, Routes: map[string]*delivery.Target{},
+	}
+	if len(t.OrderingColumns) > 0 {
+		s.Ordering = t.OrderingColumns
+	}
+	if len(t.HashColumns) > 0 {
+		s.HashKey = tableplan.NewHashKey(t.HashKey)
+	}
+	for topic, sink := range t.Topics {
+		t.Sink = sink
+		s.Routes[topic] = t.target()
+	}
+	return s
+}
+
+func (t Table) requireHashKey() error {
+	if len(t.HashColumns) > 0 && len(t.HashKey) == 0 {
+		return fmt.Errorf("poller: table %q has columns to hash: set Table.HashKey", t.Name)
+	}
+	return nil
+}
+
+// Preview is what a table's settings make of a sample: its first 1,000 rows in key order.
+type Preview struct {
+	Schema *avro.Schema
+	// Of the Rows that were read, so many would be Sent or Rejected. The rest would be dropped.
+	Rows, Sent, Rejected int
+	// Events and Rejects are the first of each.
+	Events  []event.Event
+	Rejects []Reject
+}
+
+// Preview returns up to limit of the events that a snapshot or a backfill of a table would send
+// now. It sends nothing, and needs neither the state tables nor a sink.
+func (p *Poller) Preview(ctx context.Context, table string, limit int) (Preview, error) {
+	plan, err := p.plan(ctx, table)
+	if err != nil {
+		return Preview{}, err
+	}
+	for _, t := range p.entries() {
+		if err := t.requireHashKey(); err != nil {
+			return Preview{}, err
+		}
+	}
+	v := Preview{Schema: plan.Schema}
+	v.Rows, err = p.feed.Sample(ctx, plan, previewRows, func(it delivery.Item) {
+		if it.Refusal == nil {
+			if v.Sent++; v.Sent <= limit {
+				v.Events = append(v.Events, it.Event)
+			}
+		} else if v.Rejected++; v.Rejected <= limit {
+			v.Rejects = append(v.Rejects, Reject{Table: it.Event.Table, ID: it.Event.ID, Key: plan.KeyText(it.Key), CommitTime: it.Event.CommitTime, Reason: it.Refusal.Error()})
+		}
+	})
+	return v, err
+}
