@@ -214,7 +214,7 @@ func TestShapingThatIsRefused(t *testing.T) {
 		"reserved":                  {AttributeColumns: []string{"Spez_id"}},
 		"excluded column cannot":    {AttributeColumns: []string{"Name"}, ExcludeColumns: []string{"name"}},
 		"at least 16 bytes":         {HashColumns: []string{"Name"}, HashKey: []byte("short")},
-		"no column Nmae":            {HashColumns: []string{"Nmae"}, HashKey: hashKey},
+		"no column Surname":         {HashColumns: []string{"Surname"}, HashKey: hashKey},
 		"no column Colour":          {Filter: poller.Where(func(struct{ Colour string }) bool { return true })},
 		"only describes it":         {Filter: poller.Condition{Text: "row.ID == 1"}},
 		"text, JSON or bytes":       {PayloadColumn: "ID"},
