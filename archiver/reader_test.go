@@ -87,7 +87,7 @@ func TestBadObjectsAreNamedAndTheRestIsRead(t *testing.T) {
 		day + "notes.txt":                   []byte("hello"),
 		day + "empty.avro":                  nil,
 		day + "cut.avro":                    good[:len(good)-30],
-		day + "newer.avro":                  bytes.Replace(good, []byte("spez.version\x021"), []byte("spez.version\x022"), 1),
+		day + "newer.avro":                  bytes.Replace(good, []byte("spez.version\x021"), []byte("spez.version\x023"), 1),
 
 		"shop/spez_table=Orders/spez_date=2026-03-09/moved.avro": good,
 	}
