@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/resend"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/tableplan"
@@ -97,7 +98,7 @@ func (p *Poller) ResendReport(ctx context.Context, f RejectFilter) (_ Resent, er
 		if _, err := p.feed.Plan(ctx, t); err != nil { // it refuses a misspelt column
 			return err
 		}
-		if r.Plan, err = resend.Plan(ctx, t, view.History[t.ID]); err != nil {
+		if r.Plan, err = resend.Plan(ctx, t, view.History[t.ID], catalog.Latest); err != nil {
 			return err
 		}
 		return r.Resend(ctx, rejects, &result)

@@ -1,14 +1,12 @@
 package poller
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
-	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/poller/internal/tableplan"
@@ -19,8 +17,6 @@ const (
 	// Pub/Sub takes 100 attributes, and the names of these must fit into one of 1,024 bytes.
 	maxAttributeColumns = 64
 	maxAttributeNames   = 900
-
-	previewRows = 1000
 )
 
 func (t Table) validateShaping() error {
@@ -102,39 +98,4 @@ func (t Table) requireHashKey() error {
 		return fmt.Errorf("poller: table %q has columns to hash: set Table.HashKey", t.Name)
 	}
 	return nil
-}
-
-// Preview is what a table's settings make of a sample: its first 1,000 rows in key order.
-type Preview struct {
-	Schema *avro.Schema
-	// Of the Rows that were read, so many would be Sent or Rejected. The rest would be dropped.
-	Rows, Sent, Rejected int
-	// Events and Rejects are the first of each.
-	Events  []event.Event
-	Rejects []Reject
-}
-
-// Preview returns up to limit of the events that a snapshot or a backfill of a table would send
-// now. It sends nothing, and needs neither the state tables nor a sink.
-func (p *Poller) Preview(ctx context.Context, table string, limit int) (Preview, error) {
-	plan, err := p.plan(ctx, table)
-	if err != nil {
-		return Preview{}, err
-	}
-	for _, t := range p.entries() {
-		if err := t.requireHashKey(); err != nil {
-			return Preview{}, err
-		}
-	}
-	v := Preview{Schema: plan.Schema}
-	v.Rows, err = p.feed.Sample(ctx, plan, previewRows, func(it delivery.Item) {
-		if it.Refusal == nil {
-			if v.Sent++; v.Sent <= limit {
-				v.Events = append(v.Events, it.Event)
-			}
-		} else if v.Rejected++; v.Rejected <= limit {
-			v.Rejects = append(v.Rejects, Reject{Table: it.Event.Table, ID: it.Event.ID, Key: plan.KeyText(it.Key), CommitTime: it.Event.CommitTime, Reason: it.Refusal.Error()})
-		}
-	})
-	return v, err
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/tableplan"
 )
 
 // Batch is a run of events from one table, all written with one schema.
@@ -66,6 +67,12 @@ type Checker interface {
 	Check(ctx context.Context, table string) error
 }
 
+// SchemaChecker is a [Sink] whose destination must fit a table's columns. Its errors count as a [Checker]'s do.
+type SchemaChecker interface {
+	Sink
+	CheckSchema(ctx context.Context, s *avro.Schema) error
+}
+
 // Permanent marks a sink's error as meaning that it took none of the batch, and
 // can never take one or more of its events. The poller finds those events by
 // sending smaller batches, records them as rejected rows, and goes on.
@@ -109,8 +116,8 @@ func Describe(s Sink, table string) (d Destination) {
 	return d
 }
 
-// Wrap returns a sink that is a [TxSink], [Checker] and [Describer] just as s is, and
-// calls around for each batch, to log or count it. around calls next to pass the batch on.
+// Wrap returns a sink that is a [TxSink], [Checker], [SchemaChecker] and [Describer] just as s is,
+// and calls around for each batch, to log or count it. around calls next to pass the batch on.
 // For a TxSink next only prepares the writes, which are committed afterwards.
 func Wrap(s Sink, around func(ctx context.Context, b Batch, next func(context.Context) error) error) Sink {
 	if tx, ok := s.(TxSink); ok {
@@ -133,6 +140,13 @@ func (w wrapped) Describe(table string) Destination { return Describe(w.sink, ta
 func (w wrapped) Check(ctx context.Context, table string) error {
 	if checker, ok := w.sink.(Checker); ok {
 		return checker.Check(ctx, table)
+	}
+	return nil
+}
+
+func (w wrapped) CheckSchema(ctx context.Context, s *avro.Schema) error {
+	if checker, ok := w.sink.(SchemaChecker); ok {
+		return checker.CheckSchema(ctx, s)
 	}
 	return nil
 }
@@ -169,18 +183,18 @@ func (t Table) target() *delivery.Target {
 }
 
 // checkSink asks a sink whether a table's destination is ready. A refusal is a
-// problem in the sink's own words, which name the fix.
-func (p *Poller) checkSink(ctx context.Context, id string) error {
+// problem in the sink's own words, which name the fix. The plan may be nil.
+func (p *Poller) checkSink(ctx context.Context, id string, plan *tableplan.Plan) error {
 	t := p.cfg.Tables[slices.IndexFunc(p.cfg.Tables, func(t Table) bool { return catalog.Fold(t.Name) == id })]
 	ctx, cancel := context.WithTimeout(ctx, p.cfg.callTimeout())
 	defer cancel()
 	var outage error
 	for _, sink := range t.sinks() {
-		checker, ok := sink.(Checker)
-		if !ok {
-			continue
-		}
+		checker := wrapped{sink: sink}
 		err := checker.Check(ctx, t.Name)
+		if err == nil && plan != nil {
+			err = checker.CheckSchema(ctx, plan.Schema)
+		}
 		if err != nil && (Describe(sink, t.Name).Lasting(err) || !failure.IsOutage(err) && !errors.As(err, new(net.Error))) {
 			return &problem.Error{What: fmt.Sprintf("the events of table %s have nowhere to go", t.Name), Fix: err.Error()}
 		}

@@ -78,6 +78,8 @@ type Status struct {
 	Rejects []Reject
 	// Gaps are the spans in which changes may have been missed.
 	Gaps []Gap
+	// Destinations has the name of what each table is tied to, if its sink has one.
+	Destinations map[string]string
 	// MixedShaping lists the tables that live replicas filter, hash or route in different ways.
 	MixedShaping []string
 	// Backfills has the tables whose existing rows are yet to be sent, by a scan or a snapshot.
@@ -118,7 +120,7 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 	if err != nil {
 		return Status{}, err
 	}
-	s, tables := Status{Time: view.Time, Rejected: map[string]int{}, Backfills: map[string]Backfill{}}, p.feed.Tables
+	s, tables := Status{Time: view.Time, Rejected: map[string]int{}, Backfills: map[string]Backfill{}, Destinations: map[string]string{}}, p.feed.Tables
 	nameOf := func(id string) string {
 		if tables.Find(id) != nil {
 			return tables.Name(id)
@@ -130,6 +132,9 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 	}
 	for _, id := range view.StreamTables() {
 		s.Tables = append(s.Tables, nameOf(id))
+	}
+	for id, name := range view.Ties.Destinations {
+		s.Destinations[nameOf(id)] = name
 	}
 	for _, r := range view.Replicas {
 		if r.LiveAt(view.Time) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
@@ -39,7 +38,12 @@ func (p *Poller) wait(ctx context.Context, until *time.Time) error {
 			if until.IsZero() {
 				*until = view.Time
 			}
-			behind = slices.DeleteFunc(p.feed.Tables.IDs(), func(id string) bool { return view.HasSent(id, *until) })
+			behind = nil
+			for _, t := range p.feed.Tables {
+				if !view.HasSent(t.ID, *until) {
+					behind = append(behind, t.Name)
+				}
+			}
 			if len(behind) == 0 {
 				return nil
 			} else if !asked && !until.After(view.Time) {

@@ -64,7 +64,9 @@ func (a *app) newArchiver(rollInterval time.Duration) (_ *archiver.Writer, err e
 	switch {
 	case s.Subscription != "":
 		cfg.Subscriptions, cfg.Queues = []string{s.Subscription}, nil
+	case len(cfg.Queues)+len(cfg.Subscriptions) > 0:
 	case len(s.Tables) > 0:
+		return nil, usagef("the archiver reads Pub/Sub topics and queues, and these tables go to neither: give it a feed of its own")
 	case s.Defaults.Queue != "":
 		cfg.Queues = []string{s.Defaults.Queue}
 	case s.Defaults.Topic != "":

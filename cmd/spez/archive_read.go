@@ -12,8 +12,8 @@ import (
 
 	"github.com/spez/spez/archiver"
 	"github.com/spez/spez/cmd/spez/internal/config"
-	"github.com/spez/spez/cmd/spez/internal/eventline"
 	"github.com/spez/spez/cmd/spez/internal/feed"
+	"github.com/spez/spez/internal/eventline"
 	"github.com/spez/spez/poller"
 )
 
@@ -94,7 +94,9 @@ A foreign or damaged object is named, the rest is still sent, and the exit code 
 					if toTopic || toQueue { // stronger than a table's own settings
 						t.TopicColumn = ""
 					}
-					if toTopic {
+					if toTopic && t.Sink == config.KafkaSink {
+						t.Topic = a.settings.Defaults.Topic
+					} else if toTopic {
 						t.Sink, t.Topic = config.PubSub, a.settings.Defaults.Topic
 					} else if toQueue {
 						t.Sink, t.Queue = config.Queue, a.settings.Defaults.Queue

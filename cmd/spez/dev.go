@@ -8,6 +8,7 @@ import (
 
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"github.com/spf13/cobra"
+	"github.com/twmb/franz-go/pkg/kfake"
 
 	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/setup"
@@ -24,9 +25,9 @@ func (a *app) devCommand() *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "dev",
-		Short: "Run a local Spanner, Pub/Sub and Cloud Storage",
-		Long: `Runs a local Spanner, Pub/Sub and Cloud Storage until stopped, and prints the
-variables that point Spez and Google's clients at them. The database has the
+		Short: "Run a local Spanner, Pub/Sub, Cloud Storage and Kafka",
+		Long: `Runs a local Spanner, Pub/Sub, Cloud Storage and Kafka until stopped, and prints
+the variables that point Spez and other clients at them. The database has the
 example table, or the schema of --ddl. Nothing is kept after a stop.`,
 		Example: `  rm -f dev.env; spez dev > dev.env &
   until [ -s dev.env ]; do sleep 0.2; done
@@ -65,6 +66,13 @@ func (a *app) dev(cmd *cobra.Command, cfg speztest.Config, ddlFile string) (err 
 		return err
 	}
 	defer func() { err = cmp.Or(err, env.Close()) }()
+
+	kafka, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.DefaultNumPartitions(3))
+	if err != nil {
+		return err
+	}
+	defer kafka.Close()
+	settings = append(settings, "KAFKA_BROKERS="+kafka.ListenAddrs()[0])
 
 	var lines strings.Builder
 	for _, pair := range append(env.Environ(), settings...) {

@@ -7,8 +7,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/spez/spez/cmd/spez/internal/config"
-	"github.com/spez/spez/cmd/spez/internal/eventline"
 	"github.com/spez/spez/cmd/spez/internal/feed"
+	"github.com/spez/spez/internal/eventline"
 )
 
 func (a *app) previewCommand() *cobra.Command {

@@ -49,11 +49,12 @@ is stored in Spanner, so it works whether or not a replica runs.`,
 func printStatus(out io.Writer, s feed.Status, units bool) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "Feed %s (%s) at %s\n", s.Feed, s.Source, s.Time.UTC().Format(time.RFC3339))
-	printRows(w, "TABLE\tSTATE\tPOSITION\tLAG\tREJECTED\tOWNERS", s.Tables, func(t feed.Table) string {
+	printRows(w, "TABLE\tSTATE\tPOSITION\tLAG\tREJECTED\tOWNERS\tDESTINATION", s.Tables, func(t feed.Table) string {
 		if t.BackfillTotal > 0 {
 			t.State += ", " + feed.Share(t.BackfillRows, t.BackfillTotal)
 		}
-		return fmt.Sprintf("%s\t%s\t%s\t%d\t%s", t.Name, t.State, positionAndLag(t.Position, t.LagSeconds), t.Rejected, cmp.Or(strings.Join(t.Owners, ", "), "-"))
+		return fmt.Sprintf("%s\t%s\t%s\t%d\t%s\t%s", t.Name, t.State, positionAndLag(t.Position, t.LagSeconds), t.Rejected,
+			cmp.Or(strings.Join(t.Owners, ", "), "-"), cmp.Or(t.Destination, "-"))
 	})
 	printRows(w, "REPLICA\tUNITS", s.Replicas, func(r admin.Replica) string { return fmt.Sprintf("%s\t%d", r.Name, r.Units) })
 	if units {

@@ -12,9 +12,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/spez/spez/cmd/spez/internal/config"
-	"github.com/spez/spez/cmd/spez/internal/eventline"
 	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/consumer"
+	"github.com/spez/spez/internal/eventline"
 )
 
 func (a *app) tailCommand() *cobra.Command {
@@ -78,6 +78,9 @@ func (a *app) tailSources() (sources []consumer.Source, err error) {
 			return nil, err
 		}
 		sources = append(sources, consumer.Queue(client, queue))
+	}
+	if len(sources) == 0 {
+		return nil, usagef("tail reads Pub/Sub topics and queues, and these tables go to neither: `spez preview` shows what they would send")
 	}
 	return sources, nil
 }

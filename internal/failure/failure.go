@@ -38,8 +38,18 @@ func IsLasting(err error) bool {
 	return false
 }
 
-// IsOutage reports whether an error from one of Google's services says only that it is away or busy.
+// Outage marks an error of another service as saying only that it is away or busy.
+func Outage(err error) error { return outageError{err} }
+
+type outageError struct{ error }
+
+func (e outageError) Unwrap() error { return e.error }
+
+// IsOutage reports whether an error is marked so, or is from one of Google's services and says only that it is away or busy.
 func IsOutage(err error) bool {
+	if errors.As(err, new(outageError)) {
+		return true
+	}
 	s, isStatus := status.FromError(err)
 	switch s.Code() {
 	case codes.Unavailable, codes.DeadlineExceeded, codes.Canceled, codes.Aborted, codes.ResourceExhausted, codes.Internal:

@@ -3,8 +3,10 @@ package sinktest
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -27,13 +29,20 @@ var checks = []struct {
 // arrived returns an error unless the events arrived unaltered, with no others, and
 // each row's first arrivals in order.
 func (r *rig) arrived(want []event.Event) error {
+	if r.Copy {
+		latest := map[string]string{}
+		for _, e := range want {
+			latest[e.RowID()] = e.ID
+		}
+		want = slices.DeleteFunc(slices.Clone(want), func(e event.Event) bool { return latest[e.RowID()] != e.ID })
+	}
 	seen, last := map[string]bool{}, map[string]int{}
 	for _, got := range r.Take() {
 		i := slices.IndexFunc(want, func(e event.Event) bool { return e.ID == got.ID })
 		switch {
 		case i < 0:
-			return fmt.Errorf("an event with ID %q arrived, and none was sent", got.ID)
-		case !bytes.Equal(got.Data, want[i].Data):
+			return fmt.Errorf("an event with ID %q arrived, and none was sent or a later one has replaced it", got.ID)
+		case !r.same(got, want[i]):
 			return fmt.Errorf("event %d arrived altered", i)
 		case !seen[got.ID] && i < last[got.RowID()]:
 			return fmt.Errorf("event %d arrived after a later change to its row", i)
@@ -44,6 +53,18 @@ func (r *rig) arrived(want []event.Event) error {
 		return fmt.Errorf("%d of %d confirmed events arrived", len(seen), len(want))
 	}
 	return nil
+}
+
+func (r *rig) same(got, sent event.Event) bool {
+	if !r.JSON {
+		return bytes.Equal(got.Data, sent.Data)
+	}
+	var a, b struct {
+		ID          int
+		Front, Back *string
+	}
+	plain, err := r.schema.Convert(nil, event.Plain, sent.Format, sent.Data)
+	return errors.Join(err, json.Unmarshal(got.Data, &a), json.Unmarshal(plain, &b)) == nil && reflect.DeepEqual(a, b)
 }
 
 // A row's changes keep their order, within a batch and from one to the next.
@@ -60,7 +81,11 @@ func checkOrder(r *rig) error {
 // After a crash a batch comes again, perhaps with more behind it.
 func checkRepeats(r *rig) error {
 	all := r.batch(2)
-	for _, n := range []int{2, 4} {
+	lengths := []int{2, 4}
+	if r.Copy {
+		lengths = append(lengths, 2) // from a replica that has lost its lease
+	}
+	for _, n := range lengths {
 		if err := r.send(r.t.Context(), poller.Batch{Schema: all.Schema, OrderingKey: all.OrderingKey, Events: slices.Clone(all.Events[:n])}); err != nil {
 			return fmt.Errorf("a batch with repeats failed: %w", err)
 		}

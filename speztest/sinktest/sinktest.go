@@ -10,6 +10,7 @@ import (
 
 	"cloud.google.com/go/spanner"
 
+	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
@@ -24,6 +25,11 @@ type Subject struct {
 	// Take returns the events that have arrived since its last call, each row's in
 	// their order of arrival. Only their ID and Data are compared.
 	Take func() []event.Event
+	// JSON says that the Data that Take returns is not the event's own, but a JSON object of the row's columns.
+	JSON bool
+	// Copy says that the destination keeps only each row's last change, all of which Take returns each time.
+	// It must then never go back to an earlier one.
+	Copy bool
 	// Hang makes the destination leave calls unanswered, until mend is called.
 	Hang func() (mend func())
 	// Break makes the destination refuse calls in a way that only a person can mend,
@@ -32,7 +38,7 @@ type Subject struct {
 }
 
 // Run runs each check as a subtest, on a subject of its own whose destination is
-// empty and ready for [Table]. All the subject's fields are required.
+// empty and ready for [Table]. The subject's sink and functions are required.
 func Run(t *testing.T, open func(t *testing.T, env *speztest.Env) Subject) {
 	t.Helper()
 	for _, c := range checks {
@@ -52,6 +58,7 @@ type rig struct {
 	env *speztest.Env
 	// patience is how long a sink may take over what should be prompt.
 	patience time.Duration
+	schema   *avro.Schema // of the last batch polled
 }
 
 func newRig(t *testing.T, open func(*testing.T, *speztest.Env) Subject) *rig {
@@ -74,7 +81,7 @@ func (r *rig) write(column, text string, ids ...int) {
 // poll sends what has been written since its last call to a sink, and returns the rejected rows.
 func (r *rig) poll(sink poller.Sink) ([]poller.Reject, error) {
 	p, err := poller.New(poller.Config{
-		Source: r.env.Spanner, Sink: sink, Once: true, Tables: []poller.Table{{Name: Table, Format: event.Binary, OrderingLanes: 1}},
+		Source: r.env.Spanner, Sink: poller.Wrap(sink, r.noteSchema), Once: true, Tables: []poller.Table{{Name: Table, Format: event.Binary, OrderingLanes: 1}},
 		Logger: slog.New(slog.NewTextHandler(r.t.Output(), nil)),
 	})
 	if err != nil {
@@ -90,6 +97,11 @@ func (r *rig) poll(sink poller.Sink) ([]poller.Reject, error) {
 		r.t.Fatal(statusErr)
 	}
 	return status.Rejects, err
+}
+
+func (r *rig) noteSchema(ctx context.Context, b poller.Batch, next func(context.Context) error) error {
+	r.schema = b.Schema
+	return next(ctx)
 }
 
 // batch returns one batch with so many changes to each of two rows.

@@ -59,7 +59,8 @@ func (f *Feed) Check(ctx context.Context) []Finding {
 	}
 	plans, ofTables := make([]*tableplan.Plan, len(f.Tables)), make([]findings, len(f.Tables))
 	f.eachTable(func(i int, t *tableplan.Table) {
-		if ofTables[i].add(t.Name, f.CheckSink(ctx, t.ID)); sourceErr != nil || t.Discovered && infos[t.ID] == nil {
+		defer func() { ofTables[i].add(t.Name, f.CheckSink(ctx, t.ID, plans[i])) }()
+		if sourceErr != nil || t.Discovered && infos[t.ID] == nil {
 			return
 		}
 		var err error

@@ -35,8 +35,8 @@ type Feed struct {
 	Stream *stream.Stream
 	Store  state.Store
 	// CheckSink returns a [problem.Error] if a table's destination is not ready, and
-	// any other error if it cannot be reached.
-	CheckSink func(ctx context.Context, table string) error
+	// any other error if it cannot be reached. The plan is nil if the table has none.
+	CheckSink func(ctx context.Context, table string, p *tableplan.Plan) error
 }
 
 // eachTable calls do for every table, several at once.

@@ -123,7 +123,7 @@ func (m *Monitor) planTable(ctx context.Context, t *tableplan.Table, info *catal
 	p, err := m.cfg.Feed.plan(ctx, t, info, view)
 	if err == nil && before != nil {
 		// A sink that is merely away is waited for when there is something to send.
-		if err := m.cfg.Feed.CheckSink(ctx, t.ID); problem.Is(err) {
+		if err := m.cfg.Feed.CheckSink(ctx, t.ID, p); problem.Is(err) {
 			return nil, err
 		}
 	}

@@ -2,20 +2,19 @@ package monitor
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"cloud.google.com/go/spanner"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
+	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
-
-var errEnough = errors.New("the sample is complete")
 
 func mixedShaping(t *tableplan.Table, replica, rival string) error {
 	return problem.New("give all replicas the same settings; until then, what is sent depends on which of them reads a row",
@@ -39,30 +38,25 @@ func checkShaping(t *tableplan.Table, view *state.View, found *findings) {
 	}
 }
 
-// Sample reads a table's first rows as a snapshot or a backfill would, and calls each with
-// the item of every one that shaping keeps. It returns how many it read.
-func (f *Feed) Sample(ctx context.Context, p *tableplan.Plan, most int, each func(delivery.Item)) (rows int, err error) {
-	txn := f.Catalog.Client.Single()
+// Rows reads a table in key order, and calls each for every row, with its item if shaping keeps it.
+// At [catalog.Latest] the items are those of a snapshot or a backfill. At any other time they are a snapshot's.
+func (f *Feed) Rows(ctx context.Context, p *tableplan.Plan, at time.Time, each func(it delivery.Item, keep bool) error) error {
+	txn := f.Catalog.Client.Single().WithTimestampBound(catalog.Bound(at))
 	open := reading.Request{Tag: "spez-check", Priority: f.Catalog.Priority}.InRange(p, nil, nil)
-	err = reading.Rows(ctx, txn, open, f.Catalog.Timeout, func(found *spanner.Row) (err error) {
-		row, c := reading.Values(nil, found), tableplan.Change{Op: event.Snapshot}
-		if p.Table.Streaming {
-			c.Time, err = txn.Timestamp()
-		} else if c.Time, err = time.Parse(time.RFC3339Nano, row[p.Timestamp].GetStringValue()); err != nil {
-			return nil // a scan never sees a row whose timestamp is NULL
-		} else {
+	var row []*structpb.Value
+	return reading.Rows(ctx, txn, open, f.Catalog.Timeout, func(found *spanner.Row) (err error) {
+		row = reading.Values(row, found)
+		c := tableplan.Change{Op: event.Snapshot}
+		if c.Time, err = txn.Timestamp(); err != nil {
+			return err
+		}
+		if !p.Table.Streaming && at.IsZero() {
 			c.Op = event.Upsert
+			if c.Time, err = time.Parse(time.RFC3339Nano, row[p.Timestamp].GetStringValue()); err != nil {
+				return nil // a scan never sees a row whose timestamp is NULL
+			}
 		}
-		if it, _, keep := p.Encode(nil, row, c); keep {
-			each(it)
-		}
-		if rows++; rows == most {
-			return errEnough
-		}
-		return err
+		it, _, keep := p.Encode(make([]byte, 0, 256), row, c)
+		return each(it, keep)
 	})
-	if errors.Is(err, errEnough) {
-		err = nil
-	}
-	return rows, err
 }

@@ -15,7 +15,6 @@ import (
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
-	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
@@ -203,9 +202,9 @@ func committedAfter(timestamp *structpb.Value, t time.Time) bool {
 	return committed.After(t)
 }
 
-// Plan plans a table for a resend. Whatever its settings say, it leaves out the
+// Plan plans a table, as it was at a time, for a resend. Whatever its settings say, it leaves out the
 // columns that the feed withholds: a resend may only ever leave out more.
-func Plan(ctx context.Context, t *tableplan.Table, history state.History) (*tableplan.Plan, error) {
+func Plan(ctx context.Context, t *tableplan.Table, history state.History, at time.Time) (*tableplan.Plan, error) {
 	if history.Shaping.Digest != t.Digest() {
 		return nil, problem.New("use the feed's own settings, or run it with these first", "the feed filters, hashes or routes table %s otherwise than these settings do", t.Name)
 	}
@@ -217,5 +216,5 @@ func Plan(ctx context.Context, t *tableplan.Table, history state.History) (*tabl
 		}
 	}
 	narrowed.Remember(h)
-	return narrowed.Describe(ctx, catalog.Latest)
+	return narrowed.Describe(ctx, at)
 }

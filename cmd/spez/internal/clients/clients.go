@@ -4,6 +4,7 @@ package clients
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -11,10 +12,12 @@ import (
 	"sync"
 
 	"cloud.google.com/go/auth/credentials"
+	"cloud.google.com/go/auth/credentials/idtoken"
 	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/spanner"
 	database "cloud.google.com/go/spanner/admin/database/apiv1"
 	"cloud.google.com/go/storage"
+	"google.golang.org/api/bigquery/v2"
 	"google.golang.org/api/option"
 
 	"github.com/spez/spez/cmd/spez/internal/config"
@@ -23,8 +26,11 @@ import (
 // Emulated reports whether any service is an emulator. Spez then looks for no
 // credentials of its own accord, and exports nothing to Google.
 func Emulated() bool {
-	return os.Getenv("SPANNER_EMULATOR_HOST")+os.Getenv("PUBSUB_EMULATOR_HOST")+os.Getenv("STORAGE_EMULATOR_HOST") != ""
+	return os.Getenv("SPANNER_EMULATOR_HOST")+os.Getenv("PUBSUB_EMULATOR_HOST")+os.Getenv("STORAGE_EMULATOR_HOST")+os.Getenv(bigQueryHost) != ""
 }
+
+// bigQueryHost names the variable with the HOST:PORT of a stand-in for BigQuery.
+const bigQueryHost = "BIGQUERY_EMULATOR_HOST"
 
 // streamChannels is the size of the pool that reads a change stream. A channel
 // carries about 100 calls, and each open partition is one.
@@ -46,7 +52,11 @@ type Set struct {
 	// Storage is Cloud Storage, over HTTP.
 	Storage func() (*storage.Client, error)
 
+	// BigQuery looks at tables.
+	BigQuery func() (*bigquery.Service, error)
+
 	settings *config.Settings
+	shared   sync.Map
 	mu       sync.Mutex
 	closers  []func()
 }
@@ -74,6 +84,14 @@ func New(ctx context.Context, settings *config.Settings) *Set {
 	})
 	s.Admin = once(s, "Spanner", func() (*database.DatabaseAdminClient, error) { return database.NewDatabaseAdminClient(ctx) })
 	s.Storage = once(s, "Cloud Storage", func() (*storage.Client, error) { return storage.NewClient(ctx) })
+	s.BigQuery = sync.OnceValues(func() (*bigquery.Service, error) {
+		if host := os.Getenv(bigQueryHost); host != "" {
+			return bigquery.NewService(ctx, option.WithEndpoint("http://"+host), option.WithoutAuthentication())
+		} else if Emulated() {
+			return nil, errors.New("the local stack has no BigQuery: set " + bigQueryHost + ", or choose another sink")
+		}
+		return bigquery.NewService(ctx)
+	})
 	s.PubSub = once(s, "Pub/Sub", func() (*pubsub.Client, error) {
 		project, err := s.Project()
 		if err != nil {
@@ -86,6 +104,39 @@ func New(ctx context.Context, settings *config.Settings) *Set {
 		return pubsub.NewClient(ctx, project, opts...)
 	})
 	return s
+}
+
+// Shared returns what open gave when it was first called with an equal key. The Set closes it, if it can be.
+func Shared[C any](s *Set, key any, open func() (C, error)) (C, error) {
+	get, _ := s.shared.LoadOrStore(key, sync.OnceValues(func() (C, error) {
+		c, err := open()
+		if closer, ok := any(c).(interface{ Close() }); ok && err == nil {
+			s.onClose(closer.Close)
+		}
+		return c, err
+	}))
+	return get.(func() (C, error))()
+}
+
+// Settings returns the settings that the Set was made with.
+func (s *Set) Settings() *config.Settings { return s.settings }
+
+// IDToken returns a function that gives a Google ID token for an audience.
+func IDToken(audience string) (func(context.Context) (string, error), error) {
+	if Emulated() {
+		return nil, errors.New("webhookAudience needs Google credentials, which Spez does not look for on a local stack: use webhookSecret")
+	}
+	creds, err := idtoken.NewCredentials(&idtoken.Options{Audience: audience})
+	if err != nil {
+		return nil, fmt.Errorf("webhookAudience needs a service account's credentials: %w", err)
+	}
+	return func(ctx context.Context) (string, error) {
+		token, err := creds.Token(ctx)
+		if err != nil {
+			return "", err
+		}
+		return token.Value, nil
+	}, nil
 }
 
 func once[C interface{ Close() error }](s *Set, service string, open func() (C, error)) func() (C, error) {

@@ -81,6 +81,12 @@ type Table struct {
 	Topic           string // empty for one named after the table
 	Queue           string // likewise
 
+	SinkURL         string // it may hold a password
+	RoundTimestamps bool
+	Kafka           Kafka
+	WebhookSecrets  []string
+	WebhookAudience string
+
 	Filter, When                      string // CEL
 	HashColumns                       []string
 	HashKey, HashKeyFile              string
@@ -88,12 +94,6 @@ type Table struct {
 	PayloadColumn, TopicColumn        string
 	Topics                            []string // topics or queues
 }
-
-// The values of [Table.Sink] that publishToPubSub chooses between.
-const (
-	PubSub = "pubsub"
-	Queue  = "queue"
-)
 
 // Error reports settings that are missing or wrong.
 type Error struct {
@@ -174,6 +174,7 @@ func (s *Settings) conflicts() (problems []string) {
 			problems = append(problems, fmt.Sprintf("table %s has both includeColumns and excludeColumns: keep one", t.Name))
 		}
 		problems = append(problems, t.shapingConflicts()...)
+		problems = append(problems, t.sinkConflicts()...)
 		switch {
 		case t.Name != AllTables:
 		case len(t.IncludeColumns)+len(t.ExcludeColumns) > 0:

@@ -1,15 +1,12 @@
 package config
 
 import (
-	"cmp"
 	"log/slog"
 	"regexp"
 	"strings"
 	"time"
 
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
-
-	"github.com/spez/spez/event"
 )
 
 // key describes one setting. Its flag and variable follow from its name.
@@ -49,8 +46,8 @@ var keys = []key{
 
 	{name: "avroNamespace", alias: "AVRO_NAMESPACE", initial: "spez", help: "`NAMESPACE` of the Avro record",
 		setTable: field(namespace, func(t *Table) *string { return &t.AvroNamespace })},
-	{name: "format", initial: "json", help: "`FORMAT` of events: json, binary or plain",
-		setTable: field(oneOf(map[string]event.Format{"json": event.JSON, "binary": event.Binary, "plain": event.Plain}), func(t *Table) *event.Format { return &t.Format })},
+	{name: "format", initial: "json", help: "`FORMAT` of events: json, binary or plain; for Kafka also debezium or debezium-schema",
+		setTable: setFormat},
 	{name: "includeColumns", list: true, help: "send only these `COLUMNS`, and the key",
 		setTable: field(sqlNames, func(t *Table) *[]string { return &t.IncludeColumns })},
 	{name: "excludeColumns", list: true, help: "leave these `COLUMNS` out",
@@ -69,14 +66,33 @@ var keys = []key{
 		setTable: setStart},
 	{name: "publishToPubSub", alias: "PUBLISH_TO_PUBSUB", initial: "true", isBool: true, help: "publish to Pub/Sub; =false sends to a queue in Spanner",
 		setTable: setPublish},
-	{name: "sink", help: "`SINK` that takes the events: pubsub or queue",
-		setTable: func(t *Table, text string) error { t.Sink = cmp.Or(strings.ToLower(text), t.Sink); return nil }},
-	{name: "topic", help: "Pub/Sub `TOPIC`, if not one named after each table",
+	{name: "sink", help: "`SINK` that takes the events: pubsub, queue, or a URL of kafka://, https://, postgres:// or bigquery://",
+		setTable: setSink},
+	{name: "topic", help: "Pub/Sub or Kafka `TOPIC`, if not one named after each table",
 		setTable: field(pubsubName("topics"), func(t *Table) *string { return &t.Topic })},
 	{name: "queue", help: "`QUEUE` that takes the events, if not <table>_queue",
 		setTable: field(sqlName, func(t *Table) *string { return &t.Queue })},
 	{name: "orderingLanes", initial: "16", help: "`NUMBER` of ordering keys per table; 0 turns ordering off",
 		setTable: field(integer(0, 1024), func(t *Table) *int { return &t.OrderingLanes })},
+
+	{name: "roundTimestamps", initial: "false", isBool: true, help: "cut nanoseconds for PostgreSQL and BigQuery, where such a row is otherwise rejected",
+		setTable: field(boolean, func(t *Table) *bool { return &t.RoundTimestamps })},
+	{name: "kafkaTLS", initial: "false", isBool: true, help: "reach Kafka over TLS",
+		setTable: field(boolean, func(t *Table) *bool { return &t.Kafka.TLS })},
+	{name: "kafkaMechanism", initial: "plain", help: "SASL `MECHANISM` for kafkaUser: plain, scram-sha-256 or scram-sha-512",
+		setTable: field(oneOf(map[string]int{"plain": 0, "scram-sha-256": 256, "scram-sha-512": 512}), func(t *Table) *int { return &t.Kafka.SCRAMBits })},
+	{name: "kafkaUser", help: "`USER` to log in to Kafka as",
+		setTable: field(verbatim, func(t *Table) *string { return &t.Kafka.User })},
+	{name: "kafkaPassword", help: "its `PASSWORD`; better given as a variable",
+		setTable: field(verbatim, func(t *Table) *string { return &t.Kafka.Password })},
+	{name: "kafkaMaxBytes", help: "largest `SIZE` that the Kafka topics take, if not 1MB",
+		setTable: field(size(1e6, 1<<30), func(t *Table) *int { return &t.Kafka.MaxBytes })},
+	{name: "schemaRegistry", help: "`URL` of a schema registry for Kafka, with any USER:PASSWORD@",
+		setTable: field(verbatim, func(t *Table) *string { return &t.Kafka.Registry })},
+	{name: "webhookSecret", list: true, help: "`SECRETS` that sign a webhook's requests; better given as a variable",
+		setTable: field(secrets, func(t *Table) *[]string { return &t.WebhookSecrets })},
+	{name: "webhookAudience", help: "send a Google ID token for this `AUDIENCE` with a webhook's requests",
+		setTable: field(verbatim, func(t *Table) *string { return &t.WebhookAudience })},
 
 	{name: "filter", help: "send only the rows for which this CEL `EXPRESSION` holds, as in row.Country == 'DE'",
 		setTable: field(verbatim, func(t *Table) *string { return &t.Filter })},
@@ -161,7 +177,7 @@ func setPublish(t *Table, text string) error {
 }
 
 func (k *key) flag() string {
-	return strings.ToLower(wordStart.ReplaceAllString(strings.ReplaceAll(k.name, "PubSub", "Pubsub"), "-$0"))
+	return strings.ToLower(wordStart.ReplaceAllString(strings.NewReplacer("PubSub", "Pubsub", "TLS", "Tls").Replace(k.name), "-$0"))
 }
 
 func (k *key) variable() string {

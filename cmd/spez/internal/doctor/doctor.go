@@ -45,11 +45,12 @@ func Check(ctx context.Context, cfg Config) (_ []poller.Finding, notes []string,
 	}
 	// The checks run side by side, so that a service that is away costs one timeout.
 	// Each call has its own: no deadline covers them all, however many tables there are.
-	var capture, topics, schemas, unread, samples, bucket findings
+	var capture, topics, schemas, unread, samples, webhooks, bucket findings
 	var wg sync.WaitGroup
 	wg.Go(func() { capture = cfg.adviseGrants(f.Check(ctx)) })
 	wg.Go(func() { topics = cfg.checkTopics(ctx) })
 	wg.Go(func() { schemas, unread = cfg.checkSchemas(ctx, f) })
+	wg.Go(func() { webhooks = cfg.checkWebhooks(ctx) })
 	wg.Go(func() { bucket = cfg.checkBucket(ctx) })
 	wg.Go(func() { notes, samples = cfg.checkSamples(ctx, f) })
 	wg.Wait()
@@ -62,7 +63,7 @@ func Check(ctx context.Context, cfg Config) (_ []poller.Finding, notes []string,
 	unread = slices.DeleteFunc(append(unread, samples...), func(u poller.Finding) bool { return failed["source"] || failed[u.Subject] })
 
 	var problems, warnings findings
-	for _, finding := range slices.Concat(capture, topics, schemas, unread, bucket) {
+	for _, finding := range slices.Concat(capture, topics, schemas, unread, webhooks, bucket) {
 		if finding.Warning {
 			warnings = append(warnings, finding)
 		} else {

@@ -27,7 +27,7 @@ func drain(ctx context.Context, args []string) error {
 	client, err2 := pubsub.NewClient(ctx, project)
 	filter, err3 := Filter(text)
 	sink, err4 := pubsubsink.New(pubsubsink.Config{Client: client})
-	p, err5 := poller.New(poller.Config{Source: source, Sink: sink, Feed: feed, Once: true, Tables: []poller.Table{{Name: "items", Filter: filter}}})
+	p, err5 := poller.New(poller.Config{Source: source, Sink: sink, Feed: feed, Once: true, Tables: []poller.Table{{Name: benchkit.Table, Filter: filter}}})
 	if err := errors.Join(err1, err2, err3, err4, err5); err != nil {
 		return err
 	}
@@ -38,20 +38,11 @@ func drain(ctx context.Context, args []string) error {
 }
 
 func BenchmarkReachFilter(b *testing.B) {
-	env := speztest.New(b, speztest.Config{DDL: append(poller.DDL(0),
-		"CREATE TABLE items (ID INT64, Color STRING(MAX), Name STRING(MAX), Timestamp TIMESTAMP OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)")})
-	_, err := env.PubSub.TopicAdminClient.CreateTopic(b.Context(), &pubsubpb.Topic{Name: "projects/" + env.Project + "/topics/items"})
-	rows := 100_000 * benchkit.Scale()
-	for id := 0; id < rows && err == nil; {
-		var writes []*spanner.Mutation
-		for ; len(writes) < 5000; id++ {
-			writes = append(writes, spanner.Insert("items", []string{"ID", "Color", "Name", "Timestamp"}, []any{id, "blue", "a name of ordinary length", spanner.CommitTimestamp}))
-		}
-		_, err = env.Spanner.Apply(b.Context(), writes)
-	}
-	if err != nil {
+	env, rows := speztest.New(b, speztest.Config{DDL: append(poller.DDL(0), benchkit.TableDDL)}), 100_000*benchkit.Scale()
+	if _, err := env.PubSub.TopicAdminClient.CreateTopic(b.Context(), &pubsubpb.Topic{Name: "projects/" + env.Project + "/topics/" + benchkit.Table}); err != nil {
 		b.Fatal(err)
 	}
+	benchkit.Fill(b, env.Spanner, rows)
 	var cpu [3][]float64
 	for round := range 7 {
 		for i, filter := range []string{"", `row.Color == "blue" && row.ID >= 0`, `row.Color == "blue" && row.ID % 100 == 0`} {

@@ -13,6 +13,7 @@ import (
 	"github.com/spez/spez/cmd/spez/internal/clients"
 	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/expression"
+	"github.com/spez/spez/event"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/queue"
 )
@@ -85,6 +86,11 @@ func New(cfg Config) (*Feed, error) {
 
 func (c Config) table(t config.Table) (table poller.Table, err error) {
 	table = pollerTable(t)
+	// These sinks decode the events, and binary is the format that holds every value.
+	if t.SinkURL != "" && (t.Sink != config.KafkaSink || t.Kafka.Registry != "") {
+		table.Format = event.Binary
+	}
+	table.OldValues = t.OldValues || t.Kafka.Debezium && c.Settings.ChangeStream != ""
 	if table.Filter, err = expression.Filter(t.Filter); err != nil {
 		return table, &config.Error{Problems: []string{fmt.Sprintf("the filter of table %s is wrong %v", t.Name, err)}}
 	}

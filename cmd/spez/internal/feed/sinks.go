@@ -16,8 +16,12 @@ import (
 
 // sinks has a line for each value of the sink setting.
 var sinks = map[string]func(*clients.Set, config.Table) (poller.Sink, error){
-	config.PubSub: newPubSubSink,
-	config.Queue:  newQueueSink,
+	config.PubSub:    newPubSubSink,
+	config.Queue:     newQueueSink,
+	config.KafkaSink: newKafkaSink,
+	config.Webhook:   newWebhookSink,
+	config.Postgres:  newPostgresSink,
+	config.BigQuery:  newBigQuerySink,
 }
 
 // CheckSinks refuses settings that name a sink which there is none of.
@@ -46,7 +50,9 @@ func NewSinks(c *clients.Set, t config.Table) (made map[string]poller.Sink, err 
 	}
 	made = map[string]poller.Sink{}
 	for topic, route := range t.Routes() {
-		if made[topic], err = sinks[t.Sink](c, route); err != nil {
+		if made[topic], err = sinks[t.Sink](c, route); err != nil && t.SinkURL != "" {
+			return nil, &config.Error{Problems: []string{fmt.Sprintf("the sink of %s: %v", t.Name, err)}}
+		} else if err != nil {
 			return nil, err
 		}
 	}

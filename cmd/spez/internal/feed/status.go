@@ -38,6 +38,8 @@ type Table struct {
 	// State is "not started", "stopped", "backfilling" or "running", or
 	// "incomplete" while the table has a gap.
 	State string `json:"state"`
+	// Destination is what the table is tied to.
+	Destination string `json:"destination,omitempty"`
 	// BackfillRows of about BackfillTotal existing rows have been read. The total is left out until it is known.
 	BackfillRows  int64 `json:"backfill_rows,omitempty"`
 	BackfillTotal int64 `json:"backfill_total,omitempty"`
@@ -105,6 +107,7 @@ func (f *Feed) Report(ctx context.Context) (Status, error) {
 		if slices.Contains(stored.Tables, t.Name) {
 			t = summarize(t.Name, s.Units)
 		}
+		t.Destination = stored.Destinations[t.Name]
 		t.BackfillRows, t.BackfillTotal = stored.Backfills[t.Name].Rows, stored.Backfills[t.Name].Total
 		if t.Rejected, t.Gaps = int64(stored.Rejected[t.Name]), gaps[t.Name]; t.Gaps > 0 {
 			t.State = "incomplete"

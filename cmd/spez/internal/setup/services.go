@@ -20,6 +20,10 @@ func (p *planner) services() Step {
 	for _, topic := range p.topics {
 		need(strings.Split(topic, "/")[1], "pubsub", "iam", "cloudresourcemanager")
 	}
+	for _, project := range p.bigQuery {
+		need(project, "bigquery")
+		need(p.project, "pubsub")
+	}
 	if p.Settings.BucketName != "" {
 		need(p.project, "storage")
 		if len(p.topics) > 0 {

@@ -49,6 +49,8 @@ type planner struct {
 	sourceDialect, stateDialect dialect.Dialect
 	topics                      []string // full names
 	sourceDDL                   poller.SourceDDL
+	sinkSteps                   Plan
+	bigQuery                    []string // the projects of its tables
 
 	// Only Print needs these.
 	tables       []string
@@ -146,8 +148,10 @@ func (p *planner) look(ctx context.Context) error {
 		return err
 	}
 	// This also fails for a table that is missing, or cannot be captured.
-	p.sourceDDL, err = p.feed.SourceDDL(ctx)
-	return err
+	if p.sourceDDL, err = p.feed.SourceDDL(ctx); err != nil {
+		return err
+	}
+	return p.planSinks(ctx)
 }
 
 func dialectOf(ctx context.Context, open func() (*spanner.Client, error)) (dialect.Dialect, error) {
@@ -214,7 +218,7 @@ func (p *planner) rest() (plan Plan, err error) {
 	if err != nil {
 		return nil, err
 	}
-	plan = append(plan, archiving...)
+	plan = slices.Concat(plan, p.sinkSteps, archiving)
 	if p.Settings.ChangeStream != "" {
 		plan = append(plan, p.stream())
 	}

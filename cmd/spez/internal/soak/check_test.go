@@ -144,6 +144,9 @@ func (s *soak) check(gaps map[string][]poller.Gap) {
 		judge("consumer of "+f.name, s.book(f.name), promise{everyChange: f.stream, existing: true, once: true})
 		judge("archive of "+f.name, s.archived(f), promise{everyChange: f.stream, existing: true, once: true, ordered: true})
 	}
+	if *toOutside {
+		s.checkOutside(&h, gaps, judge)
+	}
 }
 
 // history is the ledger by row, in commit order.

@@ -15,6 +15,7 @@ var operatorSteps = []func(*soak){
 	(*soak).recordOnlyWhatChanged,
 	(*soak).runWithAnotherTopic,
 	(*soak).dropShardIndex,
+	(*soak).disturbOutside,
 	(*soak).unwatchTable,
 	(*soak).watchTable,
 	(*soak).dropExcludedColumn,
@@ -27,6 +28,7 @@ func (s *soak) ddl(statement string) { s.must(s.ApplyDDL(s.t.Context(), statemen
 
 func (s *soak) addColumn() {
 	s.ddl("ALTER TABLE accounts ADD COLUMN extra " + s.dialect.Pick("INT64", "bigint"))
+	s.setUpBigQuery()
 }
 
 func (s *soak) recordOnlyWhatChanged() {
@@ -44,7 +46,7 @@ func (s *soak) createDescendingShardIndex() {
 
 // operator returns a handle on a feed, with its events going to a topic or queue of some name.
 func (s *soak) operator(f feed, destination string) *poller.Poller {
-	p, err := f.poller(s.Spanner, s.PubSub, destination)
+	p, err := f.poller(s.Spanner, s.PubSub, s.outside.sinks, destination)
 	s.must(err)
 	return p
 }
@@ -73,7 +75,7 @@ func topicFeeds() []feed {
 
 // A queue would get the rewound changes twice, as it was told to.
 func (s *soak) rewindTopics() {
-	for _, f := range topicFeeds() {
+	for _, f := range append(topicFeeds(), outsideFeeds...) {
 		earliest := slices.MinFunc(s.status(f).Units, func(a, b poller.UnitStatus) int { return a.Position.Compare(b.Position) }).Position
 		if to := earliest.Add(-time.Second); to.After(s.start) {
 			_, err := s.operator(f, f.name).Rewind(s.t.Context(), to)
@@ -89,7 +91,7 @@ func (s *soak) mendGaps(c *chaos) map[string][]poller.Gap {
 		return st.ChangeStream == "" && len(st.Gaps) == 0 || len(st.Gaps) == 1 && !st.Gaps[0].To.IsZero()
 	})
 	gaps := map[string][]poller.Gap{}
-	for _, f := range feeds {
+	for _, f := range allFeeds() {
 		gaps[f.name] = s.status(f).Gaps
 		_, err := s.operator(f, f.name).ResendGaps(s.t.Context())
 		s.must(err)

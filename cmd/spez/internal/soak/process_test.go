@@ -38,6 +38,7 @@ type orders struct {
 	// Life numbers the processes of a run.
 	Seed, Life uint64
 	Lease      time.Duration
+	Outside    addresses
 }
 
 // process is a child, with its own clients.
@@ -56,6 +57,7 @@ func child(run func(context.Context, *process) error) func(context.Context, []st
 		var errs [4]error
 		errs[0] = json.Unmarshal([]byte(args[0]), &p.orders)
 		lease = p.Lease
+		chooseFeeds(p.Outside.Postgres != "")
 		set := clients.New(ctx, &config.Settings{ProjectID: p.Project, DBName: p.Database})
 		p.spanner, errs[1] = set.Source()
 		p.pubsub, errs[2] = set.PubSub()
@@ -79,7 +81,7 @@ func reportLevels() {
 }
 
 // poller returns a replica of the feed that sends to a topic or queue of some name.
-func (f feed) poller(db *spanner.Client, topics *pubsub.Client, destination string) (_ *poller.Poller, err error) {
+func (f feed) poller(db *spanner.Client, topics *pubsub.Client, outside map[string]poller.Sink, destination string) (_ *poller.Poller, err error) {
 	cfg := poller.Config{
 		Source: db, Feed: f.name, LeaseDuration: lease, CheckpointInterval: lease / 4, GracePeriod: gracePeriod(),
 		Tables: []poller.Table{{Name: "accounts", TimestampColumn: "changed", Format: f.format, PollInterval: pollInterval(), BatchSize: 7, OrderingLanes: 3, ExcludeColumns: []string{secret}}},
@@ -89,9 +91,9 @@ func (f feed) poller(db *spanner.Client, topics *pubsub.Client, destination stri
 	} else if f.queue {
 		cfg.Tables[0].ShardIndex = poller.NoShards
 	}
-	if f.queue {
+	if cfg.Sink = outside[f.name]; f.queue {
 		cfg.Sink, err = queuesink.New(queuesink.Config{Client: db, Queue: destination})
-	} else {
+	} else if cfg.Sink == nil {
 		cfg.Sink, err = pubsubsink.New(pubsubsink.Config{Client: topics, Topic: destination})
 	}
 	if err != nil {
@@ -102,16 +104,20 @@ func (f feed) poller(db *spanner.Client, topics *pubsub.Client, destination stri
 
 // needsOperator reports whether a run was refused because of one of the operator's steps.
 func needsOperator(err error) bool {
-	return err != nil && (strings.Contains(err.Error(), "spez switch-sink") || strings.Contains(err.Error(), "does not watch"))
+	return err != nil && (strings.Contains(err.Error(), "spez switch-sink") || strings.Contains(err.Error(), "does not watch") || strings.Contains(err.Error(), "`spez setup` adds"))
 }
 
 // poll is a replica of every feed. One that the operator has stopped starts again, as a pod would.
 func poll(ctx context.Context, p *process) error {
+	outside, err := p.Outside.sinks(p.pubsub)
+	if err != nil {
+		return err
+	}
 	group, ctx := errgroup.WithContext(ctx)
-	for _, f := range feeds {
+	for _, f := range allFeeds() {
 		group.Go(func() error {
 			for {
-				replica, err := f.poller(p.spanner, p.pubsub, f.name)
+				replica, err := f.poller(p.spanner, p.pubsub, outside, f.name)
 				if err == nil {
 					err = replica.Run(ctx)
 				}

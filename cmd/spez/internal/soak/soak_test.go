@@ -22,6 +22,8 @@ import (
 var (
 	duration = flag.Duration("soak.duration", 0, "how long to abuse the processes; 0 skips the soak")
 	seed     = flag.Uint64("soak.seed", 1, "the seed; an even one uses PostgreSQL")
+	// One emulator cannot keep up with both sets of feeds.
+	toOutside = flag.Bool("soak.outside", false, "send to PostgreSQL, Kafka, a webhook and BigQuery, in place of topics and queues")
 )
 
 func TestMain(m *testing.M) {
@@ -79,7 +81,8 @@ type soak struct {
 	// published holds what each topic carried, in the order of publication.
 	published map[string][]change
 	// start is the time before which the streams owe no changes.
-	start time.Time
+	start   time.Time
+	outside *outside
 }
 
 func TestSoak(t *testing.T) {
@@ -93,7 +96,9 @@ func TestSoak(t *testing.T) {
 	defer c.explainFailure()
 	c.add("poller", 3)
 	c.add("worker", 2)
-	c.add("archiver", 2)
+	if !*toOutside {
+		c.add("archiver", 2)
+	}
 	s.awaitFeeds(c, "every feed has begun", func(st poller.Status) bool { return len(st.Units) > 0 })
 	c.add("writer", 2)
 	for _, step := range append(operatorSteps, func(*soak) {}) {
@@ -119,6 +124,7 @@ func (s *soak) must(err error) {
 }
 
 func newSoak(t *testing.T) *soak {
+	chooseFeeds(*toOutside)
 	d := databasepb.DatabaseDialect_GOOGLE_STANDARD_SQL
 	if *seed%2 == 0 {
 		d = databasepb.DatabaseDialect_POSTGRESQL
@@ -127,7 +133,7 @@ func newSoak(t *testing.T) *soak {
 	env := speztest.New(t, speztest.Config{Dialect: d, DDL: ddl, PartitionLifetime: lease + time.Second,
 		// At its own 100 ms, the emulator spends half a core on looking at idle partitions.
 		EmulatorFlags: []string{fmt.Sprint("--change_streams_partition_query_chop_interval=", min(lease/9, time.Second))}})
-	s, ctx := &soak{Env: env, t: t, dialect: dialect.Dialect(d), published: map[string][]change{}}, t.Context()
+	s, ctx := &soak{Env: env, t: t, dialect: dialect.Dialect(d), published: map[string][]change{}, outside: &outside{}}, t.Context()
 	s.must(poller.Create(ctx, s.Admin, s.Spanner))
 	s.must(consumer.Create(ctx, s.Admin, s.Spanner))
 	s.must(queue.Create(ctx, s.Admin, s.Spanner, jobs))
@@ -140,6 +146,9 @@ func newSoak(t *testing.T) *soak {
 		for _, reader := range []string{"_tap", "_consumer", "_archive"} {
 			s.must(s.Subscribe(ctx, f.name, f.name+reader))
 		}
+	}
+	if *toOutside {
+		s.startOutside()
 	}
 	return s
 }
@@ -163,7 +172,7 @@ func (s *soak) status(f feed) poller.Status {
 }
 
 func (s *soak) awaitFeeds(c *chaos, what string, ok func(poller.Status) bool) {
-	for _, f := range feeds {
+	for _, f := range allFeeds() {
 		proctest.Eventually(s.t, what+": "+f.name, func() bool {
 			time.Sleep(pollInterval()) // each look takes the emulator from the pollers
 			c.checkAlive()

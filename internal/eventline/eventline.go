@@ -1,4 +1,4 @@
-// Package eventline prints events as JSON lines, for spez tail and spez archive cat.
+// Package eventline prints events as JSON lines, for the commands and for webhooks.
 package eventline
 
 import (

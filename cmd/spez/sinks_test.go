@@ -1,0 +1,133 @@
+package main
+
+import (
+	"cmp"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"cloud.google.com/go/spanner"
+	"github.com/twmb/franz-go/pkg/kfake"
+
+	"github.com/spez/spez/internal/bigquerytest"
+	"github.com/spez/spez/internal/child"
+	"github.com/spez/spez/internal/kafkatest"
+	"github.com/spez/spez/internal/pgtest"
+	"github.com/spez/spez/internal/proctest"
+)
+
+// deliver takes a sink through the commands, and fails if any of them shows the password.
+// Rows 1 and 2 come from an archive, and row 3 from a run.
+func (s *shop) deliver(settings ...string) (script string) {
+	s.t.Helper()
+	s.cli = s.with("SPEZ_BUCKET_NAME=gs://archive")
+	s.setUp().paint("Paints", 1, 2)
+	s.ok("run", "--once", "--feed-name=archive")
+	s.archiveAll("2")
+	s.cli = s.with(append(settings, "SPEZ_STARTING_TIMESTAMP="+stamp(s.paint("Paints", 2, 2)))...)
+	script = s.ok("setup", "--print")
+	s.paint("Paints", 3, 3)
+	for _, command := range []string{"setup", "setup", "doctor", "archive replay", "run --once", "status", "status --json"} {
+		p := s.start(strings.Fields(command)...).exits(0)
+		wantNone(s.t, script+p.stdout.String()+p.stderr.String(), pgtest.Password)
+	}
+	s.fails(2, "tail").says("go to neither")
+	return script
+}
+
+func TestPostgresSinkAndVerify(t *testing.T) {
+	t.Parallel()
+	s, server := newShop(t), pgtest.Start(t)
+	url := server.NewDatabase(t)
+	s.fails(2, "verify").says("postgres://")
+	for _, wrong := range []string{"postgres://spez:12/hunter2@host/db", "postgres://spez:hunter2@host:port/db", "host=db password=hunter2", "mysql://spez:hunter2@host"} {
+		wantNone(t, s.fails(2, "run", "--sink", wrong).says("postgres://").stderr.String(), "hunter2")
+	}
+	script := s.deliver("SPEZ_SINK=" + url)
+	wantAll(t, s.ok("status"), "postgres://127.0.0.1:")
+	s.fails(1, "verify", "--timeout=200ms").says("has not sent Paints")
+	s.start("run")
+	s.apply(spanner.Delete("Paints", spanner.Key{1})) // a scan sees no delete
+	wantAll(t, s.fails(1, "verify").stdout.String(), "Paints ID=1: extra\n", "Paints ID=2: differs in Timestamp\n", "2 rows, 2 differ, 0 repaired")
+	wantAll(t, s.ok("verify", "Paints", "--repair"), "extra, repaired")
+	wantAll(t, s.ok("verify"), "2 rows, 0 differ")
+
+	// The printed DDL makes a table that will do.
+	s.cli = s.with("SPEZ_FEED_NAME=printed", "SPEZ_SINK="+server.NewDatabase(t))
+	start := strings.Index(script, "psql ")
+	psql := exec.Command("sh", "-c", script[start:start+strings.Index(script[start:], "\n\n")])
+	psql.Env = append(s.env, "PATH="+filepath.Dir(proctest.Need(t, "psql"))+":/usr/bin:/bin")
+	if out, err := psql.CombinedOutput(); err != nil || !strings.Contains(string(out), "CREATE TABLE") {
+		t.Fatalf("%v: %s", err, out)
+	}
+	s.ok("run", "--once")
+}
+
+func TestKafkaSink(t *testing.T) {
+	t.Parallel()
+	s, cluster := newShop(t), kafkatest.Start(t, kfake.EnableSASL(), kfake.Superuser("SCRAM-SHA-256", "spez", pgtest.Password))
+	s.fails(2, "run", "--format=debezium").says("are for Kafka")
+	s.fails(2, "run", "--sink=kafka://spez:x@host:9092").says("kafkaUser")
+	script := s.deliver("SPEZ_SINK=kafka://"+strings.Join(cluster.ListenAddrs(), ","), "SPEZ_FORMAT=debezium-schema", "SPEZ_FEED_NAME=shop",
+		"SPEZ_KAFKA_MECHANISM=SCRAM-SHA-256", "SPEZ_KAFKA_USER=spez", "SPEZ_KAFKA_PASSWORD="+pgtest.Password)
+	wantAll(t, script, "--create --if-not-exists --topic shop.Paints")
+	s.fails(1, "run", "--once", "--feed-name=other").says("topic other.Paints does not exist in Kafka")
+	var records int64
+	for _, p := range cluster.PartitionInfos("shop.Paints") {
+		records += p.HighWatermark
+	}
+	if records != 3 {
+		t.Errorf("the topic has %d records", records)
+	}
+}
+
+func TestWebhookSink(t *testing.T) {
+	t.Parallel()
+	var status atomic.Int64
+	bodies := &child.Output{Limit: 1 << 20}
+	receiver := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if code := status.Load(); code != 0 {
+			w.WriteHeader(int(code))
+		} else if strings.Count(r.Header.Get("webhook-signature"), "v1,") == 2 {
+			_, _ = io.Copy(bodies, r.Body)
+		}
+	}))
+	defer receiver.Close()
+	s := newShop(t)
+	s.fails(2, "run", "--sink", receiver.URL).says("set webhookSecret")
+	s.deliver("SPEZ_SINK="+receiver.URL+"/hunter2", "SPEZ_WEBHOOK_SECRET=whsec_hunter2"+strings.Repeat("A", 25)+", "+strings.Repeat("B", 32))
+	wantAll(t, bodies.String(), `{"events":[]}`, `"row":{"ID":1,`, `"row":{"ID":3,`)
+
+	s.paint("Paints", 4, 4)
+	status.Store(http.StatusGone)
+	wantAll(t, s.fails(1, "doctor").stdout.String(), "answers 410 Gone")
+	s.fails(1, "run", "--once").says("410")
+	status.Store(http.StatusUnprocessableEntity)
+	s.fails(1, "run", "--once").says("rejected")
+	status.Store(0)
+	s.ok("rejects", "resend", "--all")
+	wantAll(t, bodies.String(), `"row":{"ID":4,`)
+}
+
+func TestBigQuerySink(t *testing.T) {
+	t.Parallel()
+	s, server := newShop(t), bigquerytest.Start(t)
+	s.fails(2, "run", "--sink=bigquery://p/shop").says("has no BigQuery")
+	script := s.deliver("SPEZ_SINK=bigquery://p/shop", "BIGQUERY_EMULATOR_HOST="+server.Host)
+	wantAll(t, script, "PRIMARY KEY (`ID`) NOT ENFORCED", "--bigquery-table=p:shop.Paints --use-table-schema --dead-letter-topic=", "bigquery.googleapis.com")
+	messages, err := s.stack.Drain(t.Context(), "bigquery-shop-Paints")
+	if err := cmp.Or(err, server.Apply("Paints", messages)); err != nil || len(server.Rows("Paints")) != 3 {
+		t.Errorf("%d rows, and %v", len(server.Rows("Paints")), err)
+	}
+	if err := s.stack.ApplyDDL(t.Context(), "ALTER TABLE Paints ADD COLUMN Gloss BOOL"); err != nil {
+		t.Fatal(err)
+	}
+	wantAll(t, s.fails(1, "doctor").stdout.String(), "lacks `Gloss` BOOL")
+	s.ok("setup")
+	s.ok("doctor")
+}

@@ -1,0 +1,82 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/cmd/spez/internal/feed"
+	"github.com/spez/spez/poller/postgressink"
+)
+
+func (a *app) verifyCommand() *cobra.Command {
+	var cfg postgressink.VerifyConfig
+	cmd := &cobra.Command{
+		Use:   "verify [TABLE...]",
+		Short: "Compare a PostgreSQL copy with its source",
+		Long: `Compare each table's PostgreSQL copy with the source, while both are written.
+The feed must be running. It prints the key of each row that differs, and exits
+with 1 if any is left so.`,
+		Example: `  spez verify
+  spez verify Orders --repair`,
+		Args:        cobra.ArbitraryArgs,
+		Annotations: map[string]string{mustFinish: ""},
+		RunE: func(cmd *cobra.Command, tables []string) error {
+			f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: true, Logger: a.log})
+			if err == nil && len(tables) == 0 {
+				tables, err = f.Tables(cmd.Context())
+				tables = slices.DeleteFunc(tables, func(name string) bool { return a.settings.Table(name).Sink != config.Postgres })
+			}
+			if err != nil {
+				return err
+			} else if len(tables) == 0 || slices.ContainsFunc(tables, func(name string) bool { return a.settings.Table(name).Sink != config.Postgres }) {
+				return usagef("verify is for tables whose sink is postgres://")
+			}
+			var left int64
+			for _, cfg.Table = range tables {
+				cfg.Feed = f.Poller
+				report, err := a.verify(cmd.Context(), cfg, cmd.OutOrStdout())
+				if err != nil {
+					return err
+				}
+				left += report.Differences - report.Repaired
+			}
+			if left > 0 {
+				return fmt.Errorf("rows that differ: %d", left)
+			}
+			return nil
+		},
+	}
+	cmd.Flags().BoolVar(&cfg.Repair, "repair", false, "mend the rows that differ, unless they have changed since")
+	cmd.Flags().DurationVar(&cfg.Timeout, "timeout", time.Minute, "how long to wait for the feed to catch up")
+	return cmd
+}
+
+func (a *app) verify(ctx context.Context, cfg postgressink.VerifyConfig, out io.Writer) (postgressink.Report, error) {
+	var last atomic.Pointer[postgressink.Report]
+	cfg.OnProgress = func(r postgressink.Report) { last.Store(&r) }
+	cfg.OnDifference = func(d postgressink.Difference) {
+		if d.Repaired {
+			d.Problem += ", repaired"
+		}
+		fmt.Fprintf(out, "%s %s: %s\n", cfg.Table, printable(d.Key), d.Problem)
+	}
+	stop := a.progress(func() string {
+		if r := last.Load(); r != nil {
+			return fmt.Sprintf("verifying %s: %s", cfg.Table, feed.Share(r.Rows, max(r.Total, 1)))
+		}
+		return "waiting for the feed to catch up"
+	})
+	sinks, _ := feed.NewSinks(a.clients, a.settings.Table(cfg.Table)) // the feed has made the like
+	r, err := sinks[""].(*postgressink.Sink).Verify(ctx, cfg)
+	if stop(); err == nil {
+		fmt.Fprintf(out, "%s as of %s: %d rows, %d differ, %d repaired, %d set aside as changed since\n", cfg.Table, stamp(r.Time), r.Rows, r.Differences, r.Repaired, r.Changed)
+	}
+	return r, err
+}

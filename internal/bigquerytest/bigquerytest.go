@@ -1,0 +1,156 @@
+// Package bigquerytest stands in for BigQuery, which nothing local can run. It keeps tables'
+// definitions, and holds a subscription's messages against the rules in Google's documentation.
+package bigquerytest
+
+import (
+	"bytes"
+	"encoding/base64"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
+	"google.golang.org/api/bigquery/v2"
+	"google.golang.org/api/option"
+)
+
+// Server has one dataset, whatever it is called.
+type Server struct {
+	// Host is its HOST:PORT, and Client reaches it.
+	Host   string
+	Client *bigquery.Service
+
+	mu     sync.Mutex
+	tables map[string]*bigquery.Table
+	rows   map[string]map[string]change // by table and key
+}
+
+// change is the change to a row that has won.
+type change struct {
+	message  *pubsubpb.PubsubMessage
+	sequence []uint64
+	deleted  bool
+}
+
+// Start starts a server that ends with the test.
+func Start(t testing.TB) *Server {
+	s, mux := &Server{tables: map[string]*bigquery.Table{}, rows: map[string]map[string]change{}}, http.NewServeMux()
+	mux.HandleFunc("/projects/{project}/datasets/{dataset}/tables/{table}", s.serve)
+	mux.HandleFunc("POST /projects/{project}/datasets/{dataset}/tables", s.serve)
+	server := httptest.NewServer(mux)
+	t.Cleanup(server.Close)
+	var err error
+	if s.Client, err = bigquery.NewService(t.Context(), option.WithEndpoint(server.URL), option.WithoutAuthentication()); err != nil {
+		t.Fatal(err)
+	}
+	s.Host = server.Listener.Addr().String()
+	return s
+}
+
+func (s *Server) serve(w http.ResponseWriter, r *http.Request) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	given, table := &bigquery.Table{}, s.tables[r.PathValue("table")]
+	_ = json.NewDecoder(r.Body).Decode(given) // a GET has no body
+	switch {
+	case r.Method == http.MethodPost:
+		table, s.tables[given.TableReference.TableId] = given, given
+	case table == nil:
+		w.WriteHeader(http.StatusNotFound)
+		return
+	case r.Method == http.MethodPatch:
+		table.Schema = given.Schema
+	}
+	for _, f := range table.Schema.Fields { // the API answers with the older names
+		f.Type = strings.NewReplacer("INT64", "INTEGER", "FLOAT64", "FLOAT", "BOOLEAN", "BOOLEAN", "BOOL", "BOOLEAN").Replace(f.Type)
+	}
+	_ = json.NewEncoder(w).Encode(table)
+}
+
+var (
+	sequenceForm = regexp.MustCompile(`^[0-9A-Fa-f]{1,16}(/[0-9A-Fa-f]{1,16}){0,3}$`)
+	numericForm  = regexp.MustCompile(`^-?\d{1,29}(\.\d{1,9})?$`)
+	microsForm   = regexp.MustCompile(`:\d\d(\.\d{1,6})?Z$`)
+)
+
+// Apply applies messages as a subscription would, and returns an error for the first that BigQuery would refuse.
+func (s *Server) Apply(table string, messages []*pubsubpb.PubsubMessage) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.rows[table] == nil {
+		s.rows[table] = map[string]change{}
+	}
+	for _, m := range messages {
+		var fields map[string]any
+		decoder := json.NewDecoder(bytes.NewReader(m.Data))
+		decoder.UseNumber()
+		err := decoder.Decode(&fields)
+		kind, _ := fields["_CHANGE_TYPE"].(string)
+		sequence, _ := fields["_CHANGE_SEQUENCE_NUMBER"].(string)
+		if err != nil || kind != "UPSERT" && kind != "DELETE" || !sequenceForm.MatchString(sequence) {
+			return fmt.Errorf("not a change: %.200s", m.Data)
+		}
+		row, key := change{message: m, deleted: kind == "DELETE"}, ""
+		for part := range strings.SplitSeq(sequence, "/") {
+			n, _ := strconv.ParseUint(part, 16, 64)
+			row.sequence = append(row.sequence, n)
+		}
+		for _, name := range s.tables[table].TableConstraints.PrimaryKey.Columns {
+			key += fmt.Sprintf("%#v,", fields[name])
+		}
+		for _, f := range s.tables[table].Schema.Fields {
+			if !holds(f, fields[f.Name]) {
+				return fmt.Errorf("column %s of type %s cannot take %.200v", f.Name, f.Type, fields[f.Name])
+			}
+			delete(fields, f.Name)
+		}
+		if len(fields) > 2 {
+			return fmt.Errorf("unknown fields among %v", slices.Sorted(maps.Keys(fields)))
+		} else if slices.Compare(row.sequence, s.rows[table][key].sequence) >= 0 {
+			s.rows[table][key] = row
+		}
+	}
+	return nil
+}
+
+func holds(f *bigquery.TableFieldSchema, value any) bool {
+	switch v := value.(type) {
+	case nil:
+		return f.Mode != "REQUIRED"
+	case bool:
+		return f.Type == "BOOLEAN"
+	case json.Number:
+		_, err := v.Int64()
+		return f.Type == "FLOAT" || f.Type == "INTEGER" && err == nil
+	case string:
+		_, notBase64 := base64.StdEncoding.DecodeString(v)
+		_, notDate := time.Parse(time.DateOnly, v)
+		_, notTime := time.Parse(time.RFC3339, v)
+		return map[string]bool{
+			"STRING": true, "BYTES": notBase64 == nil, "DATE": notDate == nil, "TIMESTAMP": notTime == nil && microsForm.MatchString(v),
+			"NUMERIC": numericForm.MatchString(v), "JSON": f.Type == "JSON" && json.Valid([]byte(v)),
+		}[f.Type]
+	}
+	return false
+}
+
+// Rows returns the message that each of a table's rows comes from, by key.
+func (s *Server) Rows(table string) (messages []*pubsubpb.PubsubMessage) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, key := range slices.Sorted(maps.Keys(s.rows[table])) {
+		if row := s.rows[table][key]; !row.deleted {
+			messages = append(messages, row.message)
+		}
+	}
+	return messages
+}
