@@ -47,6 +47,9 @@ linters:
             - {pkg: github.com/spez/spez/poller/pubsubsink, desc: the core knows no destination}
             - {pkg: github.com/spez/spez/poller/queuesink, desc: the core knows no destination}
             - {pkg: cloud.google.com/go/pubsub, desc: the core knows no destination}
+            - {pkg: github.com/jackc, desc: the core knows no destination}
+            - {pkg: github.com/twmb, desc: the core knows no destination}
+            - {pkg: cel.dev, desc: only the command compiles expressions}
         # A row travels from replica and capture to scan or stream, tableplan and delivery, and never back.
         poller-parts:
           files: ["${base-path}/poller/internal/**", "!$test"]
@@ -89,7 +92,7 @@ linters:
             - {pkg: github.com/spez/spez/archiver, desc: its tests import speztest}
         # Only the command, for demo and dev, and the examples run the local stack.
         test-helpers:
-          files: ["$all", "!$test", "!${base-path}/cmd/**", "!${base-path}/examples/**", "!${base-path}/speztest/**", "!${base-path}/internal/benchkit/**"]
+          files: ["!${base-path}/internal/pgtest/**", "$all", "!$test", "!${base-path}/cmd/**", "!${base-path}/examples/**", "!${base-path}/speztest/**", "!${base-path}/internal/benchkit/**"]
           deny:
             - {pkg: github.com/spez/spez/speztest, desc: it is for tests}
             - {pkg: github.com/spez/spez/internal/proctest, desc: it is for tests}

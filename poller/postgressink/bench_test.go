@@ -108,7 +108,7 @@ func BenchmarkReachVerify(b *testing.B) {
 			usage = benchkit.Run(b, r.Environ(), "verify", r.Spanner.DatabaseName(), r.url, fmt.Sprint(rows))
 		})
 		both := seconds(func() {
-			for next := r.source(); must(next()) != nil; { //nolint:revive // reading is all
+			for next := r.source(); must(next()) != nil; { // reading is all
 			}
 			copied, _ := r.pool.Query(b.Context(), `SELECT * FROM "Orders"`)
 			must(pgx.CollectRows(copied, func(row pgx.CollectableRow) (int, error) { return len(must(row.Values())), nil }))

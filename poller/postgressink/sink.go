@@ -111,10 +111,10 @@ func (s *Sink) apply(ctx context.Context, t *table, upserts, deletes *rows) erro
 	batch.Queue("SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'")
 	batch.Queue("SELECT pg_advisory_xact_lock(hashtext($1), n) FROM unnest($2::int[]) n", t.source, slices.Sorted(maps.Keys(buckets)))
 	if len(upserts.ids) > 0 {
-		batch.Queue(t.upsertSQL(), upserts.arguments(t.source)...)
+		batch.Queue(t.upsert, upserts.arguments(t.source)...)
 	}
 	if len(deletes.ids) > 0 {
-		batch.Queue(t.deleteSQL(), deletes.arguments(t.source)...)
+		batch.Queue(t.delete, deletes.arguments(t.source)...)
 	}
 	batch.Queue("COMMIT")
 	err := s.cfg.Pool.SendBatch(ctx, &batch).Close()

@@ -45,11 +45,12 @@ var types = map[string]string{
 
 // table is the copy of a table, for the events of one schema.
 type table struct {
-	schema        *avro.Schema
-	source        string
-	name          pgx.Identifier
-	columns, keys []column
-	seen          time.Time
+	schema         *avro.Schema
+	source         string
+	name           pgx.Identifier
+	columns, keys  []column
+	seen           time.Time
+	upsert, delete string // SQL
 }
 
 type column struct {
@@ -193,6 +194,7 @@ func (s *Sink) prepare(ctx context.Context, schema *avro.Schema, m mode) (*table
 		return tx.SendBatch(ctx, &batch).Close()
 	})
 	if err == nil && m != look {
+		t.upsert, t.delete = t.upsertSQL(), t.deleteSQL()
 		s.tables.Store(t.source, t)
 	}
 	return t, explain(err)

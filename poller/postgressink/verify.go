@@ -13,6 +13,7 @@ import (
 	"cloud.google.com/go/spanner"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 
 	"github.com/spez/spez/event"
@@ -129,13 +130,32 @@ func (v *verifier) run(ctx context.Context) error {
 	return v.findExtra(ctx)
 }
 
+// read passes on the source's rows, and reads ahead meanwhile.
 func (v *verifier) read(ctx context.Context, each func(context.Context, poller.Batch) error) error {
-	return v.Feed.Read(ctx, v.Table, v.Time, func(b poller.Batch) (err error) {
-		if b.Schema.Name() != v.table.schema.Name() {
-			return errors.New("the table's columns have just changed, or these settings send others than the feed does")
-		}
-		return each(ctx, b)
+	batches := make(chan poller.Batch, 2)
+	group, reading := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		defer close(batches)
+		return v.Feed.Read(reading, v.Table, v.Time, func(b poller.Batch) error {
+			select {
+			case batches <- b:
+				return nil
+			case <-reading.Done():
+				return reading.Err()
+			}
+		})
 	})
+	group.Go(func() error {
+		for b := range batches {
+			if b.Schema.Name() != v.table.schema.Name() {
+				return errors.New("the table's columns have just changed, or these settings send others than the feed does")
+			} else if err := each(ctx, b); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	return group.Wait()
 }
 
 // compare has the server find the rows of a batch that the copy lacks or has otherwise.

@@ -154,7 +154,7 @@ func TestRefusals(t *testing.T) {
 		{"", "", "--poll-rate=-5", `--poll-rate: pollRate cannot be "-5": use a duration from 1ms`},
 		{"", "", "--poll-rate=1.000", "pollRate cannot be"},
 		{"", "", "--lease-duration 10", "such as 500ms or 10s"},
-		{"", "", "--format avro", "use one of binary, json, plain"},
+		{"", "", "--format avro", "use one of binary, debezium, debezium-schema, json, plain"},
 		{"", "", "--starting-timestamp 2019-03-06T01:29:25", "with its zone"},
 		{"", "", "--max-buffer-bytes 64", "use a size from 1MiB"},
 		{"", "", "--admin-address 9010", "use HOST:PORT or :PORT"},
