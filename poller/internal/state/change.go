@@ -12,7 +12,7 @@ type Change struct {
 	// Feed and Ties are nil if they stay.
 	Feed *Feed
 	Ties *Ties
-	// Wanted and Format are zero if they stay. A new Feed sets the format back to the first.
+	// Wanted and Format are zero if they stay. With a new Feed, the format is the one that the units need.
 	Wanted time.Time
 	Format int64
 	// History has the tables whose history changes.
@@ -44,7 +44,7 @@ func (c *Change) editHistory(v *View, table string, edit func(History) History) 
 func (v *View) With(c Change) *View {
 	after := *v
 	if c.Feed != nil {
-		after.Feed, after.Format = c.Feed, firstFormat
+		after.Feed = c.Feed
 	}
 	after.Format = cmp.Or(c.Format, after.Format)
 	if c.Ties != nil {
@@ -69,6 +69,9 @@ func (v *View) With(c Change) *View {
 		if !replaced[u.UnitID] {
 			after.Units = append(after.Units, u)
 		}
+	}
+	if c.Feed != nil {
+		after.Format = after.neededFormat()
 	}
 	return &after
 }

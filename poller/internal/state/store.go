@@ -92,6 +92,9 @@ func (s Store) Change(ctx context.Context, tag string, seen *View, decide func(*
 			return err
 		}
 		c, err := decide(v)
+		if c.Feed != nil {
+			c.Format = v.With(c).Format
+		}
 		tx.Apply(c)
 		return err
 	})
