@@ -162,3 +162,16 @@ func FuzzScan(f *testing.F) {
 		}
 	})
 }
+
+// The fixture is the first object of version 2: a raw event with extra attributes. Never regenerate it.
+func TestFixtureOfVersion2(t *testing.T) {
+	var got []string
+	err := new(Scanner).Scan("", bytes.NewReader(must(os.ReadFile("testdata/v2.avro"))), func(k Kind, e event.Event) error {
+		payload, err := k.Schema.Schema().Convert(nil, k.Format, e.Format, e.Data)
+		got = append(got, fmt.Sprintf("%s %s %s %s %v %s", e.Table, e.ID, e.Op, k.Format, e.Extra, payload))
+		return err
+	})
+	if want := `Outbox id0 insert raw [{spez_group g} {type paid}] {"order": "café"}`; strings.Join(got, "\n") != want || err != nil {
+		t.Errorf("got %v and %q", err, got)
+	}
+}
