@@ -169,12 +169,14 @@ func (s *Settings) conflicts() (problems []string) {
 	if s.Snapshot && s.ChangeStream == "" {
 		problems = append(problems, "snapshot needs changeStream: a scan already sends the rows that exist")
 	}
+	if len(s.Tables) == 0 {
+		problems = append(problems, s.Defaults.topicConflicts()...)
+	}
 	for _, t := range s.Tables {
 		if len(t.IncludeColumns) > 0 && len(t.ExcludeColumns) > 0 {
 			problems = append(problems, fmt.Sprintf("table %s has both includeColumns and excludeColumns: keep one", t.Name))
 		}
-		problems = append(problems, t.shapingConflicts()...)
-		problems = append(problems, t.sinkConflicts()...)
+		problems = slices.Concat(problems, t.shapingConflicts(), t.sinkConflicts(), t.topicConflicts())
 		switch {
 		case t.Name != AllTables:
 		case len(t.IncludeColumns)+len(t.ExcludeColumns) > 0:

@@ -159,6 +159,9 @@ func TestRefusals(t *testing.T) {
 		{"", "", "--max-buffer-bytes 64", "use a size from 1MiB"},
 		{"", "", "--admin-address 9010", "use HOST:PORT or :PORT"},
 		{"", "", "--topic google", "not goog"},
+		{"", "", "--table-name t --topic eu", "3 to 255 letters"},
+		{"", "", "--table-name t --sink kafka://b:9092 --topic a+b", "up to 249 letters"},
+		{"", "", "--table-name t --sink kafka://b:9092 --topic-column c --topics ok,a/b", `"a/b" among its topics`},
 		{"", "", "--avro-namespace my-company", "joined by dots"},
 		{"", "", "--table-name a,A", "name A only once"},
 		{"", "", "--snapshot", "snapshot needs changeStream"},
@@ -176,6 +179,14 @@ func TestRefusals(t *testing.T) {
 		_, err := load(t, c.file, c.environ, c.args)
 		if _, ok := errors.AsType[*Error](err); !ok || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%+v: got %v", c, err)
+		}
+	}
+}
+
+func TestKafkaTopicsFollowKafkasRules(t *testing.T) {
+	for _, topic := range []string{"eu", "google-ads", "_cdc", "2026.orders"} {
+		if s := mustLoad(t, "", "", "--table-name t --sink kafka://b:9092 --topic "+topic); s.Tables[0].Topic != topic {
+			t.Errorf("got %q, want %q", s.Tables[0].Topic, topic)
 		}
 	}
 }

@@ -69,7 +69,7 @@ var keys = []key{
 	{name: "sink", help: "`SINK` that takes the events: pubsub, queue, or a URL of kafka://, https://, postgres:// or bigquery://",
 		setTable: setSink},
 	{name: "topic", help: "Pub/Sub or Kafka `TOPIC`, if not one named after each table",
-		setTable: field(pubsubName("topics"), func(t *Table) *string { return &t.Topic })},
+		setTable: field(anyTopic, func(t *Table) *string { return &t.Topic })},
 	{name: "queue", help: "`QUEUE` that takes the events, if not <table>_queue",
 		setTable: field(sqlName, func(t *Table) *string { return &t.Queue })},
 	{name: "orderingLanes", initial: "16", help: "`NUMBER` of ordering keys per table; 0 turns ordering off",

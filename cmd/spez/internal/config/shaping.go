@@ -50,10 +50,5 @@ func (t Table) shapingConflicts() (problems []string) {
 	if (t.TopicColumn == "") != (len(t.Topics) == 0) {
 		problems = append(problems, fmt.Sprintf("table %s needs both topicColumn and topics, or neither", t.Name))
 	}
-	for _, name := range t.Topics {
-		if _, err := pubsubName("topics")(name); err != nil && t.Sink == PubSub {
-			problems = append(problems, fmt.Sprintf("table %s cannot have %.80q among its topics: %v", t.Name, name, err))
-		}
-	}
 	return problems
 }

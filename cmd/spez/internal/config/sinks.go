@@ -56,6 +56,39 @@ func secrets(s string) ([]string, error) {
 	return slices.Collect(strings.FieldsSeq(strings.ReplaceAll(s, ",", " "))), nil
 }
 
+var (
+	pubsubTopic = pubsubName("topics")
+	kafkaTopic  = matching(`[\w.-]{1,249}`, "use up to 249 letters, digits and -_.")
+)
+
+// anyTopic takes a name that Pub/Sub or Kafka would, since the sink may be set after it.
+func anyTopic(s string) (string, error) {
+	if _, err := kafkaTopic(s); err == nil {
+		return s, nil
+	}
+	return pubsubTopic(s)
+}
+
+// topicConflicts finds the topics whose names the table's own sink does not take.
+func (t Table) topicConflicts() (problems []string) {
+	check := pubsubTopic
+	switch t.Sink {
+	case KafkaSink:
+		check = kafkaTopic
+	case Queue, Webhook, Postgres:
+		return nil
+	}
+	if _, err := check(t.Topic); err != nil {
+		problems = append(problems, fmt.Sprintf("topic cannot be %.80q: %v", t.Topic, err))
+	}
+	for _, name := range t.Topics {
+		if _, err := check(name); err != nil {
+			problems = append(problems, fmt.Sprintf("table %s cannot have %.80q among its topics: %v", t.Name, name, err))
+		}
+	}
+	return problems
+}
+
 func (t Table) sinkConflicts() (problems []string) {
 	for _, c := range []struct {
 		holds   bool
