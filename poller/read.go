@@ -63,7 +63,7 @@ func (p *Poller) Preview(ctx context.Context, table string, limit int) (Preview,
 }
 
 // Read calls each with what a copy of a table should hold as of a time: its rows, filtered and
-// hashed, as snapshot events in key order. It sends nothing, and leaves out rows that would be rejected.
+// hashed, as binary snapshot events in key order. It sends nothing, and leaves out rows that its shaping would reject.
 //
 // It refuses settings that shape the table otherwise than the feed does, and a table with a [Table.When],
 // whose copy depends on its history.
@@ -86,6 +86,9 @@ func (p *Poller) Read(ctx context.Context, table string, at time.Time, each func
 	}
 	if err != nil {
 		return err
+	}
+	if plan.Table.Format != event.Raw {
+		plan.Table.Format = event.Binary // JSON cannot hold every value. The table is this call's own.
 	}
 	b, bytes := Batch{Schema: plan.Schema}, 0
 	err = p.feed.Rows(ctx, plan, at, func(it delivery.Item, keep bool) (err error) {

@@ -7,6 +7,7 @@ import (
 	"math"
 	"math/big"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -16,6 +17,7 @@ import (
 	"cloud.google.com/go/civil"
 	"cloud.google.com/go/spanner"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
@@ -63,6 +65,7 @@ func TestTheCopy(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, *pgtest.Server){
 		"has every type exactly": everyType, "rejects what it cannot hold": unfitValues, "follows the columns": columns,
 		"never goes backwards": neverBackwards, "is verified and repaired": verifyAndRepair,
+		"mixes no spellings": spellings, "shares no table": searchPaths, "is verified whatever the format": verifyJSON,
 	} {
 		t.Run(name, func(t *testing.T) { t.Parallel(); test(t, server) })
 	}
@@ -219,4 +222,61 @@ func TestACrashOfTheServerLosesNothing(t *testing.T) {
 	must(0, p.Wait(t.Context(), time.Time{}))
 	r.pool.Reset()
 	r.expect(`SELECT count(*) FROM "Orders"`, "4000")
+}
+
+// restart forgets what the sink knew of the copy.
+func (r *rig) restart(pool *pgxpool.Pool) {
+	r.sink = must(postgressink.New(postgressink.Config{Pool: pool}))
+	r.cfg.Sink = r.sink
+}
+
+func spellings(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "T", "CREATE TABLE T (k TIMESTAMP, v STRING(MAX)) PRIMARY KEY (k)")
+	r.stream()
+	put := func(ms int64, v any) *spanner.Mutation {
+		return spanner.InsertOrUpdate("T", []string{"k", "v"}, []any{time.UnixMilli(ms), v})
+	}
+	r.apply(put(10_000, "a"), put(20_000, "a"), put(20_100, "b"))
+	must(0, r.once())
+	r.exec(`ALTER TABLE "T" ALTER k TYPE text`)
+	r.restart(r.pool)
+	r.apply(put(10_000, "b"), spanner.Delete("T", spanner.Key{time.UnixMilli(20_000)}))
+	err := r.once()
+	wantError(t, err, "run UPDATE")
+	r.exec(regexp.MustCompile(`UPDATE .* 'Z'`).FindString(err.Error()))
+	must(0, r.once())
+	r.expect(`SELECT (k, v) FROM "T" ORDER BY k`, "(1970-01-01T00:00:10Z,b) (1970-01-01T00:00:20.1Z,b)")
+
+	must(0, r.ApplyDDL(t.Context(), "ALTER TABLE T ALTER COLUMN v BYTES(MAX)"))
+	r.apply(put(30_000, []byte("b")))
+	wantError(t, r.once(), "v is text, and must be bytea")
+	r.exec(`ALTER TABLE "T" ALTER v TYPE bytea USING convert_to(v, 'UTF8')`)
+	must(0, r.once())
+	r.expect(`SELECT v FROM "T"`, `\x62 \x62 \x62`)
+}
+
+func searchPaths(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders", ordersDDL)
+	check := func(path, table string) error {
+		r.restart(pgtest.Open(t, r.url+"&search_path="+path))
+		return r.sink.Create(t.Context(), must(avro.NewSchema("", table, []avro.Column{{Name: "k", Type: "STRING(MAX)", Key: true}})))
+	}
+	r.exec(`CREATE SCHEMA partner; CREATE COLLATION anycase (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+		CREATE TABLE names (k text COLLATE anycase PRIMARY KEY)`)
+	wantError(t, check("public", "names"), "k is text with a collation")
+	must(0, check("public", "t"))
+	wantError(t, check("partner,public", "t"), "just one schema")
+	wantError(t, check("partner", "sales.t"), "its own database")
+	must(0, check("partner", "t"))
+}
+
+func verifyJSON(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "T", "CREATE TABLE T (k INT64, v FLOAT64) PRIMARY KEY (k)")
+	r.stream()
+	r.cfg.Tables[0].Format = event.JSON
+	r.apply(spanner.Insert("T", []string{"k", "v"}, []any{1, math.NaN()}))
+	if differences, _ := r.verify(r.start(), true); fmt.Sprint(differences) != "[k=1 missing]" {
+		t.Errorf("found %q", differences)
+	}
+	r.expect(`SELECT v FROM "T"`, "NaN")
 }

@@ -49,6 +49,7 @@ type table struct {
 	source         string
 	name           pgx.Identifier
 	columns, keys  []column
+	timesAsText    []column // the keys that are timestamps in the source and text in the copy
 	seen           time.Time
 	upsert, delete string // SQL
 }
@@ -106,6 +107,50 @@ func (t *table) createDDL(withSchema bool) (statements []string) {
 		t.name.Sanitize(), list(t.columns, "NAME TYPE", ",\n  "), idDefinition, list(t.keys, "NAME", ", ")))
 }
 
+// takesText reports whether the copy may have the column as text. For bytes that would mean
+// that the source's STRING has become BYTES, and PostgreSQL spells a float otherwise than Spez.
+func (c column) takesText() bool {
+	return !strings.HasPrefix(c.sqlType, "bytea") && (!c.key || c.sqlType != types["FLOAT32"] && c.sqlType != types["FLOAT64"])
+}
+
+// respell makes of a timestamp in any of PostgreSQL's spellings the text that an event has.
+const respell = `regexp_replace(to_char(NAME::timestamptz AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US'), '\.?0*$', '') || 'Z'`
+
+// checkSpelling refuses keys that ALTER has made text, which no event's key would match. One row tells, since ALTER spells all alike.
+func (t *table) checkSpelling(ctx context.Context, tx pgx.Tx) error {
+	if t.timesAsText == nil {
+		return nil
+	}
+	var foreign bool
+	err := tx.QueryRow(ctx, fmt.Sprintf("SELECT EXISTS (SELECT FROM (SELECT * FROM %s LIMIT 1) t WHERE %s)",
+		t.name.Sanitize(), list(t.timesAsText, "NAME NOT LIKE '%T%Z'", " OR "))).Scan(&foreign)
+	if foreign {
+		return refuse("table %s has times in its key that PostgreSQL has spelt, which changes would not find: run UPDATE %[1]s SET %s",
+			t.name.Sanitize(), list(t.timesAsText, "NAME = "+respell, ", "))
+	}
+	return err
+}
+
+// checkPath refuses a search path that would seem to keep two copies apart, and would not.
+func (t *table) checkPath(ctx context.Context, tx pgx.Tx) error {
+	own := []string{deletesTable}
+	if len(t.name) == 1 {
+		own = append(own, t.name.Sanitize())
+	}
+	var first, other string
+	err := tx.QueryRow(ctx, `SELECT COALESCE(current_schema(), 'public')::text, COALESCE((SELECT min(nspname::text) FROM unnest($1::text[]) name
+		JOIN pg_class c ON c.oid = to_regclass(name) JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname <> current_schema()), '')`, own).Scan(&first, &other)
+	switch {
+	case err != nil:
+		return err
+	case other != "":
+		return refuse("the search path begins with schema %s, but finds the copy of %s, or %s, in %s: set search_path to just one schema", first, t.source, deletesTable, other)
+	case len(t.name) == 2 && first != "public" && first != t.name[0]:
+		return refuse("table %s would go into schema %s, not into the search path's %s: set search_path=public, and give each copy its own database", t.source, t.name[0], first)
+	}
+	return nil
+}
+
 // existing is a column as the copy has it.
 type existing struct {
 	Name, Type    string
@@ -113,7 +158,7 @@ type existing struct {
 }
 
 // fit returns the statements that add what the copy lacks, or its differences. It
-// takes over the type of a column that is text, which holds any value exactly.
+// takes over the type of a column that is text, where that cannot mix two spellings of a value.
 func (t *table) fit(found []existing) (statements []string, err error) {
 	var differences []string
 	others := map[string]existing{}
@@ -131,10 +176,13 @@ func (t *table) fit(found []existing) (statements []string, err error) {
 			continue
 		case !exists:
 			add(quote(c.name) + " " + c.sqlType)
-		case e.Type == "text":
+		case e.Type == "text" && c.takesText():
 			t.columns[i].sqlType = e.Type
+			if c.key && c.sqlType == types["TIMESTAMP"] {
+				t.timesAsText = append(t.timesAsText, c)
+			}
 		case e.Type != c.sqlType:
-			differences = append(differences, fmt.Sprintf("%s is %s, and must be %s or text", c.name, e.Type, c.sqlType))
+			differences = append(differences, fmt.Sprintf("%s is %s, and must be %s", c.name, e.Type, c.sqlType))
 		}
 		delete(others, c.name)
 	}
@@ -175,6 +223,9 @@ func (s *Sink) prepare(ctx context.Context, schema *avro.Schema, m mode) (*table
 	err = pgx.BeginTxFunc(ctx, s.cfg.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 		if m != look { // of two that create one thing, even IF NOT EXISTS fails one
 			_, err = tx.Exec(ctx, "SET LOCAL idle_in_transaction_session_timeout = '10s'; SELECT pg_advisory_xact_lock(hashtext('"+deletesTable+"'))")
+		}
+		if err == nil {
+			err = t.checkPath(ctx, tx)
 		}
 		var statements []string
 		if err == nil {
@@ -219,8 +270,10 @@ func (t *table) changes(ctx context.Context, tx pgx.Tx, m mode) (statements []st
 	default:
 		err = tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM "+deletesTable+" WHERE table_name = $1 AND row_id = '')", t.source).Scan(&wasCreated)
 	}
-	rows, _ := tx.Query(ctx, `SELECT attname::text, format_type(atttypid, atttypmod), COALESCE(attnum = ANY (indkey), false), attnotnull AND NOT atthasdef AND attidentity = ''
-		FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary
+	rows, _ := tx.Query(ctx, `SELECT attname::text,
+			format_type(atttypid, atttypmod) || CASE WHEN NOT collisdeterministic THEN ' with a collation that ignores differences' ELSE '' END,
+			COALESCE(attnum = ANY (indkey), false), attnotnull AND NOT atthasdef AND attidentity = ''
+		FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary LEFT JOIN pg_collation c ON c.oid = attcollation
 		WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped`, t.name.Sanitize())
 	found, listErr := pgx.CollectRows(rows, pgx.RowToStructByPos[existing])
 	switch err = cmp.Or(err, listErr); {
@@ -228,6 +281,9 @@ func (t *table) changes(ctx context.Context, tx pgx.Tx, m mode) (statements []st
 		return nil, err
 	case len(found) > 0:
 		added, err := t.fit(found)
+		if err == nil {
+			err = t.checkSpelling(ctx, tx)
+		}
 		return append(statements, added...), err
 	case wasCreated && m != create:
 		return nil, refuse("table %s is gone from PostgreSQL, and a new one would lack its rows: restore it, or run `spez setup` and then `spez verify --repair`", t.name.Sanitize())
