@@ -67,14 +67,14 @@ func New(cfg Config) (*Sink, error) {
 
 // Names are the full names of what carries one table's changes.
 type Names struct {
-	// Table is PROJECT.DATASET.TABLE. A source's sales.Orders is sales_Orders.
+	// Table is PROJECT.DATASET.TABLE. A source's sales.Orders is sales-Orders, which no other source table can be.
 	Table               string
 	Topic, Subscription string
 	// DeadTopic gets the messages that BigQuery refuses, and DeadSubscription keeps them.
 	DeadTopic, DeadSubscription string
 }
 
-func tableID(table string) string { return strings.ReplaceAll(table, ".", "_") }
+func tableID(table string) string { return strings.ReplaceAll(table, ".", "-") }
 
 // Names returns the names for a table.
 func (s *Sink) Names(table string) Names {
