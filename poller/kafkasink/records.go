@@ -65,12 +65,16 @@ func (s *Sink) encoder(ctx context.Context, schema *avro.Schema) (enc *encoder, 
 // register returns the start of Confluent's wire format for a schema.
 func (s *Sink) register(ctx context.Context, subject string, schema *avro.Schema) ([]byte, error) {
 	id, err := s.cfg.Registry.RegisterSchema(ctx, subject, sr.Schema{Schema: schema.String()}, -1, -1)
+	return binary.BigEndian.AppendUint32([]byte{0}, uint32(id)), explainRegistry(subject, err)
+}
+
+func explainRegistry(subject string, err error) error {
 	if e, ok := errors.AsType[*sr.ResponseError](err); ok && e.StatusCode < http.StatusInternalServerError && e.StatusCode != http.StatusTooManyRequests {
-		return nil, refusal{fmt.Errorf("the schema registry refuses the schema for %s: check the login and the subject's compatibility level: %d %.500s", subject, e.StatusCode, e.Message)}
+		return refusal{fmt.Errorf("the schema registry refuses the schema for %s: check its URL, the login and the subject's compatibility level: %d %.500s", subject, e.StatusCode, e.Message)}
 	} else if err != nil {
-		return nil, failure.Outage(fmt.Errorf("register the schema for %s: %w", subject, err))
+		return failure.Outage(fmt.Errorf("ask the schema registry about %s: %w", subject, err))
 	}
-	return binary.BigEndian.AppendUint32([]byte{0}, uint32(id)), nil
+	return nil
 }
 
 // records returns a record for each event, and in Debezium's form a tombstone after each delete.

@@ -10,7 +10,9 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -21,6 +23,7 @@ import (
 	"github.com/twmb/franz-go/pkg/sasl"
 	"github.com/twmb/franz-go/pkg/sr"
 
+	"github.com/spez/spez/avro"
 	"github.com/spez/spez/internal/cache"
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller"
@@ -38,8 +41,8 @@ type Config struct {
 	SASL sasl.Mechanism
 	// Topic is the topic for all tables. By default each has its own: see [Sink.Topic].
 	Topic string
-	// MaxBytes is the most that the topics take in a batch. A larger event is rejected.
-	// The default is 1,000,000, just under Kafka's own.
+	// MaxBytes is the most that the topics take in a batch. A larger event is rejected. The default is
+	// 1,000,000, just under Kafka's own. A topic's own limit counts if it is lower, and this user may read it.
 	MaxBytes int
 	// Registry, if set, keeps the schemas, under the subjects TOPIC-key and TOPIC-value.
 	// Keys and values are then binary Avro, in Confluent's wire format.
@@ -62,13 +65,13 @@ type Sink struct {
 // producer is a client, until a call gives up on it.
 type producer struct {
 	*kgo.Client
-	close   func()
-	checked sync.Map // the topics that it has found
+	close  func()
+	limits sync.Map // the most bytes in a batch, for each topic that it has found
 }
 
 // New returns a Sink. It makes no calls.
 func New(cfg Config) (*Sink, error) {
-	cfg.MaxBytes = cmp.Or(cfg.MaxBytes, 1_000_000)
+	cfg.MaxBytes = min(cmp.Or(cfg.MaxBytes, 1_000_000), 1<<30)
 	s := &Sink{cfg: cfg}
 	switch {
 	case len(cfg.Brokers) == 0:
@@ -85,7 +88,8 @@ func New(cfg Config) (*Sink, error) {
 // options leaves the client idempotent, waiting for all replicas, and with Kafka's partitioner.
 func (s *Sink) options() []kgo.Opt {
 	opts := []kgo.Opt{
-		kgo.SeedBrokers(s.cfg.Brokers...), kgo.ClientID("spez"), kgo.ProducerBatchMaxBytes(int32(min(s.cfg.MaxBytes, 1<<30))),
+		kgo.SeedBrokers(s.cfg.Brokers...), kgo.ClientID("spez"), kgo.ProducerBatchMaxBytes(int32(s.cfg.MaxBytes)),
+		kgo.BrokerMaxWriteBytes(int32(max(s.cfg.MaxBytes, 100<<20))),
 		kgo.ProducerLinger(0), kgo.RequestRetries(2), kgo.DisableClientMetrics(), kgo.MetadataMinAge(250 * time.Millisecond),
 		kgo.MaxBufferedRecords(1 << 30), // the poller's budget bounds them
 	}
@@ -103,12 +107,18 @@ func (s *Sink) open() (*producer, error) {
 	defer s.mu.Unlock()
 	if s.producer == nil || s.producer.Context().Err() != nil {
 		ctx, cancel := context.WithCancel(context.Background())
-		client, err := kgo.NewClient(append(s.options(), kgo.WithContext(ctx))...)
+		p := &producer{}
+		client, err := kgo.NewClient(append(s.options(), kgo.WithContext(ctx), kgo.ProducerBatchMaxBytesFn(func(topic string) int32 {
+			if limit, found := p.limits.Load(topic); found {
+				return int32(limit.(int))
+			}
+			return int32(s.cfg.MaxBytes)
+		}))...)
 		if err != nil {
 			cancel()
 			return nil, err
 		}
-		s.producer = &producer{Client: client, close: sync.OnceFunc(func() { cancel(); client.Close() })}
+		p.Client, p.close, s.producer = client, sync.OnceFunc(func() { cancel(); client.Close() }), p
 	}
 	return s.producer, nil
 }
@@ -171,17 +181,25 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 	if err != nil {
 		return err
 	}
-	records, err := enc.records(b.Events, s.cfg.MaxBytes-batchOverhead)
+	p, err := s.open()
+	if err != nil {
+		return err
+	}
+	limit, err := s.limit(ctx, p, b.Schema.Table())
+	if err != nil {
+		return err
+	}
+	records, err := enc.records(b.Events, limit-batchOverhead)
 	if err != nil {
 		return err
 	}
 	s.alone.RLock()
-	err = s.produce(ctx, b.Schema.Table(), records)
+	err = p.produce(ctx, records)
 	s.alone.RUnlock()
 	if tooLarge(err) && len(b.Events) == 1 { // other lanes' records may have been to blame
-		records, _ = enc.records(b.Events, s.cfg.MaxBytes) // as above
+		records, _ = enc.records(b.Events, limit) // as above
 		s.alone.Lock()
-		err = s.produce(ctx, b.Schema.Table(), records)
+		err = p.produce(ctx, records)
 		s.alone.Unlock()
 	}
 	if tooLarge(err) {
@@ -194,18 +212,34 @@ func tooLarge(err error) bool {
 	return errors.Is(err, kerr.MessageTooLarge) || errors.Is(err, kerr.RecordListTooLarge)
 }
 
-func (s *Sink) produce(ctx context.Context, table string, records []*kgo.Record) error {
-	p, err := s.open()
-	if err != nil {
-		return err
+// limit returns the most bytes that a batch for a table's topic may have. It is best never to learn that from
+// a broker: the client then fails what it holds for the partition, and lets later records of the same rows pass.
+func (s *Sink) limit(ctx context.Context, p *producer, table string) (int, error) {
+	topic, limit := s.Topic(table), s.cfg.MaxBytes
+	if known, found := p.limits.Load(topic); found {
+		return known.(int), nil
 	}
 	// A producer would wait out a wrong password or a missing topic in silence.
-	if _, found := p.checked.Load(records[0].Topic); !found {
-		if err := s.Check(ctx, table); err != nil {
-			return err
-		}
-		p.checked.Store(records[0].Topic, true)
+	if err := s.Check(ctx, table); err != nil {
+		return 0, err
 	}
+	req := kmsg.NewPtrDescribeConfigsRequest()
+	req.Resources = []kmsg.DescribeConfigsRequestResource{{ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: topic, ConfigNames: []string{"max.message.bytes"}}}
+	reply, err := req.RequestWith(ctx, p)
+	for i := 0; err == nil && i < len(reply.Resources); i++ { // a user or a service may be able to write, and not to describe
+		for _, c := range reply.Resources[i].Configs {
+			if n, err := strconv.Atoi(*cmp.Or(c.Value, new(""))); err == nil && c.Name == "max.message.bytes" {
+				limit = min(limit, max(n, batchOverhead))
+			}
+		}
+	}
+	if ctx.Err() == nil {
+		p.limits.Store(topic, limit)
+	}
+	return limit, ctx.Err()
+}
+
+func (p *producer) produce(ctx context.Context, records []*kgo.Record) (err error) {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -230,6 +264,24 @@ func (s *Sink) Check(ctx context.Context, table string) error {
 		err = kerr.ErrorForCode(reply.Topics[i].ErrorCode)
 	}
 	return explain(s.Topic(table), err)
+}
+
+// CheckSchema returns an error, with its fix, if the registry would refuse a table's schema. It registers nothing.
+func (s *Sink) CheckSchema(ctx context.Context, schema *avro.Schema) error {
+	if s.cfg.Registry == nil || s.encoders.Get(schema.Name()) != nil {
+		return nil
+	}
+	subject, given := s.Topic(schema.Table())+"-value", sr.Schema{Schema: schema.String()}
+	if _, err := s.cfg.Registry.LookupSchema(ctx, subject, given); err == nil {
+		return nil
+	}
+	result, err := s.cfg.Registry.CheckCompatibility(ctx, subject, -1, given)
+	if e, ok := errors.AsType[*sr.ResponseError](err); ok && (e.ErrorCode == sr.ErrSubjectNotFound.Code || e.ErrorCode == sr.ErrVersionNotFound.Code || e.StatusCode == http.StatusForbidden) {
+		return nil // it will be the first, or this user may only register
+	} else if err == nil && !result.Is {
+		return refusal{fmt.Errorf("the schema registry finds the table's schema incompatible with the last of %s: lower the subject's compatibility level, or choose another topic", subject)}
+	}
+	return explainRegistry(subject, err)
 }
 
 // Create creates a table's topic with the cluster's defaults, unless it exists.

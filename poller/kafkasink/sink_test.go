@@ -119,16 +119,22 @@ func TestARecordOverTheTopicsLimitIsRefusedAlone(t *testing.T) {
 	}
 	results := make(chan error)
 	for id := range 8 {
-		go func() { results <- sink.Send(t.Context(), batch(insert(id, noise(700+id)))) }()
+		go func() { results <- sink.Send(t.Context(), batch(insert(id, noise(600+id)))) }()
 	}
 	for range 8 {
 		if err := <-results; err != nil {
 			t.Errorf("a record that fits, beside others: %v", err)
 		}
 	}
-	if err := sink.Send(t.Context(), batch(insert(9, noise(3000)))); !poller.IsPermanent(err) {
+	// Were it the broker that refused, records after this one could pass those before it.
+	if err := sink.Send(t.Context(), batch(insert(9, "a"), insert(9, noise(3000)), insert(9, "b"))); !poller.IsPermanent(err) || !strings.Contains(err.Error(), "the most is 988") {
 		t.Errorf("one that does not: %v", err)
 	}
+	if got := len(cluster.Take("Orders")); got != 8 {
+		t.Errorf("the topic has %d records", got)
+	}
+
+	must(0, newSink(t, cluster, kafkasink.Config{MaxBytes: 200 << 20}).Check(t.Context(), "Orders"))
 }
 
 func TestKcatReadsTheRecordsAndAgreesOnPartitions(t *testing.T) {
@@ -191,7 +197,11 @@ func TestSchemaRegistry(t *testing.T) {
 	if err := sink.Send(t.Context(), batch(insert(7, "a"))); poller.IsPermanent(err) || !sink.Describe("Orders").Lasting(err) {
 		t.Errorf("with an incompatible schema: %v", err)
 	}
+	if err := sink.CheckSchema(t.Context(), batch().Schema); !sink.Describe("Orders").Lasting(err) {
+		t.Errorf("its check: %v", err)
+	}
 	registry.ClearInterceptors()
+	must(0, sink.CheckSchema(t.Context(), batch().Schema))
 	must(0, sink.Send(t.Context(), batch(insert(7, "a"))))
 	record := cluster.Take("Orders")[0]
 	for subject, c := range map[string]struct {

@@ -169,7 +169,7 @@ func (s *Settings) conflicts() (problems []string) {
 	if s.Snapshot && s.ChangeStream == "" {
 		problems = append(problems, "snapshot needs changeStream: a scan already sends the rows that exist")
 	}
-	if len(s.Tables) == 0 {
+	if problems = append(problems, s.sharedTopicConflicts()...); len(s.Tables) == 0 {
 		problems = append(problems, s.Defaults.topicConflicts()...)
 	}
 	for _, t := range s.Tables {

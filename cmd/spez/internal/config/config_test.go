@@ -159,6 +159,8 @@ func TestRefusals(t *testing.T) {
 		{"", "", "--max-buffer-bytes 64", "use a size from 1MiB"},
 		{"", "", "--admin-address 9010", "use HOST:PORT or :PORT"},
 		{"", "", "--topic google", "not goog"},
+		{"", "", "--table-name a,b --sink kafka://b:9092 --topic all --format debezium", "table b shares topic all"},
+		{"", "", "--kafka-max-bytes 64", "use a size from 1KiB"},
 		{"", "", "--table-name t --topic eu", "3 to 255 letters"},
 		{"", "", "--table-name t --sink kafka://b:9092 --topic a+b", "up to 249 letters"},
 		{"", "", "--table-name t --sink kafka://b:9092 --topic-column c --topics ok,a/b", `"a/b" among its topics`},

@@ -86,7 +86,7 @@ var keys = []key{
 	{name: "kafkaPassword", help: "its `PASSWORD`; better given as a variable",
 		setTable: field(verbatim, func(t *Table) *string { return &t.Kafka.Password })},
 	{name: "kafkaMaxBytes", help: "largest `SIZE` that the Kafka topics take, if not 1MB",
-		setTable: field(size(1e6, 1<<30), func(t *Table) *int { return &t.Kafka.MaxBytes })},
+		setTable: field(size(1<<10, 1<<30), func(t *Table) *int { return &t.Kafka.MaxBytes })},
 	{name: "schemaRegistry", help: "`URL` of a schema registry for Kafka, with any USER:PASSWORD@",
 		setTable: field(verbatim, func(t *Table) *string { return &t.Kafka.Registry })},
 	{name: "webhookSecret", list: true, help: "`SECRETS` that sign a webhook's requests; better given as a variable",

@@ -89,6 +89,17 @@ func (t Table) topicConflicts() (problems []string) {
 	return problems
 }
 
+// sharedTopicConflicts finds tables whose Debezium tombstones would delete each other's rows.
+func (s *Settings) sharedTopicConflicts() (problems []string) {
+	for i, t := range s.Tables {
+		shares := func(other Table) bool { return other.SinkURL == t.SinkURL && other.Topic == t.Topic }
+		if t.Kafka.Debezium && t.Topic != "" && (t.Name == AllTables || slices.ContainsFunc(s.Tables[:i], shares)) {
+			problems = append(problems, fmt.Sprintf("table %s shares topic %s, where Debezium's keys would not tell the tables' rows apart: give each its own", t.Name, t.Topic))
+		}
+	}
+	return problems
+}
+
 func (t Table) sinkConflicts() (problems []string) {
 	for _, c := range []struct {
 		holds   bool

@@ -143,10 +143,17 @@ func size(least, most float64) func(string) (int, error) {
 		}
 		n := scaled(s, sizeUnits)
 		if n < least || n > most {
-			return 0, fmt.Errorf("use a size from %.0fMiB to %.0fGiB, such as 64MiB", least/(1<<20), most/(1<<30))
+			return 0, fmt.Errorf("use a size from %s to %.0fGiB, such as 64MiB", smallSize(least), most/(1<<30))
 		}
 		return int(n), nil
 	}
+}
+
+func smallSize(bytes float64) string {
+	if bytes < 1<<19 {
+		return fmt.Sprintf("%.0fKiB", bytes/(1<<10))
+	}
+	return fmt.Sprintf("%.0fMiB", bytes/(1<<20))
 }
 
 func address(s string) (string, error) {

@@ -81,8 +81,8 @@ func newRegistry(address string) (*sr.Client, error) {
 		return nil, nil //nolint:nilnil // there is none
 	}
 	u, err := url.Parse(address)
-	if err != nil || u.Host == "" || strings.Contains(u.Path, "@") {
-		return nil, errors.New("write schemaRegistry as https://USER:PASSWORD@HOST, with signs such as / and @ in the password percent-encoded")
+	if err != nil || u.Host == "" || strings.Contains(u.Path, "@") || strings.ContainsAny(address, "?#") { // errors quote all but the login
+		return nil, errors.New("write schemaRegistry as https://USER:PASSWORD@HOST, with no query, and with signs such as /, ? and @ in the password percent-encoded")
 	}
 	var options []sr.ClientOpt
 	if password, has := u.User.Password(); has {
