@@ -34,6 +34,8 @@ func (t Table) validateShaping() error {
 		return errors.New("a payload column or a topic column cannot be hashed")
 	case slices.ContainsFunc(copied, func(name string) bool { return has(t.ExcludeColumns, name) }):
 		return errors.New("an excluded column cannot be the payload or an attribute, where it would be sent after all")
+	case slices.ContainsFunc(t.OrderingColumns, func(name string) bool { return has(t.ExcludeColumns, name) && !has(t.HashColumns, name) }):
+		return errors.New("an excluded ordering column could be guessed from its group: hash it too")
 	case len(t.OrderingColumns) > 0 && t.Unordered:
 		return errors.New("ordering columns need ordering lanes")
 	case (t.TopicColumn == "") != (len(t.Topics) == 0):

@@ -235,3 +235,57 @@ func TestShapingThatIsRefused(t *testing.T) {
 	cfg.Tables[0].Filter = blue
 	wantError(t, s.tryOnce(cfg), "does not watch column Color")
 }
+
+func TestARejectIsResentOnceItsKeyIsHashed(t *testing.T) {
+	t.Parallel()
+	for _, source := range []string{"scan", "stream"} {
+		s, rec := itemsStack(t, googleSQL), &recorder{}
+		cfg := s.sourceConfig(source, rec)
+		cfg.Tables[0].AttributeColumns = []string{"Name"}
+		s.apply(paint(1, "blue", strings.Repeat("c", 1025)))
+		wantError(t, s.tryOnce(cfg), "rejected")
+		cfg.Tables[0].AttributeColumns, cfg.Tables[0].HashColumns, cfg.Tables[0].HashKey = nil, []string{"ID"}, hashKey
+		wantError(t, s.tryOnce(cfg), "rejected")
+		resent, err := s.poller(cfg).ResendReport(t.Context(), poller.RejectFilter{All: true})
+		must(t, err)
+		equal(t, source+": resent", resent, poller.Resent{Sent: 1})
+		equal(t, source+": rows", column(rec.all(), "ID"), []string{hashOf("1")})
+	}
+}
+
+func TestAFilterNeverJudgesAChangeByTodaysRow(t *testing.T) {
+	t.Parallel()
+	s, rec := itemsStack(t, googleSQL, createStream(googleSQL, "changes", items, "OLD_AND_NEW_VALUES")), &recorder{}
+	s.apply(paint(1, "red", "a"))
+	cfg := s.streamConfig(rec)
+	cfg.Tables[0].Filter, cfg.MissingColumns = blue, poller.Latest
+	s.apply(rename(1, "secret while red"))
+	s.apply(paint(1, "blue", "public"))
+	s.expireVersions()
+	wantError(t, s.tryOnce(cfg), "rejected")
+	if names := column(rec.all(), "Name"); slices.Contains(names, "secret while red") {
+		t.Errorf("sent %q", names)
+	}
+}
+
+func TestAHiddenValueLeavesInNothingMadeOfIt(t *testing.T) {
+	t.Parallel()
+	s, rec := itemsStack(t, googleSQL), &recorder{}
+	cfg := s.config(rec)
+	table := &cfg.Tables[0]
+	table.HashColumns, table.HashKey = []string{"Name"}, hashKey
+	s.once(cfg)
+	s.ddl("ALTER TABLE "+items+" ADD COLUMN Folded STRING(MAX) AS (LOWER(Name)) STORED", "ALTER TABLE "+items+" ADD COLUMN Trimmed STRING(MAX) AS (TRIM(Folded)) STORED")
+	s.apply(paint(1, "blue", "a@example.com"))
+	wantError(t, s.tryOnce(cfg), "Folded is generated from Name")
+	table.ExcludeColumns = []string{"Folded"}
+	wantError(t, s.tryOnce(cfg), "Trimmed is generated from Name")
+	equal(t, "events", rec.len(), 0)
+
+	table.ExcludeColumns, table.OrderingColumns = []string{"Folded", "Trimmed", "Color"}, []string{"Color"}
+	_, err := poller.New(cfg)
+	wantError(t, err, "hash it too")
+	table.HashColumns = []string{"Name", "Color"}
+	s.once(cfg)
+	equal(t, "names", column(rec.all(), "Name"), []string{hashOf("a@example.com")})
+}

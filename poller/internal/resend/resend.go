@@ -77,7 +77,7 @@ func (r *Resender) Resend(ctx context.Context, rejects []state.Reject, res *Resu
 		}
 		var left []state.Reject
 		for _, rej := range done {
-			switch found := rows[string(rej.Key)]; {
+			switch found := rows[r.key(rej)]; {
 			case found == nil:
 				left = append(left, rej)
 			case found.refusal != nil:
@@ -91,6 +91,12 @@ func (r *Resender) Resend(ctx context.Context, rejects []state.Reject, res *Resu
 		rejects = append(left, rejects[n:]...)
 	}
 	return nil
+}
+
+// key returns a rejected row's key as the plan makes it now. It differs from the stored one
+// if a key column has since joined or left the hashed columns.
+func (r *Resender) key(rej state.Reject) string {
+	return string(r.Plan.AppendKey(nil, r.Plan.KeyOnly(rej.Key)))
 }
 
 // round sends some of the rows and clears them. It returns those that were still on
@@ -119,7 +125,7 @@ func (r *Resender) round(ctx context.Context, rejects []state.Reject) (recorded 
 			tx.Write(writes...)
 		}
 		for _, rej := range recorded {
-			if found := rows[string(rej.Key)]; found != nil && found.refusal == nil {
+			if found := rows[r.key(rej)]; found != nil && found.refusal == nil {
 				tx.DeleteReject(rej)
 			}
 		}
@@ -160,7 +166,8 @@ func (r *Resender) reread(ctx context.Context, rejects []state.Reject) (items []
 	p, t := r.Plan, r.Plan.Table
 	rejectedAt := map[string]time.Time{}
 	for _, rej := range rejects {
-		rejectedAt[string(rej.Key)] = state.Later(rejectedAt[string(rej.Key)], rej.CommitTime)
+		key := r.key(rej)
+		rejectedAt[key] = state.Later(rejectedAt[key], rej.CommitTime)
 	}
 	rows, bytes, txn := map[string]*row{}, 0, t.Catalog.Client.Single()
 	// A stream's row goes as it is at the time of the read. A scan's goes only if

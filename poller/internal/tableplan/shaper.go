@@ -20,7 +20,7 @@ import (
 // maxAttributeBytes is Pub/Sub's limit on a value. It holds for every sink, so that any event can be replayed to any.
 const maxAttributeBytes = 1024
 
-var errUnsureBefore = errors.New("Spanner no longer has the row as it was, so the filter cannot tell whether it matched") //nolint:staticcheck // a name
+var errUnsureRow = errors.New("the row cannot be read as it was at the change, so the filter cannot tell whether it matched")
 
 // shaper is a table's [Shaping], bound to rows of certain columns. Its errors never quote a value.
 type shaper struct {
@@ -34,6 +34,7 @@ type shaper struct {
 	sent []int
 	// updateNeedsBefore and deleteNeedsBefore say when the row before decides something.
 	updateNeedsBefore, deleteNeedsBefore bool
+	filterBeyondKey                      bool
 }
 
 func newShaper(t *Table, columns []avro.Column) (*shaper, error) {
@@ -56,7 +57,8 @@ func newShaper(t *Table, columns []avro.Column) (*shaper, error) {
 	beyondKey := func(names ...string) bool {
 		return slices.ContainsFunc(columns, func(c avro.Column) bool { return !c.Key && ContainsFold(names, c.Name) })
 	}
-	s.updateNeedsBefore = s.when.UsesOld || beyondKey(s.filter.Columns...)
+	s.filterBeyondKey = beyondKey(s.filter.Columns...)
+	s.updateNeedsBefore = s.when.UsesOld || s.filterBeyondKey
 	s.deleteNeedsBefore = t.Payload == "" && (s.updateNeedsBefore || beyondKey(t.copied()...))
 	for _, c := range columns {
 		s.hashed = append(s.hashed, ContainsFold(t.Hash, c.Name))
@@ -106,6 +108,9 @@ func (s *shaper) decide(row []*structpb.Value, c *Change) (_ []*structpb.Value, 
 
 // filtered makes a change what it is to someone who sees only the rows that match.
 func (s *shaper) filtered(row []*structpb.Value, c *Change) (_ []*structpb.Value, err error) {
+	if c.Approximate && s.filterBeyondKey { // the values that it would judge may be another version's
+		return nil, errUnsureRow
+	}
 	was, is := c.MayBeHeld, false
 	if c.Op != event.Delete {
 		is, err = s.filter.Holds(event.Snapshot, row, nil)
@@ -125,8 +130,6 @@ func (s *shaper) filtered(row []*structpb.Value, c *Change) (_ []*structpb.Value
 	case is && !was && c.Op == event.Update:
 		c.Op, c.Before = event.Insert, nil
 	case is:
-	case c.Approximate && c.Before != nil:
-		return nil, errUnsureBefore
 	case was:
 		c.Op, row = event.Delete, slices.Clone(row)
 		for i := range row {

@@ -124,6 +124,23 @@ func (t *Table) checkHashed(ctx context.Context, info *catalog.Table, at time.Ti
 	return nil
 }
 
+// hashedSource returns a hashed column that c is generated from, directly or not, or "".
+func (t *Table) hashedSource(info *catalog.Table, c catalog.Column) string {
+	seen := map[string]bool{c.Name: true}
+	for left := []catalog.Column{c}; len(t.Hash) > 0 && len(left) > 0; left = left[1:] {
+		for _, word := range words.FindAllString(left[0].Expression, -1) {
+			switch source, isColumn := info.Column(word); {
+			case !isColumn || seen[source.Name]:
+			case ContainsFold(t.Hash, source.Name):
+				return source.Name
+			default:
+				seen[source.Name], left = true, append(left, source)
+			}
+		}
+	}
+	return ""
+}
+
 // places finds the columns that a setting names.
 func (t *Table) places(setting string, columns []avro.Column, names ...string) (places []int, err error) {
 	for _, name := range names {

@@ -112,6 +112,9 @@ func (e expression) bind(columns []avro.Column) (test poller.Test, err error) {
 	} else if result := checked.OutputType(); result.Kind() != types.BoolKind {
 		return test, errorAt(checked, checked.NativeRep().Expr().ID(), "the result is %s, and must be true or false: compare it with something", cel.FormatCELType(result))
 	}
+	if err := e.checkElements(variables, columns); err != nil {
+		return test, err
+	}
 	program, err := env.Program(checked, options...)
 	test.Holds = func(op event.Op, row, old []*structpb.Value) (bool, error) {
 		result, _, err := program.Eval(&activation{variables, op, row, old})
@@ -121,6 +124,29 @@ func (e expression) bind(columns []avro.Column) (test poller.Test, err error) {
 		return false, failure(checked, err)
 	}
 	return test, err
+}
+
+// checkElements refuses to look in an array for a value of another type, which would never be
+// found. The first check cannot, since it has arrays as dyn so that they may be null.
+func (e expression) checkElements(variables map[string]variable, columns []avro.Column) error {
+	env, parsed, err := e.parse()
+	declarations := []cel.EnvOption{cel.Variable("op", cel.StringType)}
+	for name, v := range variables {
+		declarations = append(declarations, cel.Variable(name, strictType(columns[v.place])))
+	}
+	if err == nil {
+		env, err = env.Extend(declarations...)
+	}
+	if err != nil {
+		return err
+	}
+	_, issues := env.Check(parsed)
+	for _, issue := range issues.Errors() {
+		if !strings.Contains(issue.Message, "null") {
+			return errorAt(parsed, issue.ExprID, "%s", issue.Message)
+		}
+	}
+	return nil
 }
 
 // failure says where and how an evaluation failed. CEL's own message may quote a value.

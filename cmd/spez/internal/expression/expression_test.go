@@ -35,7 +35,7 @@ func evaluate(text string, row, old []*structpb.Value) string {
 }
 
 func TestExpressions(t *testing.T) {
-	full, _ := structpb.NewList([]any{"9007199254740993", "DE", "10.5", "NaN", true, "2026-01-02T03:04:05.5Z", "2026-01-02", `{"a":[1],"n":null}`, []any{"1", nil}, "AQI=", "hunter2"})
+	full, _ := structpb.NewList([]any{"9007199254740993", "DE", "10.5", "NaN", true, "2026-01-02T03:04:05.5Z", "2026-01-02", `{"a":[1],"n":null,"tenant":1234567890123456790}`, []any{"1", nil}, "AQI=", "hunter2"})
 	nulls, _ := structpb.NewList(make([]any, len(columns)))
 	for _, c := range []struct{ text, ofFull, ofNulls string }{
 		{`row.Country == "DE"`, "true", "false"},
@@ -49,6 +49,9 @@ func TestExpressions(t *testing.T) {
 		{`row.At != null && row.At > timestamp("2026-01-02T03:04:05Z") && row.Day >= "2026-01-01"`, "true", "false"},
 		{`row.Doc != null && row.Doc.a[0] == 1 && row.Doc.n == null && has(row.Doc.a)`, "true", "false"},
 		{`row.Tags != null && 1 in row.Tags && row.Tags[1] == null`, "true", "false"},
+		{`row.Doc != null && row.Doc.tenant == 1234567890123456790 && row.Doc.a[0] * 1.5 > 1`, "true", "false"},
+		{`row.Doc != null && row.Doc.tenant == 1234567890123456789`, "false", "false"},
+		{`row.Tags != null && size(row.Tags) > 1 && row.Tags.exists(t, t == 1) && row.Tags != [1, 2]`, "true", "false"},
 		{`row.Blob == b"\x01\x02" && row.Country.lowerAscii().matches("^d")`, "true", "false"},
 		{`op == "update" && old.Country == null`, "true", "true"},
 
@@ -61,6 +64,8 @@ func TestExpressions(t *testing.T) {
 		{"row.Paid &&\n row.Contry == 'DE'", "refused at 2:5: the table has no column Contry", ""},
 		{`Country == "DE"`, "refused at 1:1: undeclared reference to 'Country'", ""},
 		{`row.Country == 7`, "refused at 1:13: found no matching overload", ""},
+		{`!("1" in row.Tags)`, "refused at 1:7: found no matching overload", ""},
+		{`row.Tags == null || row.Tags.all(t, t != "1")`, "refused at 1:39: found no matching overload", ""},
 		{`row.ID + 1`, "refused at 1:8: the result is int", ""},
 		{`row.Doc.a`, "refused at 1:8: the result is dyn", ""},
 		{`has(row.Country)`, "refused at 1:4: write row.Country != null", ""},

@@ -1,9 +1,12 @@
 package expression
 
 import (
+	"cmp"
 	"encoding/base64"
 	"encoding/json"
+	"math"
 	"strconv"
+	"strings"
 	"time"
 
 	"cel.dev/cel-go/cel"
@@ -53,8 +56,35 @@ var (
 )
 
 func parseJSON(s string) (value any, err error) {
-	err = json.Unmarshal([]byte(s), &value)
-	return value, err
+	decoder := json.NewDecoder(strings.NewReader(s))
+	decoder.UseNumber()
+	err = decoder.Decode(&value)
+	return withNumbers(value), err
+}
+
+// withNumbers makes each number a double, but for the integers that a double would take for their neighbours.
+func withNumbers(value any) any {
+	switch v := value.(type) {
+	case map[string]any:
+		for key := range v {
+			v[key] = withNumbers(v[key])
+		}
+	case []any:
+		for i := range v {
+			v[i] = withNumbers(v[i])
+		}
+	case json.Number:
+		f, _ := v.Float64() // one beyond its range is an infinity
+		if math.Abs(f) < 1<<53 {
+			return f
+		} else if n, err := v.Int64(); err == nil {
+			return n
+		} else if n, err := strconv.ParseUint(v.String(), 10, 64); err == nil {
+			return n
+		}
+		return f
+	}
+	return value
 }
 
 func kindOf(c avro.Column) kind {
@@ -73,6 +103,14 @@ func kindOf(c avro.Column) kind {
 		}
 		return types.NewRefValList(types.DefaultTypeAdapter, list)
 	}}
+}
+
+// strictType is a column's type with its elements', under which an array cannot be compared with null.
+func strictType(c avro.Column) *cel.Type {
+	if base, array := c.Base(); array {
+		return cel.ListType(cmp.Or(kinds[base].declared, text.declared))
+	}
+	return kindOf(c).declared
 }
 
 func (k kind) of(v *structpb.Value) ref.Val {
