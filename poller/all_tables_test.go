@@ -123,3 +123,22 @@ func TestAllTablesStopsAtAChangeThatCannotBeDescribed(t *testing.T) {
 	s.once(cfg)
 	equal(t, "changes", changesOf(rec.all()), []string{items + " insert 2"})
 }
+
+func TestARemovedTableThatComesBackGetsAGap(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Cards"), createStream(googleSQL, "changes", "ALL", "NEW_ROW"))
+	cfg := s.streamConfig(&recorder{}, poller.AllTables)
+	s.once(cfg)
+	s.ddl("DROP TABLE Cards")
+	must(t, s.poller(cfg).SwitchSource(t.Context()))
+	s.once(cfg)
+	s.ddl(itemsDDL(googleSQL, "Cards"))
+	written, err := s.Spanner.Apply(t.Context(), []*spanner.Mutation{item("Cards", 1, "a")})
+	must(t, err)
+	wantError(t, s.tryOnce(cfg), "no longer reads cards")
+	must(t, s.poller(cfg).SwitchSource(t.Context()))
+	_ = s.tryOnce(cfg) // it may end by telling of the gap
+	if gaps := s.status(s.poller(cfg)).Gaps; len(gaps) == 0 || gaps[0].From.IsZero() || gaps[0].From.After(written) || gaps[0].To.Before(written) {
+		t.Errorf("got %+v, want a gap around %v", gaps, written)
+	}
+}

@@ -28,6 +28,7 @@ func TestStateOfFormat2(t *testing.T) {
 	equal(t, "ties", v.Ties, state.Ties{HashKeys: map[string]string{"a": "key1"}})
 	equal(t, "wanted", v.Wanted, day(3))
 	equal(t, "history", v.History["a"], state.History{Name: "A", Shaping: state.Shaping{Digest: "d1", Replica: "r1", Rival: "r2"}})
+	equal(t, "removal", v.History["gone"].Removed, day(1))
 	equal(t, "units", v.Units, []state.Unit{
 		{UnitID: state.UnitID{Kind: state.Ended, Part: "old"}, Position: state.Position{Time: day(1)}},
 		{UnitID: state.PartitionID("new"), Position: state.Position{Time: day(1), Until: day(2), MovingIn: true}},

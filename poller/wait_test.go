@@ -98,3 +98,20 @@ func TestWaitNeedsNoHeartbeatAndSkipsNoChange(t *testing.T) {
 	must(t, p.Wait(t.Context(), committed))
 	exactlyOnce(t, rec.all(), 1)
 }
+
+func TestAResendThatFailsOnARowHoldsNothingUp(t *testing.T) {
+	t.Parallel()
+	for _, source := range []string{"scan", "stream"} {
+		s, rec := itemsStack(t, googleSQL), &recorder{}
+		cfg := s.sourceConfig(source, rec)
+		s.put(0, 1, 1, "7")
+		s.once(cfg)
+		_, err := s.poller(cfg).ResendWhere(t.Context(), items, "CAST(Name AS INT64) = 8")
+		must(t, err)
+		s.put(1, 2, 1, "no number")
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		must(t, s.start(cfg).Wait(ctx, time.Time{}))
+		cancel()
+		equal(t, source, column(rec.all(), "ID"), []string{"0", "1"})
+	}
+}

@@ -3,6 +3,7 @@ INSERT spez_feeds (feed, format_version, source) VALUES
 ('default#ties', 1, '{"hash_keys":{"a":"key1"}}'),
 ('default#wanted', 1, '"2026-01-03T00:00:00Z"'),
 ('default#table:a', 1, '{"name":"A","shaping":{"digest":"d1","replica":"r1","rival":"r2"}}'),
+('default#table:gone', 1, '{"removed":"2026-01-01T00:00:00Z"}'),
 ('scanning', 1, '{}');
 INSERT spez_units (feed, kind, table_name, part, owner, token, seq, position) VALUES
 ('default', 'ended', '', 'old', '', 0, 0, '{"time":"2026-01-01T00:00:00Z"}'),

@@ -133,3 +133,9 @@ func (s *Silences) Note(err error) {
 		*s = 0
 	}
 }
+
+// BlamesCondition reports whether an operator's SQL condition may be why a query failed: it no longer
+// fits the table, or it cannot be computed for some row.
+func BlamesCondition(err error) bool {
+	return status.Code(err) == codes.InvalidArgument || status.Code(err) == codes.OutOfRange
+}

@@ -188,7 +188,7 @@ func (r *Reader) again(ctx context.Context, w window) error {
 		return pos
 	}
 	err := r.Cursor.Read(ctx, p)
-	if status.Code(err) == codes.InvalidArgument {
+	if reading.BlamesCondition(err) {
 		// Holding the table's changes back for it would be the greater harm.
 		r.Log.ErrorContext(ctx, "a request to send rows again no longer fits the table, and is dropped: run `spez resend` anew", "table", r.Table.Name)
 	} else if err != nil {

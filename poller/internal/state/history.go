@@ -25,6 +25,8 @@ type History struct {
 	Gaps    []Gap   `json:"gaps,omitempty"`
 	Columns Columns `json:"columns,omitempty"`
 	Shaping Shaping `json:"shaping,omitzero"`
+	// Removed is when an operator took the table out of the feed, until it is let in again.
+	Removed time.Time `json:"removed,omitzero"`
 }
 
 // Gap is a span in which a table's changes may have been missed.

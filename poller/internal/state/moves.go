@@ -149,7 +149,17 @@ func (s Settings) switchTables(v *View) Change {
 	}
 	for _, id := range dropped {
 		c.Ties.set(id, "", "")
-		c.editHistory(v, id, func(h History) History { return History{Columns: h.Columns} })
+		c.editHistory(v, id, func(h History) History { return History{Columns: h.Columns, Removed: v.Time} })
+	}
+	for _, id := range without(v.Ties.Removed, c.Ties.Removed...) {
+		c.editHistory(v, id, func(h History) History {
+			// A feed of all tables promises every change of a new one, and has passed over those under this name.
+			if s.All != nil && !s.Snapshot {
+				h = h.withGap(Gap{From: h.Removed, To: v.Time, Reason: "`spez switch-source` had removed a table of that name"})
+			}
+			h.Removed = time.Time{}
+			return h
+		})
 	}
 	return c
 }

@@ -165,3 +165,11 @@ func TestGapsOpenAndCloseWithTheirCause(t *testing.T) {
 		t.Errorf("a resend closed %d and left %s: %v", closed, got, err)
 	}
 }
+
+func TestDealGivesNoKeyToATableThatIsListedTwice(t *testing.T) {
+	pos := Position{Tables: []string{"b", "a", "a"}, Where: map[string]string{"a": "ID = 1"}, Deferred: map[string][]byte{"a": {7}}}
+	reset := Deal(pos).Decide(Unit{UnitID: SnapshotID}, nil).Reset
+	if whole := reset[len(reset)-1].Position.NextTable(false); len(whole.Tables) != 1 || len(whole.Where) != 0 || whole.Key != nil {
+		t.Errorf("the resend of the whole table begins at %+v", whole)
+	}
+}

@@ -92,7 +92,7 @@ func Deal(pos Position) Handover {
 		keys[pos.Tables[0]], snapshot.Position = pos.Key, Position{Barrier: pos.Barrier, Where: pos.Where, Deferred: map[string][]byte{}}
 		for i, table := range pos.Tables {
 			u := Unit{UnitID: UnitID{Kind: Range, Table: table}, Position: Position{Range: &KeyRange{}}}
-			if !slices.Contains(pos.Tables[i+1:], table) { // a table that is listed again is wanted again from its beginning
+			if slices.Index(pos.Tables, table) == i && !slices.Contains(pos.Tables[i+1:], table) { // a table that is listed twice is wanted from its beginning
 				u.Position.Key = keys[table]
 			}
 			switch kept := &snapshot.Position; {

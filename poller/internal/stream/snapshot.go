@@ -8,8 +8,6 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/event"
@@ -85,7 +83,7 @@ func (s *Snapshot) Step(ctx context.Context) (time.Duration, error) {
 	case errors.Is(err, errTimeUp):
 		s.failures = 0
 		return 0, s.endTurn(ctx, s.Cursor.Position, 0)
-	case status.Code(err) == codes.InvalidArgument && pos.Where[t.ID] != "":
+	case reading.BlamesCondition(err) && pos.Where[t.ID] != "":
 		// Trying for ever would keep the table from any other snapshot.
 		_ = s.Cursor.Flush(ctx, s.Cursor.Position.NextTable(false), 0) // if this fails, the request is tried again
 		return 0, &reading.TableError{Table: t.ID, Err: fmt.Errorf("a request to send rows of %s again no longer fits the table, and is dropped: run `spez resend` anew", t.Name)}
