@@ -1,6 +1,7 @@
 package feed
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -51,5 +52,13 @@ func TestBackfillLine(t *testing.T) {
 	}
 	if got := describeBackfill(all[:1], before, time.Second); got != "" {
 		t.Errorf("with no backfill, got %q", got)
+	}
+}
+
+func TestARegistrysSecretStaysOutOfErrors(t *testing.T) {
+	for _, address := range []string{"http://localhost?token=hunter2", "http://u:123?hunter2@localhost", "http://u:123#hunter2@localhost", "http://u:123/hunter2@localhost"} {
+		if _, err := newRegistry(address); err == nil || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("%s: got %v", address, err)
+		}
 	}
 }
