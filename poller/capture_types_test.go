@@ -315,3 +315,19 @@ func TestNothingIsPlayedForwardAcrossAGap(t *testing.T) {
 	s.once(cfg)
 	equal(t, "history", history(rec.all()), []string{"update 0 green/a", "update 0 red/a", "update 0 black/b"})
 }
+
+// With a column that is read at the commit, a transaction's records wait for the next record.
+func TestChangesThatWaitForTheirTransactionAreSent(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL, "ALTER TABLE "+items+" ADD COLUMN loud STRING(MAX) AS (UPPER(Name)) STORED", createStream(googleSQL, "changes", items, "NEW_ROW"))
+	s.put(0, 1, 1, "a")
+	rec := &recorder{}
+	cfg := s.streamConfig(rec)
+	cfg.Tables[0].IncludeColumns = []string{"Name", "loud"}
+	s.apply(item(items, 1, "b"), rename(0, "c"))
+	s.once(cfg)
+	s.start(cfg)
+	s.apply(item(items, 2, "d"), rename(0, "e"))
+	rec.await(t, 4)
+	equal(t, "values", slices.Sorted(slices.Values(column(rec.all(), "loud"))), []string{"B", "C", "D", "E"})
+}

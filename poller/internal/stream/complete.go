@@ -54,17 +54,13 @@ type written struct {
 	values  map[string]*structpb.Value
 }
 
-// complete sends records of which some may need reads.
-func (r *Partition) complete(ctx context.Context, records []changerecord.Record) error {
-	var changes []*partial
+// complete sends some changes and then records, of which some may need reads. It returns
+// the changes that must wait for the next record, to be passed in with that.
+func (r *Partition) complete(ctx context.Context, changes []*partial, records []changerecord.Record) (held []*partial, err error) {
 	flush := func() error {
-		for part := range slices.Chunk(changes, changesPerPart) {
-			if err := failure.Bisect(part, func(part []*partial) (bool, error) { return r.completePart(ctx, part) }); err != nil {
-				return err
-			}
-		}
+		all := changes
 		changes = nil
-		return nil
+		return r.completeAll(ctx, all)
 	}
 	for _, rec := range records {
 		t := r.tableOf(rec)
@@ -74,20 +70,69 @@ func (r *Partition) complete(ctx context.Context, records []changerecord.Record)
 				continue
 			}
 			if err := flush(); err != nil {
-				return err
+				return nil, err
 			}
 			if err := r.record(ctx, rec); err != nil {
-				return err
+				return nil, err
 			}
 			continue
 		}
 		more, err := r.partials(ctx, t, rec.Change)
 		if err != nil {
-			return errors.Join(err, flush())
+			return nil, errors.Join(err, flush())
 		}
 		changes = append(changes, more...)
 	}
-	return flush()
+	ready := len(changes) - unfinished(changes)
+	return slices.Clone(changes[ready:]), r.completeAll(ctx, changes[:ready])
+}
+
+// unfinished counts the changes at the end whose transaction may yet change one of their rows again,
+// if that matters: a column that is read at the commit would then be the later change's.
+func unfinished(changes []*partial) (n int) {
+	var matters bool
+	for _, p := range slices.Backward(changes) {
+		if !p.record.CommitTime.Equal(changes[len(changes)-1].record.CommitTime) {
+			break
+		}
+		n, matters = n+1, matters || p.record.Records > 1 && p.shape.plan != nil && len(p.shape.plan.Extra) > 0
+	}
+	if !matters || n > changesPerPart {
+		return 0
+	}
+	return n
+}
+
+func (r *Partition) completeAll(ctx context.Context, changes []*partial) error {
+	markRepeats(changes)
+	for part := range slices.Chunk(changes, changesPerPart) {
+		if err := failure.Bisect(part, func(part []*partial) (bool, error) { return r.completePart(ctx, part) }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// markRepeats marks the changes that need a version which no read shows: one in the middle of a transaction.
+func markRepeats(changes []*partial) {
+	last := map[rowID]*partial{}
+	for _, p := range changes {
+		id := rowID{p.shape.Table, p.key}
+		if earlier := last[id]; earlier != nil && earlier.lacksExtra() && earlier.record.CommitTime.Equal(p.record.CommitTime) {
+			earlier.approximate, p.approximate = true, p.before != nil
+		}
+		last[id] = p
+	}
+}
+
+// lacksExtra reports whether the row after a change needs a read at its commit.
+func (p *partial) lacksExtra() bool {
+	for i, c := range p.shape.columns {
+		if c.extra && p.after[i] == nil {
+			return true
+		}
+	}
+	return false
 }
 
 // partials takes from a record all that it has.

@@ -62,16 +62,15 @@ func planLookups(changes []*partial) (all []*lookup) {
 		byTime[w], all = append(byTime[w], l), append(all, l)
 		return l
 	}
-	last := map[rowID]*partial{}
 	for _, p := range changes {
 		commit := p.record.CommitTime
 		if starts[p.version].IsZero() {
 			starts[p.version] = commit
 		}
-		var base, extra, extraBefore bool
+		var base, extraBefore bool
 		for i, c := range p.shape.columns {
 			lacksBefore := p.before != nil && p.before[i] == nil
-			base, extra, extraBefore = base || lacksBefore || p.after[i] == nil && !c.extra, extra || p.after[i] == nil && c.extra, extraBefore || lacksBefore && c.extra
+			base, extraBefore = base || lacksBefore || p.after[i] == nil && !c.extra, extraBefore || lacksBefore && c.extra
 		}
 		if from := commit; base {
 			if p.playsForward() && !extraBefore {
@@ -79,15 +78,9 @@ func planLookups(changes []*partial) (all []*lookup) {
 			}
 			p.base = add(p, from.Add(-time.Nanosecond))
 		}
-		if extra {
+		if p.lacksExtra() {
 			p.extra = add(p, commit)
 		}
-		// A read shows only a transaction's last change to a row.
-		id := rowID{p.shape.Table, p.key}
-		if earlier := last[id]; earlier != nil && earlier.extra != nil && earlier.record.CommitTime.Equal(commit) {
-			earlier.approximate, p.approximate = true, p.before != nil
-		}
-		last[id] = p
 	}
 	return all
 }

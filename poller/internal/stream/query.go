@@ -24,6 +24,7 @@ type query struct {
 
 	mu    sync.Mutex
 	ahead *lookahead // from the first record that needs reads
+	held  []*partial // by ahead's goroutine, until that has finished
 	// last is the time of the last record, and ties counts the changes of that time.
 	last time.Time
 	ties int
@@ -50,7 +51,11 @@ func (q *query) run(ctx context.Context, start, end time.Time) error {
 	stop()
 	hurrying.Wait()
 	if err = cmp.Or(q.err, err); q.ahead != nil {
-		err = cmp.Or(q.ahead.finish(), err)
+		failed := q.ahead.finish()
+		if failed == nil { // the caller may go on from the query's end
+			failed = q.completeAll(ctx, q.held)
+		}
+		err = cmp.Or(failed, err)
 	}
 	return err
 }
@@ -81,9 +86,8 @@ func (q *query) take(ctx context.Context, rec changerecord.Record) error {
 		if err := q.record(ctx, rec); !errors.Is(err, errNeedsReads) {
 			return err
 		}
-		q.ahead = startLookahead(ctx, func(batch []changerecord.Record) error {
-			err := q.complete(ctx, batch)
-			if err != nil {
+		q.ahead = startLookahead(ctx, func(batch []changerecord.Record) (err error) {
+			if q.held, err = q.complete(ctx, q.held, batch); err != nil {
 				q.stop()
 			}
 			return err

@@ -5,11 +5,14 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/protobuf/types/known/structpb"
+
 	"github.com/spez/spez/internal/changerecord"
 	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/tableplan"
 )
 
 // Two transactions can share a commit time, which never happens on the emulator.
@@ -56,6 +59,24 @@ func TestOnlyAMovingEdgeIsTakenForRetention(t *testing.T) {
 		})
 		if off := first.Sub(start.Add(-min(age, retention))); err != nil || expiring != wantExpiring || off < 0 || off > time.Second || !expiring && off != 0 {
 			t.Errorf("a stream %v old begins %v late, expiring %t: %v", age, off, expiring, err)
+		}
+	}
+}
+
+// The emulator makes one record of a transaction's changes to a row, so these are built by hand.
+func TestAVersionInsideATransactionIsMarked(t *testing.T) {
+	shape := &recordShape{Layout: &tableplan.Layout{}, plan: &tableplan.Plan{Extra: []string{"loud"}}, columns: []recordColumn{{extra: true}}}
+	change := func(key string, second, records int64) *partial {
+		return &partial{record: &changerecord.Change{CommitTime: time.Unix(second, 0), Records: records}, shape: shape, key: key, after: make([]*structpb.Value, 1)}
+	}
+	changes := []*partial{change("a", 1, 1), change("a", 2, 2), change("b", 2, 2), change("a", 2, 2)}
+	if alone, open := unfinished(changes[:1]), unfinished(changes[:3]); alone != 0 || open != 2 {
+		t.Errorf("%d changes of a whole transaction wait, and %d of an open one", alone, open)
+	}
+	markRepeats(changes)
+	for i, p := range changes {
+		if p.approximate != (i == 1) {
+			t.Errorf("change %d has the mark: %v", i, p.approximate)
 		}
 	}
 }
