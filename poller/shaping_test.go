@@ -289,3 +289,11 @@ func TestAHiddenValueLeavesInNothingMadeOfIt(t *testing.T) {
 	s.once(cfg)
 	equal(t, "names", column(rec.all(), "Name"), []string{hashOf("a@example.com")})
 }
+
+func TestAStreamMustWatchWhatAFiltersColumnIsMadeOf(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL, "ALTER TABLE "+items+" ADD COLUMN IsBlue BOOL AS (Color = 'blue') STORED", createStream(googleSQL, "changes", items+"(Name)", "NEW_ROW"))
+	cfg := s.streamConfig(&recorder{})
+	cfg.Tables[0].Filter = poller.Where(func(row struct{ IsBlue bool }) bool { return row.IsBlue })
+	wantError(t, s.tryOnce(cfg), "does not watch column Color")
+}

@@ -50,8 +50,8 @@ func newPlan(t *Table, d dialect.Dialect, info *catalog.Table, types map[string]
 		if sent && !recorded && len(t.Include) == 0 {
 			p.Unrecorded, sent = append(p.Unrecorded, c.Name), false
 		}
-		if source := t.hashedSource(info, c); sent && source != "" && !ContainsFold(t.Hash, c.Name) && !ContainsFold(t.Include, c.Name) {
-			return nil, t.misfit("hashColumns", "column %s is generated from %s, and could show it: hash or exclude it too, or name it in includeColumns", c.Name, source)
+		if err := t.checkSent(info, c); sent && err != nil {
+			return nil, err
 		}
 		if !sent && !ContainsFold(needed, c.Name) {
 			continue

@@ -99,8 +99,11 @@ func (t *Table) needs(info *catalog.Table) ([]string, error) {
 		return nil, err
 	}
 	for _, name := range s.filter.Columns {
-		if c, _ := info.Column(name); t.Streaming && c.Expression == "" && !info.Recorded(c) {
-			return nil, t.misfit("filter", "the change stream does not watch column %s, so it would not show a row that stops matching: have it watch that column", name)
+		used, _ := info.Column(name)
+		for _, c := range sources(info, used) {
+			if t.Streaming && c.Expression == "" && !info.Recorded(c) {
+				return nil, t.misfit("filter", "the change stream does not watch column %s, so it would not show a row that stops matching: have it watch that column", c.Name)
+			}
 		}
 	}
 	return slices.Concat(s.filter.Columns, s.when.Columns, t.copied()), nil
@@ -124,21 +127,30 @@ func (t *Table) checkHashed(ctx context.Context, info *catalog.Table, at time.Ti
 	return nil
 }
 
-// hashedSource returns a hashed column that c is generated from, directly or not, or "".
-func (t *Table) hashedSource(info *catalog.Table, c catalog.Column) string {
-	seen := map[string]bool{c.Name: true}
-	for left := []catalog.Column{c}; len(t.Hash) > 0 && len(left) > 0; left = left[1:] {
-		for _, word := range words.FindAllString(left[0].Expression, -1) {
-			switch source, isColumn := info.Column(word); {
-			case !isColumn || seen[source.Name]:
-			case ContainsFold(t.Hash, source.Name):
-				return source.Name
-			default:
-				seen[source.Name], left = true, append(left, source)
+// sources returns a column, and then all that it is generated from, directly or not.
+func sources(info *catalog.Table, c catalog.Column) []catalog.Column {
+	all := []catalog.Column{c}
+	for i := 0; i < len(all); i++ {
+		for _, word := range words.FindAllString(all[i].Expression, -1) {
+			if source, isColumn := info.Column(word); isColumn && !slices.ContainsFunc(all, func(c catalog.Column) bool { return c.Name == source.Name }) {
+				all = append(all, source)
 			}
 		}
 	}
-	return ""
+	return all
+}
+
+// checkSent refuses to send a column that could show a hashed one, unless the settings name it.
+func (t *Table) checkSent(info *catalog.Table, c catalog.Column) error {
+	if len(t.Hash) == 0 || ContainsFold(t.Hash, c.Name) || ContainsFold(t.Include, c.Name) {
+		return nil
+	}
+	for _, source := range sources(info, c) {
+		if ContainsFold(t.Hash, source.Name) {
+			return t.misfit("hashColumns", "column %s is generated from %s, and could show it: hash or exclude it too, or name it in includeColumns", c.Name, source.Name)
+		}
+	}
+	return nil
 }
 
 // places finds the columns that a setting names.
