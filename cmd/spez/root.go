@@ -42,7 +42,7 @@ spez.conf (pollRate), in that order of strength.`,
 
 	group("Use the events", a.tailCommand(), a.queueCommand(), a.archiveCommand())
 
-	group("Operate", a.statusCommand(), a.doctorCommand(), a.waitCommand(), a.verifyCommand(), a.rewindCommand(), a.resendCommand(), a.rejectsCommand(), a.gapsCommand(), a.switchSourceCommand(), a.switchSinkCommand())
+	group("Operate", a.operatorCommands()...)
 
 	root.AddCommand(versionCommand())
 	return root
