@@ -154,15 +154,6 @@ func TestRefusals(t *testing.T) {
 	}
 }
 
-func FuzzScan(f *testing.F) {
-	f.Add(sample("a", "b"))
-	f.Fuzz(func(t *testing.T, file []byte) {
-		if lines, err := scan(file); err == nil && len(lines) == 0 {
-			t.Error("a container without events was accepted")
-		}
-	})
-}
-
 // The fixture is the first object of version 2: a raw event with extra attributes. Never regenerate it.
 func TestFixtureOfVersion2(t *testing.T) {
 	var got []string

@@ -138,10 +138,15 @@ var contentName = regexp.MustCompile(`(?:^|/)([0-9a-f]{32})\.avro$`)
 // fails. An event is in the binary format, and its Data is valid only during the call.
 //
 // It reads the container twice, and passes on no event of a damaged one. The marker is
-// a hash of the records, and the name of a batch is a hash of the whole.
+// a hash of the records, and the name of a batch is a hash of the whole. Neither tells
+// that the records fit their schema and their count, so the first reading parses them too.
 func (s *Scanner) Scan(name string, r io.ReadSeeker, each func(Kind, event.Event) error) error {
 	whole, records := sha256.New(), sha256.New()
-	h, err := s.blocks(io.TeeReader(r, whole), func(header, int) error {
+	var malformed error
+	h, err := s.blocks(io.TeeReader(r, whole), func(h header, n int) error {
+		if malformed == nil {
+			malformed = s.records(h, n, func(Kind, event.Event) error { return nil })
+		}
 		_, err := records.Write(s.block.Bytes())
 		return err
 	})
@@ -153,27 +158,32 @@ func (s *Scanner) Scan(name string, r io.ReadSeeker, each func(Kind, event.Event
 		return errors.New("a block is damaged: the records do not have the container's hash")
 	case named != nil && h.events > 1 && !strings.HasPrefix(hex.EncodeToString(whole.Sum(nil)), named[1]):
 		return errors.New("the container is damaged: it does not have the hash that is its name")
+	case malformed != nil:
+		return malformed
 	}
 	if _, err := r.Seek(0, io.SeekStart); err != nil {
 		return err
 	}
-	_, err = s.blocks(r, func(h header, n int) (err error) {
-		data := s.block.Bytes()
-		for range n {
-			var e event.Event
-			if e, data, err = h.kind.Schema.Next(data); err != nil {
-				return fmt.Errorf("a record is damaged: %w", err)
-			}
-			if err := each(h.kind, e); err != nil {
-				return err
-			}
-		}
-		if len(data) > 0 {
-			return errMiscounted
-		}
-		return nil
-	})
+	_, err = s.blocks(r, func(h header, n int) error { return s.records(h, n, each) })
 	return err
+}
+
+// records calls each with the n events of s.block.
+func (s *Scanner) records(h header, n int, each func(Kind, event.Event) error) (err error) {
+	data := s.block.Bytes()
+	for range n {
+		var e event.Event
+		if e, data, err = h.kind.Schema.Next(data); err != nil {
+			return fmt.Errorf("a record is damaged: %w", err)
+		}
+		if err := each(h.kind, e); err != nil {
+			return err
+		}
+	}
+	if len(data) > 0 {
+		return errMiscounted
+	}
+	return nil
 }
 
 // blocks inflates each block into s.block, and calls each with its number of records.

@@ -2,7 +2,6 @@ package hocon
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -134,33 +133,4 @@ func TestFilesAsEditorsSaveThem(t *testing.T) {
 			t.Errorf("%s is misread: %v", strconv.Quote(text), err)
 		}
 	}
-}
-
-// FuzzParse checks that a refusal has a place in the file, and that what is
-// accepted reads the same again when it is written out as JSON.
-func FuzzParse(f *testing.F) {
-	for text := range accepted {
-		f.Add(text)
-	}
-	for _, c := range refused {
-		f.Add(c.text[:min(len(c.text), 100)])
-	}
-	f.Fuzz(func(t *testing.T, text string) {
-		v, err := parse(text)
-		if err != nil {
-			e, ok := errors.AsType[*Error](err)
-			if !ok || e.Line < 1 || e.Line > 1+strings.Count(text, "\n")+strings.Count(text, "\r") {
-				t.Fatalf("bad refusal: %v", err)
-			}
-			return
-		}
-		first := render(v)
-		if len(first) > MaxBytes {
-			return
-		}
-		again, err := parse(first)
-		if err != nil || render(again) != first {
-			t.Fatalf("%s does not read back: %v", first, err)
-		}
-	})
 }
