@@ -5,9 +5,11 @@ package failure
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"time"
 
+	"github.com/googleapis/gax-go/v2"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 )
@@ -37,6 +39,19 @@ func IsLasting(err error) bool {
 	}
 	return false
 }
+
+// Refuse returns a sink's own lasting error: a fault of the set-up, such as a table of
+// another shape, that only a person can mend. It hides any mark of an error that it quotes.
+func Refuse(format string, args ...any) error { return refusal{fmt.Errorf(format, args...)} }
+
+// IsRefusal reports whether err, or an error that it wraps, comes from [Refuse].
+func IsRefusal(err error) bool { return errors.As(err, new(refusal)) }
+
+type refusal struct{ error }
+
+// NoRetry makes a call to one of Google's services try once. That leaves retries to
+// the caller, who knows whether its lease still holds.
+var NoRetry = gax.WithRetry(func() gax.Retryer { return nil })
 
 // Outage marks an error of another service as saying only that it is away or busy.
 func Outage(err error) error { return outageError{err} }

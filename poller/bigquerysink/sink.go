@@ -17,7 +17,6 @@ import (
 
 	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
-	"github.com/googleapis/gax-go/v2"
 	"google.golang.org/api/bigquery/v2"
 	"google.golang.org/api/googleapi"
 	"google.golang.org/grpc/codes"
@@ -86,20 +85,12 @@ func (s *Sink) Names(table string) Names {
 	}
 }
 
-// refusal is a fault that only a person can mend.
-type refusal struct{ error }
-
-func refuse(format string, args ...any) error { return refusal{fmt.Errorf(format, args...)} }
-
 // Describe names a table's copy.
 func (s *Sink) Describe(table string) poller.Destination {
 	return poller.Destination{Name: "bigquery://" + s.Names(table).Table, MaxBatchBytes: 1 << 20, Lasting: func(err error) bool {
-		return errors.As(err, new(refusal)) || failure.IsLasting(err) || status.Code(err) == codes.FailedPrecondition
+		return failure.IsRefusal(err) || failure.IsLasting(err) || status.Code(err) == codes.FailedPrecondition
 	}}
 }
-
-// noRetry leaves retries to the caller.
-var noRetry = gax.WithRetry(func() gax.Retryer { return nil })
 
 // Send publishes a batch. A value that BigQuery cannot hold gives a [poller.Permanent] error.
 func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
@@ -123,7 +114,7 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 		}
 		req.Messages = append(req.Messages, &pubsubpb.PubsubMessage{Data: data, Attributes: map[string]string{event.AttrID: b.Events[i].ID}})
 	}
-	_, err := s.cfg.PubSub.TopicAdminClient.Publish(ctx, req, noRetry)
+	_, err := s.cfg.PubSub.TopicAdminClient.Publish(ctx, req, failure.NoRetry)
 	if err != nil {
 		return fmt.Errorf("publish to %s, which `spez setup` creates, and which needs roles/pubsub.publisher: %w", req.Topic, err)
 	}
@@ -153,17 +144,17 @@ func (s *Sink) look(ctx context.Context, schema *avro.Schema) (*table, error) {
 func explain(names Names, err error) error {
 	switch e, _ := errors.AsType[*googleapi.Error](err); {
 	case e != nil && e.Code == http.StatusNotFound:
-		return refuse("table %s or its dataset does not exist: create the dataset, and run `spez setup`", names.Table)
+		return failure.Refuse("table %s or its dataset does not exist: create the dataset, and run `spez setup`", names.Table)
 	case e != nil && e.Code < http.StatusInternalServerError && e.Code != http.StatusTooManyRequests:
-		return refuse("BigQuery refuses a call about %s, which needs roles/bigquery.metadataViewer to run and roles/bigquery.dataEditor to set up: %w", names.Table, err)
+		return failure.Refuse("BigQuery refuses a call about %s, which needs roles/bigquery.metadataViewer to run and roles/bigquery.dataEditor to set up: %w", names.Table, err)
 	}
 	return failure.Outage(fmt.Errorf("call BigQuery about %s: %w", names.Table, err))
 }
 
 func (s *Sink) checkSubscription(ctx context.Context, names Names) error {
-	sub, err := s.cfg.PubSub.SubscriptionAdminClient.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: names.Subscription}, noRetry)
+	sub, err := s.cfg.PubSub.SubscriptionAdminClient.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: names.Subscription}, failure.NoRetry)
 	if status.Code(err) == codes.NotFound {
-		return refuse("subscription %s does not exist, so nothing would reach BigQuery: run `spez setup`", names.Subscription)
+		return failure.Refuse("subscription %s does not exist, so nothing would reach BigQuery: run `spez setup`", names.Subscription)
 	} else if err != nil {
 		return fmt.Errorf("look at subscription %s, which needs roles/pubsub.viewer: %w", names.Subscription, err)
 	}
@@ -173,11 +164,11 @@ func (s *Sink) checkSubscription(ctx context.Context, names Names) error {
 func judge(names Names, sub *pubsubpb.Subscription) error {
 	switch c := sub.GetBigqueryConfig(); {
 	case sub.GetTopic() != names.Topic || strings.ReplaceAll(c.GetTable(), ":", ".") != strings.ReplaceAll(names.Table, ":", ".") || !c.GetUseTableSchema():
-		return refuse("subscription %s must write topic %s to table %s, by the table's schema: correct it", names.Subscription, names.Topic, names.Table)
+		return failure.Refuse("subscription %s must write topic %s to table %s, by the table's schema: correct it", names.Subscription, names.Topic, names.Table)
 	case c.GetDropUnknownFields():
-		return refuse("subscription %s drops unknown fields, which would lose a new column's values in silence: turn that off", names.Subscription)
+		return failure.Refuse("subscription %s drops unknown fields, which would lose a new column's values in silence: turn that off", names.Subscription)
 	case c.GetState() != pubsubpb.BigQueryConfig_ACTIVE && c.GetState() != pubsubpb.BigQueryConfig_STATE_UNSPECIFIED:
-		return refuse("subscription %s is in state %s, and writes nothing: check the table, and the grants that `spez setup --print` gives", names.Subscription, c.GetState())
+		return failure.Refuse("subscription %s is in state %s, and writes nothing: check the table, and the grants that `spez setup --print` gives", names.Subscription, c.GetState())
 	}
 	return nil
 }

@@ -157,3 +157,25 @@ func TestNothingIsPublishedThatBigQueryWouldDrop(t *testing.T) {
 	}}).Do())
 	wantError(t, r.Create(ctx, r.schema), "primary key is not the source's", "k must be INT64", "added must be NULLABLE")
 }
+
+// BigQuery has no schemas within a dataset. Its copy's name is stored there, so it may never change.
+func TestTablesOfNamedSchemasHaveCopiesOfTheirOwn(t *testing.T) {
+	t.Parallel()
+	named := func(table string) *avro.Schema { return must(avro.NewSchema("", table, schemaOf().Columns())) }
+	r := newRig(t, speztest.New(t, speztest.Config{}), named("Orders"))
+	for table, id := range map[string]string{"Orders": "Orders", "sales.Orders": "sales-Orders", "sales_Orders": "sales_Orders"} {
+		r.schema = named(table)
+		must(0, r.Create(t.Context(), r.schema))
+		must(r.server.Client.Tables.Get("p", "shop", id).Do())
+		wantError(t, fmt.Errorf("%s", must(r.DDL(r.schema))), "`p.shop."+id+"`")
+		sub := must(r.env.PubSub.SubscriptionAdminClient.GetSubscription(t.Context(), &pubsubpb.GetSubscriptionRequest{Subscription: r.Names(table).Subscription}))
+		if got := sub.GetBigqueryConfig().GetTable(); got != "p.shop."+id {
+			t.Errorf("the subscription of %s writes to %s", table, got)
+		}
+		must(0, r.send(event.Insert, event.Change{}, `{"k":1}`))
+		must(0, r.server.Apply(id, must(r.env.Drain(t.Context(), "bigquery-shop-"+table))))
+		if rows := r.server.Rows(id); len(rows) != 1 {
+			t.Errorf("%s has %d rows", id, len(rows))
+		}
+	}
+}

@@ -16,6 +16,7 @@ import (
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/internal/micros"
 )
 
@@ -60,14 +61,14 @@ func newTable(schema *avro.Schema, round bool) (*table, error) {
 			kind = "STRING"
 		}
 		if !columnName.MatchString(c.Name) || c.Key && kind == "FLOAT64" {
-			return nil, refuse("BigQuery cannot have column %s of %s, for its name or as a key of floats", c.Name, schema.Table())
+			return nil, failure.Refuse("BigQuery cannot have column %s of %s, for its name or as a key of floats", c.Name, schema.Table())
 		} else if c.Key {
 			keys++
 		}
 		t.columns = append(t.columns, column{c.Name, kind, c.Key, round && !c.Key})
 	}
 	if keys == 0 || keys > maxKeyColumns {
-		return nil, refuse("the events of %s have %d key columns, and BigQuery needs 1 to %d", schema.Table(), keys, maxKeyColumns)
+		return nil, failure.Refuse("the events of %s have %d key columns, and BigQuery needs 1 to %d", schema.Table(), keys, maxKeyColumns)
 	}
 	return t, nil
 }
@@ -121,7 +122,7 @@ func (t *table) fit(name string, found *bigquery.Table) error {
 		}
 	}
 	if differences != nil {
-		return refuse("table %s has another shape: %s", name, strings.Join(differences, "; "))
+		return failure.Refuse("table %s has another shape: %s", name, strings.Join(differences, "; "))
 	}
 	return nil
 }

@@ -47,7 +47,7 @@ func (s *Sink) encoder(ctx context.Context, schema *avro.Schema) (enc *encoder, 
 		}
 	}
 	if s.cfg.Debezium != nil && key == nil {
-		return nil, refusal{fmt.Errorf("the events of %s have no key, which Debezium's format needs", schema.Table())}
+		return nil, failure.Refuse("the events of %s have no key, which Debezium's format needs", schema.Table())
 	} else if s.cfg.Debezium != nil {
 		enc.envelope = newEnvelope(s.cfg.Debezium, enc)
 	}
@@ -70,7 +70,7 @@ func (s *Sink) register(ctx context.Context, subject string, schema *avro.Schema
 
 func explainRegistry(subject string, err error) error {
 	if e, ok := errors.AsType[*sr.ResponseError](err); ok && e.StatusCode < http.StatusInternalServerError && e.StatusCode != http.StatusTooManyRequests {
-		return refusal{fmt.Errorf("the schema registry refuses the schema for %s: check its URL, the login and the subject's compatibility level: %d %.500s", subject, e.StatusCode, e.Message)}
+		return failure.Refuse("the schema registry refuses the schema for %s: check its URL, the login and the subject's compatibility level: %d %.500s", subject, e.StatusCode, e.Message)
 	} else if err != nil {
 		return failure.Outage(fmt.Errorf("ask the schema registry about %s: %w", subject, err))
 	}

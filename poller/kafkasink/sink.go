@@ -146,14 +146,11 @@ func (s *Sink) Describe(table string) poller.Destination {
 	return poller.Destination{Name: "kafka://" + strings.Join(slices.Sorted(slices.Values(s.cfg.Brokers)), ",") + "/" + s.Topic(table), Lasting: lasting}
 }
 
-// refusal is a fault of the set-up that Kafka has no code for.
-type refusal struct{ error }
-
 func lasting(err error) bool {
 	if e, ok := errors.AsType[*kerr.Error](err); ok {
 		return !e.Retriable || e == kerr.UnknownTopicOrPartition || e == kerr.UnknownTopicID
 	}
-	return errors.As(err, new(refusal)) || errors.As(err, new(*tls.CertificateVerificationError)) || errors.As(err, new(tls.RecordHeaderError))
+	return failure.IsRefusal(err) || errors.As(err, new(*tls.CertificateVerificationError)) || errors.As(err, new(tls.RecordHeaderError))
 }
 
 func explain(topic string, err error) error {
@@ -279,7 +276,7 @@ func (s *Sink) CheckSchema(ctx context.Context, schema *avro.Schema) error {
 	if e, ok := errors.AsType[*sr.ResponseError](err); ok && (e.ErrorCode == sr.ErrSubjectNotFound.Code || e.ErrorCode == sr.ErrVersionNotFound.Code || e.StatusCode == http.StatusForbidden) {
 		return nil // it will be the first, or this user may only register
 	} else if err == nil && !result.Is {
-		return refusal{fmt.Errorf("the schema registry finds the table's schema incompatible with the last of %s: lower the subject's compatibility level, or choose another topic", subject)}
+		return failure.Refuse("the schema registry finds the table's schema incompatible with the last of %s: lower the subject's compatibility level, or choose another topic", subject)
 	}
 	return explainRegistry(subject, err)
 }

@@ -64,7 +64,7 @@ func (s *Sink) Describe(table string) poller.Destination {
 	c := s.cfg.Pool.Config().ConnConfig
 	return poller.Destination{
 		Name:          fmt.Sprintf("postgres://%s/%s/%s", net.JoinHostPort(c.Host, fmt.Sprint(c.Port)), c.Database, path.Join(c.RuntimeParams["search_path"], table)),
-		MaxBatchBytes: 1 << 20, Lasting: func(err error) bool { return errors.As(err, new(refusal)) },
+		MaxBatchBytes: 1 << 20, Lasting: failure.IsRefusal,
 	}
 }
 
@@ -137,27 +137,22 @@ func (t *table) blamesRow(e *pgconn.PgError) bool {
 	return strings.HasPrefix(e.Code, "22") || strings.HasPrefix(e.Code, "23") || e.Code == "54000"
 }
 
-// refusal is a fault that only a person can mend.
-type refusal struct{ error }
-
-func refuse(format string, args ...any) error { return refusal{fmt.Errorf(format, args...)} }
-
 // explain tells an outage from a refusal.
 func explain(err error) error {
 	e, fromServer := errors.AsType[*pgconn.PgError](err)
 	switch {
-	case err == nil, errors.As(err, new(refusal)):
+	case err == nil, failure.IsRefusal(err):
 		return err
 	case errors.As(err, new(*tls.CertificateVerificationError)):
-		return refusal{err}
+		return failure.Refuse("%w", err)
 	case !fromServer, slices.Contains([]string{"08", "40", "53", "55", "57", "58"}, e.Code[:2]):
 		return failure.Outage(fmt.Errorf("PostgreSQL is away or busy: %w", err))
 	case e.Code == "42501":
-		return refuse("PostgreSQL refuses this user: grant it the tables of the copy and %s, or the right to create them: %w", deletesTable, err)
+		return failure.Refuse("PostgreSQL refuses this user: grant it the tables of the copy and %s, or the right to create them: %w", deletesTable, err)
 	case slices.Contains([]string{"25", "28", "3D", "3F", "42"}, e.Code[:2]):
-		return refuse("PostgreSQL refuses: check the sink's user, password and database, and the table: %w", err)
+		return failure.Refuse("PostgreSQL refuses: check the sink's user, password and database, and the table: %w", err)
 	}
-	return refuse("PostgreSQL refuses with SQLSTATE %s, and its log says why", e.Code) // a trigger's message may quote a row
+	return failure.Refuse("PostgreSQL refuses with SQLSTATE %s, and its log says why", e.Code) // a trigger's message may quote a row
 }
 
 // ready returns the table for a schema, and looks at the copy unless it has lately.

@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/spez/spez/avro"
+	"github.com/spez/spez/internal/failure"
 )
 
 const (
@@ -73,11 +74,11 @@ func newTable(schema *avro.Schema, round bool) (*table, error) {
 	}
 	for _, name := range names {
 		if len(name) > maxNameBytes || name == idColumn {
-			return nil, refuse("the copy of %s cannot have the name %s, which is over %d bytes or Spez's own: leave it out", t.source, name, maxNameBytes)
+			return nil, failure.Refuse("the copy of %s cannot have the name %s, which is over %d bytes or Spez's own: leave it out", t.source, name, maxNameBytes)
 		}
 	}
 	if t.findKeys(); len(t.keys) == 0 {
-		return nil, refuse("the events of %s have no key, which a copy needs", t.source)
+		return nil, failure.Refuse("the events of %s have no key, which a copy needs", t.source)
 	}
 	return t, nil
 }
@@ -125,7 +126,7 @@ func (t *table) checkSpelling(ctx context.Context, tx pgx.Tx) error {
 	err := tx.QueryRow(ctx, fmt.Sprintf("SELECT EXISTS (SELECT FROM (SELECT * FROM %s LIMIT 1) t WHERE %s)",
 		t.name.Sanitize(), list(t.timesAsText, "NAME NOT LIKE '%T%Z'", " OR "))).Scan(&foreign)
 	if foreign {
-		return refuse("table %s has times in its key that PostgreSQL has spelt, which changes would not find: run UPDATE %[1]s SET %s",
+		return failure.Refuse("table %s has times in its key that PostgreSQL has spelt, which changes would not find: run UPDATE %[1]s SET %s",
 			t.name.Sanitize(), list(t.timesAsText, "NAME = "+respell, ", "))
 	}
 	return err
@@ -144,9 +145,9 @@ func (t *table) checkPath(ctx context.Context, tx pgx.Tx) error {
 	case err != nil:
 		return err
 	case other != "":
-		return refuse("the search path begins with schema %s, but finds the copy of %s, or %s, in %s: set search_path to just one schema", first, t.source, deletesTable, other)
+		return failure.Refuse("the search path begins with schema %s, but finds the copy of %s, or %s, in %s: set search_path to just one schema", first, t.source, deletesTable, other)
 	case len(t.name) == 2 && first != "public" && first != t.name[0]:
-		return refuse("table %s would go into schema %s, not into the search path's %s: set search_path=public, and give each copy its own database", t.source, t.name[0], first)
+		return failure.Refuse("table %s would go into schema %s, not into the search path's %s: set search_path=public, and give each copy its own database", t.source, t.name[0], first)
 	}
 	return nil
 }
@@ -199,7 +200,7 @@ func (t *table) fit(found []existing) (statements []string, err error) {
 		}
 	}
 	if t.findKeys(); differences != nil {
-		return nil, refuse("table %s in PostgreSQL has another shape: %s: alter it, or copy to another schema", t.name.Sanitize(), strings.Join(differences, "; "))
+		return nil, failure.Refuse("table %s in PostgreSQL has another shape: %s: alter it, or copy to another schema", t.name.Sanitize(), strings.Join(differences, "; "))
 	}
 	return statements, nil
 }
@@ -262,9 +263,9 @@ func (t *table) changes(ctx context.Context, tx pgx.Tx, m mode) (statements []st
 	case err != nil:
 		return nil, err
 	case encoding != "UTF8":
-		return nil, refuse("the connection's encoding is %s, which would garble text: add client_encoding=UTF8 to its settings", encoding)
+		return nil, failure.Refuse("the connection's encoding is %s, which would garble text: add client_encoding=UTF8 to its settings", encoding)
 	case !mayWrite:
-		return nil, refuse("this user lacks a right in PostgreSQL: grant it SELECT, INSERT, UPDATE and DELETE on %s and %s", t.name.Sanitize(), deletesTable)
+		return nil, failure.Refuse("this user lacks a right in PostgreSQL: grant it SELECT, INSERT, UPDATE and DELETE on %s and %s", t.name.Sanitize(), deletesTable)
 	case !hasDeletes:
 		statements = slices.Clone(deletesDDL)
 	default:
@@ -286,7 +287,7 @@ func (t *table) changes(ctx context.Context, tx pgx.Tx, m mode) (statements []st
 		}
 		return append(statements, added...), err
 	case wasCreated && m != create:
-		return nil, refuse("table %s is gone from PostgreSQL, and a new one would lack its rows: restore it, or run `spez setup` and then `spez verify --repair`", t.name.Sanitize())
+		return nil, failure.Refuse("table %s is gone from PostgreSQL, and a new one would lack its rows: restore it, or run `spez setup` and then `spez verify --repair`", t.name.Sanitize())
 	}
 	return append(statements, t.createDDL(!hasSchema)...), nil
 }

@@ -17,7 +17,6 @@ import (
 	"cloud.google.com/go/iam/apiv1/iampb"
 	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
-	"github.com/googleapis/gax-go/v2"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc/codes"
@@ -89,9 +88,6 @@ func (s *Sink) Describe(table string) poller.Destination {
 	}}
 }
 
-// noRetry leaves retries to the caller, who knows whether its lease still holds.
-var noRetry = gax.WithRetry(func() gax.Retryer { return nil })
-
 var spaces = sync.Pool{New: func() any { return new([]byte) }}
 
 // Send publishes a batch, in as many requests as its size needs, and tries each
@@ -116,7 +112,7 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 		return poller.Permanent(err)
 	}
 	for _, req := range requests {
-		if _, err := s.cfg.Client.TopicAdminClient.Publish(ctx, req, noRetry); err != nil {
+		if _, err := s.cfg.Client.TopicAdminClient.Publish(ctx, req, failure.NoRetry); err != nil {
 			return explain(topic, err)
 		}
 	}
@@ -129,12 +125,12 @@ func (s *Sink) Check(ctx context.Context, table string) error {
 	const publish = "pubsub.topics.publish"
 	topic, admin := s.topic(table), s.cfg.Client.TopicAdminClient
 	// A publisher need not be allowed to look at its topic.
-	_, err := admin.GetTopic(ctx, &pubsubpb.GetTopicRequest{Topic: topic}, noRetry)
+	_, err := admin.GetTopic(ctx, &pubsubpb.GetTopicRequest{Topic: topic}, failure.NoRetry)
 	if err != nil && status.Code(err) != codes.PermissionDenied {
 		return explain(topic, err)
 	}
 	// An emulator cannot answer this, so only a clear no counts.
-	granted, err := admin.TestIamPermissions(ctx, &iampb.TestIamPermissionsRequest{Resource: topic, Permissions: []string{publish}}, noRetry)
+	granted, err := admin.TestIamPermissions(ctx, &iampb.TestIamPermissionsRequest{Resource: topic, Permissions: []string{publish}}, failure.NoRetry)
 	if err == nil && !slices.Contains(granted.GetPermissions(), publish) {
 		err = status.Error(codes.PermissionDenied, "the account lacks "+publish)
 	}
