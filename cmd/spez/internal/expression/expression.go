@@ -127,10 +127,11 @@ func (e expression) bind(columns []avro.Column) (test poller.Test, err error) {
 }
 
 // checkElements refuses to look in an array for a value of another type, which would never be
-// found. The first check cannot, since it has arrays as dyn so that they may be null.
+// found. The first check cannot, since it has arrays as dyn so that they may be null. This one
+// gives arrays their real types, and has null as dyn instead.
 func (e expression) checkElements(variables map[string]variable, columns []avro.Column) error {
 	env, parsed, err := e.parse()
-	declarations := []cel.EnvOption{cel.Variable("op", cel.StringType)}
+	declarations := []cel.EnvOption{cel.Variable("op", cel.StringType), cel.Variable("null", cel.DynType)}
 	for name, v := range variables {
 		declarations = append(declarations, cel.Variable(name, strictType(columns[v.place])))
 	}
@@ -140,13 +141,13 @@ func (e expression) checkElements(variables map[string]variable, columns []avro.
 	if err != nil {
 		return err
 	}
-	_, issues := env.Check(parsed)
-	for _, issue := range issues.Errors() {
-		if !strings.Contains(issue.Message, "null") {
-			return errorAt(parsed, issue.ExprID, "%s", issue.Message)
+	ast.PostOrderVisit(parsed.NativeRep().Expr(), ast.NewExprVisitor(func(node ast.Expr) {
+		if node.Kind() == ast.LiteralKind && node.AsLiteral() == types.NullValue {
+			node.SetKindCase(ast.NewExprFactory().NewIdent(node.ID(), "null"))
 		}
-	}
-	return nil
+	}))
+	_, issues := env.Check(parsed)
+	return firstIssue(issues)
 }
 
 // failure says where and how an evaluation failed. CEL's own message may quote a value.

@@ -52,6 +52,7 @@ func TestExpressions(t *testing.T) {
 		{`row.Doc != null && row.Doc.tenant == 1234567890123456790 && row.Doc.a[0] * 1.5 > 1`, "true", "false"},
 		{`row.Doc != null && row.Doc.tenant == 1234567890123456789`, "false", "false"},
 		{`row.Tags != null && size(row.Tags) > 1 && row.Tags.exists(t, t == 1) && row.Tags != [1, 2]`, "true", "false"},
+		{`null != row.Tags && null in row.Tags && row.Tags == [1, null] && (row.Paid ? row.Tags : null) != null`, "true", "false"},
 		{`row.Blob == b"\x01\x02" && row.Country.lowerAscii().matches("^d")`, "true", "false"},
 		{`op == "update" && old.Country == null`, "true", "true"},
 
@@ -66,6 +67,8 @@ func TestExpressions(t *testing.T) {
 		{`row.Country == 7`, "refused at 1:13: found no matching overload", ""},
 		{`!("1" in row.Tags)`, "refused at 1:7: found no matching overload", ""},
 		{`row.Tags == null || row.Tags.all(t, t != "1")`, "refused at 1:39: found no matching overload", ""},
+		{`"1" in (row.Tags == null ? [0] : row.Tags)`, "refused at 1:5: found no matching overload", ""},
+		{`[null] in row.Tags`, "refused at 1:8: found no matching overload", ""},
 		{`row.ID + 1`, "refused at 1:8: the result is int", ""},
 		{`row.Doc.a`, "refused at 1:8: the result is dyn", ""},
 		{`has(row.Country)`, "refused at 1:4: write row.Country != null", ""},
