@@ -21,6 +21,9 @@ const (
 	patience  = 90 * time.Second
 )
 
+// runningEmulator is the developer's own, read before any stack has overwritten the variable.
+var runningEmulator = os.Getenv("SPANNER_EMULATOR_HOST")
+
 func TestMain(m *testing.M) {
 	// The demo's children inherit no variables, but it names them spez.
 	if os.Getenv(asCommand) != "" || os.Args[0] == "spez" {
@@ -64,6 +67,15 @@ func newCLI(t *testing.T, environ ...string) cli {
 	return c.with(environ...)
 }
 
+// emulatorEnviron lets a process that starts a stack of its own find the emulator as this one does.
+func emulatorEnviron() []string {
+	environ := []string{"SPEZ_SPANNER_EMULATOR=" + os.Getenv("SPEZ_SPANNER_EMULATOR")}
+	if runningEmulator != "" {
+		environ = append(environ, "SPANNER_EMULATOR_HOST="+runningEmulator)
+	}
+	return environ
+}
+
 // with returns a cli that also sets these variables.
 func (c cli) with(environ ...string) cli {
 	c.env = slices.Concat(c.env, environ)
@@ -105,6 +117,9 @@ func (c cli) start(args ...string) *process {
 	p := &process{t: c.t, cmd: exec.Command(self, args...)}
 	p.stdout.Limit, p.stderr.Limit = 64<<20, 64<<20
 	p.cmd.Dir, p.cmd.Env = c.dir, c.env
+	if len(args) > 0 && (args[0] == "dev" || args[0] == "demo") {
+		p.cmd.Env = c.with(emulatorEnviron()...).env
+	}
 	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = strings.NewReader(c.stdin), &p.stdout, &p.stderr
 	started, err := child.Start(p.cmd)
 	if err != nil {

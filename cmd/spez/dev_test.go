@@ -1,11 +1,15 @@
 package main
 
 import (
+	"crypto/rand"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 )
+
+// ownProject keeps stacks apart that share a running emulator.
+func ownProject() string { return "SPEZ_PROJECT_ID=dev-" + strings.ToLower(rand.Text()[:10]) }
 
 func TestDev(t *testing.T) {
 	t.Parallel()
@@ -20,7 +24,7 @@ func TestDev(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			dev := newCLI(t, "SPEZ_SPANNER_EMULATOR="+os.Getenv("SPEZ_SPANNER_EMULATOR")).start(append([]string{"dev"}, c.dev...)...).says("the local stack is running", "SPEZ_DB_NAME")
+			dev := newCLI(t, ownProject()).start(append([]string{"dev"}, c.dev...)...).says("the local stack is running", "SPEZ_DB_NAME")
 			shell := newCLI(t, strings.Fields(strings.ReplaceAll(dev.stdout.String(), "export ", ""))...)
 			shell.ok(append([]string{"setup", "--bucket-name", "archive"}, c.spez...)...)
 			shell.ok(append([]string{"run", "--once"}, c.spez...)...)
