@@ -34,6 +34,8 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 func execute(ctx context.Context, args []string) int {
 	a := &app{console: console.New(os.Stderr)}
 	root := a.rootCommand()
+	addHelp(root)
+	addCompletion(root)
 	cmd := root
 	args, err := config.Respell(args)
 	if err == nil {

@@ -13,11 +13,8 @@ func (a *app) rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "spez",
 		Short: "Turn writes to Cloud Spanner into events",
-		Long: `Spez turns writes to Cloud Spanner into events, and sends them to Pub/Sub or to
-a queue in Spanner.
-
-Every setting is a flag (--poll-rate), a variable (SPEZ_POLL_RATE) and a key in
-spez.conf (pollRate), in that order of strength.`,
+		Long: `Spez turns writes to Cloud Spanner into events, and sends them to Pub/Sub, Kafka,
+a webhook, a copy in PostgreSQL or BigQuery, or a job queue in Spanner.`,
 		Example: `  spez demo
   spez setup --instance-name shop --db-name orders --table-name Orders
   spez run   --instance-name shop --db-name orders --table-name Orders`,
