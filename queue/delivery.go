@@ -22,6 +22,12 @@ type Delivery struct {
 	run          *run
 	clock        clock
 	crashSuspect bool
+	unfit        bool // claimed only to be made a dead letter, so it ends its run
+	uniqueFor    time.Duration
+	kind         *kind     // nil outside a Worker
+	controls     *controls // as of the claim
+	woken        bool      // it has waited behind another, so its group may be busy
+	behind       []*row    // the messages that were seen right behind it, in order
 
 	mu      sync.Mutex
 	current status

@@ -15,13 +15,12 @@ const (
 	countEvery = 10 * time.Second
 	// countWait is how long a collection of metrics waits for a fresh count.
 	countWait = 3 * time.Second
-	// countTimeout is long because counting is slowest when the backlog is largest,
-	// which is when the gauges are needed.
-	countTimeout = 10 * time.Minute
+	// countLimit bounds what a count costs, which would be most when the backlog is largest and the gauges are needed.
+	countLimit = 10_000
 )
 
-// ObserveDepth reports [Queue.Stats] as the gauges spez.queue.depth and
-// spez.queue.oldest_due_age until stop is called. It counts only when metrics are
+// ObserveDepth reports [Queue.StatsUpTo] 10,000 as the gauges spez.queue.depth, spez.queue.depth_capped
+// and spez.queue.oldest_due_age until stop is called. It counts only when metrics are
 // collected, and at most every ten seconds. While a slow count goes on, the gauges
 // show the one before. A running receiver does this itself; call it in a sender to
 // see a queue that has lost all its receivers.
@@ -32,12 +31,17 @@ func (q *Queue) ObserveDepth() (stop func(), err error) {
 		// An error from a callback would cost the process all its other metrics.
 		if stats, known := c.latest(ctx); known {
 			for state, n := range map[string]int64{"due": stats.Due, "delayed": stats.Delayed, "blocked": stats.Blocked, "in_flight": stats.InFlight, "dead": stats.Dead} {
-				o.ObserveInt64(t.depth, n, t.with(attribute.String("spez.queue.state", state)))
+				labels, capped := t.with(attribute.String("spez.queue.state", state)), int64(0)
+				if stats.Capped && n == countLimit {
+					capped = 1
+				}
+				o.ObserveInt64(t.depth, n, labels)
+				o.ObserveInt64(t.capped, capped, labels)
 			}
 			o.ObserveFloat64(t.oldestDue, stats.OldestDue.Seconds(), t.with())
 		}
 		return nil
-	}, t.depth, t.oldestDue)
+	}, t.depth, t.capped, t.oldestDue)
 	if err != nil {
 		cancel()
 		return nil, q.wrap("observe depth", err)
@@ -83,10 +87,8 @@ func (c *depthCounter) latest(ctx context.Context) (Stats, bool) {
 }
 
 func (c *depthCounter) count() {
-	ctx, cancel := context.WithTimeout(c.ctx, countTimeout)
-	defer cancel()
-	began := time.Now()
-	stats, err := c.q.stats(ctx)
+	ctx, began := c.ctx, time.Now()
+	stats, err := c.q.statsUpTo(ctx, countLimit)
 	if err == nil {
 		c.outage.Succeeded(ctx)
 	} else if c.ctx.Err() == nil {

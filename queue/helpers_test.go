@@ -197,3 +197,34 @@ func await[T any](g *rig, what string, c <-chan T) T {
 		panic("unreachable")
 	}
 }
+
+// upgraded gives the queue the storage that Create adds.
+func (g *rig) upgraded() *rig {
+	g.Helper()
+	g.ok(Create(g.ctx, g.env.Admin, g.client, g.name))
+	return g
+}
+
+func (g *rig) control(c Controls) {
+	g.Helper()
+	g.ok(g.Control(g.ctx, func(stored *Controls) { *stored = c }))
+}
+
+func (g *rig) job(key string) Job {
+	g.Helper()
+	j, err := g.Get(g.ctx, key)
+	g.ok(err)
+	return j
+}
+
+func (g *rig) exec(stmt spanner.Statement) error {
+	return g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		_, err := tx.Update(ctx, stmt)
+		return err
+	})
+}
+
+// calls returns how many calls to Spanner have read or written so far.
+func (g *rig) calls() int {
+	return g.env.Count("StreamingRead") + g.env.Count("ExecuteStreamingSql") + g.env.Count("BeginTransaction") + g.env.Count("Commit")
+}

@@ -31,18 +31,27 @@ func (p *pool) forget(ds verdicts) {
 // quick handler never pays for a renewal.
 func (p *pool) keepLeases(ctx context.Context) {
 	lease, tracker := p.cfg.LeaseDuration, outage.New(p.log, "renew leases")
-	for pause := lease / 8; gax.Sleep(ctx, pause) == nil; {
+	for pause := lease / 8; ; {
+		left := lease / 3 * 2
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		case <-p.recheck:
+			left = lease
+		}
 		pause = lease / 8
 		aging := verdicts{}
 		p.mu.Lock()
 		for d := range p.held {
-			if st := d.status(); st.result == "" && time.Until(st.until) < lease/3*2 {
+			if st := d.status(); st.result == "" && time.Until(st.until) < left {
 				aging[d] = verdict{action: extend, after: lease}
 			}
 		}
 		p.mu.Unlock()
 		if err := p.settle(ctx, &p.renewals, aging); err == nil {
 			tracker.Succeeded(ctx)
+			p.cancelLapsed(time.Now())
 		} else if ctx.Err() == nil {
 			p.q.tel.failed(ctx)
 			pause = min(tracker.Failed(ctx, err), lease/32)
@@ -55,13 +64,17 @@ func (p *pool) keepLeases(ctx context.Context) {
 func (p *pool) watchLeases(ctx context.Context) {
 	tick := p.cfg.LeaseDuration / 16
 	for gax.Sleep(ctx, tick) == nil {
-		p.mu.Lock()
-		for j := range p.running {
-			if j.lapsed(time.Now().Add(tick)) {
-				j.cancel(ErrClaimLost)
-			}
+		p.cancelLapsed(time.Now().Add(tick))
+	}
+}
+
+func (p *pool) cancelLapsed(t time.Time) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for j := range p.running {
+		if j.lapsed(t) {
+			j.cancel(ErrClaimLost)
 		}
-		p.mu.Unlock()
 	}
 }
 

@@ -1,10 +1,12 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 
@@ -23,18 +25,21 @@ const (
 	linger = 50 * time.Millisecond
 	// shutdownTimeout bounds the calls that are still made after a stop.
 	shutdownTimeout = 5 * time.Second
+	// busyPause is the time between looks while all handlers are busy, unless the queue has been nudged.
+	busyPause = missedAfter / 3
 )
 
-// loop is one call of Run or RunBatch. A single goroutine claims and settles, in
-// turn, so that it claims no more while it cannot settle. Handlers run in the
-// pool, and keepLeases works beside both.
+// loop is one call of Run or RunBatch. One goroutine decides, and has at most one claim and one
+// settlement under way beside it. Handlers run in the pool, and keepLeases works beside all.
 type loop struct {
 	*Receiver
 	batches bool
 	pool    *pool
 	outage  *outage.Tracker
+	// Each call under way sends what is to be done once it has ended.
+	ended chan func() error
 
-	// The rest belongs to the claiming goroutine.
+	// The rest belongs to the deciding goroutine.
 	held          int   // messages claimed and not yet settled
 	heldBytes     int64 // their size
 	crashSuspects int   // how many of them are suspects
@@ -44,16 +49,26 @@ type loop struct {
 	batchBytes int64
 	batchAt    time.Time // when it goes out, full or not
 
-	results  verdicts
-	settleAt time.Time
+	results      verdicts
+	settleAt     time.Time
+	settling     bool
+	settleFailed bool // so no more is claimed
 
-	pollAt time.Time
-	pause  time.Duration
-	swept  bool // for Once: nothing was held or found, so the next claim sweeps to be sure
+	polling  bool
+	pollAt   time.Time
+	polledAt time.Time
+	pause    time.Duration
+	swept    bool // for Once: nothing was held or found, so the next claim sweeps to be sure
+	nudge    int64
+
+	// The bytes that the calls under way may add to heldBytes.
+	pollBytes, handOverBytes int64
+	// settlements counts those that have ended.
+	settlements int
 }
 
 func newLoop(r *Receiver, batches bool, h BatchHandler) *loop {
-	return &loop{Receiver: r, batches: batches, pool: newPool(r, h), outage: outage.New(r.log, "receive"), results: verdicts{}}
+	return &loop{Receiver: r, batches: batches, pool: newPool(r, h), outage: outage.New(r.log, "receive"), results: verdicts{}, ended: make(chan func() error, 2)}
 }
 
 func (l *loop) run(ctx context.Context) error {
@@ -69,6 +84,7 @@ func (l *loop) run(ctx context.Context) error {
 	ctx, stop := context.WithCancel(ctx)
 	work, cancelWork := grace.Context(ctx, l.cfg.GracePeriod, errStopped)
 	defer cancelWork()
+	l.pool.intake = ctx
 	var wg sync.WaitGroup
 	wg.Go(func() { l.pool.keepLeases(calls) })
 	wg.Go(func() { l.pool.watchLeases(calls) })
@@ -81,7 +97,7 @@ func (l *loop) run(ctx context.Context) error {
 	})
 	err = l.receive(ctx, calls, work)
 	stop()
-	l.finish(calls)
+	l.finish(calls, work)
 	cancelCalls()
 	wg.Wait()
 	return err
@@ -92,32 +108,54 @@ func (l *loop) receive(ctx, calls, work context.Context) error {
 	wake, stopListening := l.q.listen()
 	defer stopListening()
 	for ctx.Err() == nil {
-		load := l.collect()
-		var err error
-		switch b := l.budget(load); {
-		case l.settleDue(load):
-			err = l.settleResults(calls)
-		case b.messages > 0 && !l.pollAt.After(time.Now()):
-			if err = l.poll(calls, work, b); errors.Is(err, errNothingDue) {
-				return nil
-			}
-		case len(l.batch) > 0 && !time.Now().Before(l.batchAt):
+		ld := l.collect()
+		if l.settleDue(ld) {
+			l.startSettling(calls, work, l.handOverRoom(ld))
+		}
+		b := l.budget(ld)
+		if !l.polling && !l.nextPoll(b).After(time.Now()) {
+			l.startPoll(calls, work, b)
+		}
+		if !l.polling && len(l.batch) > 0 && !time.Now().Before(l.batchAt) {
 			l.flush(work)
 			continue
-		default:
-			l.sleep(ctx, wake, b.messages > 0)
-			continue
 		}
-		if err == nil {
-			l.outage.Succeeded(ctx)
-		} else if unusable(err) || grpcstatus.Code(err) == codes.NotFound {
-			return err
-		} else {
-			l.q.tel.failed(ctx)
-			_ = l.outage.Wait(ctx, err)
+		select {
+		case <-ctx.Done():
+		case <-l.pool.changed:
+		case <-time.After(time.Until(l.nextEvent(ld, b))):
+		case <-wake:
+			l.pollSoon()
+		case after := <-l.ended:
+			switch err := after(); {
+			case err == nil && !l.settleFailed:
+				l.outage.Succeeded(ctx)
+			case err == nil:
+			case errors.Is(err, errNothingDue):
+				return nil
+			case unusable(err) || grpcstatus.Code(err) == codes.NotFound:
+				return err
+			default:
+				l.q.tel.failed(ctx)
+				_ = l.outage.Wait(ctx, err)
+			}
 		}
 	}
 	return nil
+}
+
+// nextEvent returns when there is something to do, unless a call or a job ends first.
+func (l *loop) nextEvent(ld load, b budget) time.Time {
+	at := cmp.Or(ld.giveBackAt, time.Now().Add(time.Hour))
+	sooner := func(applies bool, t time.Time) {
+		if applies && t.Before(at) {
+			at = t
+		}
+	}
+	sooner(!l.polling, l.nextPoll(b))
+	sooner(!l.polling && len(l.batch) > 0, l.batchAt)
+	sooner(!l.settling && len(l.results) > 0, l.settleAt)
+	return at
 }
 
 // collect takes over the results of the handlers that have returned.
@@ -131,111 +169,204 @@ func (l *loop) collect() load {
 }
 
 func (l *loop) settleDue(ld load) bool {
-	return len(l.results) > 0 &&
-		(len(l.results) >= l.cfg.BatchSize || ld.running+ld.waiting == 0 || !time.Now().Before(l.settleAt))
+	return !l.settling && len(l.results) > 0 &&
+		(len(l.results) >= l.claimSize || ld.running+ld.waiting == 0 || l.settleFailed || !time.Now().Before(l.settleAt))
 }
 
-func (l *loop) settleResults(ctx context.Context) error {
-	pending := make(verdicts, len(l.results))
-	for d, v := range l.results {
-		if d.status().result == "" { // the handler may have settled it itself
-			pending[d] = v
-		}
-	}
-	if err := l.settle(ctx, &l.commits, pending); err != nil {
-		return l.q.explain(ctx, "settle", err)
+// handOverRoom returns how many bytes of messages the next settlement may claim, and sets aside
+// those beyond what it frees. Slow handlers gain nothing by it, and limits are kept only by claims.
+func (l *loop) handOverRoom(ld load) (bytes int64) {
+	v := l.latest.Load()
+	if l.batches || !ld.forecast.quick() || v.controls.limits() || time.Since(v.clock.local) > 2*l.cfg.PollInterval {
+		return 0
 	}
 	for d := range l.results {
+		bytes += d.row.size
+	}
+	free := int64(l.cfg.MaxBufferBytes) - l.heldBytes
+	l.handOverBytes = max(min(free-l.pollBytes, free/16), 0)
+	return bytes + l.handOverBytes
+}
+
+func (l *loop) startSettling(ctx, work context.Context, handOverRoom int64) {
+	results := l.results
+	l.results, l.settling = verdicts{}, true
+	go func() {
+		var next []*Delivery
+		var err error
+		if handOverRoom > 0 {
+			next, err = l.handOver(ctx, results.open(), handOverRoom)
+			l.pool.hold(next)
+		}
+		if err == nil {
+			err = l.settle(ctx, &l.commits, results.open())
+		}
+		err = l.q.explain(ctx, "settle", err)
+		l.ended <- func() error { return l.settled(work, results, next, err) }
+	}()
+}
+
+// open leaves out what has been settled, as by its handler.
+func (vs verdicts) open() verdicts {
+	open := maps.Clone(vs)
+	maps.DeleteFunc(open, func(d *Delivery, _ verdict) bool { return d.status().result != "" })
+	return open
+}
+
+func (l *loop) settled(work context.Context, results verdicts, next []*Delivery, err error) error {
+	l.settling, l.handOverBytes, l.settleFailed = false, 0, err != nil
+	l.accept(work, next)
+	if err != nil {
+		maps.Copy(l.results, results)
+		return err
+	}
+	for d := range results {
 		l.held, l.heldBytes = l.held-1, l.heldBytes-d.row.size
 		if d.crashSuspect {
 			l.crashSuspects--
 		}
 	}
-	l.pool.forget(l.results)
-	l.results, l.awaitsRoom = verdicts{}, false
+	l.pool.forget(results)
+	l.awaitsRoom, l.settlements = false, l.settlements+1
 	// An ack in the handler's own transaction may have woken a group unannounced.
-	l.pollSoon()
+	if len(next) < len(results) {
+		l.pollSoon()
+	}
 	return nil
 }
 
 // budget returns how much to claim now, which may be nothing.
 func (l *loop) budget(ld load) budget {
-	free := int64(l.cfg.MaxBufferBytes) - l.heldBytes
+	free := int64(l.cfg.MaxBufferBytes) - l.heldBytes - l.handOverBytes
 	b := budget{bytes: free, firstBytes: free, perGroup: 1, crashSuspect: l.crashSuspects == 0}
 	if l.held == 0 {
 		b.firstBytes = noByteLimit
 	}
-	idle := l.cfg.Concurrency - ld.running - ld.waiting
-	switch {
-	case l.awaitsRoom:
-	case l.batches && idle > 0:
-		b.messages, b.perGroup = l.cfg.BatchSize-len(l.batch), l.cfg.MaxPerGroup
+	idle, ahead := l.cfg.Concurrency-ld.running-ld.waiting, min(ld.forecast.ahead(l.cfg.Concurrency), l.claimSize)
+	if l.worker != nil {
+		idle = min(idle, l.worker.gate.vacancy(l.q, ld.running+ld.waiting))
+	}
+	if l.batches {
+		ahead = min(ahead, maxBatch/l.cfg.BatchSize)
+	}
+	switch jobs := idle + ahead; {
+	case l.awaitsRoom || l.settleFailed || len(l.results) >= maxBatch || jobs <= 0 || -idle > ahead/2:
+	case l.batches:
+		b.messages, b.perGroup = min(jobs, max(maxBatch/l.cfg.BatchSize, 1))*l.cfg.BatchSize-len(l.batch), min(l.cfg.MaxPerGroup, l.cfg.BatchSize)
 		b.bytes = min(free, int64(l.cfg.BatchBytes)-l.batchBytes)
 		if len(l.batch) > 0 {
 			b.firstBytes = b.bytes
 		}
-	case !l.batches && ld.waiting < l.cfg.Concurrency:
-		// Claim ahead as many as were handled lately: quick handlers then share
-		// commits, and slow ones leave the rest to other receivers.
-		b.messages = min(l.cfg.BatchSize, idle+ld.recent)
+	default:
+		b.messages = min(l.claimSize, jobs)
 	}
 	return b
 }
 
+// nextPoll returns when to look at the queue. A receiver with no room still does now and then, for the sake of schedules and aborts.
+func (l *loop) nextPoll(b budget) time.Time {
+	switch {
+	case b.messages > 0:
+		return l.pollAt
+	case l.nudge != 0:
+		return l.polledAt.Add(l.cfg.PollInterval)
+	}
+	return l.polledAt.Add(max(busyPause, l.cfg.PollInterval))
+}
+
 var errNothingDue = errors.New("nothing is due")
 
-// poll makes one claim and passes on what it gets.
-func (l *loop) poll(calls, work context.Context, b budget) error {
-	last := l.cfg.Once && l.held == 0
+// startPoll starts one claim.
+func (l *loop) startPoll(calls, work context.Context, b budget) {
+	last, settlements := l.cfg.Once && l.held == 0, l.settlements
 	if last && l.swept {
 		l.sweepNext()
 	}
-	h, err := l.claim(calls, b)
-	if err != nil {
-		return err
-	}
-	empty := len(h.deliveries) == 0 && !h.more
+	l.polling, l.pollBytes, l.pollAt = true, b.bytes, never
+	go func() {
+		h, err := l.claim(calls, b)
+		l.pool.hold(h.deliveries)
+		l.ended <- func() error {
+			if l.polling, l.pollBytes, l.polledAt = false, 0, time.Now(); err != nil || b.messages == 0 {
+				l.pollAt = time.Time{}
+			} else {
+				err = l.polled(work, h, last, settlements == l.settlements)
+			}
+			if nudge := l.latest.Load().nudge; nudge != l.nudge {
+				l.nudge = nudge
+				signal(l.pool.recheck)
+			}
+			return err
+		}
+	}()
+}
+
+// polled passes on what a claim got. last says that nothing was held for Once, and sameRoom that no bytes have been freed since.
+func (l *loop) polled(work context.Context, h claimedBatch, last, sameRoom bool) error {
+	empty := len(h.deliveries) == 0 && !h.more && h.wait == 0
 	if last && empty && l.swept {
 		return errNothingDue
 	}
-	l.swept = last && empty
-	if len(h.deliveries) > 0 {
+	if l.swept = last && empty; len(h.deliveries) > 0 {
 		l.pause = 0
 	}
 	l.pause = min(max(2*l.pause, firstPause), l.cfg.PollInterval)
-	if l.pollAt = time.Now(); !h.more && !l.swept {
-		l.pollAt = l.pollAt.Add(l.pause - rand.N(l.pause/4+1))
+	switch now := time.Now(); {
+	case h.more || l.swept || l.pollAt.IsZero():
+		l.pollAt = now
+	case h.wait > 0: // at random, so that receivers do not all come for one grant
+		l.pollAt = now.Add(min(h.wait+rand.N(grantPeriod), l.cfg.PollInterval))
+	default:
+		l.pollAt = now.Add(l.pause - rand.N(l.pause/4+1))
 	}
-	l.pool.hold(h.deliveries)
-	for _, d := range h.deliveries {
-		l.accept(work, d)
+	if !h.more && !h.full && h.wait == 0 {
+		l.pool.drained(len(h.deliveries))
 	}
-	l.awaitsRoom = h.full && len(h.deliveries) == 0 && len(l.batch) == 0
+	l.accept(work, h.deliveries)
+	l.awaitsRoom = h.full && sameRoom && len(h.deliveries) == 0 && len(l.batch) == 0
 	// A batch larger than one claim goes on filling for as long as claims are full.
-	overdue := !time.Now().Before(l.batchAt) && len(h.deliveries) < maxBatch
-	if h.full || overdue || len(l.batch) >= l.cfg.BatchSize || l.cfg.Once && empty {
+	if overdue := !time.Now().Before(l.batchAt) && !h.capped; h.full || overdue || l.cfg.Once && empty {
 		l.flush(work)
 	}
 	return nil
 }
 
-func (l *loop) accept(work context.Context, d *Delivery) {
-	l.held, l.heldBytes = l.held+1, l.heldBytes+d.row.size
-	if d.crashSuspect {
-		l.crashSuspects++
+// accept makes jobs of deliveries. A run is never split, or its parts could be handled at the same time.
+func (l *loop) accept(work context.Context, ds []*Delivery) {
+	for _, d := range ds {
+		l.held, l.heldBytes = l.held+1, l.heldBytes+d.row.size
+		if d.crashSuspect {
+			l.crashSuspects++
+		}
+		if d != d.run.deliveries[0] {
+			continue
+		}
+		run := d.run.deliveries
+		if last := run[len(run)-1]; last.unfit {
+			run = run[:len(run)-1]
+		}
+		if !l.batches || len(run) == 1 && l.policy.pastHalfway(d.Attempt-1) {
+			l.pool.submit(work, []*Delivery{d})
+			continue
+		}
+		if len(l.batch)+len(run) > l.cfg.BatchSize {
+			l.flush(work)
+		}
+		if len(l.batch) == 0 {
+			l.batchAt = time.Now().Add(l.cfg.BatchWait)
+		}
+		for _, d := range run {
+			l.batch, l.batchBytes = append(l.batch, d), l.batchBytes+d.row.size
+		}
+		if len(l.batch) >= l.cfg.BatchSize {
+			l.flush(work)
+		}
 	}
-	if !l.batches || len(d.run.deliveries) == 1 && l.policy.pastHalfway(d.Attempt-1) {
-		l.pool.submit(work, []*Delivery{d})
-		return
-	}
-	if len(l.batch) == 0 {
-		l.batchAt = time.Now().Add(l.cfg.BatchWait)
-	}
-	l.batch, l.batchBytes = append(l.batch, d), l.batchBytes+d.row.size
 }
 
 func (l *loop) flush(work context.Context) {
 	if len(l.batch) > 0 {
+		slices.SortFunc(l.batch, deliveryOrder)
 		l.pool.submit(work, l.batch)
 		l.batch, l.batchBytes = nil, 0
 	}
@@ -243,39 +374,19 @@ func (l *loop) flush(work context.Context) {
 
 func (l *loop) pollSoon() { l.pollAt, l.pause = time.Time{}, 0 }
 
-// sleep waits until there may be something to do.
-func (l *loop) sleep(ctx context.Context, wake <-chan struct{}, canClaim bool) {
-	d := time.Hour
-	if canClaim {
-		d = time.Until(l.pollAt)
-	}
-	if len(l.batch) > 0 {
-		d = min(d, time.Until(l.batchAt))
-	}
-	if len(l.results) > 0 {
-		d = min(d, time.Until(l.settleAt))
-	}
-	select {
-	case <-ctx.Done():
-	case <-l.pool.changed:
-	case <-time.After(d):
-	case <-wake:
-		l.pollSoon()
-	}
-}
-
 // finish gives back what was not started, and settles the rest as it ends.
-func (l *loop) finish(calls context.Context) {
+func (l *loop) finish(calls, work context.Context) {
 	l.pool.close()
-	maps.Copy(l.results, each(l.batch, verdict{action: release}))
+	for l.polling || l.settling {
+		_ = (<-l.ended)() // what has not been settled is tried again below
+	}
+	l.flush(work)
 	var err error
 	for {
 		load := l.collect()
 		if len(l.results) > 0 && calls.Err() == nil {
-			if err = l.settleResults(calls); err == nil {
-				continue
-			}
-			if !unusable(err) && l.outage.Wait(calls, err) == nil {
+			l.startSettling(calls, work, 0)
+			if err = (<-l.ended)(); err == nil || !unusable(err) && l.outage.Wait(calls, err) == nil {
 				continue
 			}
 		}

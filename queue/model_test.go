@@ -1,12 +1,17 @@
 package queue
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"testing"
 	"time"
+
+	"cloud.google.com/go/spanner"
+	"golang.org/x/sync/errgroup"
 )
 
 // modelMessage is a message as the documentation describes it.
@@ -15,6 +20,7 @@ type modelMessage struct {
 	attempts   int
 	holder     *Delivery // until it is settled or claimed again
 	asleep     bool      // delayed, backing off, or under a lease that has not run out
+	unique     bool      // its key stays taken after its ack
 }
 
 // model drives a real queue and a plain list side by side.
@@ -25,6 +31,10 @@ type model struct {
 	pending    []*modelMessage // in commit order
 	dead       []*modelMessage
 	deliveries []*Delivery // all ever made, so most are stale
+	controls   Controls
+	taken      map[string]bool // by messages that were acknowledged
+	finished   map[string]bool
+	ticks      int // that the schedule has sent
 }
 
 const modelAttempts = 3
@@ -33,14 +43,24 @@ func TestAgainstAModel(t *testing.T) {
 	t.Parallel()
 	for seed := range uint64(3) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			m := &model{rig: plainRig(t), rand: rand.New(rand.NewPCG(seed, 0))}
+			m := &model{rig: plainRig(t), rand: rand.New(rand.NewPCG(seed, 0)), taken: map[string]bool{}, finished: map[string]bool{}}
+			if seed > 0 { // the first stays as the first release made it
+				m.upgraded()
+				m.controls.Keep = time.Hour
+				m.control(m.controls)
+			}
+			m.ok(m.Schedule(m.ctx, Schedule{Key: "tick", Cron: "@every 1000h", Missed: SendAll}))
 			for range 2 {
 				m.receivers = append(m.receivers, m.receiver(ReceiverConfig{MaxAttempts: modelAttempts, MinBackoff: time.Hour}))
 			}
 			steps := []func(){m.sendOne, m.sendOne, m.claimAll, m.claimAll, m.expire, m.settleOne, m.settleOne, m.settleOne, m.cancelOne, m.redriveOne}
-			for range 250 {
+			steps = append(steps, steps...)
+			steps = append(steps, m.abortOne, m.retryOne, m.setControls, m.freeKey, m.tick, m.lookAtOne, m.lookAtOne)
+			for range 300 {
 				pick(m, steps)()
 			}
+			m.controls.Paused, m.controls.InFlight = false, 0
+			m.control(m.controls)
 			// Nothing may be stranded: whatever is left can be worked off.
 			for len(m.pending) > 0 {
 				for _, msg := range m.pending {
@@ -48,7 +68,7 @@ func TestAgainstAModel(t *testing.T) {
 				}
 				for _, d := range m.claim() {
 					m.ok(d.receiver.Ack(m.ctx, d))
-					m.remove(m.find(d.Key))
+					m.acked(m.find(d.Key))
 				}
 			}
 			m.has(Stats{Dead: int64(len(m.dead))})
@@ -75,6 +95,11 @@ func without(list []*modelMessage, msg *modelMessage) []*modelMessage {
 func (m *model) find(key string) *modelMessage { return byKey(m.pending, key) }
 func (m *model) remove(msg *modelMessage)      { m.pending = without(m.pending, msg) }
 
+func (m *model) acked(msg *modelMessage) {
+	m.remove(msg)
+	m.taken[msg.key], m.finished[msg.key] = msg.unique, m.controls.Keep > 0
+}
+
 func (m *model) kill(msg *modelMessage) {
 	m.remove(msg)
 	m.dead = append(m.dead, msg)
@@ -90,17 +115,25 @@ func (m *model) expect(what string, err, want error) {
 
 func (m *model) sendOne() {
 	msg := &modelMessage{key: m.someKey(), group: pick(m, []string{"", "a", "a", "b"}), asleep: m.rand.IntN(6) == 0}
-	out := Message{Key: msg.key, Group: msg.group}
+	out := Message{Key: msg.key, Group: msg.group, IfExists: pick(m, []IfExists{"", "", Skip, Replace})}
 	if msg.asleep {
 		out.Delay = time.Hour
 	}
-	var want error
-	if m.find(msg.key) != nil || byKey(m.dead, msg.key) != nil {
-		want = ErrDuplicate
-	} else {
-		m.pending = append(m.pending, msg)
+	if msg.unique = m.rand.IntN(6) == 0; msg.unique {
+		out.UniqueFor = time.Hour
 	}
-	m.expect(fmt.Sprintf("send %+v", *msg), m.Send(m.ctx, out), want)
+	var want error
+	old := cmp.Or(m.find(msg.key), byKey(m.dead, msg.key))
+	free := old == nil && !m.taken[msg.key]
+	if free || old != nil && out.IfExists == Replace {
+		m.pending, m.dead = append(without(m.pending, old), msg), without(m.dead, old)
+	} else if out.IfExists == "" {
+		want = ErrDuplicate
+	}
+	sent, err := m.Enqueue(m.ctx, out)
+	if m.expect(fmt.Sprintf("send %+v %s", *msg, out.IfExists), err, want); err == nil && sent[0] != (Sent{msg.key, free}) {
+		m.Fatalf("got %+v", sent)
+	}
 }
 
 func (m *model) claimAll() { m.claim() }
@@ -119,13 +152,15 @@ func (m *model) claim() (all []*Delivery) {
 		got[d.Key] = d
 	}
 	m.Log("claim", keysOf(all))
-	busy, want := map[string]bool{}, 0
+	busy, want, passed := map[string]bool{}, 0, 0
 	for _, msg := range m.pending {
 		switch d := got[msg.key]; {
-		case msg.asleep || msg.group != "" && busy[msg.group]:
-		case msg.holder != nil && msg.attempts == modelAttempts:
+		case m.controls.Paused || msg.asleep || msg.group != "" && busy[msg.group]:
+		case msg.holder != nil && msg.attempts == modelAttempts && (m.controls.InFlight == 0 || m.job(msg.key).State == Dead):
 			m.kill(msg)
 			continue
+		case d == nil && m.controls.InFlight > 0:
+			passed++
 		case d == nil || d.Attempt != msg.attempts+1:
 			m.Fatalf("%+v is due, and came as %+v", *msg, d)
 		default:
@@ -136,6 +171,9 @@ func (m *model) claim() (all []*Delivery) {
 	}
 	if len(all) != want {
 		m.Fatalf("claimed %q, and only %d were due", keysOf(all), want)
+	}
+	if limit, held := m.controls.InFlight, m.held(); limit > 0 && (want > 0 && held > limit || passed > 0 && held < limit) {
+		m.Fatalf("with a limit of %d, %d are held and %d were passed over", limit, held, passed)
 	}
 	m.deliveries = append(m.deliveries, all...)
 	return all
@@ -172,10 +210,10 @@ func (m *model) settleOne() {
 	switch what := pick(m, []string{"ack", "ack in a transaction", "nack", "nack", "fail for good", "snooze", "release"}); what {
 	case "ack":
 		m.expect(what+" "+d.Key, r.Ack(m.ctx, d), want)
-		m.remove(msg)
+		m.acked(msg)
 	case "ack in a transaction":
 		m.expect(what+" "+d.Key, m.inTx(d.AckTx), want)
-		m.remove(msg)
+		m.acked(msg)
 	case "nack":
 		m.expect(what+" "+d.Key, r.Nack(m.ctx, errors.New("no"), d), want)
 		if msg.attempts == modelAttempts {
@@ -218,5 +256,101 @@ func (m *model) redriveOne() {
 	if m.expect("redrive "+msg.key, err, nil); n != 1 {
 		m.Fatalf("redrove %d", n)
 	}
-	m.dead, m.pending = without(m.dead, msg), append(m.pending, &modelMessage{key: msg.key, group: msg.group})
+	m.dead, m.pending = without(m.dead, msg), append(m.pending, &modelMessage{key: msg.key, group: msg.group, unique: msg.unique})
+}
+
+func (m *model) held() (n int) {
+	for _, msg := range m.pending {
+		if msg.holder != nil && msg.asleep {
+			n++
+		}
+	}
+	return n
+}
+
+func (m *model) changes(what string, n int, err error, want bool) {
+	m.Helper()
+	if m.expect(what, err, nil); (n == 1) != want {
+		m.Fatalf("%s changed %d", what, n)
+	}
+}
+
+func (m *model) abortOne() {
+	key := m.someKey()
+	n, err := m.Abort(m.ctx, key)
+	m.changes("abort "+key, n, err, m.find(key) != nil)
+	m.remove(m.find(key))
+}
+
+func (m *model) retryOne() {
+	key := m.someKey()
+	n, err := m.Retry(m.ctx, key)
+	if msg := byKey(m.dead, key); msg != nil {
+		m.changes("retry dead "+key, n, err, true)
+		m.dead, m.pending = without(m.dead, msg), append(m.pending, &modelMessage{key: key, group: msg.group, unique: msg.unique})
+	} else if msg := m.find(key); msg != nil && msg.holder == nil && msg.asleep {
+		m.changes("retry "+key, n, err, true)
+		msg.asleep = false
+	} else {
+		m.expect("retry "+key, err, nil)
+	}
+}
+
+func (m *model) setControls() {
+	m.controls.Paused, m.controls.InFlight = m.rand.IntN(4) == 0, pick(m, []int{0, 0, 2, 4})
+	m.Logf("%+v", m.controls)
+	m.control(m.controls)
+}
+
+// freeKey ends the time for which a key is kept.
+func (m *model) freeKey() {
+	for _, key := range slices.Sorted(maps.Keys(m.taken)) {
+		if m.taken[key] {
+			m.elapse(key)
+			m.taken[key] = false
+			m.claim() // its sweep removes the key
+			return
+		}
+	}
+}
+
+// tick makes the schedule due, and has both receivers look.
+func (m *model) tick() {
+	s := must(m.Schedules(m.ctx))[0]
+	m.ticks++
+	s.Next = time.Date(2020, 1, 1, 0, m.ticks, 0, 0, time.UTC)
+	s.Cron = "@every 1000000h"
+	must(m.client.Apply(m.ctx, []*spanner.Mutation{m.table.putSchedule(s, cells{})}))
+	var both errgroup.Group
+	for _, r := range m.receivers {
+		r.sweepNext()
+		both.Go(func() error { _, err := r.claim(m.ctx, budget{}); return err })
+	}
+	m.expect("tick", both.Wait(), nil)
+	m.pending = append(m.pending, &modelMessage{key: s.message(s.Next).Key})
+}
+
+func (m *model) lookAtOne() {
+	key, want := m.someKey(), []State(nil)
+	switch msg := m.find(key); {
+	case byKey(m.dead, key) != nil:
+		want = []State{Dead}
+	case msg == nil && m.finished[key]:
+		want = []State{Finished}
+	case msg == nil:
+		want = []State{""}
+	case msg.asleep && msg.holder != nil:
+		want = []State{InFlight}
+	case msg.asleep:
+		want = []State{Delayed}
+	default:
+		want = []State{Due, Blocked}
+	}
+	if j, err := m.Get(m.ctx, key); !slices.Contains(want, j.State) || err != nil && !errors.Is(err, ErrNoJob) {
+		m.Fatalf("%s is %q, %v; want %v", key, j.State, err, want)
+	}
+	exact, bounded := m.counts(), must(m.StatsUpTo(m.ctx, 100))
+	if bounded.Time, bounded.OldestDue = (time.Time{}), 0; bounded != exact || int(exact.Pending()) != len(m.pending) {
+		m.Fatalf("%d are pending, and the counts are %+v and %+v", len(m.pending), exact, bounded)
+	}
 }

@@ -20,7 +20,9 @@ var errStopped = errors.New("the receiver stopped")
 type pool struct {
 	*Receiver
 	handler BatchHandler
-	changed chan struct{} // signalled when a job ends
+	intake  context.Context // ends when no more handlers are to start
+	changed chan struct{}   // signalled when a job ends
+	recheck chan struct{}   // signalled when any claim may have been lost
 	workers sync.WaitGroup
 
 	mu       sync.Mutex
@@ -29,7 +31,7 @@ type pool struct {
 	running  map[*job]bool
 	held     map[*Delivery]bool
 	results  verdicts
-	finished recentCount
+	forecast forecast
 }
 
 // job is one call of the handler.
@@ -37,17 +39,25 @@ type job struct {
 	deliveries []*Delivery
 	ctx        context.Context
 	cancel     context.CancelCauseFunc
+	since      time.Time // when it began to wait, and then to run
 }
 
-// load counts a pool's jobs.
-type load struct{ waiting, running, recent int }
+// load is how busy a pool is.
+type load struct {
+	waiting, running int
+	forecast         forecast
+	giveBackAt       time.Time // zero if no job waits
+}
+
+// maxWait is how long a job that was claimed ahead may wait. Then the forecast was wrong, and other receivers get their chance.
+const maxWait = 3 * time.Second
 
 func newPool(r *Receiver, h BatchHandler) *pool {
-	return &pool{Receiver: r, handler: h, changed: make(chan struct{}, 1), running: map[*job]bool{}, held: map[*Delivery]bool{}, results: verdicts{}}
+	return &pool{Receiver: r, handler: h, changed: make(chan struct{}, 1), recheck: make(chan struct{}, 1), running: map[*job]bool{}, held: map[*Delivery]bool{}, results: verdicts{}}
 }
 
 func (p *pool) submit(ctx context.Context, ds []*Delivery) {
-	j := &job{deliveries: ds}
+	j := &job{deliveries: ds, since: time.Now()}
 	j.ctx, j.cancel = context.WithCancelCause(ctx)
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -76,12 +86,26 @@ func (p *pool) work(j *job) {
 		}
 	}()
 	for j != nil {
-		// After a pause of the whole process, another receiver may have it by now.
-		if err = errNotStarted; !j.lapsed(time.Now()) {
-			err = p.handle(j)
-		}
+		err = p.start(j)
 		j = p.end(j, err)
 	}
+}
+
+// start calls the handler once it is the job's turn.
+func (p *pool) start(j *job) error {
+	if p.worker != nil {
+		leave, err := p.worker.enter(p.intake, j.deliveries[0], func() { signal(p.changed) })
+		if err != nil {
+			return err
+		}
+		signal(p.changed) // its place at the gate is free
+		defer leave()
+	}
+	// After a pause of the whole process, another receiver may have it by now.
+	if j.lapsed(time.Now()) {
+		return errNotStarted
+	}
+	return p.handle(j)
 }
 
 var errNotStarted = Snooze(0)
@@ -92,7 +116,7 @@ func (p *pool) end(j *job, err error) (next *job) {
 	j.cancel(nil)
 	results := make(verdicts, len(j.deliveries))
 	for _, d := range j.deliveries {
-		v := p.policy.judge(int(d.row.attempts), cmp.Or(d.status().failure, err))
+		v := d.policy().judge(int(d.row.attempts), cmp.Or(d.status().failure, err))
 		if stopped && v.action != ack { // the stop is to blame, not the message
 			v = verdict{action: release}
 		}
@@ -102,11 +126,11 @@ func (p *pool) end(j *job, err error) (next *job) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	maps.Copy(p.results, results)
-	p.finished.add(time.Now())
+	p.forecast.add(time.Since(j.since))
 	delete(p.running, j)
 	if len(p.waiting) > 0 {
 		next, p.waiting[0] = p.waiting[0], nil
-		p.waiting, p.running[next] = p.waiting[1:], true
+		p.waiting, p.running[next], next.since = p.waiting[1:], true, time.Now()
 	}
 	return next
 }
@@ -115,7 +139,7 @@ func (p *pool) end(j *job, err error) (next *job) {
 func (p *pool) handle(j *job) error {
 	ctx, span := p.q.tel.startProcess(j.ctx, j.deliveries)
 	began, first := time.Now(), j.deliveries[0].row
-	return attempt.Call(ctx, p.cfg.Timeout, func(ctx context.Context) error {
+	return attempt.Call(ctx, j.deliveries[0].timeout(), func(ctx context.Context) error {
 		// A handler that ignores its context must not keep its messages for ever.
 		defer context.AfterFunc(ctx, func() { p.forget(each(j.deliveries, verdict{})) })()
 		return p.handler(ctx, slices.Clone(j.deliveries))
@@ -123,7 +147,7 @@ func (p *pool) handle(j *job) error {
 		if result.Stack != "" {
 			p.log.ErrorContext(ctx, "a handler panicked", "key", first.key, "stack", result.Stack)
 		}
-		switch p.policy.judge(int(first.attempts), result.Err).action {
+		switch j.deliveries[0].policy().judge(int(first.attempts), result.Err).action {
 		case retry:
 			p.log.WarnContext(ctx, "a handler failed", "key", first.key, "attempt", first.attempts, "messages", len(j.deliveries), "error", result.Err)
 		case ack, snooze:
@@ -137,19 +161,37 @@ func (p *pool) handle(j *job) error {
 func (p *pool) collect() (verdicts, load) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	results := p.results
-	p.results = verdicts{}
-	return results, load{waiting: len(p.waiting), running: len(p.running), recent: p.finished.get(time.Now())}
+	if len(p.waiting) > 0 && time.Since(p.waiting[0].since) >= maxWait {
+		p.giveBackWaiting()
+		p.forecast.earned = 0
+	}
+	results, ld := p.results, load{waiting: len(p.waiting), running: len(p.running), forecast: p.forecast}
+	if p.results = (verdicts{}); len(p.waiting) > 0 {
+		ld.giveBackAt = p.waiting[0].since.Add(maxWait)
+	}
+	return results, ld
+}
+
+// drained notes that the last n jobs were all that was due. What comes next may be of another sort.
+func (p *pool) drained(n int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.forecast.earned = min(p.forecast.earned, 2*n)
 }
 
 // close gives back the waiting jobs, and any that are submitted later.
 func (p *pool) close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.closed = true
+	p.giveBackWaiting()
+}
+
+func (p *pool) giveBackWaiting() {
 	for _, j := range p.waiting {
 		p.giveBack(j)
 	}
-	p.closed, p.waiting = true, nil
+	p.waiting = nil
 }
 
 func (p *pool) giveBack(j *job) {
@@ -157,24 +199,24 @@ func (p *pool) giveBack(j *job) {
 	maps.Copy(p.results, each(j.deliveries, verdict{action: release}))
 }
 
-// recentCount counts the events of the last half second to one second.
-type recentCount struct {
-	since             time.Time
-	current, previous int
+// forecast says how many jobs to claim ahead: quick handlers then share commits, and slow ones leave the rest to other receivers.
+type forecast struct {
+	took time.Duration // a moving average
+	// earned grows with each job that ends, so that a few quick ones do not stand for a thousand.
+	earned int
 }
 
-func (c *recentCount) add(now time.Time) {
-	c.get(now)
-	c.current++
+func (f *forecast) add(took time.Duration) {
+	f.took = cmp.Or(f.took, took)
+	f.took, f.earned = max(f.took+(took-f.took)/8, time.Microsecond), min(f.earned+7, maxBatch)
 }
 
-func (c *recentCount) get(now time.Time) int {
-	const period = 500 * time.Millisecond
-	switch age := now.Sub(c.since); {
-	case age >= 2*period:
-		*c = recentCount{since: now}
-	case age >= period:
-		*c = recentCount{since: c.since.Add(period), previous: c.current}
+func (f forecast) quick() bool { return f.took > 0 && f.took < time.Second }
+
+// ahead returns how many jobs so many handlers are expected to start within a second.
+func (f forecast) ahead(handlers int) int {
+	if !f.quick() {
+		return 0
 	}
-	return c.current + c.previous
+	return min(f.earned, min(handlers, maxBatch)*int(time.Second/f.took))
 }

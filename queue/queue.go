@@ -31,6 +31,10 @@ var (
 	// ErrClaimLost means that the message no longer belongs to this delivery: it
 	// was settled, or its lease ran out and another receiver took it.
 	ErrClaimLost = errors.New("the claim on the message was lost")
+	// ErrNoJob means that the queue has no message with the key.
+	ErrNoJob = errors.New("no message has this key")
+	// ErrNotUpgraded means that the queue lacks the storage for what was asked.
+	ErrNotUpgraded = errors.New("the queue has no place for this yet: run `spez queue create` or queue.Create, which is safe while it is in use")
 	// ErrInFlight means that a receiver holds the message.
 	ErrInFlight = errors.New("a receiver holds the message")
 )
@@ -102,15 +106,16 @@ func (q *Queue) transact(ctx context.Context, what string, f func(context.Contex
 // explain names the queue and the operation in err. Where Spanner only says
 // that a table, column or index is unknown, it finds out why.
 func (q *Queue) explain(ctx context.Context, what string, err error) error {
-	if err == nil {
-		return nil
-	}
+	return q.diagnose(ctx, q.wrap(what, err))
+}
+
+func (q *Queue) diagnose(ctx context.Context, err error) error {
 	if code := spanner.ErrCode(err); code == codes.NotFound || code == codes.InvalidArgument || code == codes.FailedPrecondition {
 		if cause := q.Check(ctx); unusable(cause) {
 			return cause
 		}
 	}
-	return q.wrap(what, err)
+	return err
 }
 
 func (q *Queue) wrap(what string, err error) error {

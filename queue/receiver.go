@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/spez/spez/internal/attempt"
@@ -23,9 +25,9 @@ const noByteLimit = math.MaxInt64
 type ReceiverConfig struct {
 	// Concurrency is the most handler calls at one time. The default is 10.
 	Concurrency int
-	// BatchSize is the most messages in a batch for RunBatch, and in one claim for
-	// Run, which claims ahead only what it expects to start within a second. The
-	// default is 100.
+	// BatchSize is the most messages in a batch for RunBatch, by default 100, and in
+	// one claim for Run, by default 1,000. Both claim ahead only what they expect to
+	// start within a second.
 	BatchSize int
 	// BatchBytes is the most bytes in a batch of more than one message. The default
 	// is MaxBufferBytes.
@@ -61,6 +63,8 @@ type ReceiverConfig struct {
 	GracePeriod time.Duration
 	// Once makes Run and RunBatch return when they hold nothing and nothing is due.
 	Once bool
+	// Name is shown as [Job.Worker]. The default is the host's name and the process's ID.
+	Name string
 }
 
 func (c ReceiverConfig) withDefaults() ReceiverConfig {
@@ -76,7 +80,13 @@ func (c ReceiverConfig) withDefaults() ReceiverConfig {
 	c.MaxBackoff = cmp.Or(c.MaxBackoff, max(c.MinBackoff, 10*time.Minute))
 	c.MinBackoff = cmp.Or(c.MinBackoff, min(c.MaxBackoff, time.Second))
 	c.GracePeriod = cmp.Or(c.GracePeriod, 20*time.Second)
+	host, _ := os.Hostname() // the name is only for people to read
+	c.Name = cmp.Or(c.Name, fmt.Sprint(host, "/", os.Getpid()))
 	return c
+}
+
+func (c ReceiverConfig) policy() policy {
+	return policy{attempt.Policy{MaxAttempts: c.MaxAttempts, MinBackoff: c.MinBackoff, MaxBackoff: c.MaxBackoff}}
 }
 
 func (c ReceiverConfig) validate() error {
@@ -109,22 +119,31 @@ type Receiver struct {
 	cfg    ReceiverConfig
 	policy policy
 	log    *slog.Logger
+	worker *Worker // nil unless it serves one
 	// The time limits of claims and settlements, and of the renewals of leases.
 	commits, renewals pace.Pace
 
-	claiming   sync.Mutex // held for a whole claim; guards the fields below
-	scanner    scanner
-	parkedLast int // the more the last claim parked, the further the next one looks
+	size   commitSize
+	latest atomic.Pointer[view]
+	// claimSize is the most messages that Run claims at once.
+	claimSize int
+
+	claiming      sync.Mutex // held for a whole claim; guards the fields below
+	scanner       scanner
+	parkedLast    int // the more the last claim parked, the further the next one looks
+	parkingWaited bool
 }
 
 // NewReceiver returns a receiver for q. It makes no call to Spanner.
 func (q *Queue) NewReceiver(cfg ReceiverConfig) (*Receiver, error) {
+	claimSize := min(cmp.Or(cfg.BatchSize, maxBatch), maxBatch)
 	cfg = cfg.withDefaults()
 	if err := cfg.validate(); err != nil {
 		return nil, fmt.Errorf("queue %s: %w", q.name, err)
 	}
-	r := &Receiver{q: q, cfg: cfg, log: q.log, scanner: scanner{q: q}}
-	r.policy.Policy = attempt.Policy{MaxAttempts: cfg.MaxAttempts, MinBackoff: cfg.MinBackoff, MaxBackoff: cfg.MaxBackoff}
+	r := &Receiver{q: q, cfg: cfg, log: q.log, scanner: scanner{q: q}, claimSize: claimSize}
+	r.latest.Store(&view{controls: &controls{}})
+	r.policy = cfg.policy()
 	for _, p := range []*pace.Pace{&r.scanner.reads, &r.commits, &r.renewals} {
 		p.Least, p.Most = max(cfg.LeaseDuration/4, time.Second), callTimeout
 	}

@@ -8,6 +8,7 @@ import (
 	"encoding/hex"
 	"encoding/json"
 	"fmt"
+	"strings"
 	"time"
 
 	"cloud.google.com/go/spanner"
@@ -23,6 +24,20 @@ const (
 	parked  = "parked"  // due, but behind another message of its group
 	dead    = "dead"    // due_at repeats sent_at, which lists dead letters in the order sent
 )
+
+// A row in one of these states is no message. They sort before all others, so the read that
+// finds due messages finds these first, at no extra call. The first release never looks at them.
+const (
+	controlling = "_control"  // the queue's one row of controls
+	scheduled   = "_cron"     // a schedule, due at due_at
+	incoming    = "_incoming" // sent by SQL, which cannot work out a message's primary key
+	taken       = "_taken"    // what is left of an acknowledged message that keeps its key until due_at
+)
+
+func (r *row) isMessage() bool { return r != nil && !strings.HasPrefix(r.state, "_") }
+
+// misplaced reports whether r looks like a message, and is not where a read by its key would find it. Only a row that was written by hand can be.
+func (r *row) misplaced() bool { return r.isMessage() && r.hash != keyHash(r.key) }
 
 // shards is how many places of the state index take writes at one time. It is
 // part of the stored format.
@@ -45,11 +60,13 @@ type row struct {
 	isHead                                bool
 	payload                               []byte
 	attributes                            string
+	hash                                  int64
+	worker, errors                        string
 }
 
 // The sets of columns that are read.
 var (
-	stateIndexColumns = []string{"message_key", "state", "shard", "due_at", "changed_at", "seq", "sent_at", "size", "group_id", "is_head", "attempts"}
+	stateIndexColumns = []string{"key_hash", "message_key", "state", "shard", "due_at", "changed_at", "seq", "sent_at", "size", "group_id", "is_head", "attempts"}
 	groupIndexColumns = []string{"message_key", "group_id", "sent_at", "seq", "size"}
 	// fenceColumns leaves out due_at, so that a transaction which has checked
 	// its claim holds no lock that renewing the lease needs.
@@ -88,6 +105,12 @@ func (r *row) field(column string) any {
 		return &r.changedAt
 	case "is_head":
 		return &r.isHead
+	case "key_hash":
+		return &r.hash
+	case "worker":
+		return &r.worker
+	case "errors":
+		return &r.errors
 	case "payload":
 		return &r.payload
 	case "attributes":
@@ -139,6 +162,7 @@ func (r *row) envelope() (Envelope, error) {
 	if r.attributes != "" && json.Unmarshal([]byte(r.attributes), &e.Attributes) != nil {
 		return e, fmt.Errorf("the attributes of message %q are not a JSON object of strings", r.key)
 	}
+	e.Kind = e.Attributes[attrKind]
 	return e, nil
 }
 

@@ -166,7 +166,7 @@ func TestStopHasTwoStages(t *testing.T) {
 		<-ctx.Done()
 		return ctx.Err()
 	})
-	l.pool.finished = recentCount{since: time.Now().Add(time.Hour), current: 100} // so that it claims ahead
+	l.pool.forecast = forecast{took: time.Millisecond, earned: 100} // so that it claims ahead
 	stop := g.start(l.run)
 	await(g, "a handler", started)
 	await(g, "a second handler", started)

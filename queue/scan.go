@@ -64,6 +64,17 @@ type scanner struct {
 	// failed makes the next scan read one section at a time. Each then keeps the floor
 	// that it gains, so a sweep that is too slow for one call still comes to an end.
 	failed bool
+
+	startedAt time.Time // of the first read, by Spanner's clock
+
+	// control is the index entry of the controls, or nil if there are none.
+	control *row
+	// chores are the other rows that are no messages, and were due at the last scan. None is due from before choreFloor.
+	chores     []*row
+	choreFloor time.Time
+
+	// pastFloor is where [scanner.past] has found nothing before.
+	pastFloor time.Time
 }
 
 // scan returns up to limit due messages, longest due first.
@@ -77,32 +88,38 @@ func (s *scanner) scan(ctx context.Context, limit int) (found []*row, err error)
 			s.clock = clock{}
 			return nil, err
 		}
+		s.startedAt = s.clock.spanner
 	}
 	if began := time.Now(); !began.Before(s.sweepAt) {
 		defer func() {
 			took := time.Since(began)
 			s.sweepAt = time.Now().Add(min(max(sweepSpacing*took, minSweep), max(maxSweep, slowSweepSpacing*took)))
 		}()
+		s.choreFloor = time.Time{}
 		for i := range s.floors {
 			if scanned[i/shards] != ready {
 				s.floors[i] = time.Time{}
 			}
 		}
 	}
-	spans := s.spans()
-	s.next, s.failed = 0, false
-	for _, span := range spans {
-		if span[0] == span[1] || len(found) == limit {
-			continue
+	began := s.clock.at(time.Now())
+	looks := s.looks(began)
+	s.next, s.failed, s.control, s.chores = 0, false, nil, nil
+	for _, l := range looks {
+		// Chores come first, and may use up a read. Messages then get one of their own.
+		for again := l.others != nil || l.first < l.end && len(found) < limit; again; l = (look{first: l.first, end: l.end}) {
+			err := s.reads.Try(ctx, func(ctx context.Context) error {
+				rows, reached, err := s.read(ctx, l, limit-len(found))
+				found, again = append(found, rows...), !reached && l.first < l.end
+				return err
+			})
+			if s.failed = err != nil; s.failed {
+				return nil, err
+			}
 		}
-		err := s.reads.Try(ctx, func(ctx context.Context) error {
-			rows, err := s.read(ctx, span[0], span[1], limit-len(found))
-			found = append(found, rows...)
-			return err
-		})
-		if s.failed = err != nil; s.failed {
-			return nil, err
-		}
+	}
+	if len(s.chores) == 0 {
+		s.choreFloor = began
 	}
 	slices.SortFunc(found, func(a, b *row) int {
 		if c := a.dueSince().Compare(b.dueSince()); c != 0 {
@@ -113,43 +130,81 @@ func (s *scanner) scan(ctx context.Context, limit int) (found []*row, err error)
 	return found, nil
 }
 
-// spans returns the runs of sections that a scan reads, one call for each.
-func (s *scanner) spans() (spans [][2]int) {
-	switch {
-	case s.failed:
-		for i := range sections {
-			spans = append(spans, [2]int{i, i + 1})
-		}
-		return spans
-	case s.next > 0: // there is a backlog, so one section may well be enough
-		return [][2]int{{s.next, s.next + 1}, {s.next + 1, sections}, {0, s.next}}
-	}
-	return [][2]int{{0, sections}}
+// look is one read: of some ranges of rows that are no messages, and of the sections from first up to end.
+type look struct {
+	others     []spanner.KeySet
+	otherLimit int
+	first, end int
 }
 
-// read reads the sections from first up to end, and raises their floors.
-func (s *scanner) read(ctx context.Context, first, end, limit int) ([]*row, error) {
+// looks returns the reads of a scan.
+func (s *scanner) looks(horizon time.Time) (looks []look) {
+	others, limit := s.otherRanges(horizon), 1+min(2*len(s.chores), maxChores)
+	switch {
+	case s.failed:
+		for i := range others {
+			looks = append(looks, look{others: others[i : i+1], otherLimit: limit})
+		}
+		for i := range sections {
+			looks = append(looks, look{first: i, end: i + 1})
+		}
+		return looks
+	case s.next > 0: // there is a backlog, so one section may well be enough
+		return []look{{others, limit, s.next, s.next + 1}, {first: s.next + 1, end: sections}, {end: s.next}}
+	}
+	return []look{{others, limit, 0, sections}}
+}
+
+// otherRanges covers the rows that are no messages and want attention. Keys that are free again wait for a sweep.
+func (s *scanner) otherRanges(horizon time.Time) []spanner.KeySet {
+	sweeping, from := s.choreFloor.IsZero(), untimed
+	if !sweeping {
+		from = s.choreFloor.Add(-slack)
+	}
+	between := func(start, end spanner.Key) spanner.KeySet {
+		return spanner.KeyRange{Start: start, End: end, Kind: spanner.ClosedClosed}
+	}
+	ranges := []spanner.KeySet{spanner.Key{controlling}.AsPrefix(), between(spanner.Key{scheduled, 0, from}, spanner.Key{scheduled, 0, horizon})}
+	for shard := range shards {
+		if ranges = append(ranges, between(spanner.Key{incoming, shard, untimed, from}, spanner.Key{incoming, shard})); sweeping {
+			ranges = append(ranges, between(spanner.Key{taken, shard}, spanner.Key{taken, shard, horizon}))
+		}
+	}
+	return ranges
+}
+
+// read makes one look, and raises the floors of the sections that it reaches. It reports whether it reached any.
+func (s *scanner) read(ctx context.Context, l look, limit int) (_ []*row, reached bool, err error) {
 	local, tx := time.Now(), s.q.client.Single()
-	horizon := s.clock.at(local)
-	var ranges []spanner.KeySet
-	for i := first; i < end; i++ {
+	horizon, ranges := s.clock.at(local), slices.Clone(l.others)
+	for i := l.first; i < l.end; i++ {
 		ranges = append(ranges, s.keyRange(i, horizon))
 	}
-	opts := spanner.ReadOptions{Index: s.q.table.byState, Limit: limit, RequestTag: "spez-queue-scan"}
+	opts := spanner.ReadOptions{Index: s.q.table.byState, Limit: limit + l.otherLimit, RequestTag: "spez-queue-scan"}
 	rows, err := s.q.table.read(ctx, tx, spanner.KeySets(ranges...), stateIndexColumns, opts)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	readAt, err := tx.Timestamp()
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	s.clock = clock{spanner: readAt, local: local}
-	if len(rows) == limit { // the sections after the last row's were not reached
-		end = sectionOf(rows[limit-1]) + 1
-		s.next = end % sections
+	cut := len(rows) == opts.Limit
+	for ; len(rows) > 0 && !rows[0].isMessage(); rows = rows[1:] {
+		if rows[0].state == controlling {
+			s.control = rows[0]
+		} else {
+			s.chores = append(s.chores, rows[0])
+		}
 	}
-	for i := first; i < end; i++ {
+	if cut && len(rows) == 0 {
+		return nil, false, nil
+	} else if cut { // the sections after the last row's were not reached
+		l.end = sectionOf(rows[len(rows)-1]) + 1
+		s.next = l.end % sections
+	}
+	for i := l.first; i < l.end; i++ {
 		s.floors[i] = readAt
 		if scanned[i/shards] != ready && horizon.Before(readAt) {
 			s.floors[i] = horizon
@@ -160,8 +215,11 @@ func (s *scanner) read(ctx context.Context, first, end, limit int) ([]*row, erro
 		if floor := &s.floors[sectionOf(r)]; r.dueSince().Before(*floor) {
 			*floor = r.dueSince()
 		}
+		if r.misplaced() {
+			s.chores = append(s.chores, r)
+		}
 	}
-	return slices.DeleteFunc(rows, func(r *row) bool { return !r.due(readAt) }), nil
+	return slices.DeleteFunc(rows, func(r *row) bool { return !r.due(readAt) || r.misplaced() }), true, nil
 }
 
 func sectionOf(r *row) int { return slices.Index(scanned[:], r.state)*shards + int(r.shard) }

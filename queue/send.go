@@ -47,7 +47,21 @@ type Message struct {
 	Delay time.Duration
 	// DeliverAt holds the message back until this time. Set at most one of the two.
 	DeliverAt time.Time
+	// Kind chooses the handler of a [Worker]. It travels as the attribute spez_kind.
+	Kind string
+	// IfExists says what happens if the key is taken. Any choice but the default costs a read.
+	IfExists IfExists
+	// UniqueFor keeps the key taken for this long after the message is acknowledged. It costs a read.
+	UniqueFor time.Duration
 }
+
+// The attributes that the queue itself sets.
+const (
+	attrKind      = "spez_kind"
+	attrUniqueFor = "spez_unique_for"
+	// AttrScheduledAt is the tick for which a [Schedule] sent a message, in RFC 3339.
+	AttrScheduledAt = "spez_scheduled_at"
+)
 
 // Envelope is a message as it is read back from the queue.
 type Envelope struct {
@@ -59,6 +73,8 @@ type Envelope struct {
 	Attributes map[string]string
 	// Group is as sent.
 	Group string
+	// Kind is as sent.
+	Kind string
 	// SentAt is when the send, or the latest redrive, committed.
 	SentAt time.Time
 }
@@ -91,20 +107,32 @@ var (
 func reserveSeq(n int) int64 { return seqStart + seqUsed.Add(int64(n)) - int64(n) }
 
 // SendTx adds messages to tx, so that they are sent if and only if tx commits.
-// It makes no call to Spanner. One transaction holds at most 2,000 messages and
-// 64 MiB of them. Use [Queue.IsDuplicate] on the transaction's error.
+// It makes no call to Spanner, unless a message has IfExists or UniqueFor. One
+// transaction holds at most 2,000 messages and 64 MiB of them. Use
+// [Queue.IsDuplicate] on the transaction's error.
 func (q *Queue) SendTx(ctx context.Context, tx *spanner.ReadWriteTransaction, msgs ...Message) error {
+	_, err := q.EnqueueTx(ctx, tx, msgs...)
+	return err
+}
+
+// EnqueueTx is [Queue.SendTx], and says what became of each message. It cannot see what
+// earlier calls have added to tx, so give one call all the messages that may share a key.
+func (q *Queue) EnqueueTx(ctx context.Context, tx *spanner.ReadWriteTransaction, msgs ...Message) ([]Sent, error) {
 	rows, err := q.oneCommit(ctx, msgs)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return q.wrap("send", tx.BufferWrite(q.table.inserts(parkFollowers(rows))))
+	sent, err := q.table.send(ctx, tx, msgs, rows)
+	return sent, q.wrap("send", err)
 }
 
 // Mutations is like [Queue.SendTx], but returns the mutations, for
 // [spanner.Client.Apply]. Messages of one commit keep the order of the calls that
 // made them.
 func (q *Queue) Mutations(ctx context.Context, msgs ...Message) ([]*spanner.Mutation, error) {
+	if slices.ContainsFunc(msgs, func(m Message) bool { return m.IfExists == Skip || m.IfExists == Replace }) {
+		return nil, q.wrap("send", errors.New("IfExists takes a read, which mutations cannot make: use SendTx"))
+	}
 	rows, err := q.oneCommit(ctx, msgs)
 	if err != nil {
 		return nil, err
@@ -118,7 +146,7 @@ func (q *Queue) oneCommit(ctx context.Context, msgs []Message) (rows []*row, err
 	if rows, err = newRows(ctx, msgs); err != nil {
 		return nil, q.wrap("send", err)
 	}
-	if fit := fitting(rows, maxCommitMessages, maxCommitBytes); fit < len(rows) {
+	if fit := fitting(rows, commitMessages(msgs), maxCommitBytes); fit < len(rows) {
 		return nil, q.wrap("send", fmt.Errorf("only the first %d of these %d messages fit into one transaction: use several, or Send", fit, len(rows)))
 	}
 	// The commit is yet to come, but receivers that are woken poll quickly for a while.
@@ -132,32 +160,39 @@ func (q *Queue) oneCommit(ctx context.Context, msgs []Message) (rows []*row, err
 //
 // After a timeout or a broken connection the failed commit may have taken
 // effect. Sending again is safe for receivers that tolerate a repeat.
-func (q *Queue) Send(ctx context.Context, msgs ...Message) (err error) {
+func (q *Queue) Send(ctx context.Context, msgs ...Message) error {
+	_, err := q.Enqueue(ctx, msgs...)
+	return err
+}
+
+// Enqueue is [Queue.Send], and says what became of each message, up to any that failed.
+func (q *Queue) Enqueue(ctx context.Context, msgs ...Message) (all []Sent, err error) {
 	ctx, span := q.tel.startSend(ctx, len(msgs))
 	defer func() { q.tel.endSend(ctx, span, len(msgs), err) }()
 	rows, err := newRows(ctx, msgs)
 	if err != nil {
-		return q.wrap("send", err)
+		return nil, q.wrap("send", err)
 	}
 	for sent := 0; sent < len(rows); {
-		n := fitting(rows[sent:], maxCommitMessages, maxCommitBytes)
-		inserts := q.table.inserts(parkFollowers(rows[sent : sent+n]))
-		err := q.transact(ctx, "send", func(_ context.Context, tx *spanner.ReadWriteTransaction) error {
-			return tx.BufferWrite(inserts)
+		n := fitting(rows[sent:], commitMessages(msgs), maxCommitBytes)
+		var results []Sent
+		err := q.transact(ctx, "send", func(ctx context.Context, tx *spanner.ReadWriteTransaction) (err error) {
+			results, err = q.table.send(ctx, tx, msgs[sent:sent+n], rows[sent:sent+n])
+			return err
 		})
 		if spanner.ErrCode(err) == codes.AlreadyExists {
 			err = fmt.Errorf("%w: %w", ErrDuplicate, err)
 		}
 		if err = q.explain(ctx, "send", err); err != nil {
 			if sent > 0 {
-				return &PartialSendError{Sent: sent, Err: err}
+				return all, &PartialSendError{Sent: sent, Err: err}
 			}
-			return err
+			return nil, err
 		}
 		q.wakeReceivers()
-		sent += n
+		sent, all = sent+n, append(all, results...)
 	}
-	return nil
+	return all, nil
 }
 
 // IsDuplicate reports whether a transaction failed because it sent a key that
@@ -206,6 +241,15 @@ func (m Message) Validate() error {
 
 func newRow(m Message, now time.Time) (*row, error) {
 	r := &row{key: m.Key, group: m.Group, state: ready, dueAt: untimed}
+	if err := m.checkUniqueness(); err != nil {
+		return nil, err
+	}
+	if m.Kind != "" {
+		m.Attributes = with(m.Attributes, attrKind, m.Kind)
+	}
+	if m.UniqueFor > 0 {
+		m.Attributes = with(m.Attributes, attrUniqueFor, m.UniqueFor.String())
+	}
 	for name, value := range m.Attributes {
 		if !utf8.ValidString(name) || !utf8.ValidString(value) {
 			return nil, errors.New("an attribute is not UTF-8: put binary data into the payload")
@@ -239,7 +283,7 @@ func newRow(m Message, now time.Time) (*row, error) {
 		r.state, r.dueAt = waiting, m.DeliverAt
 	}
 	if r.key == "" {
-		r.key = strings.ToLower(rand.Text())
+		r.key = randomKey()
 	}
 	if m.Group != "" {
 		r.groupID = groupID(m.Group)
@@ -248,6 +292,16 @@ func newRow(m Message, now time.Time) (*row, error) {
 	r.payload = slices.Clone(m.Payload)
 	r.size = int64(len(r.key) + len(r.group) + len(r.payload) + len(r.attributes))
 	return r, nil
+}
+
+func randomKey() string { return strings.ToLower(rand.Text()) }
+
+// with returns a copy of some attributes, with one more.
+func with(attributes map[string]string, name, value string) map[string]string {
+	more := make(map[string]string, len(attributes)+1)
+	maps.Copy(more, attributes)
+	more[name] = value
+	return more
 }
 
 func checkSize(what string, size, limit int) error {

@@ -29,7 +29,7 @@ func (r *Receiver) Nack(ctx context.Context, cause error, ds ...*Delivery) error
 	}
 	vs := make(verdicts, len(ds))
 	for _, d := range ds {
-		vs[d] = r.policy.judge(int(d.row.attempts), cause)
+		vs[d] = d.policy().judge(int(d.row.attempts), cause)
 	}
 	return r.settleAll(ctx, "nack", vs)
 }
@@ -58,8 +58,7 @@ func (r *Receiver) AckTx(ctx context.Context, tx *spanner.ReadWriteTransaction, 
 			return r.q.wrap("ack", ErrClaimLost)
 		}
 	}
-	s.committing()
-	return r.q.wrap("ack", tx.BufferWrite(s.mutations))
+	return r.q.wrap("ack", s.write(tx))
 }
 
 type verdicts map[*Delivery]verdict
@@ -119,27 +118,38 @@ func (r *Receiver) settleAll(ctx context.Context, what string, vs verdicts) erro
 // settle carries out verdicts and records the results in the deliveries.
 func (r *Receiver) settle(ctx context.Context, p *pace.Pace, vs verdicts) error {
 	for runs := vs.runs(); len(runs) > 0; {
-		n := 1
-		for size := len(runs[0].deliveries); n < len(runs); n++ {
-			if size += len(runs[n].deliveries); size > maxBatch {
-				break
-			}
-		}
+		n, messages := r.fittingRuns(runs)
 		var s *settlement
 		err := r.transact(ctx, p, "settle", func(ctx context.Context, tx *spanner.ReadWriteTransaction) (err error) {
 			if s, err = r.prepare(ctx, tx, runs[:n], vs); err != nil {
 				return err
 			}
-			s.committing()
-			return tx.BufferWrite(s.mutations)
+			return s.write(tx)
 		})
-		if err != nil {
+		if r.size.record(messages, err); err != nil {
 			return err
 		}
 		r.record(ctx, s)
 		runs = runs[n:]
 	}
 	return nil
+}
+
+// fittingRuns returns how many leading runs go into one commit, at least one, and how many messages they have.
+func (r *Receiver) fittingRuns(runs []*run) (n, messages int) {
+	var copied int64 // into the table of finished jobs
+	for _, run := range runs {
+		for _, d := range run.deliveries {
+			if d.controls.Keep > 0 {
+				copied += d.row.size
+			}
+		}
+		if n > 0 && (messages+len(run.deliveries) > r.size.get() || copied > maxCommitBytes/2) {
+			break
+		}
+		n, messages = n+1, messages+len(run.deliveries)
+	}
+	return n, messages
 }
 
 // transact runs a transaction within the time that a pace allows.
@@ -157,6 +167,10 @@ type settlement struct {
 	acked     []spanner.Key      // deleted by one mutation
 	leaving   []*row
 	woke      bool
+}
+
+func (r *Receiver) newSettlement() *settlement {
+	return &settlement{table: r.q.table, now: time.Now(), results: verdicts{}, vanished: map[*Delivery]bool{}}
 }
 
 // prepare checks the claims in tx and works out the mutations. Reading the claim
@@ -177,12 +191,9 @@ func (r *Receiver) prepare(ctx context.Context, tx *spanner.ReadWriteTransaction
 	if err != nil {
 		return nil, err
 	}
-	s := &settlement{table: r.q.table, now: time.Now(), results: make(verdicts, len(rows)), vanished: map[*Delivery]bool{}}
+	s := r.newSettlement()
 	for _, run := range runs {
 		s.decide(run, vs, current)
-	}
-	if len(s.acked) > 0 {
-		s.mutations = append(s.mutations, spanner.Delete(s.table.name, spanner.KeySetFromKeys(s.acked...)))
 	}
 	wakes, err := r.q.table.wakeNext(ctx, tx, s.leaving)
 	s.mutations, s.woke = append(s.mutations, wakes...), s.woke || len(wakes) > 0
@@ -216,10 +227,15 @@ func (s *settlement) apply(d *Delivery, v verdict) {
 	var m *spanner.Mutation
 	switch v.action {
 	case ack:
-		s.acked, s.leaving, s.results[d] = append(s.acked, primaryKey(key)), append(s.leaving, d.row), v
-		return
+		if d.controls.Keep > 0 {
+			s.mutations = append(s.mutations, t.finish(d, d.clock.at(s.now)))
+		}
+		if s.leaving, m = append(s.leaving, d.row), t.keepKey(d, s.now); m == nil {
+			s.acked, s.results[d] = append(s.acked, primaryKey(key)), v
+			return
+		}
 	case deadLetter:
-		m = t.move(key, dead, d.row.sentAt, cells{"last_error": v.reason, "group_id": nil, "is_head": false})
+		m = t.move(key, dead, d.row.sentAt, d.failed(v.reason, d.row.attempts, cells{"group_id": nil, "is_head": false}))
 		s.leaving = append(s.leaving, d.row)
 	case extend:
 		if until := d.status().until; until.After(later) {
@@ -229,7 +245,7 @@ func (s *settlement) apply(d *Delivery, v verdict) {
 	default:
 		change := cells{"attempts": d.row.attempts - 1}
 		if v.action == retry {
-			change = cells{"last_error": v.reason}
+			change = d.failed(v.reason, d.row.attempts, cells{})
 		}
 		if v.after > 0 {
 			m = t.move(key, waiting, d.clock.at(later), change)
@@ -240,13 +256,17 @@ func (s *settlement) apply(d *Delivery, v verdict) {
 	s.mutations, s.results[d] = append(s.mutations, m), v
 }
 
-// committing notes that the acks may take effect without our hearing of it.
-func (s *settlement) committing() {
+// write adds the mutations to tx, and notes that the acks may take effect without our hearing of it.
+func (s *settlement) write(tx *spanner.ReadWriteTransaction) error {
 	for d, v := range s.results {
 		if v.action == ack {
 			d.change(func(st *status) { st.mayAck = true })
 		}
 	}
+	if len(s.acked) > 0 {
+		s.mutations = append(s.mutations, spanner.Delete(s.table.name, spanner.KeySetFromKeys(s.acked...)))
+	}
+	return tx.BufferWrite(s.mutations)
 }
 
 // record notes the results of a settlement that has committed.

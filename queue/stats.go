@@ -2,9 +2,13 @@ package queue
 
 import (
 	"context"
+	"errors"
+	"slices"
+	"sync"
 	"time"
 
 	"cloud.google.com/go/spanner"
+	"golang.org/x/sync/errgroup"
 )
 
 // Stats counts a queue's messages at one moment.
@@ -24,6 +28,8 @@ type Stats struct {
 	Dead int64
 	// OldestDue is how long the longest-waiting due message has been due.
 	OldestDue time.Duration
+	// Capped says that [Queue.StatsUpTo] stopped counting. Each count that equals its limit may be higher.
+	Capped bool
 }
 
 // Pending returns the number of messages that are not dead letters.
@@ -58,12 +64,16 @@ func (q *Queue) stats(ctx context.Context) (Stats, error) {
 			return err
 		}
 		switch oldest.state {
+		case controlling, scheduled, taken:
+			due = 0
+		case incoming:
+			s.Delayed += all - due
 		case parked:
 			s.Blocked, due = all, 0
 		case dead:
 			s.Dead, due = all, 0
 		case waiting:
-			s.Delayed = all - due
+			s.Delayed += all - due
 		case claimed:
 			s.InFlight = all - due
 		}
@@ -73,4 +83,70 @@ func (q *Queue) stats(ctx context.Context) (Stats, error) {
 		return nil
 	})
 	return s, err
+}
+
+// StatsUpTo is like [Queue.Stats], and stops each count at a limit, which bounds its time. OldestDue is exact.
+func (q *Queue) StatsUpTo(ctx context.Context, limit int) (Stats, error) {
+	if limit < 1 {
+		return Stats{}, q.wrap("stats", errors.New("the limit must be at least 1"))
+	}
+	s, err := q.statsUpTo(ctx, limit)
+	return s, q.explain(ctx, "stats", err)
+}
+
+func (q *Queue) statsUpTo(ctx context.Context, limit int) (Stats, error) {
+	now, err := q.now(ctx)
+	if err != nil {
+		return Stats{}, err
+	}
+	s, tx := Stats{Time: now.spanner}, snapshot{q.client, now.spanner}
+	var mu sync.Mutex
+	read := func(ranges []spanner.KeySet, limit int, timed bool) (int, error) {
+		columns := []string{"shard"}
+		if timed {
+			columns = []string{"state", "due_at", "changed_at"}
+		}
+		rows, err := q.table.read(ctx, tx, spanner.KeySets(ranges...), columns, spanner.ReadOptions{Index: q.table.byState, Limit: limit, RequestTag: "spez-queue-stats"})
+		mu.Lock()
+		defer mu.Unlock()
+		for i := 0; timed && i < len(rows); i++ {
+			s.OldestDue = max(s.OldestDue, s.Time.Sub(rows[i].dueSince()))
+		}
+		s.Capped = s.Capped || len(rows) == limit
+		return len(rows), err
+	}
+	var reads errgroup.Group
+	reads.SetLimit(shards)
+	for state, count := range map[State]*int64{Due: &s.Due, Delayed: &s.Delayed, Blocked: &s.Blocked, InFlight: &s.InFlight, Dead: &s.Dead} {
+		reads.Go(func() error {
+			n, err := read(counted(state, s.Time), limit+1, state == Due)
+			*count = int64(min(n, limit))
+			return err
+		})
+	}
+	if err := reads.Wait(); err != nil || s.Due < int64(limit) || !s.Capped {
+		return s, err
+	}
+	// Each range has its oldest first.
+	for keys := range slices.Chunk(counted(Due, s.Time), 1) {
+		reads.Go(func() error {
+			_, err := read(keys, 1, true)
+			return err
+		})
+	}
+	return s, reads.Wait()
+}
+
+// counted returns the ranges of the state index that count as a state. They include what was sent by SQL, and is no message yet.
+func counted(state State, now time.Time) (ranges []spanner.KeySet) {
+	stored := storedAs[state]
+	if state == Due || state == Delayed {
+		stored = append([]string{incoming}, stored...)
+	}
+	for _, stored := range stored {
+		for shard := range int64(shards) {
+			ranges = append(ranges, stateRange(state, stored, shard, now))
+		}
+	}
+	return ranges
 }

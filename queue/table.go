@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -13,6 +14,7 @@ import (
 	database "cloud.google.com/go/spanner/admin/database/apiv1"
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"google.golang.org/grpc/codes"
+	grpcstatus "google.golang.org/grpc/status"
 
 	"github.com/spez/spez/internal/ddl"
 	"github.com/spez/spez/internal/dialect"
@@ -58,6 +60,7 @@ const (
 // table holds the names under which a queue is stored.
 type table struct {
 	schema                 string // empty for the default one
+	finished, guard        string // the table of finished jobs, and the constraint on messages
 	name, byState, byGroup string // each after the schema and a dot, if there is one
 }
 
@@ -71,10 +74,12 @@ func tableFor(name string) (table, error) {
 	}
 	prefix := strings.TrimSuffix(name, m[2])
 	return table{
-		schema:  m[1],
-		name:    prefix + identifier(m[2]),
-		byState: prefix + identifier(m[2]+"_by_state"),
-		byGroup: prefix + identifier(m[2]+"_by_group"),
+		schema:   m[1],
+		name:     prefix + identifier(m[2]),
+		byState:  prefix + identifier(m[2]+"_by_state"),
+		byGroup:  prefix + identifier(m[2]+"_by_group"),
+		finished: prefix + identifier(m[2]+"_spez_finished"),
+		guard:    identifier(strings.ReplaceAll(name, ".", "__") + "_use_spez_queue_sql"),
 	}, nil
 }
 
@@ -91,7 +96,7 @@ func identifier(name string) string {
 func (t table) unqualified(name string) string { return strings.TrimPrefix(name, t.schema+".") }
 
 // DDL returns the statements that create a queue, for a migration tool. They
-// are safe to repeat. If the name has a schema, that schema must exist.
+// are safe to repeat. If the name has a schema, that schema must exist. See also [UpgradeDDL].
 func DDL(d databasepb.DatabaseDialect, name string) ([]string, error) {
 	t, err := tableFor(name)
 	if err != nil {
@@ -121,16 +126,31 @@ func (t table) ddl(d dialect.Dialect) []string {
 	}
 }
 
-// Create makes a queue in client's database, and its schema if it names one
-// that is missing. It is safe to repeat and to race.
+// Create makes a queue in client's database, and its schema if it names one that is missing.
+// It is safe to repeat, to race, and to call while the queue is in use.
+//
+// It gives a queue that exists the storage of [UpgradeDDL], once, which takes time in proportion
+// to its messages. If the caller may not change the schema, it leaves that out and logs a warning.
 func Create(ctx context.Context, admin *database.DatabaseAdminClient, client *spanner.Client, name string) error {
 	q, err := New(Config{Client: client, Name: name})
 	if err != nil {
 		return err
 	}
-	if err := q.Check(ctx); !errors.Is(err, ErrNotFound) {
+	if err = q.Check(ctx); errors.Is(err, ErrNotFound) {
+		err = q.create(ctx, admin)
+	}
+	if err != nil {
 		return err
 	}
+	if err = q.upgrade(ctx, admin); grpcstatus.Code(err) == codes.PermissionDenied {
+		q.log.WarnContext(ctx, "the queue works, but keeps no finished jobs, workers or earlier errors until someone who may change its schema runs `spez queue create`", "error", err)
+		return nil
+	}
+	return q.wrap("upgrade", err)
+}
+
+func (q *Queue) create(ctx context.Context, admin *database.DatabaseAdminClient) error {
+	client := q.client
 	d, err := q.dialect(ctx)
 	if err != nil {
 		return q.wrap("create", err)
@@ -159,13 +179,8 @@ func (q *Queue) Check(ctx context.Context) error {
 	if err != nil {
 		return q.wrap("check", err)
 	}
-	t, schema := q.table, q.table.schema
-	if schema == "" {
-		schema = d.DefaultSchema()
-	}
-	columns, err := q.catalog(ctx, d.Statement(
-		"SELECT column_name FROM information_schema.columns WHERE LOWER(table_schema) = @p1 AND LOWER(table_name) = @p2",
-		strings.ToLower(schema), strings.ToLower(t.unqualified(t.name))))
+	t := q.table
+	columns, err := q.namesOf(ctx, d, "column_name", "columns", t.name)
 	if err != nil {
 		return q.wrap("check", err)
 	}
@@ -184,6 +199,12 @@ func (q *Queue) Check(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// namesOf returns what a view of the information schema lists for one of the queue's tables.
+func (q *Queue) namesOf(ctx context.Context, d dialect.Dialect, column, view, table string) ([]string, error) {
+	return q.catalog(ctx, d.Statement("SELECT "+column+" FROM information_schema."+view+" WHERE LOWER(table_schema) = @p1 AND LOWER(table_name) = @p2",
+		strings.ToLower(cmp.Or(q.table.schema, d.DefaultSchema())), strings.ToLower(q.table.unqualified(table))))
 }
 
 func checkFormat(columns []string) error {

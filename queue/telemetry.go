@@ -38,7 +38,7 @@ type telemetry struct {
 	sent, consumed, outcomes, deadLetters, timeouts, errors metric.Int64Counter
 	attempts                                                metric.Int64Histogram
 	operationTime, handlerTime                              metric.Float64Histogram
-	depth                                                   metric.Int64ObservableGauge
+	depth, capped                                           metric.Int64ObservableGauge
 	oldestDue                                               metric.Float64ObservableGauge
 }
 
@@ -50,7 +50,7 @@ func newTelemetry(cfg Config) (*telemetry, error) {
 		tracer: cmp.Or(cfg.TracerProvider, otel.GetTracerProvider()).Tracer(scope),
 		meter:  m,
 	}
-	var errs [11]error
+	var errs [12]error
 	text, unit := metric.WithDescription, metric.WithUnit
 	t.sent, errs[0] = m.Int64Counter("messaging.client.sent.messages", unit("{message}"), text("Number of messages producer attempted to send to the broker."))
 	t.consumed, errs[1] = m.Int64Counter("messaging.client.consumed.messages", unit("{message}"), text("Number of messages that were delivered to the application."))
@@ -63,6 +63,7 @@ func newTelemetry(cfg Config) (*telemetry, error) {
 	t.attempts, errs[8] = m.Int64Histogram("spez.queue.attempts", unit("{attempt}"), metric.WithExplicitBucketBoundaries(1, 2, 3, 5, 10, 20, 50), text("Which attempt each delivery was."))
 	t.depth, errs[9] = m.Int64ObservableGauge("spez.queue.depth", unit("{message}"), text("Messages in the queue, by state."))
 	t.oldestDue, errs[10] = m.Float64ObservableGauge("spez.queue.oldest_due_age", unit("s"), text("How long the longest-waiting due message has been due."))
+	t.capped, errs[11] = m.Int64ObservableGauge("spez.queue.depth_capped", text("1 for a state whose count stopped at its limit, and else 0."))
 	return t, errors.Join(errs[:]...)
 }
 

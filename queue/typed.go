@@ -59,6 +59,8 @@ type Item[T any] struct {
 	Group      string
 	Delay      time.Duration
 	DeliverAt  time.Time
+	IfExists   IfExists
+	UniqueFor  time.Duration
 }
 
 func (t *Typed[T]) encode(items []Item[T]) ([]Message, error) {
@@ -68,7 +70,7 @@ func (t *Typed[T]) encode(items []Item[T]) ([]Message, error) {
 		if err != nil {
 			return nil, t.q.wrap("send", fmt.Errorf("encode message %d of %d: %w", i+1, len(items), err))
 		}
-		msgs[i] = Message{Key: it.Key, Payload: payload, Attributes: it.Attributes, Group: it.Group, Delay: it.Delay, DeliverAt: it.DeliverAt}
+		msgs[i] = Message{Key: it.Key, Payload: payload, Attributes: it.Attributes, Group: it.Group, Delay: it.Delay, DeliverAt: it.DeliverAt, IfExists: it.IfExists, UniqueFor: it.UniqueFor}
 	}
 	return msgs, nil
 }

@@ -1,0 +1,117 @@
+package queue
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/internal/proctest"
+)
+
+func TestPauseAndLimitsHoldOverAllReceivers(t *testing.T) {
+	bothDialects(t, func(g *rig) {
+		a, b := g.receiver(ReceiverConfig{}), g.receiver(ReceiverConfig{})
+		g.claims(a)
+		g.control(Controls{Paused: true})
+		g.send("", "1", "2", "3", "4", "5")
+		g.claims(a)
+		g.claims(b)
+
+		g.control(Controls{InFlight: 2})
+		ds := g.claims(a, "1", "2")
+		g.claims(b)
+		g.ok(a.Ack(g.ctx, ds[0]))
+		g.claims(b, "3")
+
+		g.control(Controls{Rate: 1, Per: time.Hour})
+		g.claims(a, "4")
+		g.claims(b)
+		g.control(Controls{})
+		if d := g.claims(b, "5")[0]; d.Attempt != 1 {
+			g.Errorf("waiting cost %d attempts", d.Attempt-1)
+		}
+
+		if err := g.Control(g.ctx, func(c *Controls) { c.Rate = -1 }); err == nil {
+			g.Error("a negative rate was taken")
+		}
+		errUndone := errors.New("undone")
+		err := g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+			return errors.Join(g.ControlTx(ctx, tx, func(c *Controls) { c.Paused = true }), errUndone)
+		})
+		if !errors.Is(err, errUndone) || must(g.Controls(g.ctx)).Paused {
+			g.Errorf("a pause outlived its transaction: %v", err)
+		}
+	})
+}
+
+func TestNoSpanOfTimePassesTheRate(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for _, limit := range []Controls{{Rate: 1000}, {Rate: 3}, {Rate: 100, Per: time.Minute}, {Rate: 1, Per: time.Hour}} {
+		c, now := &controls{Controls: limit}, at("2027-01-01T00:00:00Z")
+		var claims []time.Time
+		for range 2000 {
+			now = now.Add(time.Duration(random.ExpFloat64() * float64(max(c.interval(), grantPeriod))))
+			n, _ := c.allows(1+random.IntN(300), now)
+			c.spent, claims = c.unspent(now).Add(time.Duration(n)*c.interval()), append(claims, slices.Repeat([]time.Time{now}, n)...)
+		}
+		burst := max(int(2*grantPeriod/c.interval()), 1)
+		for i := 0; i+limit.Rate+burst < len(claims); i++ {
+			if span := claims[i+limit.Rate+burst].Sub(claims[i]); span < c.interval()*time.Duration(limit.Rate) {
+				t.Fatalf("%+v: %d claims in %v", limit, limit.Rate+burst+1, span)
+			}
+		}
+		if len(claims) < 500 {
+			t.Errorf("%+v allowed only %d", limit, len(claims))
+		}
+	}
+}
+
+func TestRivalsKeepTheLimitInFlight(t *testing.T) {
+	g := plainRig(t)
+	g.control(Controls{InFlight: 3})
+	g.send("", numbered("m", 30)...)
+	var mu sync.Mutex
+	var most int64
+	for range 4 {
+		g.run(ReceiverConfig{}, func(ctx context.Context, _ *Delivery) error {
+			s, err := g.Stats(ctx)
+			mu.Lock()
+			defer mu.Unlock()
+			most = max(most, s.InFlight)
+			return err
+		})
+	}
+	g.reaches(Stats{})
+	mu.Lock()
+	defer mu.Unlock()
+	if most != 3 {
+		t.Errorf("at most %d were in flight", most)
+	}
+}
+
+func TestAPauseStopsABusyGroup(t *testing.T) {
+	g := plainRig(t)
+	g.send("g", numbered("m", 500)...)
+	r := g.receiver(ReceiverConfig{})
+	g.start(func(ctx context.Context) error {
+		return r.Run(ctx, func(ctx context.Context, d *Delivery) error {
+			if d.Key != "m000005" {
+				return nil
+			}
+			return g.Control(ctx, func(c *Controls) { c.Paused = true })
+		})
+	})
+	proctest.Eventually(t, "the pause to hold", func() bool {
+		s := g.counts()
+		return s.InFlight == 0 && s.Pending() < 495 && r.latest.Load().controls.Paused
+	})
+	if s := g.counts(); s.Pending() == 0 {
+		t.Error("the group ran to its end")
+	}
+}

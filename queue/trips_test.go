@@ -1,0 +1,138 @@
+package queue
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
+
+	"github.com/spez/spez/speztest"
+)
+
+// A handler must never see a message before the ack of the one ahead is stored.
+func TestABusyGroupTakesOneCommitAMessage(t *testing.T) {
+	bothDialects(t, func(g *rig) {
+		want := numbered("m", 30)
+		g.send("g", want...)
+		before := g.env.Count("Commit")
+		var got []string
+		g.ok(g.receiver(ReceiverConfig{Once: true, PollInterval: time.Minute}).Run(g.ctx, func(ctx context.Context, d *Delivery) error {
+			ahead, err := g.table.get(ctx, g.client.Single(), rowsWithKeys(got), fenceColumns, spanner.ReadOptions{})
+			if got = append(got, d.Key); len(ahead) > 0 || d.Attempt != 1 {
+				g.Errorf("attempt %d of %s ran beside %v", d.Attempt, d.Key, ahead)
+			}
+			return err
+		}))
+		if commits := g.env.Count("Commit") - before; !slices.Equal(got, want) || commits > len(want)*3/2 {
+			g.Errorf("%d commits for %v", commits, got)
+		}
+	})
+}
+
+func TestABusyGroupSurvivesWhatHappensBehindItsHead(t *testing.T) {
+	g := plainRig(t)
+	since := must(g.now(g.ctx)).spanner
+	g.send("g", numbered("m", 12)...)
+	var got []string
+	g.ok(g.receiver(ReceiverConfig{Once: true, PollInterval: time.Minute}).Run(g.ctx, func(ctx context.Context, d *Delivery) (err error) {
+		switch got = append(got, d.Key[5:]); d.Key {
+		case "m000003":
+			_, err = g.Cancel(ctx, "m000004")
+		case "m000006":
+			err = g.Send(ctx, Message{Key: "m000007", Group: "g", IfExists: Replace})
+		case "m000009":
+			g.env.Inject(speztest.Fault{Match: commitsOf("settle"), DropReply: true, Times: 1})
+		}
+		if d.Attempt != 1 {
+			t.Errorf("%s lost an attempt", d.Key)
+		}
+		return err
+	}))
+	if !slices.Equal(got, []string{"00", "01", "02", "03", "05", "06", "08", "09", "10", "11", "07"}) {
+		t.Errorf("handled %v", got)
+	}
+	if seen := must(g.sentBetween(g.ctx, since, must(g.now(g.ctx)).spanner)); len(seen) != 13 {
+		t.Errorf("a watcher saw %d", len(seen))
+	}
+	g.has(Stats{})
+}
+
+// sendLongGroup sends a group as the poller does, with none of it parked.
+func (g *rig) sendLongGroup(n int) {
+	for keys := range slices.Chunk(numbered("long", n), 1000) {
+		var msgs []Message
+		for _, key := range keys {
+			msgs = append(msgs, Message{Key: key, Group: "long"})
+		}
+		must(g.client.Apply(g.ctx, must(g.Mutations(g.ctx, msgs...))))
+	}
+}
+
+func TestALongGroupKeepsNoOtherWaiting(t *testing.T) {
+	bothDialects(t, func(g *rig) {
+		g.ok(Create(g.ctx, g.env.Admin, g.client, "sales.jobs"))
+		g.Queue = must(New(Config{Client: g.client, Name: "sales.jobs"}))
+		g.sendLongGroup(500)
+		g.send("", numbered("plain", 10)...)
+		g.send("short", "a", "b")
+		h := must(g.receiver(ReceiverConfig{}).claim(g.ctx, budget{messages: 20, bytes: noByteLimit, perGroup: 1}))
+		if got := slices.DeleteFunc(keysOf(h.deliveries), func(key string) bool { return key == "long000000" }); !slices.Equal(got, append(numbered("plain", 10), "a")) {
+			g.Errorf("the first claim took %v", got)
+		}
+	})
+}
+
+func TestACommitThatTimesOutIsHalved(t *testing.T) {
+	g := plainRig(t)
+	g.send("", numbered("m", 100)...)
+	g.env.Inject(speztest.Fault{Stall: true, Match: func(c speztest.Call) bool {
+		req, _ := c.Request.(*sppb.CommitRequest)
+		return len(req.GetMutations()) > 60
+	}})
+	if ds := must(g.receiver(ReceiverConfig{LeaseDuration: 6 * time.Second}).Claim(g.ctx, 100)); len(ds) != 100 {
+		t.Errorf("claimed %d", len(ds))
+	}
+}
+
+func TestWhatWasClaimedAheadAndDoesNotStartGoesBack(t *testing.T) {
+	g := plainRig(t)
+	g.send("", numbered("m", 40)...)
+	var handled atomic.Int32
+	g.run(ReceiverConfig{Concurrency: 1, GracePeriod: time.Millisecond}, func(ctx context.Context, _ *Delivery) error {
+		if handled.Add(1) > 5 {
+			<-ctx.Done()
+		}
+		return ctx.Err()
+	})
+	g.reaches(Stats{InFlight: 1, Due: 34})
+}
+
+func TestBatchesThatShareAClaimShareNoGroup(t *testing.T) {
+	g := plainRig(t)
+	var msgs []Message
+	for i, key := range numbered("m", 300) {
+		msgs = append(msgs, Message{Key: key, Group: string(rune('a' + i%20))})
+	}
+	g.ok(g.Send(g.ctx, msgs...))
+	var mu sync.Mutex
+	last, handled := map[string]string{}, 0
+	g.ok(g.receiver(ReceiverConfig{Once: true, BatchSize: 10, MaxPerGroup: 4}).RunBatch(g.ctx, func(_ context.Context, ds []*Delivery) error {
+		mu.Lock()
+		defer mu.Unlock()
+		for _, d := range ds {
+			if whole := func(other *Delivery) bool { return slices.Contains(ds, other) }; len(ds) > 10 || last[d.Group] >= d.Key || !whole(d.run.deliveries[0]) {
+				t.Errorf("%s came after %s, in the batch %v", d.Key, last[d.Group], keysOf(ds))
+			}
+			last[d.Group], handled = d.Key, handled+1
+		}
+		return nil
+	}))
+	if handled != len(msgs) {
+		t.Errorf("handled %d", handled)
+	}
+}
