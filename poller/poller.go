@@ -76,11 +76,8 @@ func (p *Poller) wire() {
 	f := &monitor.Feed{
 		Settings:  state.Settings{Name: cfg.Feed, Stream: strings.ToLower(cfg.ChangeStream), Snapshot: cfg.Snapshot},
 		Catalog:   &catalog.Catalog{Client: cfg.Source, Priority: cfg.Priority, StreamName: cfg.ChangeStream, Timeout: cfg.callTimeout()},
-		Store:     state.Store{Client: cfg.State, Feed: cfg.Feed, Timeout: cfg.callTimeout()},
+		Store:     state.Store{Client: cfg.State, Feed: p.Feed().String(), Timeout: cfg.callTimeout()},
 		CheckSink: p.checkSink,
-	}
-	if source := cfg.Source.DatabaseName(); source != cfg.State.DatabaseName() {
-		f.Store.Feed += "@" + source // several sources may share a state database
 	}
 	if cfg.ChangeStream != "" {
 		f.Stream = &stream.Stream{Name: cfg.ChangeStream, Catalog: f.Catalog, LatestForMissing: cfg.MissingColumns == Latest, Log: p.log}

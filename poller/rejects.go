@@ -34,10 +34,41 @@ type RejectFilter struct {
 	All bool
 }
 
+// Rejects returns up to limit rejected rows, and at most 1,000, by table and then by ID. They are those
+// that follow after, of which only the Table and the ID count: the zero value begins at the first,
+// and a table with no ID at that table's first. An empty page is the end.
+func (f Feed) Rejects(ctx context.Context, after Reject, limit int) ([]Reject, error) {
+	page, err := f.store().RejectsAfter(ctx, state.Reject{Table: catalog.Fold(after.Table), ID: after.ID}, min(max(limit, 1), maxListedRejects))
+	if err != nil || len(page) == 0 {
+		return nil, err
+	}
+	view, err := f.store().Histories(ctx, page[0].Table, page[len(page)-1].Table)
+	if err != nil {
+		return nil, err
+	}
+	return rejectsOf(view, page), nil
+}
+
+func rejectsOf(view *state.View, stored []state.Reject) (rejects []Reject) {
+	for _, r := range stored {
+		rejects = append(rejects, Reject{Table: view.Name(r.Table), ID: r.ID, Key: r.KeyText, CommitTime: r.CommitTime, Reason: r.Reason})
+	}
+	return rejects
+}
+
 // Dismiss forgets rejected rows without sending them, and returns how many.
-func (p *Poller) Dismiss(ctx context.Context, f RejectFilter) (dismissed int, err error) {
-	err = p.eachRejects(ctx, f, func(rejects []state.Reject) error {
-		err := p.feed.Store.Update(ctx, "spez-dismiss", func(_ context.Context, tx *state.Tx) error {
+func (p *Poller) Dismiss(ctx context.Context, f RejectFilter) (int, error) {
+	return dismiss(ctx, p.feed.Store, func(r state.Reject) bool { return p.picks(f, r) })
+}
+
+// Dismiss is like [Poller.Dismiss]. [RejectFilter.All] picks the rows of every table.
+func (f Feed) Dismiss(ctx context.Context, filter RejectFilter) (int, error) {
+	return dismiss(ctx, f.store(), filter.picks)
+}
+
+func dismiss(ctx context.Context, store state.Store, picks func(state.Reject) bool) (dismissed int, err error) {
+	err = eachRejects(ctx, store, picks, func(rejects []state.Reject) error {
+		err := store.Update(ctx, "spez-dismiss", func(_ context.Context, tx *state.Tx) error {
 			for _, r := range rejects {
 				tx.DeleteReject(r)
 			}
@@ -88,7 +119,7 @@ func (p *Poller) ResendReport(ctx context.Context, f RejectFilter) (_ Resent, er
 		return Resent{}, err
 	}
 	var result resend.Result
-	err = p.eachRejects(ctx, f, func(rejects []state.Reject) error {
+	err = eachRejects(ctx, p.feed.Store, func(r state.Reject) bool { return p.picks(f, r) }, func(rejects []state.Reject) error {
 		chosen, err := p.choose(rejects[0].Table)
 		if err != nil {
 			result.Fail(rejects[0].Table, rejects[0], err)
@@ -107,16 +138,16 @@ func (p *Poller) ResendReport(ctx context.Context, f RejectFilter) (_ Resent, er
 }
 
 // eachRejects passes on the chosen rows, in runs of one table.
-func (p *Poller) eachRejects(ctx context.Context, f RejectFilter, do func([]state.Reject) error) error {
+func eachRejects(ctx context.Context, store state.Store, picks func(state.Reject) bool, do func([]state.Reject) error) error {
 	const pageSize = 1000
 	for after := (state.Reject{}); ; {
-		page, err := p.feed.Store.RejectsAfter(ctx, after, pageSize)
+		page, err := store.RejectsAfter(ctx, after, pageSize)
 		if err != nil || len(page) == 0 {
 			return err
 		}
 		page = slices.DeleteFunc(page, func(r state.Reject) bool { return r.Table != page[0].Table })
 		after = page[len(page)-1]
-		if page = slices.DeleteFunc(page, func(r state.Reject) bool { return !p.picks(f, r) }); len(page) > 0 {
+		if page = slices.DeleteFunc(page, func(r state.Reject) bool { return !picks(r) }); len(page) > 0 {
 			if err := do(page); err != nil {
 				return err
 			}
@@ -125,8 +156,12 @@ func (p *Poller) eachRejects(ctx context.Context, f RejectFilter, do func([]stat
 }
 
 func (p *Poller) picks(f RejectFilter, r state.Reject) bool {
+	return f.picks(r) && (len(f.Tables)+len(f.IDs) > 0 || p.all != nil || p.feed.Tables.Find(r.Table) != nil)
+}
+
+func (f RejectFilter) picks(r state.Reject) bool {
 	if len(f.Tables)+len(f.IDs) == 0 {
-		return f.All && (p.all != nil || p.feed.Tables.Find(r.Table) != nil)
+		return f.All
 	}
 	return (len(f.Tables) == 0 || tableplan.ContainsFold(f.Tables, r.Table)) && (len(f.IDs) == 0 || slices.Contains(f.IDs, r.ID))
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/spez/spez/poller/internal/health"
 	"github.com/spez/spez/poller/internal/replica"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/tableplan"
 )
 
 // UnitKind says what a unit reads.
@@ -59,6 +60,7 @@ const (
 	Rebalanced = ReleaseReason(replica.Rebalanced) // another replica has too little
 	Finished   = ReleaseReason(replica.Finished)   // the unit ended, or was split or merged
 	Fenced     = ReleaseReason(replica.Fenced)     // a rewind, or a takeover after the lease lapsed
+	Paused     = ReleaseReason(replica.Paused)     // see [Feed.Pause]
 )
 
 // Status is a feed's stored state, as any replica would see it.
@@ -74,7 +76,7 @@ type Status struct {
 	Units    []UnitStatus
 	// Rejected counts the rejected rows of each table that has any.
 	Rejected map[string]int
-	// Rejects lists the first 1,000 of them.
+	// Rejects lists the first 1,000 of them. [Feed.Rejects] pages through them all.
 	Rejects []Reject
 	// Gaps are the spans in which changes may have been missed.
 	Gaps []Gap
@@ -84,6 +86,13 @@ type Status struct {
 	MixedShaping []string
 	// Backfills has the tables whose existing rows are yet to be sent, by a scan or a snapshot.
 	Backfills map[string]Backfill
+	// ByTable has each of Tables, and those that a replica is set for and cannot capture. ByReplica has each of Replicas.
+	ByTable   map[string]TableStatus
+	ByReplica map[string]ReplicaStatus
+	// Paused is when the feed was paused, or zero.
+	Paused time.Time
+	// Exit is the fault that stopped the last replica, while none runs.
+	Exit Problem
 }
 
 // Backfill is how far all replicas together have got through a table's existing rows.
@@ -114,39 +123,84 @@ const maxListedRejects = 1000
 // Status reads the feed's state. It covers the whole feed, with any tables that
 // other replicas are configured for.
 func (p *Poller) Status(ctx context.Context) (Status, error) {
-	ctx, cancel := context.WithTimeout(ctx, p.cfg.callTimeout())
+	return readStatus(ctx, p.feed.Store, p.feed.Tables)
+}
+
+// Status reads the feed's state. A table that only earlier releases have captured is named in lower case.
+func (f Feed) Status(ctx context.Context) (Status, error) { return readStatus(ctx, f.store(), nil) }
+
+// readStatus takes the spelling and the pause between polls from the configured tables, and those of others from their history.
+func readStatus(ctx context.Context, store state.Store, configured tableplan.Tables) (Status, error) {
+	ctx, cancel := context.WithTimeout(ctx, store.Timeout)
 	defer cancel()
-	view, err := p.feed.Store.View(ctx)
+	view, err := store.Whole(ctx)
 	if err != nil {
 		return Status{}, err
 	}
-	s, tables := Status{Time: view.Time, Rejected: map[string]int{}, Backfills: map[string]Backfill{}, Destinations: map[string]string{}}, p.feed.Tables
-	nameOf := func(id string) string {
-		if tables.Find(id) != nil {
-			return tables.Name(id)
-		}
-		return cmp.Or(view.History[id].Name, id)
+	for _, t := range configured {
+		h := view.History[t.ID]
+		h.Name, h.Outline.Poll = t.Name, t.PollInterval
+		view.History[t.ID] = h
+	}
+	s := statusOf(view)
+	counts, err := store.CountRejects(ctx)
+	if err != nil || len(counts) == 0 {
+		return s, err
+	}
+	for id, n := range counts {
+		s.Rejected[view.Name(id)] = n
+	}
+	page, err := store.RejectsAfter(ctx, state.Reject{}, maxListedRejects)
+	s.Rejects = rejectsOf(view, page)
+	return s, err
+}
+
+func statusOf(view *state.View) Status {
+	s := Status{
+		Time: view.Time, Paused: view.Paused, Rejected: map[string]int{}, Backfills: map[string]Backfill{}, Destinations: map[string]string{},
+		ByTable: map[string]TableStatus{}, ByReplica: map[string]ReplicaStatus{},
 	}
 	if view.Feed != nil {
 		s.ChangeStream = view.Feed.Stream
 	}
 	for _, id := range view.StreamTables() {
-		s.Tables = append(s.Tables, nameOf(id))
+		s.Tables = append(s.Tables, view.Name(id))
 	}
 	for id, name := range view.Ties.Destinations {
-		s.Destinations[nameOf(id)] = name
+		s.Destinations[view.Name(id)] = name
 	}
 	for _, r := range view.Replicas {
 		if r.LiveAt(view.Time) {
 			s.Replicas = append(s.Replicas, r.ID)
 		}
 	}
+	s.addUnits(view)
+	for _, name := range s.Tables {
+		if id := catalog.Fold(name); view.Backfilling(id) {
+			rows, total := view.Progress(id)
+			s.Backfills[name] = Backfill{rows, total}
+		}
+	}
+	for _, id := range slices.Sorted(maps.Keys(view.History)) {
+		if view.History[id].Shaping.Mixed(view) {
+			s.MixedShaping = append(s.MixedShaping, view.Name(id))
+		}
+		for _, g := range view.History[id].Gaps {
+			s.Gaps = append(s.Gaps, Gap{Table: view.Name(id), From: g.From, To: g.To, Reason: g.Reason, Unsure: g.Unsure})
+		}
+	}
+	s.addHealth(view)
+	return s
+}
+
+func (s *Status) addUnits(view *state.View) {
 	for _, u := range view.Units {
 		if u.Kind == state.Ended {
 			continue
 		}
 		us := UnitStatus{
-			Unit: Unit{UnitKind(u.Kind), nameOf(u.Table), u.Part}, Position: u.Position.Time, Lag: capture.Lag(&u, tables.Find(u.Table), view.Time, view.Time),
+			Unit: Unit{UnitKind(u.Kind), view.Name(u.Table), u.Part}, Position: u.Position.Time,
+			Lag:         capture.Lag(&u, view.History[u.Table].Outline.Poll, view.Time, view.Time),
 			Backfilling: u.Position.Backfill, Waiting: len(u.Position.Parents) > 0,
 		}
 		if slices.Contains(s.Replicas, u.Owner) {
@@ -159,27 +213,6 @@ func (p *Poller) Status(ctx context.Context) (Status, error) {
 		}
 		s.Units = append(s.Units, us)
 	}
-	for _, name := range s.Tables {
-		if rows, total := view.Progress(catalog.Fold(name)); view.Backfilling(catalog.Fold(name)) {
-			s.Backfills[name] = Backfill{rows, total}
-		}
-	}
-	for _, id := range slices.Sorted(maps.Keys(view.History)) {
-		if view.History[id].Shaping.Mixed(view) {
-			s.MixedShaping = append(s.MixedShaping, nameOf(id))
-		}
-		for _, g := range view.History[id].Gaps {
-			s.Gaps = append(s.Gaps, Gap{Table: nameOf(id), From: g.From, To: g.To, Reason: g.Reason, Unsure: g.Unsure})
-		}
-	}
-	err = p.feed.Store.Rejects(ctx, func(r state.Reject) error {
-		table := nameOf(r.Table)
-		if s.Rejected[table]++; len(s.Rejects) < maxListedRejects {
-			s.Rejects = append(s.Rejects, Reject{Table: table, ID: r.ID, Key: r.KeyText, CommitTime: r.CommitTime, Reason: r.Reason})
-		}
-		return nil
-	})
-	return s, err
 }
 
 // Progress is how one table is doing, as this process sees it.
@@ -201,6 +234,8 @@ type Progress struct {
 	// LastErrorTime is when.
 	LastError     string
 	LastErrorTime time.Time
+	// Problem is what this process has trouble with now. Unlike [TableStatus.Problem], it is known while Spanner is away.
+	Problem Problem
 	// Gaps counts the table's entries in [Status.Gaps].
 	Gaps int
 }
@@ -210,8 +245,12 @@ type Progress struct {
 func (p *Poller) Progress() []Progress {
 	p = p.current.Load()
 	var gauges map[string]health.Gauges
+	problems := map[string]Problem{}
 	if run := p.running.Load(); run != nil {
 		gauges = run.Gauges()
+		for _, t := range run.Troubles() {
+			problems[t.Table] = problemOf(t, run.ID())
+		}
 	}
 	all := make([]Progress, len(p.feed.Tables))
 	for i, t := range p.feed.Tables {
@@ -219,6 +258,7 @@ func (p *Poller) Progress() []Progress {
 		all[i] = Progress{
 			Table: t.Name, Rows: c.Rows, Bytes: c.Bytes, Filtered: t.Dropped.Load(), LastError: c.LastError, LastErrorTime: c.LastErrorTime,
 			Units: g.Units, Lag: g.Lag, Backfilling: g.Backfilling, Backfill: Backfill{g.BackfillRows, g.BackfillTotal}, Gaps: g.Gaps,
+			Problem: cmp.Or(problems[""], problems[t.Name]),
 		}
 	}
 	return all

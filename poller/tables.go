@@ -11,6 +11,7 @@ import (
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/monitor"
 	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/stream"
 )
 
@@ -85,7 +86,7 @@ func (p *Poller) following(ctx context.Context, do func(*Poller) error) (failed 
 		} else if tracker.Succeeded(ctx); failed != nil && reflect.DeepEqual(d, last) {
 			return failed
 		}
-		if failed, last = do(p.with(d)), d; !problem.Is(failed) {
+		if failed, last = do(p.with(d)), d; !problem.Is(failed) || errors.Is(failed, state.ErrDeleted) {
 			return failed
 		} else if t, ok := errors.AsType[*stream.NewTable](failed); ok {
 			p.log.InfoContext(ctx, "found another table", "table", t.Name)

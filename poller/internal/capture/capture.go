@@ -26,6 +26,9 @@ import (
 	"github.com/spez/spez/poller/internal/tableplan"
 )
 
+// ErrPaused ends a run that was to catch up.
+var ErrPaused = problem.Fatal("run `spez feeds resume`", "the feed is paused, and so cannot catch up")
+
 // Config configures a [Capture]. The time limits that it lacks follow from Lease,
 // the one setting that says how long the operator will wait for a silent part.
 type Config struct {
@@ -48,6 +51,9 @@ type Config struct {
 // patience is how long a read stays open while it holds up others, or is held up.
 func (c Config) patience() time.Duration { return max(c.Lease/2, time.Second) }
 
+// stallAfter is how long a batch may be on its way before that counts as trouble.
+func (c Config) stallAfter() time.Duration { return min(c.patience(), 10*time.Second) }
+
 // Capture is one run.
 type Capture struct {
 	cfg     Config
@@ -56,7 +62,8 @@ type Capture struct {
 	budget  *delivery.Budget
 	gate    *reading.Gate
 	ranges  *reading.Ranges
-	started time.Time // by this process's clock
+	watch   *health.Watch // for trouble that is no unit's
+	started time.Time     // by this process's clock
 
 	began time.Time               // by Spanner's clock
 	fail  context.CancelCauseFunc // ends the run with an error
@@ -65,23 +72,63 @@ type Capture struct {
 // New returns a Capture. It makes no calls.
 func New(cfg Config) *Capture {
 	c := &Capture{cfg: cfg, budget: delivery.NewBudget(cfg.BufferBytes), started: time.Now()}
+	c.watch = cfg.Health.Watch(func(state.Activity) bool { return false })
 	c.gate = reading.NewGate(cfg.patience(), c.budget.Tight)
 	c.ranges = reading.NewRanges(cfg.Lease/4, func() bool { return c.replica.View().FirstRelease() == "" }, cfg.Log)
 	member := replica.Config{
 		Store: cfg.Feed.Store, Name: cfg.Replica, Lease: cfg.Lease, Checkpoint: cfg.Checkpoint, GracePeriod: cfg.GracePeriod, Log: cfg.Log,
 		Scope:  c.scope,
 		CanRun: func(id state.UnitID) bool { return id.Kind != state.Ended && (id.Table == "" || c.fit(id.Table)) },
-		Adopt:  func(v *state.View) (state.Change, error) { return cfg.Feed.Settings.Adopt(v, c.fit) },
-		Work:   c.work,
-		Failed: func(ctx context.Context, err error) { cfg.Health.Failed(ctx, "", err) },
+		Adopt:  c.adopt, Work: c.work, Ticked: c.ticked, Health: c.report,
 	}
 	if cfg.Once {
 		member.Done = c.caughtUp
 	}
 	c.replica = replica.New(member)
-	c.monitor = monitor.New(monitor.Config{Feed: cfg.Feed, Replica: c.replica.ID(), Interval: 3 * cfg.Lease, Once: cfg.Once, Log: cfg.Log, Failed: cfg.Health.Failed})
+	c.monitor = monitor.New(monitor.Config{
+		Feed: cfg.Feed, Replica: c.replica.ID(), Interval: 3 * cfg.Lease, Once: cfg.Once, Log: cfg.Log,
+		Failed: func(ctx context.Context, table string, err error) {
+			cfg.Health.Failed(ctx, table, err)
+			c.watch.Failed(table, state.Planning, err)
+		},
+		Fit: func(fit string) { c.watch.Ended(func(table string, _ state.Activity) bool { return table == fit }) },
+	})
 	return c
 }
+
+func (c *Capture) adopt(v *state.View) (state.Change, error) {
+	if c.cfg.Once && !v.Paused.IsZero() {
+		return state.Change{}, ErrPaused
+	}
+	return c.cfg.Feed.Settings.Adopt(v, c.fit)
+}
+
+func (c *Capture) ticked(ctx context.Context, err error) {
+	if err == nil {
+		c.watch.Ended(func(table string, _ state.Activity) bool { return table == "" })
+		return
+	}
+	c.cfg.Health.Failed(ctx, "", err)
+	c.watch.Failed("", state.Checkpointing, err)
+}
+
+// report returns the health to store.
+func (c *Capture) report(exit error) state.Health {
+	h := c.cfg.Health.Report(time.Now(), c.cfg.stallAfter())
+	if exit != nil && !errors.Is(exit, ErrPaused) && !errors.As(exit, new(*stream.NewTable)) {
+		h.Exit = &state.Trouble{Activity: state.Planning, Since: time.Now()}
+		h.Exit.What, h.Exit.Fix = health.Describe(state.Planning, exit)
+	}
+	return h
+}
+
+// Troubles returns this replica's troubles, also those that it cannot store. It makes no calls.
+func (c *Capture) Troubles() []state.Trouble {
+	return c.cfg.Health.Troubles(time.Now(), c.cfg.stallAfter())
+}
+
+// ID returns the replica's name as an owner.
+func (c *Capture) ID() string { return c.replica.ID() }
 
 // Run captures changes until ctx ends, or with [Config.Once] until it has caught up.
 func (c *Capture) Run(ctx context.Context) error {
@@ -89,6 +136,7 @@ func (c *Capture) Run(ctx context.Context) error {
 	var monitoring sync.WaitGroup
 	defer monitoring.Wait()
 	defer c.fail(nil)
+	defer c.watch.Close()
 	stopObserving, err := c.cfg.Health.Observe(c.Gauges)
 	if err != nil {
 		return err
@@ -118,6 +166,7 @@ func (c *Capture) prepare(ctx context.Context) error {
 			return err
 		}
 		c.cfg.Health.Failed(ctx, "", err)
+		c.watch.Failed("", state.Planning, err)
 		if err := tracker.Wait(ctx, err); err != nil {
 			return err
 		}
@@ -175,7 +224,7 @@ func (c *Capture) Gauges() map[string]health.Gauges {
 		g, read := health.Gauges{Gaps: len(c.monitor.Gaps(t.ID))}, false
 		for i := range units {
 			if u := &units[i]; u.Reads(t.ID) && u.Kind != state.Ended {
-				g.Lag, read = max(g.Lag, Lag(u, t, now.Add(-uptime), now)), true
+				g.Lag, read = max(g.Lag, Lag(u, t.PollInterval, now.Add(-uptime), now)), true
 				g.Backfilling = g.Backfilling || u.Backfills(t.ID)
 				if u.Owner != "" {
 					g.Units++
@@ -193,9 +242,9 @@ func (c *Capture) Gauges() map[string]health.Gauges {
 	return all
 }
 
-// Lag returns how far a unit is behind, not counting the pause between polls. One that is
-// at the beginning with no window open has been behind since start. The table may be nil.
-func Lag(u *state.Unit, t *tableplan.Table, start, now time.Time) time.Duration {
+// Lag returns how far a unit is behind, not counting the pause between a table's polls, if
+// that is known. One that is at the beginning with no window open has been behind since start.
+func Lag(u *state.Unit, poll time.Duration, start, now time.Time) time.Duration {
 	since, pause := u.Position.Time, stream.Heartbeat
 	switch {
 	case u.Kind == state.Snapshot:
@@ -207,8 +256,8 @@ func Lag(u *state.Unit, t *tableplan.Table, start, now time.Time) time.Duration 
 	case since.IsZero():
 		since = start
 	}
-	if t != nil && u.Table != "" {
-		pause = t.PollInterval
+	if poll > 0 && u.Table != "" {
+		pause = poll
 	}
 	return max(now.Sub(since)-pause, 0)
 }

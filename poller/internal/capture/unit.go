@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/internal/outage"
 	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/health"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/replica"
@@ -26,6 +28,7 @@ type unit struct {
 	task       *replica.Task
 	pipe       *delivery.Pipeline[state.Position]
 	readOutage *outage.Tracker
+	watch      *health.Watch
 	hurriedTo  time.Time      // the last wanted time that cut a pause short
 	confirmed  state.Position // belongs to the pipeline's lock
 }
@@ -38,11 +41,16 @@ func (c *Capture) work(task *replica.Task) {
 	c.cfg.OnTake(id)
 
 	u := &unit{run: c, task: task, readOutage: outage.New(log, "read"), confirmed: task.Unit.Position}
+	// A snapshot puts a table that it cannot read last. Any other trouble in a stream holds up all its tables.
+	u.watch = c.cfg.Health.Watch(func(a state.Activity) bool {
+		return c.cfg.Feed.Stream != nil && (a == state.Sending || id.Kind == state.Partition)
+	})
+	defer u.watch.Close()
 	cursor := &reading.Cursor{Output: u, Gate: c.gate, ChunkRows: math.MaxInt, Position: task.Unit.Position}
 	cfg := delivery.Config[state.Position]{
 		Budget: c.budget, Start: task.Unit.Position, Timeout: c.cfg.Timeout, Patience: c.cfg.patience(), Log: log,
 		Record: u.record, Guard: task.WhileLeased, Failed: u.sendFailed, Confirmed: u.confirm,
-		Trace: c.cfg.Health.Sending, Delivered: c.cfg.Health.Delivered,
+		Trace: u.sending, Delivered: c.cfg.Health.Delivered,
 	}
 	for _, t := range c.cfg.Feed.Tables {
 		if !id.Reads(t.ID) {
@@ -115,8 +123,20 @@ func (u *unit) readFailed(ctx context.Context, err error) (fatal bool) {
 	if e, ok := errors.AsType[*reading.TableError](err); ok {
 		table = e.Table
 	}
+	if !errors.As(err, new(*stream.NewTable)) {
+		u.watch.Failed(table, state.Reading, err)
+	}
 	u.run.failed(ctx, table, err, problem.IsLasting(err))
 	return problem.IsFatal(err)
+}
+
+func (u *unit) sending(ctx context.Context, t *delivery.Target, items int) (context.Context, func(error)) {
+	ctx, done := u.run.cfg.Health.Sending(ctx, t, items)
+	sent := u.watch.Sending(t.Table)
+	return ctx, func(err error) {
+		sent()
+		done(err)
+	}
 }
 
 func (u *unit) sendFailed(ctx context.Context, t *delivery.Target, err error) (giveUp bool) {
@@ -124,6 +144,7 @@ func (u *unit) sendFailed(ctx context.Context, t *delivery.Target, err error) (g
 	if e, ok := errors.AsType[stateError](err); ok {
 		lasting = problem.IsLasting(e.error)
 	}
+	u.watch.Failed(t.Table, state.Sending, err)
 	u.run.failed(ctx, t.Table, err, lasting)
 	u.run.cfg.Health.Retried(ctx, t.Table)
 	return lasting && u.run.replica.Leaving() // waiting out the grace period cannot help
@@ -170,6 +191,11 @@ func (u *unit) confirm(m delivery.Mark[state.Position]) {
 	before, after := u.confirmed, m.Position
 	u.confirmed = after
 	u.task.Confirm(m.Seq, after)
+	// Only a position that moves ends a trouble: one lane may work while another does not.
+	u.watch.Ended(func(table string, a state.Activity) bool {
+		putLast := slices.Index(after.Tables, table) > 0 || slices.Index(before.Tables, table) > 0
+		return after.Beyond(before) && (a != state.Reading || !putLast)
+	})
 	crossed := func(t time.Time) bool { return before.Time.Before(t) && !after.Time.Before(t) }
 	view := u.run.replica.View()
 	if u.run.cfg.Once && crossed(u.run.began) || crossed(view.Barrier()) || crossed(view.Wanted) || !after.Barrier.Equal(before.Barrier) || after.MovingIn && !before.MovingIn {

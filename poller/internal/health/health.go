@@ -1,5 +1,5 @@
 // Package health keeps count of what this process has done for each table, for
-// people and for OpenTelemetry. Its only labels are the feed, its tables
+// people, for the stored health and for OpenTelemetry. Its only labels are the feed, its tables
 // and gRPC's error codes.
 package health
 
@@ -19,6 +19,7 @@ import (
 
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/state"
 )
 
 const scope = "github.com/spez/spez/poller"
@@ -32,7 +33,8 @@ type Board struct {
 
 	mu sync.Mutex
 	// tables is by folded name. The empty name stands for the whole feed.
-	tables map[string]*table
+	tables  map[string]*table
+	watches map[*Watch]bool
 
 	rows, bytes, errors, retries, rejects metric.Int64Counter
 	sendTime, pollTime                    metric.Float64Histogram
@@ -45,7 +47,11 @@ type table struct {
 	name    string
 	labels  metric.MeasurementOption
 	dropped atomic.Int64
-	Counts  // guarded by the board's lock
+
+	// The rest is guarded by the board's lock.
+	Counts
+	counts []count
+	past   state.Trouble // the last failure
 }
 
 // Counts is what this process has done for a table.
@@ -66,7 +72,7 @@ type Gauges struct {
 // New returns a board for a feed.
 func New(feed string, log *slog.Logger, tracers trace.TracerProvider, meters metric.MeterProvider) (*Board, error) {
 	m := meters.Meter(scope)
-	b := &Board{feed: feed, log: log, tracer: tracers.Tracer(scope), meter: m, tables: map[string]*table{}}
+	b := &Board{feed: feed, log: log, tracer: tracers.Tracer(scope), meter: m, tables: map[string]*table{}, watches: map[*Watch]bool{}}
 	seconds := metric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60)
 	var errs [11]error
 	b.rows, errs[0] = m.Int64Counter("spez.poller.rows", metric.WithUnit("{row}"), metric.WithDescription("Rows that the sink has confirmed."))
@@ -94,7 +100,7 @@ func (b *Board) Add(name string) {
 	if b.tables[catalog.Fold(name)] != nil {
 		return
 	}
-	t := &table{name: name, labels: metric.WithAttributeSet(attribute.NewSet(attribute.String("spez.feed", b.feed), attribute.String("spez.table", name)))}
+	t := &table{name: name, counts: []count{{at: time.Now()}}, labels: metric.WithAttributeSet(attribute.NewSet(attribute.String("spez.feed", b.feed), attribute.String("spez.table", name)))}
 	if b.tables[catalog.Fold(name)] = t; name == "" {
 		return
 	}

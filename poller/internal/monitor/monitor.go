@@ -30,8 +30,9 @@ type Config struct {
 	// Once makes a table's lasting fault final.
 	Once bool
 	Log  *slog.Logger
-	// Failed is told why a table cannot be captured.
+	// Failed is told why a table cannot be captured, and Fit of each that can.
 	Failed func(ctx context.Context, table string, err error)
+	Fit    func(table string)
 }
 
 // Monitor notices what no read runs into: a table or a topic that has appeared, a new
@@ -39,6 +40,7 @@ type Config struct {
 type Monitor struct {
 	cfg      Config
 	lastLook time.Time // when the schema was last looked at
+	sawFeed  bool
 
 	mu      sync.Mutex
 	unfit   map[string]error // by table, and absent for one that can be captured
@@ -85,7 +87,10 @@ func (m *Monitor) Refresh(ctx context.Context) error {
 	}
 	if err != nil {
 		return err
+	} else if m.sawFeed && view.Feed == nil {
+		return state.ErrDeleted
 	}
+	m.sawFeed = view.Feed != nil
 	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
 	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = m.planTable(ctx, t, infos[t.ID], view) })
 	// A table is admitted only once the feed remembers which of its columns are withheld.
@@ -138,6 +143,9 @@ func (m *Monitor) admit(ctx context.Context, t *tableplan.Table, p *tableplan.Pl
 	if !wasFit { // once a table has been fit, its reads go on trying
 		m.SetUnfit(t.ID, err)
 	}
+	if err == nil {
+		m.cfg.Fit(t.ID)
+	}
 	if err == nil || ctx.Err() != nil || wasFit && failure.IsOutage(err) {
 		return
 	}
@@ -169,6 +177,7 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 				h.Name = t.Name
 			}
 			if plans[i] != nil {
+				h.Name, h.Outline = t.Name, outline(plans[i])
 				h.Shaping = h.Shaping.Seen(view, m.cfg.Replica, t.Digest())
 				h.Columns, started[i] = columnsAfter(h.Columns, plans[i], now)
 			}
@@ -202,6 +211,17 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 		}
 	}
 	return nil
+}
+
+func outline(p *tableplan.Plan) state.Outline {
+	o := state.Outline{Schema: p.Schema.Name()}
+	if !p.Table.Streaming {
+		o.Poll = p.Table.PollInterval
+	}
+	for _, c := range p.Schema.Columns() {
+		o.Fields = append(o.Fields, state.Field(c))
+	}
+	return o
 }
 
 // Gaps returns a table's gaps as of the last refresh.

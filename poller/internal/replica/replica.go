@@ -5,6 +5,7 @@ package replica
 import (
 	"context"
 	"crypto/rand"
+	"errors"
 	"log/slog"
 	"slices"
 	"strings"
@@ -37,8 +38,10 @@ type Config struct {
 	Work func(*Task)
 	// Done, if set, ends the run when it is true of the state. Such a run waits out no lasting fault.
 	Done func(*state.View) bool
-	// Failed is told of each failed tick.
-	Failed func(context.Context, error)
+	// Ticked is told how each tick ended.
+	Ticked func(context.Context, error)
+	// Health returns what to store beside the lease. It is given the fault that ends the run, if any.
+	Health func(exit error) state.Health
 }
 
 // Replica is one run's membership of a feed.
@@ -50,6 +53,8 @@ type Replica struct {
 	reads, commits pace.Pace
 	nudges         chan struct{}
 	leaving        atomic.Bool
+	// tidy is set once a commit has cleared the health that earlier replicas left behind. It belongs to the loop.
+	tidy bool
 
 	mu     sync.Mutex
 	view   *state.View // the last that the loop has seen
@@ -73,10 +78,10 @@ func (r *Replica) ID() string { return r.id }
 
 // Run keeps the lease and a fair share of the units until ctx ends or [Config.Done]
 // holds. It then stops its tasks, stores their positions and hands the units back.
-func (r *Replica) Run(ctx context.Context) error {
+func (r *Replica) Run(ctx context.Context) (exit error) {
 	// A tick is never cut short, so that a stop finds no commit in doubt.
 	lasting := context.WithoutCancel(ctx)
-	defer r.leave(lasting)
+	defer func() { r.leave(lasting, exit) }()
 	tracker := outage.New(r.cfg.Log, "checkpoint")
 	for settled := false; ; {
 		began := time.Now()
@@ -86,12 +91,13 @@ func (r *Replica) Run(ctx context.Context) error {
 		case problem.IsFatal(err), problem.IsLasting(err) && (!settled || r.cfg.Done != nil):
 			return err
 		case err != nil:
-			r.cfg.Failed(ctx, err)
+			r.cfg.Ticked(ctx, err)
 			pause = min(tracker.Failed(ctx, err), r.cfg.Checkpoint)
 		case r.cfg.Done != nil && r.cfg.Done(r.View()):
 			return nil
 		default:
 			settled = true
+			r.cfg.Ticked(ctx, nil)
 			tracker.Succeeded(ctx)
 		}
 		select {
@@ -118,7 +124,7 @@ func (r *Replica) Leaving() bool { return r.leaving.Load() }
 
 // leave stops the tasks, keeping the lease while they drain, and hands back
 // their units. If Spanner is away, the lease is left to lapse.
-func (r *Replica) leave(ctx context.Context) {
+func (r *Replica) leave(ctx context.Context, exit error) {
 	r.leaving.Store(true)
 	for _, t := range r.tasks {
 		t.stop(Stopped)
@@ -135,7 +141,13 @@ func (r *Replica) leave(ctx context.Context) {
 		return
 	}
 	// Ending the lease frees every unit that still names this replica.
-	handBack := func(ctx context.Context) error { return r.commit(ctx, &round{reports: r.reports(), last: true}) }
+	var health state.Health
+	if problem.IsFatal(exit) && !errors.Is(exit, state.ErrDeleted) {
+		health.Exit = r.cfg.Health(exit).Exit
+	}
+	handBack := func(ctx context.Context) error {
+		return r.commit(ctx, &round{reports: r.reports(), last: true, health: health})
+	}
 	err := r.commits.Try(ctx, handBack)
 	if failure.IsOutage(err) {
 		err = r.commits.Try(ctx, handBack) // one more try is cheaper than repeats

@@ -20,6 +20,7 @@ const (
 	Rebalanced Reason = "rebalanced"
 	Finished   Reason = "finished"
 	Fenced     Reason = "fenced"
+	Paused     Reason = "paused"
 )
 
 var errFenced = errors.New("the unit has a new token")

@@ -17,6 +17,9 @@ type round struct {
 	// disown are units stored as ours that we neither run nor want.
 	disown []state.Unit
 	lapsed []string
+	// left are replicas that have health on record, and no lease.
+	left   []string
+	health state.Health
 	// last ends the lease in place of renewing it.
 	last bool
 
@@ -39,6 +42,8 @@ func (r *Replica) tick(ctx context.Context) error {
 	if rd.idle() && r.lease.remaining() > rd.self.Lease*3/4 {
 		return nil
 	}
+	rd.health = r.cfg.Health(nil)
+	rd.health.Stopping, rd.health.Paused = r.Leaving(), !view.Paused.IsZero()
 	// A commit that fails may still store a lease shorter than the one that we count on.
 	if r.lease.remaining() > rd.self.Lease {
 		r.lease.extend(time.Now().Add(rd.self.Lease))
@@ -49,6 +54,7 @@ func (r *Replica) tick(ctx context.Context) error {
 			"took", r.commits.Usual().Round(time.Millisecond).String(), "lease", lease.Round(time.Millisecond).String())
 	}
 	if err == nil {
+		r.tidy = true
 		r.apply(ctx, rd, view)
 	}
 	return err
@@ -61,13 +67,19 @@ func (r *Replica) leaseDuration() time.Duration {
 
 // currentView reads the state, and first brings it into line with the settings.
 func (r *Replica) currentView(ctx context.Context) (view *state.View, err error) {
+	read := r.cfg.Store.Brief
+	if !r.tidy {
+		read = r.cfg.Store.Whole
+	}
 	for {
 		err = r.reads.Try(ctx, func(ctx context.Context) (err error) {
-			view, err = r.cfg.Store.Brief(ctx)
+			view, err = read(ctx)
 			return err
 		})
 		if err != nil || r.Leaving() {
 			return view, err
+		} else if seen := r.View(); seen != nil && seen.Feed != nil && view.Feed == nil {
+			return nil, state.ErrDeleted
 		}
 		if c, err := r.cfg.Adopt(view); err != nil || c.Empty() {
 			return view, err
@@ -100,13 +112,16 @@ func (r *Replica) plan(view *state.View) *round {
 			t.abort()
 		}
 	}
-	rd := &round{self: state.Replica{ID: r.id, Scope: r.cfg.Scope(), Lease: r.leaseDuration()}, now: view.Time, reports: r.reports()}
+	rd := &round{self: state.Replica{ID: r.id, Scope: r.cfg.Scope(), Lease: r.leaseDuration()}, now: view.Time, reports: r.reports(), left: view.LeftHealth()}
 	for _, peer := range view.Replicas {
 		if peer.ID != r.id && !peer.LiveAt(view.Time) {
 			rd.lapsed = append(rd.lapsed, peer.ID)
 		}
 	}
 	if r.Leaving() {
+		return rd
+	} else if !view.Paused.IsZero() {
+		r.standDown(rd, view)
 		return rd
 	}
 	// A unit of ours with no task was rewound or split, or was taken by a commit
@@ -126,6 +141,20 @@ func (r *Replica) plan(view *state.View) *round {
 		}
 	}
 	return rd
+}
+
+// standDown gives up every unit of a paused feed. The replica takes a scope of its own, so that one of
+// an earlier release, which knows no pause, runs the whole feed and does not wait for a part of it.
+func (r *Replica) standDown(rd *round, view *state.View) {
+	rd.self.Scope = state.ScopeMark + "paused"
+	for _, t := range r.tasks {
+		t.stop(Paused)
+	}
+	for _, u := range view.Units {
+		if u.Owner == r.id && r.tasks[u.UnitID] == nil {
+			rd.disown = append(rd.disown, u)
+		}
+	}
 }
 
 func (rp report) hasNews() bool { return rp.ended || rp.seq > rp.saved }
@@ -155,6 +184,12 @@ func (r *Replica) commit(ctx context.Context, rd *round) error {
 			tx.DeleteReplica(r.id)
 		} else {
 			tx.Renew(rd.self)
+		}
+		for _, id := range rd.left {
+			tx.DeleteHealth(id)
+		}
+		if !rd.last || rd.health.Exit != nil {
+			tx.PutHealth(r.id, rd.health)
 		}
 		return nil
 	})

@@ -1,6 +1,7 @@
 package scan
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -18,13 +19,15 @@ func (r *Reader) backfill(ctx context.Context, w window) error {
 		r.backfillBegan = time.Now()
 	}
 	err := r.readKeys(ctx, w, nil, func(rows int64) bool {
-		return r.Unit.Kind == state.Scan && !r.measured && r.Ranges.Large(r.backfillBegan, rows)
+		return r.Unit.Kind == state.Scan && !r.measured && w.Total == 0 && r.Ranges.Large(r.backfillBegan, rows)
 	})
 	if pos := r.Cursor.Position; errors.Is(err, reading.ErrLarge) {
 		ranges := r.Ranges.Measure(ctx, w.plan, pos)
 		if r.measured = ranges[0].Total < 3*pos.Read; !r.measured {
 			return r.Cursor.HandOver(ctx, state.Cut(pos, ranges))
 		}
+		pos.Total = ranges[0].Total
+		return cmp.Or(r.Cursor.Flush(ctx, pos, 0), err)
 	}
 	if err != nil {
 		return err

@@ -15,7 +15,7 @@ const maxGaps = 20
 // History is what a feed remembers of one table's schema, since Spanner forgets
 // old versions within the hour. Its slices and maps are never changed in place.
 type History struct {
-	// Name keeps the table's spelling in a feed of all tables, for when it is gone.
+	// Name keeps the table's spelling, for when it is gone and for readers that have no settings.
 	Name string `json:"name,omitempty"`
 	// Checked is when the last version of the schema that was looked at took effect.
 	Checked time.Time `json:"checked,omitzero"`
@@ -27,6 +27,25 @@ type History struct {
 	Shaping Shaping `json:"shaping,omitzero"`
 	// Removed is when an operator took the table out of the feed, until it is let in again.
 	Removed time.Time `json:"removed,omitzero"`
+	// Outline is only for people to read. An earlier release drops it, and the next look restores it.
+	Outline Outline `json:"outline,omitzero"`
+}
+
+// Outline is how a table was last set to be captured.
+type Outline struct {
+	// Poll is a scan's pause, which is no part of its lag.
+	Poll time.Duration `json:"poll,omitempty"`
+	// Schema names the schema of its events, which have these Fields.
+	Schema string  `json:"schema,omitempty"`
+	Fields []Field `json:"fields,omitempty"`
+}
+
+// Field is a column that is sent.
+type Field struct {
+	Name     string `json:"name"`
+	Type     string `json:"type"`
+	Nullable bool   `json:"nullable,omitempty"`
+	Key      bool   `json:"key,omitempty"`
 }
 
 // Gap is a span in which a table's changes may have been missed.

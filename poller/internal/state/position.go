@@ -1,6 +1,7 @@
 package state
 
 import (
+	"bytes"
 	"maps"
 	"slices"
 	"time"
@@ -16,6 +17,8 @@ type Position struct {
 	Key []byte `json:"key,omitempty"`
 	// Read counts the rows of a snapshot or a backfill up to Key.
 	Read int64 `json:"read,omitempty"`
+	// Total estimates the rows of a backfill that was measured and not cut. An earlier release drops it.
+	Total int64 `json:"total,omitempty"`
 	// Range is set for a unit of that kind, which reads on from Key.
 	Range *KeyRange `json:"range,omitempty"`
 	// Backfill marks an open window that is too large to sort.
@@ -56,7 +59,7 @@ func (p Position) Reached(t time.Time) Position {
 	if t.After(p.Time) {
 		p.Time = t
 	}
-	p.Until, p.Key, p.Read, p.Backfill, p.Sent, p.MovingIn = time.Time{}, nil, 0, false, nil, false
+	p.Until, p.Key, p.Read, p.Total, p.Backfill, p.Sent, p.MovingIn = time.Time{}, nil, 0, 0, false, nil, false
 	return p
 }
 
@@ -65,6 +68,12 @@ func (p Position) Within(t time.Time) Position {
 	p = p.Reached(t.Add(-time.Nanosecond))
 	p.Until = t
 	return p
+}
+
+// Beyond reports whether more has been sent at p than at an earlier position of its unit.
+func (p Position) Beyond(before Position) bool {
+	return p.Time.After(before.Time) || !bytes.Equal(p.Key, before.Key) || !slices.Equal(p.Sent, before.Sent) ||
+		len(p.Tables) < len(before.Tables) || p.Again != before.Again
 }
 
 // Latest returns the latest commit time of anything that has been sent.

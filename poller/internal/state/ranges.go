@@ -40,19 +40,19 @@ func (v *View) Backfilling(table string) bool {
 // Progress returns how many of a table's existing rows have been read, and an estimate
 // of them all, which is zero until the table has been measured.
 func (v *View) Progress(table string) (read, total int64) {
-	var left int64
+	var left, uncut int64
 	for i := range v.Units {
 		switch u, p := &v.Units[i], &v.Units[i].Position; {
 		case u.Table == table && p.Range != nil && p.Range.Total > 0:
 			total, left = p.Range.Total, left+max(p.Range.Rows-p.Read, 0)
 		case u.Table == table || len(p.Tables) > 0 && p.Tables[0] == table:
-			read += p.Read
+			read, uncut = read+p.Read, max(uncut, p.Total)
 		}
 	}
 	if total > 0 {
-		read = max(total-left, 0)
+		return max(total-left, 0), total
 	}
-	return read, total
+	return read, uncut
 }
 
 // HasRanges reports whether any unit is a range.

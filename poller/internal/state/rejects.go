@@ -19,32 +19,33 @@ type Reject struct {
 	Reason     string
 }
 
-// Rejects calls each for every rejected row of the feed, by table and then by ID.
-func (s Store) Rejects(ctx context.Context, each func(Reject) error) error {
-	return s.rejects(ctx, spanner.Key{s.Feed}.AsPrefix(), 0, each)
+// CountRejects counts the rejected rows of each table that has any.
+func (s Store) CountRejects(ctx context.Context) (map[string]int, error) {
+	counts, err := reader{s.Client.Single(), s.Feed}.countRejects(ctx)
+	return counts, s.explain(err)
 }
 
-// RejectsAfter returns up to limit of the rejected rows that follow one.
+func (r reader) countRejects(ctx context.Context) (map[string]int, error) {
+	counts := map[string]int{}
+	return counts, r.txn.ReadWithOptions(ctx, rejects.name, r.all(), rejects.columns[1:2], readOptions).Do(func(row *spanner.Row) error {
+		counts[row.ColumnValue(0).GetStringValue()]++
+		return nil
+	})
+}
+
+// RejectsAfter returns up to limit of the rejected rows that follow one, by table and then by ID.
 func (s Store) RejectsAfter(ctx context.Context, after Reject, limit int) (page []Reject, err error) {
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
 	keys := spanner.KeyRange{Start: spanner.Key{s.Feed, after.Table, after.ID}, End: spanner.Key{s.Feed}, Kind: spanner.OpenClosed}
-	err = s.rejects(ctx, keys, limit, func(r Reject) error {
-		page = append(page, r)
-		return nil
-	})
-	return page, err
-}
-
-func (s Store) rejects(ctx context.Context, keys spanner.KeySet, limit int, each func(Reject) error) error {
 	rows := s.Client.Single().ReadWithOptions(ctx, rejects.name, keys, rejects.columns[1:], &spanner.ReadOptions{RequestTag: "spez-state", Limit: limit})
-	return s.explain(rows.Do(func(row *spanner.Row) error {
+	err = rows.Do(func(row *spanner.Row) error {
 		var rej Reject
-		if err := row.Columns(&rej.Table, &rej.ID, &rej.Key, &rej.KeyText, &rej.CommitTime, &rej.Reason); err != nil {
-			return err
-		}
-		return each(rej)
-	}))
+		err := row.Columns(&rej.Table, &rej.ID, &rej.Key, &rej.KeyText, &rej.CommitTime, &rej.Reason)
+		page = append(page, rej)
+		return err
+	})
+	return page, s.explain(err)
 }
 
 // StillRejected returns those of one table's rejected rows that are still on record.

@@ -5,6 +5,7 @@
 package state
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -120,12 +121,19 @@ type View struct {
 	Format int64
 	Ties   Ties
 	// Wanted is the latest time that someone has waited for. Replicas hurry to get there.
-	Wanted   time.Time
+	Wanted time.Time
+	// Paused is when the feed was paused, or zero.
+	Paused   time.Time
 	Replicas []Replica
 	Units    []Unit
 	// History is by table. [Store.Brief] leaves it out.
 	History map[string]History
+	// Health is by replica. Only [Store.Whole] reads it.
+	Health map[string]Health
 }
+
+// Name returns a table's spelling, or its ID if the history lacks that.
+func (v *View) Name(table string) string { return cmp.Or(v.History[table].Name, table) }
 
 // Unit finds a unit.
 func (v *View) Unit(id UnitID) (Unit, bool) {

@@ -15,11 +15,12 @@ import (
 	"github.com/spez/spez/poller/internal/problem"
 )
 
-// A feed's ties, its wanted time and each table's history are further rows of spez_feeds, under the
-// feed's key and one of these. No feed's name can hold a '#'.
+// A feed's ties, its wanted time, its pause and each table's history are further rows of spez_feeds, under
+// the feed's key and one of these. No feed's name can hold a '#'. A release passes over those that it does not know.
 const (
 	tiesSuffix    = "#ties"
 	wantedSuffix  = "#wanted"
+	pausedSuffix  = "#paused"
 	historySuffix = "#table:"
 )
 
@@ -28,17 +29,20 @@ type Store struct {
 	Client *spanner.Client
 	// Feed is the key under which all of the feed's rows lie.
 	Feed string
-	// Timeout bounds each of its methods but Rejects.
+	// Timeout bounds each of its methods but CountRejects.
 	Timeout time.Duration
 }
 
 // View reads the feed's state without taking locks.
-func (s Store) View(ctx context.Context) (*View, error) { return s.view(ctx, true) }
+func (s Store) View(ctx context.Context) (*View, error) { return s.view(ctx, true, false) }
+
+// Whole is View with the replicas' health.
+func (s Store) Whole(ctx context.Context) (*View, error) { return s.view(ctx, true, true) }
 
 // Brief is View without the tables' histories, which a replica's tick has no use for.
-func (s Store) Brief(ctx context.Context) (*View, error) { return s.view(ctx, false) }
+func (s Store) Brief(ctx context.Context) (*View, error) { return s.view(ctx, false, false) }
 
-func (s Store) view(ctx context.Context, history bool) (*View, error) {
+func (s Store) view(ctx context.Context, history, health bool) (*View, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
 	txn := s.Client.ReadOnlyTransaction()
@@ -51,6 +55,9 @@ func (s Store) view(ctx context.Context, history bool) (*View, error) {
 	if err == nil {
 		v.Units, err = r.AllUnits(ctx)
 	}
+	if err == nil && health {
+		v.Health, err = r.health(ctx)
+	}
 	if err == nil {
 		v.Time, err = txn.Timestamp()
 	}
@@ -58,6 +65,15 @@ func (s Store) view(ctx context.Context, history bool) (*View, error) {
 		return nil, s.explain(err)
 	}
 	return v, nil
+}
+
+// Histories returns a view with only the histories of the tables from first to last.
+func (s Store) Histories(ctx context.Context, first, last string) (*View, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
+	defer cancel()
+	keys := spanner.KeyRange{Start: spanner.Key{s.Feed + historySuffix + first}, End: spanner.Key{s.Feed + historySuffix + last}, Kind: spanner.ClosedClosed}
+	v, err := reader{s.Client.Single(), s.Feed}.feedKeys(ctx, keys)
+	return v, s.explain(err)
 }
 
 // Update runs f in a read-write transaction, perhaps more than once. After an
@@ -132,10 +148,14 @@ func (r reader) read(ctx context.Context, t table, keys spanner.KeySet, each fun
 
 // feedRows reads the feed's rows of spez_feeds.
 func (r reader) feedRows(ctx context.Context, history bool) (*View, error) {
-	keys := spanner.KeySetFromKeys(spanner.Key{r.feed}, spanner.Key{r.feed + tiesSuffix}, spanner.Key{r.feed + wantedSuffix})
+	keys := spanner.KeySetFromKeys(spanner.Key{r.feed}, spanner.Key{r.feed + tiesSuffix}, spanner.Key{r.feed + wantedSuffix}, spanner.Key{r.feed + pausedSuffix})
 	if history {
-		keys = spanner.KeySets(spanner.Key{r.feed}, spanner.KeyRange{Start: spanner.Key{r.feed + "#"}, End: spanner.Key{r.feed + "$"}, Kind: spanner.ClosedOpen})
+		keys = spanner.KeySets(spanner.Key{r.feed}, withPrefix(r.feed+"#"))
 	}
+	return r.feedKeys(ctx, keys)
+}
+
+func (r reader) feedKeys(ctx context.Context, keys spanner.KeySet) (*View, error) {
 	v := &View{History: map[string]History{}}
 	return v, r.txn.ReadWithOptions(ctx, feeds.name, keys, feeds.columns, readOptions).Do(func(row *spanner.Row) error {
 		var key, text string
@@ -155,6 +175,11 @@ func (r reader) feedRows(ctx context.Context, history bool) (*View, error) {
 			return json.Unmarshal([]byte(text), &v.Ties)
 		case suffix == wantedSuffix:
 			return json.Unmarshal([]byte(text), &v.Wanted)
+		case suffix == pausedSuffix:
+			var p pause
+			err := json.Unmarshal([]byte(text), &p)
+			v.Paused = p.Since
+			return err
 		case isHistory:
 			var h History
 			err := json.Unmarshal([]byte(text), &h)

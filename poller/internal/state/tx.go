@@ -63,9 +63,10 @@ func (tx *Tx) Renew(r Replica) {
 	tx.put(replicas, r.ID, r.Scope, spanner.CommitTimestamp, (r.Lease + time.Millisecond - 1).Milliseconds())
 }
 
-// DeleteReplica ends a lease.
+// DeleteReplica ends a lease, and forgets the health that went with it.
 func (tx *Tx) DeleteReplica(id string) {
 	tx.Write(spanner.Delete(replicas.name, spanner.Key{tx.feed, id}))
+	tx.DeleteHealth(id)
 }
 
 // PutUnit writes a unit.

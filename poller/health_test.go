@@ -1,0 +1,253 @@
+package poller_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/spez/spez/avro"
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/speztest"
+)
+
+// stateText returns the keys and texts of the state tables.
+func (s stack) stateText() string {
+	var all strings.Builder
+	for table, columns := range map[string][]string{"spez_feeds": {"feed", "source"}, "spez_replicas": {"feed"}, "spez_units": {"feed"}, "spez_rejects": {"feed"}} {
+		must(s.t, s.Spanner.Single().Read(s.t.Context(), table, spanner.AllKeys(), columns).Do(func(r *spanner.Row) error {
+			for i := range columns {
+				all.WriteString(r.ColumnValue(i).GetStringValue() + "\n")
+			}
+			return nil
+		}))
+	}
+	return all.String()
+}
+
+// The fixture is health, a pause and an outline as they were first stored. Never edit it.
+func TestStoredHealth(t *testing.T) {
+	t.Parallel()
+	script, err := os.ReadFile("testdata/state-v2-health.sql")
+	must(t, err)
+	s := itemsStack(t, googleSQL)
+	s.exec(strings.Split(string(script), ";\n")...)
+	feeds, err := poller.Feeds(t.Context(), s.Spanner)
+	must(t, err)
+	equal(t, "feeds", fmt.Sprint(feeds), "[default other@projects/p/instances/i/databases/d]")
+	got, err := feeds[0].Status(t.Context())
+	must(t, err)
+	day := func(n int) time.Time { return time.Date(2026, 1, n, 0, 0, 0, 0, time.UTC) }
+	equal(t, "paused", got.Paused, day(3))
+	equal(t, "backfills", got.Backfills, map[string]poller.Backfill{"A": {Rows: 30, Total: 50}})
+	equal(t, "tables", got.ByTable, map[string]poller.TableStatus{"A": {
+		Problem: poller.Problem{What: "w", Fix: "f", Since: day(2), Replica: "r1", Stalled: true}, LastProblem: poller.Problem{What: "p", Since: day(1), Replica: "r1"},
+		Rate: 1.5, TimeLeft: 10 * time.Second, Schema: "a-1",
+		Columns: []avro.Column{{Name: "ID", Type: "INT64", Key: true}, {Name: "Note", Type: "STRING(MAX)", Nullable: true}},
+	}})
+	equal(t, "replicas", got.ByReplica, map[string]poller.ReplicaStatus{
+		"r1": {Renewed: day(1), Stopping: true, Paused: true}, "later": {Renewed: day(1), Later: true}, "earlier": {Renewed: day(1), Earlier: true},
+	})
+	got, err = feeds[1].Status(t.Context())
+	must(t, err)
+	equal(t, "exit", got.Exit, poller.Problem{What: "w", Fix: "f", Since: day(1), Replica: "r2"})
+
+	s.start(s.config(new(recorder)))
+	proctest.Eventually(t, "a new replica clears the health that has no lease", func() bool { return !strings.Contains(s.stateText(), "left behind") })
+	if text := s.stateText(); !strings.Contains(text, "#health:default#later") || !strings.Contains(text, "#r2") {
+		t.Errorf("it cleared more: %s", text)
+	}
+}
+
+func TestHealthIsSharedAndHoldsNoRowData(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Other"), "CREATE CHANGE STREAM changes FOR "+items+", Other OPTIONS (value_capture_type = 'NEW_ROW')")
+	var mode atomic.Value
+	mode.Store("hang")
+	sink := &recorder{before: func(ctx context.Context, b poller.Batch) error {
+		for b.Events[0].Table == items && mode.Load() == "hang" && ctx.Err() == nil {
+			time.Sleep(5 * time.Millisecond)
+		}
+		if b.Events[0].Table == items && mode.Load() == "fail" {
+			return status.Errorf(codes.PermissionDenied, "may not take %s", b.Events[0].Data)
+		}
+		return ctx.Err()
+	}}
+	cfg := s.config(sink, items, "Other")
+	cfg.ChangeStream, cfg.LeaseDuration = "changes", 3*time.Second
+	p := s.start(cfg)
+	var lone atomic.Int64
+	s.Inject(speztest.Fault{Method: "Commit", Match: func(c speztest.Call) bool {
+		if text := fmt.Sprint(c.Request.(*spannerpb.CommitRequest).GetMutations()); strings.Contains(text, "#health") && !strings.Contains(text, "spez_replicas") {
+			lone.Add(1)
+		}
+		return false
+	}})
+	await := func(what string, ok func(mine, other poller.TableStatus) bool) (mine poller.TableStatus) {
+		proctest.Eventually(t, what, func() bool {
+			got, err := poller.Feed{State: s.Spanner, Name: "default"}.Status(t.Context())
+			must(t, err)
+			mine = got.ByTable[items]
+			return ok(mine, got.ByTable["Other"])
+		})
+		return mine
+	}
+	s.put(0, 1, 1, "top-secret")
+	hung := await("the hang shows", func(mine, other poller.TableStatus) bool {
+		return mine.Problem.Stalled && slices.Equal(other.WaitsFor, []string{items})
+	})
+	mode.Store("fail")
+	failed := await("the failure shows", func(mine, other poller.TableStatus) bool {
+		return strings.Contains(mine.Problem.What, "PermissionDenied") && slices.Equal(other.WaitsFor, []string{items})
+	})
+	equal(t, "when it began", failed.Problem.Since, hung.Problem.Since)
+	if text := s.stateText(); strings.Contains(text, "top-secret") || !strings.Contains(text, "spez setup --print") || !strings.Contains(p.Progress()[0].LastError, "top-secret") {
+		t.Errorf("the state is:\n%s", text)
+	}
+	mode.Store("")
+	await("it is over", func(mine, other poller.TableStatus) bool {
+		return mine.Problem == poller.Problem{} && other.WaitsFor == nil && mine.Rate > 0 && mine.LastProblem.What == failed.Problem.What
+	})
+	p.stop()
+	if strings.Contains(s.stateText(), "#health") || lone.Load() > 0 {
+		t.Errorf("health outlasts its lease, or took %d commits of its own", lone.Load())
+	}
+}
+
+func TestAFatalFaultIsOnRecord(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL, "CREATE CHANGE STREAM changes FOR "+items+" OPTIONS (value_capture_type = 'NEW_ROW')")
+	cfg := s.config(new(recorder))
+	p, ended := s.poller(cfg), make(chan error, 1)
+	go func() { ended <- p.Run(t.Context()) }()
+	s.awaitPast(p, s.put(0, 1, 1, "a"))
+	cfg.ChangeStream = "changes"
+	must(t, s.poller(cfg).SwitchSource(t.Context()))
+	if err, exit := <-ended, s.status(p).Exit; err == nil || !strings.Contains(err.Error(), exit.What+": "+exit.Fix) || exit.What == "" {
+		t.Errorf("the run ended with %v, and the record has %+v", err, exit)
+	}
+}
+
+func TestPauseResumeAndDelete(t *testing.T) {
+	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
+		s, sink, ctx := itemsStack(t, d), new(recorder), t.Context()
+		cfg := s.config(sink)
+		cfg.Feed = "default2" // its keys begin like those of the feed that is deleted
+		s.once(cfg)
+		neighbour := s.stateText()
+		cfg.Feed, cfg.LeaseDuration = "", 3*time.Second
+		feed := s.poller(cfg).Feed()
+		if feed.Pause(ctx) == nil || feed.Delete(ctx, true) == nil {
+			t.Error("a feed that never ran was paused or deleted")
+		}
+		p := s.start(cfg)
+		s.awaitPast(p.Poller, s.put(0, 5, 5, "a"))
+		must(t, feed.Pause(ctx))
+		s.awaitStatus(p.Poller, "it stands still", func(st poller.Status) bool { return len(st.Replicas) == 1 && st.ByReplica[st.Replicas[0]].Paused })
+		at := s.put(5, 10, 5, "a")
+		s.awaitStatus(p.Poller, "it ticks on", func(st poller.Status) bool {
+			return len(st.Replicas) == 1 && st.ByReplica[st.Replicas[0]].Renewed.After(at)
+		})
+		if err := s.tryOnce(cfg); !errors.Is(err, poller.ErrPaused) || sink.len() != 5 {
+			t.Fatalf("while paused: %v, and %d events", err, sink.len())
+		}
+		if err := feed.Delete(ctx, true); err == nil || !strings.Contains(err.Error(), "stop all its replicas") {
+			t.Fatalf("deleting a running feed: %v", err)
+		}
+		must(t, feed.Resume(ctx))
+		s.awaitPast(p.Poller, at)
+		exactlyOnce(t, sink.all(), 10)
+		p.stop()
+
+		must(t, feed.Pause(ctx))
+		s.apply(rejected("default", items, "id"))
+		if err := feed.Delete(ctx, false); err == nil {
+			t.Fatal("a rejected row was forgotten without force")
+		}
+		must(t, feed.Delete(ctx, true))
+		equal(t, "what is left", slices.Sorted(strings.Lines(s.stateText())), slices.Sorted(strings.Lines(neighbour)))
+	})
+}
+
+func TestAReplicaThatWasAwayDoesNotReviveADeletedFeed(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	cfg := s.config(new(recorder))
+	cfg.LeaseDuration = 500 * time.Millisecond
+	p, ended := s.poller(cfg), make(chan error, 1)
+	go func() { ended <- p.Run(t.Context()) }()
+	s.awaitPast(p, s.put(0, 1, 1, "a"))
+	back := s.Inject(speztest.Fault{Match: tagged("spez-checkpoint"), Err: status.Error(codes.Internal, "away")})
+	proctest.Eventually(t, "its own progress tells of the outage", func() bool { return strings.Contains(p.Progress()[0].Problem.What, "storing positions") })
+	proctest.Eventually(t, "the lease lapses", func() bool { return p.Feed().Delete(t.Context(), false) == nil })
+	back()
+	if err := <-ended; err == nil || !strings.Contains(err.Error(), "deleted") || s.stateText() != "" {
+		t.Errorf("the run ended with %v, and left:\n%s", err, s.stateText())
+	}
+}
+
+func rejected(feed, table, id string) *spanner.Mutation {
+	return spanner.Insert("spez_rejects", []string{"feed", "table_name", "event_id", "row_key", "row_key_text", "committed_at", "reason"},
+		[]any{feed, table, id, []byte{1}, "ID=1", time.Now(), "too large"})
+}
+
+func TestRejectsArePaged(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Other"))
+	s.once(s.config(new(recorder), items, "Other"))
+	var rows []*spanner.Mutation
+	for i := range 1100 {
+		rows = append(rows, rejected("default", []string{items, "other"}[i%2], fmt.Sprint(i)))
+	}
+	s.apply(rows...)
+	feed, seen := poller.Feed{State: s.Spanner, Name: "default"}, map[string]string{}
+	for after := (poller.Reject{}); ; {
+		page, err := feed.Rejects(t.Context(), after, 400)
+		if must(t, err); len(page) == 0 {
+			break
+		}
+		for _, after = range page {
+			seen[after.ID] += after.Table
+		}
+	}
+	equal(t, "rows", []any{len(seen), seen["0"], seen["1099"]}, []any{1100, items, "Other"})
+	n, err := feed.Dismiss(t.Context(), poller.RejectFilter{Tables: []string{"Other"}})
+	must(t, err)
+	equal(t, "dismissed", n, 550)
+}
+
+// A table that is too small to cut into ranges has a total all the same, and keeps it over a restart.
+func TestABackfillKeepsItsProgress(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	s.put(0, 1500, 500, "a")
+	var sent atomic.Int64
+	cfg := s.config(poller.SinkFunc(func(ctx context.Context, b poller.Batch) error {
+		switch n := sent.Add(int64(len(b.Events))); {
+		case n > 1000:
+			<-ctx.Done()
+		case n > 500:
+			time.Sleep(100 * time.Millisecond)
+		}
+		return ctx.Err()
+	}))
+	cfg.LeaseDuration, cfg.GracePeriod, cfg.MaxBufferBytes, cfg.Tables[0].BatchSize = time.Second, time.Millisecond, 1, 50
+	p := s.start(cfg)
+	s.awaitStatus(p.Poller, "it has a total and a time", func(st poller.Status) bool {
+		return st.Backfills[items].Rows == 1000 && st.ByTable[items].TimeLeft > 0
+	})
+	p.stop()
+	equal(t, "progress with no replica", s.status(p.Poller).Backfills[items], poller.Backfill{Rows: 1000, Total: 1500})
+}

@@ -1,0 +1,84 @@
+package health
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/spez/spez/poller/internal/problem"
+	"github.com/spez/spez/poller/internal/state"
+)
+
+const (
+	waitFix   = "nothing is lost, and Spez keeps trying; check the service and the network, since a restart does not help"
+	grantFix  = "grant the roles that `spez setup --print` lists, or renew the credentials"
+	doctorFix = "run `spez doctor`, and read the whole error in the replica's log"
+)
+
+var (
+	// answered finds the status in a webhook's error.
+	answered = regexp.MustCompile(`^webhook \S+ answers ([1-5]\d\d)\b`)
+	sqlState = regexp.MustCompile(`^[0-9A-Z]{5}$`)
+)
+
+// Describe words an error for the stored health and for pages with no login. A service's or a sink's error
+// may quote a key or a value, so none of its text is passed on: only its kind. A [problem.Error] is in
+// Spez's own words, or those of a sink that was shown no row.
+func Describe(activity state.Activity, err error) (what, fix string) {
+	if p, ok := errors.AsType[*problem.Error](err); ok {
+		return clip(p.What), clip(p.Fix)
+	}
+	subject := map[state.Activity]string{
+		state.Planning: "reading the schema", state.Reading: "reading from Spanner", state.Sending: "sending", state.Checkpointing: "storing positions",
+	}[activity]
+	kind, fix := classify(err)
+	return subject + " fails" + kind, fix
+}
+
+func classify(err error) (kind, fix string) {
+	switch code := status.Code(err); code {
+	case codes.Unknown:
+	case codes.PermissionDenied, codes.Unauthenticated:
+		return " with " + code.String(), grantFix
+	case codes.NotFound:
+		return " with NotFound", "a topic, queue or table is gone: run `spez setup`, and subscribe anew to a new topic"
+	case codes.ResourceExhausted:
+		return " with ResourceExhausted", "raise the quota that the replica's log names"
+	case codes.Unavailable, codes.DeadlineExceeded, codes.Aborted, codes.Internal, codes.Canceled:
+		return " with " + code.String(), waitFix
+	default:
+		return " with " + code.String(), doctorFix
+	}
+	if m := answered.FindStringSubmatch(err.Error()); m != nil {
+		code, _ := strconv.Atoi(m[1]) // three digits
+		if fix = "check the webhook's URL, and the secret or audience that it expects"; code >= 500 || code == http.StatusTooManyRequests {
+			fix = waitFix
+		}
+		return fmt.Sprintf(" with HTTP %d %s", code, http.StatusText(code)), fix
+	}
+	var sql interface{ SQLState() string }
+	switch {
+	case errors.As(err, &sql) && sqlState.MatchString(sql.SQLState()):
+		return " with SQLSTATE " + sql.SQLState(), doctorFix
+	case errors.Is(err, context.DeadlineExceeded):
+		return ", with no answer in time", waitFix
+	case errors.As(err, new(*tls.CertificateVerificationError)):
+		return ", since the server's certificate is not trusted", "mend the certificate, or the address in the settings"
+	case errors.As(err, new(*net.DNSError)):
+		return ", since the host's name is not found", "correct the address in the settings, or the DNS"
+	case errors.As(err, new(net.Error)):
+		return ", since the connection is refused or lost", waitFix
+	}
+	return "", doctorFix
+}
+
+func clip(s string) string { return fmt.Sprintf("%.600s", strings.ToValidUTF8(s, "?")) }
