@@ -231,23 +231,38 @@ func TestRejectsArePaged(t *testing.T) {
 // A table that is too small to cut into ranges has a total all the same, and keeps it over a restart.
 func TestABackfillKeepsItsProgress(t *testing.T) {
 	t.Parallel()
-	s := itemsStack(t, googleSQL)
-	s.put(0, 1500, 500, "a")
-	var sent atomic.Int64
-	cfg := s.config(poller.SinkFunc(func(ctx context.Context, b poller.Batch) error {
-		switch n := sent.Add(int64(len(b.Events))); {
-		case n > 1000:
-			<-ctx.Done()
-		case n > 500:
-			time.Sleep(100 * time.Millisecond)
-		}
-		return ctx.Err()
-	}))
-	cfg.LeaseDuration, cfg.GracePeriod, cfg.MaxBufferBytes, cfg.Tables[0].BatchSize = time.Second, time.Millisecond, 1, 50
-	p := s.start(cfg)
-	s.awaitStatus(p.Poller, "it has a total and a time", func(st poller.Status) bool {
-		return st.Backfills[items].Rows == 1000 && st.ByTable[items].TimeLeft > 0
-	})
-	p.stop()
-	equal(t, "progress with no replica", s.status(p.Poller).Backfills[items], poller.Backfill{Rows: 1000, Total: 1500})
+	for name, setUp := range map[string]func(*poller.Config){
+		"measured":     func(cfg *poller.Config) { cfg.MaxBufferBytes = 1 },
+		"read at once": func(*poller.Config) {},
+		"as a snapshot": func(cfg *poller.Config) {
+			cfg.ChangeStream, cfg.Snapshot, cfg.LeaseDuration = "changes", true, 4*time.Second
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := itemsStack(t, googleSQL, "CREATE CHANGE STREAM changes FOR "+items+" OPTIONS (value_capture_type = 'NEW_ROW')")
+			s.put(0, 1500, 500, "a")
+			var sent atomic.Int64
+			cfg := s.config(poller.SinkFunc(func(ctx context.Context, b poller.Batch) error {
+				switch n := sent.Add(int64(len(b.Events))); {
+				case n > 1200:
+					<-ctx.Done()
+				case n > 600:
+					time.Sleep(50 * time.Millisecond)
+				}
+				return ctx.Err()
+			}))
+			cfg.LeaseDuration, cfg.GracePeriod, cfg.Tables[0].BatchSize, cfg.Tables[0].OrderingLanes = time.Second, time.Millisecond, 50, 1
+			cfg.Tables[0].Unordered = true
+			setUp(&cfg)
+			p := s.start(cfg)
+			s.awaitStatus(p.Poller, "it has a total and a time", func(st poller.Status) bool {
+				return st.Backfills[items].Rows >= 1100 && st.ByTable[items].TimeLeft > 0
+			})
+			p.stop()
+			if got := s.status(p.Poller).Backfills[items]; got.Rows < 1100 || got.Rows > 1200 || got.Total != 1500 {
+				t.Errorf("with no replica, the progress is %+v", got)
+			}
+		})
+	}
 }

@@ -29,6 +29,7 @@ type unit struct {
 	pipe       *delivery.Pipeline[state.Position]
 	readOutage *outage.Tracker
 	watch      *health.Watch
+	totals     totals
 	hurriedTo  time.Time      // the last wanted time that cut a pause short
 	confirmed  state.Position // belongs to the pipeline's lock
 }
@@ -41,6 +42,7 @@ func (c *Capture) work(task *replica.Task) {
 	c.cfg.OnTake(id)
 
 	u := &unit{run: c, task: task, readOutage: outage.New(log, "read"), confirmed: task.Unit.Position}
+	u.totals = totals{table: id.Table, pushed: task.Unit.Position, rows: map[string]int64{}}
 	// A snapshot puts a table that it cannot read last. Any other trouble in a stream holds up all its tables.
 	u.watch = c.cfg.Health.Watch(func(a state.Activity) bool {
 		return c.cfg.Feed.Stream != nil && (a == state.Sending || id.Kind == state.Partition)
@@ -166,7 +168,7 @@ func (u *unit) record(ctx context.Context, r delivery.Receipt[state.Position]) e
 			if stored.Seq >= r.Mark.Seq {
 				return nil // this commit is a repeat of one whose reply was lost
 			}
-			stored.Seq, stored.Position = r.Mark.Seq, r.Mark.Position
+			stored.Seq, stored.Position = r.Mark.Seq, u.totals.in(r.Mark.Position)
 			tx.PutUnit(stored)
 			tx.Write(r.Writes...)
 		}
@@ -190,7 +192,7 @@ func (u *unit) record(ctx context.Context, r delivery.Receipt[state.Position]) e
 func (u *unit) confirm(m delivery.Mark[state.Position]) {
 	before, after := u.confirmed, m.Position
 	u.confirmed = after
-	u.task.Confirm(m.Seq, after)
+	u.task.Confirm(m.Seq, u.totals.in(after))
 	// Only a position that moves ends a trouble: one lane may work while another does not.
 	u.watch.Ended(func(table string, a state.Activity) bool {
 		putLast := slices.Index(after.Tables, table) > 0 || slices.Index(before.Tables, table) > 0
@@ -204,11 +206,13 @@ func (u *unit) confirm(m delivery.Mark[state.Position]) {
 }
 
 func (u *unit) Push(ctx context.Context, c delivery.Chunk[state.Position]) error {
+	u.totals.push(len(c.Items), c.Position)
 	return u.pipe.Push(ctx, c)
 }
 
 // HandOver keeps trying, since the reader must not read on while a handover is in doubt.
 func (u *unit) HandOver(ctx context.Context, h state.Handover) error {
+	u.totals.end()
 	err := u.pipe.Drain(ctx)
 	for err == nil {
 		if err = u.task.HandOver(ctx, h); err == nil || ctx.Err() != nil {

@@ -17,7 +17,7 @@ type Position struct {
 	Key []byte `json:"key,omitempty"`
 	// Read counts the rows of a snapshot or a backfill up to Key.
 	Read int64 `json:"read,omitempty"`
-	// Total estimates the rows of a backfill that was measured and not cut. An earlier release drops it.
+	// Total estimates the rows of a snapshot's table or a backfill that is not cut into ranges. An earlier release drops it.
 	Total int64 `json:"total,omitempty"`
 	// Range is set for a unit of that kind, which reads on from Key.
 	Range *KeyRange `json:"range,omitempty"`
@@ -125,7 +125,7 @@ func (p Position) NextTable(unfinished bool) Position {
 		p.Where = maps.Clone(p.Where)
 		delete(p.Where, table)
 	}
-	if p.Key, p.Read, p.Deferred = nil, 0, deferred; len(p.Tables) > 0 {
+	if p.Key, p.Read, p.Total, p.Deferred = nil, 0, 0, deferred; len(p.Tables) > 0 {
 		p.Key = deferred[p.Tables[0]]
 		delete(deferred, p.Tables[0])
 	}
