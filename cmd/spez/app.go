@@ -89,13 +89,14 @@ func (a *app) progress(describe func() string) (stop func()) {
 }
 
 // serveAdmin serves at adminAddress, if that is set, until stop is called. The
-// caller fills in cfg's Title, Local and Shared. The process stops being ready
+// caller fills in cfg's Title, Local and Store. The process stops being ready
 // when ctx ends.
 func (a *app) serveAdmin(ctx context.Context, cfg admin.Config) (url string, stop func(), err error) {
 	if a.settings.AdminAddress == "" {
 		return "", func() {}, nil
 	}
 	cfg.Address, cfg.Version, cfg.Metrics, cfg.Stopping = a.settings.AdminAddress, version(), a.telemetry().Metrics, ctx.Done()
+	cfg.Token, cfg.Logger = a.settings.AdminToken, a.log
 	server, err := admin.New(cfg)
 	if err != nil {
 		return "", nil, err

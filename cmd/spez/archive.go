@@ -41,7 +41,7 @@ instead. A message is acknowledged once it is stored. Replicas can share the wor
 			if err != nil {
 				return err
 			}
-			return a.runArchiver(cmd.Context(), w)
+			return a.runArchiver(cmd.Context(), w, rollInterval)
 		},
 	}
 	cmd.Flags().DurationVar(&rollInterval, "roll-interval", time.Minute, "longest `DURATION` that an event waits for others to share its object")
@@ -95,10 +95,15 @@ func (a *app) newArchiver(rollInterval time.Duration) (_ *archiver.Writer, err e
 	return w, nil
 }
 
-func (a *app) runArchiver(ctx context.Context, w *archiver.Writer) error {
-	_, stopAdmin, err := a.serveAdmin(ctx, admin.Config{Title: "archiver", Local: func() (tables []admin.Table) {
+func (a *app) runArchiver(ctx context.Context, w *archiver.Writer, rollInterval time.Duration) error {
+	// Events count when their object is stored, so a rate must span some objects.
+	_, stopAdmin, err := a.serveAdmin(ctx, admin.Config{Title: "archiver", RateOver: max(2*rollInterval, 10*time.Second), Local: func() (tables []admin.Table) {
 		for _, p := range w.Progress() {
-			tables = append(tables, admin.Table{Name: cmp.Or(p.Table, "(poison)"), Rows: p.Events, Lag: p.Lag, LastError: p.LastError})
+			t := admin.Table{Name: cmp.Or(p.Table, "(poison)"), Rows: p.Events, Lag: p.Lag}
+			if p.LastError != "" {
+				t.Problem = admin.Problem{What: p.LastError, Fix: "mend what it names; messages wait meanwhile, for as long as their subscription keeps them"}
+			}
+			tables = append(tables, t)
 		}
 		return tables
 	}})

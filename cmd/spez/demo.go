@@ -38,6 +38,6 @@ all settings, and leaves nothing behind.`,
 			return demo.Run(cmd.Context(), demo.Config{Env: env, Program: self, Out: cmd.OutOrStdout(), Keep: keep})
 		},
 	}
-	cmd.Flags().BoolVar(&keep, "keep", false, "go on taking orders after the tally, and serve the status page")
+	cmd.Flags().BoolVar(&keep, "keep", false, "go on taking orders after the tally, and serve the console")
 	return cmd
 }

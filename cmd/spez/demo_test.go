@@ -14,6 +14,7 @@ import (
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/cmd/spez/internal/demo"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
 
@@ -39,6 +40,12 @@ func TestDemoIgnoresSettingsAndKeepsRunning(t *testing.T) {
 	if page, _ := io.ReadAll(resp.Body); !bytes.Contains(page, []byte("<html")) {
 		t.Errorf("the status page is:\n%s", page)
 	}
+	console, token, _ := strings.Cut(regexp.MustCompile(`http://\S+#token=\w+`).FindString(out), "#")
+	proctest.Eventually(t, "the console has something to show", func() bool {
+		page := fetch(t, console+"status.json")
+		return strings.Contains(page, `"kind":"rejected rows"`) && strings.Contains(page, `"kind":"dead letters"`) && strings.Contains(page, `"name":"live"`)
+	})
+	fetch(t, strings.Replace(console, "//", "//:"+strings.TrimPrefix(token, "token=")+"@", 1)+"debug/pprof/")
 	if p.stop(); p.stderr.String() != "" {
 		t.Errorf("the demo logged: %v", p)
 	}

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/spez/spez/cmd/spez/internal/feed"
+	"github.com/spez/spez/poller"
 )
 
 // answerTimeout ends a short command that Google's clients would retry for ever.
@@ -23,9 +25,31 @@ func (a *app) withFeedOf(ctx context.Context, cfg feed.Config, f func(context.Co
 	if err != nil {
 		return err
 	}
+	return withDeadline(ctx, func(ctx context.Context) error { return f(ctx, configured) })
+}
+
+// withStoredFeed calls f on a feed whose settings are not needed, under a deadline. The feed
+// is of the configured source, unless an @ and another database's full name follow its name.
+func (a *app) withStoredFeed(ctx context.Context, name string, f func(context.Context, poller.Feed) error) (err error) {
+	var stored poller.Feed
+	if stored.Name, stored.Source, _ = strings.Cut(name, "@"); strings.Contains(name, "#") {
+		return usagef("%q is no feed's name: `spez feeds list` shows them", name)
+	} else if stored.Source == "" {
+		stored.Source, err = a.clients.DatabaseName(a.settings.DBName)
+	}
+	if err == nil {
+		stored.State, err = a.clients.State()
+	}
+	if err != nil {
+		return err
+	}
+	return withDeadline(ctx, func(ctx context.Context) error { return f(ctx, stored) })
+}
+
+func withDeadline(ctx context.Context, f func(context.Context) error) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
-	if err = f(ctx, configured); err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+	if err = f(ctx); err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		return fmt.Errorf("no answer from Spanner in %v: check the network, and SPANNER_EMULATOR_HOST if it is set: %w", answerTimeout, err)
 	}
 	return err

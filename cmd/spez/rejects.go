@@ -2,11 +2,14 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
+	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
+	"github.com/spez/spez/cmd/spez/internal/admin"
 	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/poller"
 )
@@ -14,12 +17,13 @@ import (
 func (a *app) rejectsCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "rejects",
-		Short: "Send rejected rows again, or dismiss them",
+		Short: "List rejected rows, send them again, or dismiss them",
 		Long: `A row that the sink can never take, such as one over Pub/Sub's size limit, is
-recorded and passed over. "spez status" lists these rows with their IDs.`,
+recorded and passed over. It stays on record until it is resent or dismissed.`,
 		Example: "  spez rejects resend --all",
 	}
 	cmd.AddCommand(
+		a.rejectsListCommand(),
 		a.rejectsAction(&cobra.Command{
 			Use:   "resend [ID...]",
 			Short: "Send rejected rows again, as they are now",
@@ -44,6 +48,45 @@ apply on top of the feed's own lists: a resend can only leave out more.`,
 			fmt.Fprintln(out, "rejected rows dismissed:", n)
 			return n, err
 		}))
+	return cmd
+}
+
+func (a *app) rejectsListCommand() *cobra.Command {
+	var table string
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:         "list",
+		Short:       "Print every rejected row's ID, key and reason",
+		Example:     "  spez rejects list --table Orders\n  spez rejects list --json | jq -r .key",
+		Annotations: map[string]string{mustFinish: ""},
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			w := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
+			if !asJSON {
+				fmt.Fprintln(w, rejectsHeading)
+			}
+			for page := (admin.Page[admin.Reject]{}); ; {
+				err := a.withStoredFeed(cmd.Context(), a.settings.FeedName, func(ctx context.Context, f poller.Feed) (err error) {
+					page, err = feed.Rejects(ctx, f, table, page.Next, 500)
+					return err
+				})
+				if err != nil {
+					return err
+				}
+				for _, r := range page.Items {
+					if asJSON {
+						_ = json.NewEncoder(w).Encode(r) // Flush reports a failed write
+					} else {
+						fmt.Fprintln(w, describeReject(r))
+					}
+				}
+				if err := w.Flush(); err != nil || page.Next == "" {
+					return err
+				}
+			}
+		},
+	}
+	cmd.Flags().StringVar(&table, "table", "", "only the rows of this `TABLE`")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print a JSON object on a line for each row")
 	return cmd
 }
 

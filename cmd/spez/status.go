@@ -15,30 +15,29 @@ import (
 
 	"github.com/spez/spez/cmd/spez/internal/admin"
 	"github.com/spez/spez/cmd/spez/internal/feed"
+	"github.com/spez/spez/poller"
 )
 
 func (a *app) statusCommand() *cobra.Command {
 	var asJSON, units bool
 	cmd := &cobra.Command{
 		Use:   "status",
-		Short: "Show positions, lag, owners, rejected rows, gaps and queue depths",
-		Long: `Show positions, lag, owners, rejected rows, gaps and queue depths. It reads what
-is stored in Spanner, so it works whether or not a replica runs.`,
+		Short: "Show problems, positions, lag, rejected rows, gaps and queue depths",
+		Long: `Show problems, positions, lag, owners, rejected rows, gaps and queue depths. It reads
+what is stored in Spanner, so it works whether or not a replica runs. Without
+tableName it shows all the tables that the feed knows.`,
 		Example: `  spez status
   spez status --json | jq '.tables[].lag_seconds'`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return a.withFeed(cmd.Context(), func(ctx context.Context, f *feed.Feed) error {
-				s, err := f.Report(ctx)
-				if err != nil {
-					return err
-				}
-				if asJSON {
-					out := json.NewEncoder(cmd.OutOrStdout())
-					out.SetIndent("", "  ")
-					return out.Encode(s)
-				}
-				return printStatus(cmd.OutOrStdout(), s, units)
-			})
+			s, err := a.readStatus(cmd.Context())
+			if err != nil {
+				return err
+			} else if asJSON {
+				out := json.NewEncoder(cmd.OutOrStdout())
+				out.SetIndent("", "  ")
+				return out.Encode(s)
+			}
+			return printStatus(cmd.OutOrStdout(), s, units)
 		},
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object")
@@ -46,32 +45,56 @@ is stored in Spanner, so it works whether or not a replica runs.`,
 	return cmd
 }
 
+func (a *app) readStatus(ctx context.Context) (s feed.Status, err error) {
+	if len(a.settings.Tables) > 0 {
+		err = a.withFeed(ctx, func(ctx context.Context, f *feed.Feed) (err error) {
+			s, err = f.Report(ctx)
+			return err
+		})
+		return s, err
+	}
+	err = a.withStoredFeed(ctx, a.settings.FeedName, func(ctx context.Context, f poller.Feed) (err error) {
+		if s, err = feed.Stored(ctx, f); err != nil {
+			return err
+		} else if len(s.Units) == 0 {
+			return fmt.Errorf("feed %s has never run: `spez feeds list` names those that have", f)
+		}
+		s.Queues, err = feed.StoredDepths(ctx, f.State, s.Tables)
+		return err
+	})
+	return s, err
+}
+
 func printStatus(out io.Writer, s feed.Status, units bool) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "Feed %s (%s) at %s\n", s.Feed, s.Source, s.Time.UTC().Format(time.RFC3339))
-	printRows(w, "TABLE\tSTATE\tPOSITION\tLAG\tREJECTED\tOWNERS\tDESTINATION", s.Tables, func(t feed.Table) string {
-		if t.BackfillTotal > 0 {
-			t.State += ", " + feed.Share(t.BackfillRows, t.BackfillTotal)
-		}
-		return fmt.Sprintf("%s\t%s\t%s\t%d\t%s\t%s", t.Name, t.State, positionAndLag(t.Position, t.LagSeconds), t.Rejected,
+	var rejected int64
+	printRows(w, "TABLE\tSTATE\tPOSITION\tLAG\tREJECTED\tOWNERS\tDESTINATION", s.Tables, func(t admin.SharedTable) string {
+		rejected += t.Rejected
+		return fmt.Sprintf("%s\t%s\t%s\t%d\t%s\t%s", t.Name, describeState(t), positionAndLag(t.Position, t.LagSeconds), t.Rejected,
 			cmp.Or(strings.Join(t.Owners, ", "), "-"), cmp.Or(t.Destination, "-"))
 	})
-	printRows(w, "REPLICA\tUNITS", s.Replicas, func(r admin.Replica) string { return fmt.Sprintf("%s\t%d", r.Name, r.Units) })
+	printProblems(w, s)
+	printRows(w, "REPLICA\tUNITS\tSTATE", s.Replicas, func(r admin.Replica) string {
+		if r.Release != "" {
+			r.State += " (" + r.Release + " release: its problems are unknown)"
+		}
+		return fmt.Sprintf("%s\t%d\t%s", r.Name, r.Units, r.State)
+	})
 	if units {
-		printRows(w, "UNIT\tTABLE\tPOSITION\tLAG\tOWNER", s.Units, func(u feed.Unit) string {
+		printRows(w, "UNIT\tTABLE\tPOSITION\tLAG\tOWNER", s.Units, func(u admin.Unit) string {
 			return fmt.Sprintf("%s %.24s\t%s\t%s\t%s", u.Kind, u.Name, cmp.Or(u.Table, "-"), positionAndLag(u.Position, u.LagSeconds), cmp.Or(u.Owner, "-"))
 		})
 	}
-	printRows(w, "QUEUE\tDUE\tOLDEST\tIN FLIGHT\tDELAYED\tBLOCKED\tDEAD", s.Queues, func(q admin.Queue) string {
-		return fmt.Sprintf("%s\t%d\t%v\t%d\t%d\t%d\t%d", q.Name, q.Due, roughly(q.OldestDueSeconds), q.InFlight, q.Delayed, q.Blocked, q.Dead)
-	})
-	printRows(w, "REJECTED ROW\tTABLE\tKEY\tCOMMITTED\tREASON", s.Rejects, func(r feed.Reject) string {
-		return fmt.Sprintf("%s\t%s\t%s\t%s\t%s", r.ID, r.Table, printable(r.Key), stamp(r.CommitTime), printable(r.Reason))
-	})
+	printRows(w, "QUEUE\tDUE\tOLDEST\tIN FLIGHT\tDELAYED\tBLOCKED\tDEAD", s.Queues, describeQueue)
+	printRows(w, rejectsHeading, s.Rejects, describeReject)
+	if more := rejected - int64(len(s.Rejects)); more > 0 {
+		fmt.Fprintf(w, "and %d more: `spez rejects list` prints them all\n", more)
+	}
 	if len(s.Rejects) > 0 {
 		fmt.Fprintln(w, "\nMend the cause and run `spez rejects resend`, or give them up with `spez rejects dismiss`.")
 	}
-	printRows(w, "GAP IN\tFROM\tTO\tREASON", s.Gaps, func(g feed.Gap) string {
+	printRows(w, "GAP IN\tFROM\tTO\tREASON", s.Gaps, func(g admin.Gap) string {
 		to := "now"
 		if !g.To.IsZero() {
 			to = stamp(g.To)
@@ -85,6 +108,55 @@ func printStatus(out io.Writer, s feed.Status, units bool) error {
 		fmt.Fprintf(w, "\nReplicas filter, hash or route %s differently. Give them all the same settings.\n", strings.Join(s.MixedShaping, ", "))
 	}
 	return w.Flush()
+}
+
+func describeState(t admin.SharedTable) string {
+	state := t.State
+	if len(t.WaitsFor) > 0 {
+		state += " for " + strings.Join(t.WaitsFor, ", ")
+	}
+	if t.BackfillTotal > 0 {
+		state += ", " + feed.Share(t.BackfillRows, t.BackfillTotal)
+	}
+	if t.BackfillSecondsLeft > 0 {
+		state += fmt.Sprintf(", %v left", roughly(t.BackfillSecondsLeft))
+	}
+	return state
+}
+
+// printProblems says what is wrong, since when, and what to do.
+func printProblems(w io.Writer, s feed.Status) {
+	say := func(subject string, p admin.Problem) {
+		fmt.Fprintf(w, "\n%s since %s, on %s: %s\n  To do: %s\n", subject, p.Since.UTC().Format(time.RFC3339), p.Replica, printable(p.What), printable(cmp.Or(p.Fix, "-")))
+	}
+	if !s.PausedSince.IsZero() {
+		fmt.Fprintf(w, "\nThe feed is paused since %s: %s.\n", s.PausedSince.UTC().Format(time.RFC3339), admin.PauseFix(admin.Feed{Name: s.Feed, Source: s.Source}))
+	}
+	if s.Exit.What != "" {
+		say("The feed is stopped", s.Exit)
+	}
+	for _, t := range s.Tables {
+		if t.Problem.What != "" {
+			say(t.Name+" is "+t.State, t.Problem)
+		}
+	}
+}
+
+func describeQueue(q admin.Queue) string {
+	if q.Error != "" {
+		return fmt.Sprintf("%s\t-\t-\t-\t-\t-\t-\t%s", q.Name, q.Error)
+	}
+	line := fmt.Sprintf("%s\t%d\t%v\t%d\t%d\t%d\t%d", q.Name, q.Due, roughly(q.OldestDueSeconds), q.InFlight, q.Delayed, q.Blocked, q.Dead)
+	if q.Paused {
+		line += "\tpaused"
+	}
+	return line
+}
+
+const rejectsHeading = "REJECTED ROW\tTABLE\tKEY\tCOMMITTED\tREASON"
+
+func describeReject(r admin.Reject) string {
+	return fmt.Sprintf("%s\t%s\t%s\t%s\t%s", r.ID, r.Table, printable(r.Key), stamp(r.CommitTime), printable(r.Reason))
 }
 
 // printRows prints nothing, not even the heading, if there are no rows.

@@ -1,21 +1,19 @@
 // Package admin serves a long-running command's probes, metrics, profiles and
-// status page. It has no login, so it changes nothing and shows no row data.
+// console. Only a request with the token can change anything, or see a key, a
+// payload or an error that might quote one.
 package admin
 
 import (
+	"cmp"
 	"context"
-	"crypto/sha256"
-	_ "embed"
-	"encoding/base64"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/http/pprof"
-	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -23,6 +21,8 @@ import (
 type Config struct {
 	// Address is where to listen. Port 0 takes a free one.
 	Address string
+	// Token lets an operator sign in. Without one nobody can.
+	Token string
 	// Title says what the process does, such as "feed default".
 	Title string
 	// Version is the release of Spez.
@@ -31,18 +31,27 @@ type Config struct {
 	Metrics http.Handler
 	// Local reports this process's own work. It is called every second and must not block.
 	Local func() []Table
-	// Shared reads what all replicas share. It is called only while the page is open.
-	Shared func(context.Context) (Shared, error)
+	// RateOver is what the rates of that work are averaged over. The default is ten seconds.
+	RateOver time.Duration
+	// Store is read every few seconds while a page is open, and its feeds now and then for the charts.
+	Store Store
 	// Stopping is closed when the process begins to stop, and so is no longer ready.
 	Stopping <-chan struct{}
+	Logger   *slog.Logger
 }
 
 // Server is the admin server.
 type Server struct {
 	cfg      Config
 	listener net.Listener
-	board    board
-	wanted   chan struct{} // asks for a fresh Shared
+	feeds    watched[[]Feed]
+	queues   watched[[]Queue]
+	lists    lists
+	picture  atomic.Pointer[picture]
+
+	mu     sync.Mutex // held while the next picture is made
+	board  board
+	charts charts
 }
 
 // New opens the port, so that a taken one is reported before any work starts.
@@ -51,10 +60,14 @@ func New(cfg Config) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("adminAddress: %w", err)
 	}
-	return &Server{cfg: cfg, listener: listener, wanted: make(chan struct{}, 1)}, nil
+	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
+	s := &Server{cfg: cfg, listener: listener, board: board{rateOver: cmp.Or(cfg.RateOver, 10*time.Second)}}
+	s.feeds.wanted, s.queues.wanted = make(chan struct{}, 1), make(chan struct{}, 1)
+	s.sample()
+	return s, nil
 }
 
-// URL returns the status page's address on this host.
+// URL returns the page's address on this host.
 func (s *Server) URL() string {
 	addr := s.listener.Addr().(*net.TCPAddr)
 	if addr.IP.IsUnspecified() {
@@ -69,11 +82,19 @@ func (s *Server) Run(ctx context.Context) error {
 	defer wg.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	if s.cfg.Local != nil {
-		wg.Go(func() { s.sampleLocal(ctx) })
-	}
-	if s.cfg.Shared != nil {
-		wg.Go(func() { s.readShared(ctx) })
+	wg.Go(func() {
+		for tick := time.Tick(sampleEvery); ; s.sample() {
+			select {
+			case <-ctx.Done():
+				return
+			case <-tick:
+			}
+		}
+	})
+	if store := s.cfg.Store; store != nil {
+		// They are read apart, so that a queue which is slow to count delays no news of a feed.
+		wg.Go(func() { s.feeds.run(ctx, store.Feeds, time.Tick(chartEvery), s.draw) })
+		wg.Go(func() { s.queues.run(ctx, store.Queues, nil, s.draw) })
 	}
 	server := &http.Server{Handler: s.routes(), ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
 	context.AfterFunc(ctx, func() { _ = server.Close() })
@@ -83,88 +104,51 @@ func (s *Server) Run(ctx context.Context) error {
 	return nil
 }
 
-func (s *Server) sampleLocal(ctx context.Context) {
-	for tick := time.Tick(sampleEvery); ; {
-		s.board.sample(time.Now(), s.cfg.Local())
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick:
-		}
+func (s *Server) sample() {
+	if s.cfg.Local != nil {
+		tables := s.cfg.Local()
+		s.mu.Lock()
+		s.board.sample(time.Now(), tables)
+		s.mu.Unlock()
 	}
+	s.draw()
 }
 
-// readShared works apart from the requests, so that the page answers during an
-// outage, and any number of open pages cost one read every few seconds.
-func (s *Server) readShared(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-s.wanted:
-		}
-		readCtx, cancel := context.WithTimeout(ctx, 10*time.Second)
-		s.board.share(s.cfg.Shared(readCtx))
-		cancel()
-		select {
-		case <-ctx.Done():
-		case <-time.After(shareEvery):
-		}
+func (s *Server) stopping() bool {
+	select {
+	case <-s.cfg.Stopping:
+		return true
+	default:
+		return false
 	}
 }
 
 func (s *Server) routes() http.Handler {
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /{$}", servePage)
+	mux.HandleFunc("GET /{$}", s.servePage)
 	mux.HandleFunc("GET /status.json", s.serveStatus)
+	mux.HandleFunc("GET /api/view", s.serveView)
+	if store := s.cfg.Store; store != nil {
+		mux.HandleFunc("GET /api/rejects", s.guard(serveList(s, store.Rejects)))
+		mux.HandleFunc("GET /api/jobs", s.guard(serveList(s, store.Jobs)))
+		mux.HandleFunc("GET /api/schedules", s.serveSchedules)
+		mux.Handle("POST /api/actions", http.NewCrossOriginProtection().Handler(s.guard(s.serveAction)))
+	}
 	// Neither probe asks Spanner: a restart mends no outage, and an unready pod
-	// would take the status page away when it is most needed.
+	// would take the page away when it is most needed.
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		select {
-		case <-s.cfg.Stopping:
+		if s.stopping() {
 			http.Error(w, "stopping", http.StatusServiceUnavailable)
-		default:
-			fmt.Fprintln(w, "ok")
+			return
 		}
+		fmt.Fprintln(w, "ok")
 	})
 	if s.cfg.Metrics != nil {
 		mux.Handle("GET /metrics", s.cfg.Metrics)
 	}
-	mux.HandleFunc("GET /debug/pprof/", pprof.Index)
-	mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
-	mux.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
+	mux.HandleFunc("GET /debug/pprof/", s.guardProfile(pprof.Index))
+	mux.HandleFunc("GET /debug/pprof/profile", s.guardProfile(pprof.Profile))
+	mux.HandleFunc("GET /debug/pprof/trace", s.guardProfile(pprof.Trace))
 	return mux
-}
-
-func (s *Server) serveStatus(w http.ResponseWriter, _ *http.Request) {
-	select {
-	case s.wanted <- struct{}{}:
-	default:
-	}
-	v := s.board.view()
-	v.Title, v.Version = s.cfg.Title, s.cfg.Version
-	w.Header().Set("Content-Type", "application/json")
-	w.Header().Set("Cache-Control", "no-store")
-	_ = json.NewEncoder(w).Encode(v) // fails only if the reader has left
-}
-
-//go:embed page.html
-var page string
-
-// policy lets the page run its own script and style, and nothing else.
-var policy = "default-src 'none'; connect-src 'self'; img-src data:; script-src " + inlineHash("script") + "; style-src " + inlineHash("style")
-
-func inlineHash(element string) string {
-	_, rest, _ := strings.Cut(page, "<"+element+">")
-	body, _, _ := strings.Cut(rest, "</"+element+">")
-	// A browser hashes the text after it has normalised the line ends.
-	sum := sha256.Sum256([]byte(strings.ReplaceAll(body, "\r\n", "\n")))
-	return "'sha256-" + base64.StdEncoding.EncodeToString(sum[:]) + "'"
-}
-
-func servePage(w http.ResponseWriter, _ *http.Request) {
-	w.Header().Set("Content-Type", "text/html; charset=utf-8")
-	w.Header().Set("Content-Security-Policy", policy)
-	_, _ = io.WriteString(w, page)
 }

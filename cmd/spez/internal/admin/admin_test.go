@@ -2,142 +2,133 @@ package admin
 
 import (
 	"context"
-	"errors"
+	"io"
+	"log/slog"
 	"net/http"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/cmd/spez/internal/admin/chromium"
 )
 
-func serve(t *testing.T, cfg Config) (url string, stop func()) {
+func serve(t *testing.T, cfg Config) (url string) {
 	t.Helper()
-	cfg.Address = "127.0.0.1:0"
+	cfg.Address, cfg.Logger = "127.0.0.1:0", slog.New(slog.DiscardHandler)
 	s, err := New(cfg)
 	if err != nil {
 		t.Fatal(err)
 	}
-	ctx, cancel := context.WithCancel(t.Context())
 	var wg sync.WaitGroup
 	wg.Go(func() {
-		if err := s.Run(ctx); err != nil {
+		if err := s.Run(t.Context()); err != nil {
 			t.Error(err)
 		}
 	})
 	t.Cleanup(wg.Wait)
-	return s.URL(), func() { cancel(); wg.Wait() }
+	return s.URL()
+}
+
+// hung is a store whose reads never end, and whose actions do nothing.
+type hung struct{ Store }
+
+func (hung) Feeds(ctx context.Context) ([]Feed, error)   { <-ctx.Done(); return nil, ctx.Err() }
+func (hung) Queues(ctx context.Context) ([]Queue, error) { <-ctx.Done(); return nil, ctx.Err() }
+func (hung) Act(context.Context, Action) (int, error)    { return 1, nil }
+
+// expect makes a request such as "GET /healthz", with headers such as "Origin: here".
+func expect(t *testing.T, want int, url, request, body string, headers ...string) string {
+	t.Helper()
+	method, path, _ := strings.Cut(request, " /")
+	req, _ := http.NewRequestWithContext(t.Context(), method, url+path, strings.NewReader(body))
+	for _, h := range headers {
+		name, value, _ := strings.Cut(h, ": ")
+		req.Header.Set(name, value)
+	}
+	resp, err := http.DefaultClient.Do(req)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer resp.Body.Close()
+	text, _ := io.ReadAll(resp.Body)
+	if resp.StatusCode != want {
+		t.Errorf("%s with %q: got %d, want %d", request, headers, resp.StatusCode, want)
+	}
+	return string(text)
 }
 
 func TestAnswersWhileSpannerHangs(t *testing.T) {
 	t.Parallel()
 	stopping := make(chan struct{})
-	url, _ := serve(t, Config{Stopping: stopping, Shared: func(ctx context.Context) (Shared, error) {
-		<-ctx.Done()
-		return Shared{}, ctx.Err()
-	}})
-	expect := func(method, path string, want int) {
-		t.Helper()
-		req, _ := http.NewRequestWithContext(t.Context(), method, url+path, nil)
-		resp, err := http.DefaultClient.Do(req)
-		if err != nil {
-			t.Fatal(err)
-		}
-		defer resp.Body.Close()
-		if resp.StatusCode != want {
-			t.Errorf("%s /%s: got %d, want %d", method, path, resp.StatusCode, want)
-		}
+	url := serve(t, Config{Stopping: stopping, Store: hung{}})
+	for _, path := range []string{"", "status.json", "api/view?offset=-9", "healthz", "readyz", "debug/pprof/", "debug/pprof/heap"} {
+		expect(t, 200, url, "GET /"+path, "")
+		expect(t, 405, url, "POST /"+path, "")
 	}
-	for _, path := range []string{"", "status.json", "status.json", "healthz", "readyz", "debug/pprof/", "debug/pprof/heap"} {
-		expect(http.MethodGet, path, http.StatusOK)
-		expect(http.MethodPost, path, http.StatusMethodNotAllowed)
+	if got := expect(t, 200, url, "GET /status.json", ""); !strings.Contains(got, `"stale":true`) || strings.Contains(got, "Healthy") {
+		t.Errorf("with nothing read, status.json is %s", got)
 	}
-	expect(http.MethodGet, "other", http.StatusNotFound)
+	expect(t, 404, url, "GET /other", "")
 	close(stopping)
-	expect(http.MethodGet, "readyz", http.StatusServiceUnavailable)
-	expect(http.MethodGet, "healthz", http.StatusOK)
+	expect(t, 503, url, "GET /readyz", "")
+	expect(t, 200, url, "GET /healthz", "")
 }
 
-func TestBoardKeepsTwoMinutesAndTheLastError(t *testing.T) {
-	var b board
-	start := time.Unix(0, 0)
-	b.sample(start, []Table{{Name: "a", LastError: "down"}})
-	for i := 1; i < 3*keptSamples; i++ {
-		b.sample(start.Add(time.Duration(2*i)*time.Second), []Table{{Name: "a", Rows: int64(10 * i), Lag: time.Second}})
+func TestOnlyTheTokenActs(t *testing.T) {
+	t.Parallel()
+	const token, bearer, pause = "0123456789abcdef", "Authorization: Bearer ", `{"verb":"pause"}`
+	open, guarded := serve(t, Config{Store: hung{}}), serve(t, Config{Store: hung{}, Token: token})
+	const basic = "Authorization: Basic bWU6MDEyMzQ1Njc4OWFiY2RlZg==" // me, and the token
+	for _, request := range []string{"POST /api/actions", "GET /api/jobs", "GET /api/rejects"} {
+		expect(t, 403, open, request, pause, bearer)
+		for _, header := range []string{"Accept: */*", bearer, bearer + token[1:], bearer + token + "0", basic} {
+			expect(t, 401, guarded, request, pause, header)
+		}
 	}
-	got := b.view().Tables[0]
-	if !slices.Equal(got.Rates, slices.Repeat([]float64{5}, keptSamples)) || len(got.Lags) != keptSamples ||
-		got.Failing || got.LastError != "down" || got.ErrorTime != start {
+	expect(t, 200, guarded, "POST /api/actions", pause, bearer+token, "Sec-Fetch-Site: same-origin")
+	expect(t, 403, guarded, "POST /api/actions", pause, bearer+token, "Sec-Fetch-Site: cross-site")
+	expect(t, 403, guarded, "POST /api/actions", pause, bearer+token, "Origin: http://elsewhere.example")
+	expect(t, 405, guarded, "GET /api/actions", pause, bearer+token)
+	expect(t, 400, guarded, "POST /api/actions", `{"verb":"purge","key":"misspelt"}`, bearer+token)
+	for _, path := range []string{"", "heap", "profile", "trace"} {
+		expect(t, 401, guarded, "GET /debug/pprof/"+path, "", bearer+"wrong")
+	}
+	expect(t, 200, guarded, "GET /debug/pprof/heap", "", basic)
+	expect(t, 200, guarded, "GET /debug/pprof/heap", "", bearer+token)
+	expect(t, 200, guarded, "GET /healthz", "")
+}
+
+func TestBoardSmoothsRatesAndKeepsTheLastError(t *testing.T) {
+	b, start := board{rateOver: 10 * time.Second}, time.Unix(0, 0)
+	for i := range 3 {
+		b.sample(start.Add(time.Duration(i)*time.Second), []Table{{Name: "a", Problem: Problem{What: "down"}}})
+	}
+	if got := b.tables[0]; !got.Failing || got.problem.Since != start {
+		t.Errorf("got %+v", got)
+	}
+	for i := 3; i < 3*keptSamples; i++ { // 25 rows come every fifth second
+		b.sample(start.Add(time.Duration(i)*time.Second), []Table{{Name: "a", Rows: int64(i / 5 * 25)}})
+	}
+	if got := b.tables[0]; !slices.Equal(got.Rates, slices.Repeat([]float64{5}, keptSamples)) || len(got.Lags) != keptSamples || got.Failing || got.LastError != "down" {
 		t.Errorf("got %+v", got)
 	}
 }
 
-func TestAnErrorCountsUntilTheTableMovesOn(t *testing.T) {
-	at := time.Unix(100, 0)
-	for _, c := range []struct {
-		rows    int64
-		lag     time.Duration
-		failing bool
-	}{{0, time.Minute, true}, {1, time.Minute, false}, {0, 0, false}} {
-		var b board
-		b.sample(at, []Table{{Name: "a", LastError: "down", LastErrorTime: at}})
-		b.sample(at.Add(30*time.Second), []Table{{Name: "a", Rows: c.rows, Lag: c.lag, LastError: "down", LastErrorTime: at}})
-		if got := b.view().Tables[0]; got.Failing != c.failing {
-			t.Errorf("%+v: got %+v", c, got)
-		}
-	}
-}
-
-func TestPageInChromium(t *testing.T) {
+func TestAPageWithNoStoredStateSpeaksOfNone(t *testing.T) {
 	t.Parallel()
 	const markup = `<img src=x onerror="document.title='broken'"><b>down</b>`
-	var table atomic.Pointer[Table]
-	table.Store(&Table{Name: "Orders", Rows: 1234})
-	url, stop := serve(t, Config{
-		Title: "feed default",
-		Local: func() []Table { return []Table{*table.Load()} },
-		Shared: func(context.Context) (Shared, error) {
-			if table.Load().LastError != "" {
-				return Shared{}, errors.New("<b>unreadable</b>")
-			}
-			return Shared{
-				Tables:   []SharedTable{{Name: "Orders", Owners: []string{"<b>pod-a</b>"}}},
-				Replicas: []Replica{{Name: "pod-b"}},
-				Queues:   []Queue{{Name: "Orders_queue", Due: 4321}},
-			}, nil
-		},
-	})
-	b := openBrowser(t, url)
-	shows := func(texts ...string) {
-		t.Helper()
-		for _, text := range texts {
-			proctest.Eventually(t, "the page shows "+text, func() bool { return strings.Contains(b.eval("document.body.innerText"), text) })
+	b := chromium.Open(t, serve(t, Config{Title: "archiver", Local: func() []Table {
+		return []Table{{Name: "Orders", Rows: 1234, Lag: 5 * time.Minute}, {Name: "Users", Problem: Problem{What: markup}}}
+	}}))
+	b.Shows("archiver", "Failing", "since", markup, "Orders running 5.0 min", "1,234")
+	overview := b.Text()
+	b.Use("Orders")
+	b.Shows("Events stored 1,234", "Details")
+	for _, word := range []string{"reject", "owner", "replica", "queue", "feed", "token", "spez status", "rows"} {
+		if text := overview + b.Text(); strings.Contains(strings.ToLower(text), word) {
+			t.Errorf("%q is in: %s", word, text)
 		}
 	}
-	shows("Healthy", "feed default", "1,234", "<b>pod-a</b>", "pod-b", "Orders_queue", "4,321")
-
-	table.Store(&Table{Name: "Orders", Rows: 5678, Lag: 5 * time.Minute, LastError: markup})
-	shows("Failing", "5,678", "5.0 min", markup, "<b>unreadable</b>", "Orders_queue")
-	for expression, want := range map[string]string{
-		`document.querySelectorAll("img, b").length`:                                              "0",
-		`document.querySelector(".lag polyline").points.length > 1`:                               "true",
-		`performance.getEntriesByType("resource").every(r => r.name.startsWith(location.origin))`: "true",
-	} {
-		if got := b.eval(expression); got != want {
-			t.Errorf("%s is %q, want %s", expression, got, want)
-		}
-	}
-	background := func(scheme string) string {
-		b.call("Emulation.setEmulatedMedia", params{"features": []params{{"name": "prefers-color-scheme", "value": scheme}}})
-		return b.eval("getComputedStyle(document.body).backgroundColor")
-	}
-	if light, dark := background("light"), background("dark"); light == dark {
-		t.Errorf("the background is %s in both schemes", light)
-	}
-
-	stop()
-	shows("No answer from this replica")
 }

@@ -2,80 +2,18 @@ package admin
 
 import (
 	"cmp"
-	"maps"
 	"slices"
-	"sync"
 	"time"
 )
 
 const (
 	sampleEvery = time.Second
-	shareEvery  = 2 * time.Second
 	keptSamples = 120
+	chartSpan   = 10 * time.Minute
 )
 
-// Table is this process's work on one table.
-type Table struct {
-	Name string
-	// Rows counts what the process has sent or written since it began.
-	Rows int64
-	// Lag is how far behind the table this process is.
-	Lag time.Duration
-	// State is a word or two, such as "backfilling". Empty means "running".
-	State string
-	// Standby marks a table that other replicas work on.
-	Standby bool
-	// LastError must hold no row data and no key.
-	LastError string
-	// LastErrorTime is when that was. Zero means that it goes on.
-	LastErrorTime time.Time
-}
-
-// Shared is the stored state that all replicas see.
-type Shared struct {
-	// Source says where changes come from, such as "scan".
-	Source   string        `json:"source"`
-	Tables   []SharedTable `json:"tables"`
-	Replicas []Replica     `json:"replicas"`
-	Queues   []Queue       `json:"queues"`
-}
-
-// SharedTable is a table's stored state.
-type SharedTable struct {
-	Name       string   `json:"name"`
-	LagSeconds float64  `json:"lag_seconds"`
-	Owners     []string `json:"owners"`
-	Rejected   int64    `json:"rejected"`
-	Gaps       int      `json:"gaps"`
-}
-
-// Replica is a live process of the feed, and how many units it owns.
-type Replica struct {
-	Name  string `json:"name"`
-	Units int    `json:"units"`
-}
-
-// Queue is the depth of a queue.
-type Queue struct {
-	Name             string  `json:"name"`
-	Due              int64   `json:"due"`
-	Delayed          int64   `json:"delayed"`
-	Blocked          int64   `json:"blocked"`
-	InFlight         int64   `json:"in_flight"`
-	Dead             int64   `json:"dead"`
-	OldestDueSeconds float64 `json:"oldest_due_seconds"`
-}
-
-// view is what the page is sent.
-type view struct {
-	Title       string      `json:"title"`
-	Version     string      `json:"version"`
-	Tables      []tableView `json:"tables"`
-	Shared      Shared      `json:"shared"`
-	SharedError string      `json:"shared_error"`
-}
-
-type tableView struct {
+// localTable is this process's work on a table, as status.json has it.
+type localTable struct {
 	Name      string    `json:"name"`
 	Rows      int64     `json:"rows"`
 	State     string    `json:"state"`
@@ -85,61 +23,87 @@ type tableView struct {
 	Failing   bool      `json:"failing"`
 	LastError string    `json:"last_error"` // stays after the table has recovered
 	ErrorTime time.Time `json:"error_time,omitzero"`
+
+	problem Problem
+	error   string
+	totals  []total
 }
 
-// board keeps the recent past, so that a page just opened has a chart to show.
+type total struct {
+	at   time.Time
+	rows int64
+}
+
+// board keeps the recent past of this process's work.
 type board struct {
-	mu        sync.Mutex
-	sampled   time.Time
-	tables    map[string]tableView
-	shared    Shared
-	sharedErr string
+	rateOver time.Duration
+	// tables is in order of name. It is replaced, and never changed in place.
+	tables []localTable
 }
 
 func (b *board) sample(now time.Time, tables []Table) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	next := make(map[string]tableView, len(tables))
-	for _, t := range tables {
-		v, seen := b.tables[t.Name]
-		var rate float64
-		if elapsed := now.Sub(b.sampled); seen && elapsed > 0 {
-			rate = float64(max(t.Rows-v.Rows, 0)) / elapsed.Seconds()
+	next := make([]localTable, len(tables))
+	for i, t := range tables {
+		v := &next[i]
+		if before, found := slices.BinarySearchFunc(b.tables, t.Name, func(v localTable, name string) int { return cmp.Compare(v.Name, name) }); found {
+			*v = b.tables[before]
 		}
-		if at := cmp.Or(t.LastErrorTime, now); t.LastError != "" && !at.Equal(v.ErrorTime) {
-			v.LastError, v.ErrorTime, v.Failing = t.LastError, at, true
-		} else if t.LastError == "" || t.Rows != v.Rows || now.Sub(at) > t.Lag+sampleEvery {
-			v.Failing = false // rows have moved since the error, or the position has passed it
+		if v.Failing = t.Problem.What != ""; v.Failing {
+			t.Problem.Since = cmp.Or(t.Problem.Since, v.problem.Since, now)
+			v.LastError, v.ErrorTime = t.Problem.What, now
 		}
-		v.Name, v.Rows, v.State, v.Standby = t.Name, t.Rows, t.State, t.Standby
+		for len(v.totals) > 1 && now.Sub(v.totals[1].at) >= b.rateOver {
+			v.totals = v.totals[1:]
+		}
+		v.totals = append(v.totals, total{now, t.Rows})
+		rate := float64(max(t.Rows-v.totals[0].rows, 0)) / max(now.Sub(v.totals[0].at), sampleEvery).Seconds()
+		v.Name, v.Rows, v.State, v.Standby, v.problem, v.error = t.Name, t.Rows, t.State, t.Standby, t.Problem, t.Error
 		v.Lags, v.Rates = push(v.Lags, t.Lag.Seconds()), push(v.Rates, rate)
-		next[t.Name] = v
 	}
-	b.tables, b.sampled = next, now
+	slices.SortFunc(next, func(a, b localTable) int { return cmp.Compare(a.Name, b.Name) })
+	b.tables = next
 }
 
-// push never writes to an element that an earlier view may be reading.
+// push never writes to an element that an earlier picture may be reading.
 func push(samples []float64, v float64) []float64 {
 	return append(samples[max(len(samples)-keptSamples+1, 0):], v)
 }
 
-// share keeps the last good state beside an error.
-func (b *board) share(shared Shared, err error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if err != nil {
-		b.sharedErr = err.Error()
-		return
-	}
-	b.shared, b.sharedErr = shared, ""
+// point is a table's lag in seconds and its rate, at a time in Unix seconds.
+type point [3]float64
+
+type tableID struct{ feed, name string }
+
+// charts keeps each table's points of the last minutes, oldest first.
+type charts struct {
+	drawn  time.Time
+	points map[tableID][]point
 }
 
-func (b *board) view() view {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	v := view{Shared: b.shared, SharedError: b.sharedErr}
-	for _, name := range slices.Sorted(maps.Keys(b.tables)) {
-		v.Tables = append(v.Tables, b.tables[name])
+// add adds the tables' figures as of a time, unless it has some that are hardly older.
+func (c *charts) add(at time.Time, rows []row) {
+	if at.Sub(c.drawn) < readEvery*3/4 {
+		return
 	}
-	return v
+	next, now := make(map[tableID][]point, len(rows)), float64(at.Unix())
+	for _, r := range rows {
+		points := c.points[r.id()]
+		for len(points) > 0 && now-points[0][0] > chartSpan.Seconds() {
+			points = points[1:]
+		}
+		next[r.id()] = append(points, point{now, round(r.LagSeconds), round(r.Rate)})
+	}
+	c.drawn, c.points = at, next
+}
+
+func round(v float64) float64 { return float64(int64(v*100+0.5)) / 100 }
+
+// thin returns about n of the points, with the last.
+func thin(points []point, n int) (few []point) {
+	step := (len(points) + n - 1) / n
+	for i := len(points) - 1; i >= 0; i -= step {
+		few = append(few, points[i])
+	}
+	slices.Reverse(few)
+	return few
 }

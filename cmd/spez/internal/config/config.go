@@ -54,6 +54,7 @@ type Settings struct {
 	Function       string
 
 	AdminAddress    string
+	AdminToken      string
 	GoogleTelemetry bool
 	LogLevel        slog.Level
 	LogFormat       string // auto, text or json

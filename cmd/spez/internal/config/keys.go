@@ -17,6 +17,8 @@ type key struct {
 	// alias is a second, weaker variable: mostly the Java Spez's.
 	alias        string
 	isBool, list bool
+	// secret keeps a refused value out of the error.
+	secret bool
 	// One of these checks the text and stores it.
 	set      func(*Settings, string) error
 	setTable func(*Table, string) error
@@ -149,6 +151,8 @@ var keys = []key{
 
 	{name: "adminAddress", help: "serve probes, metrics and the status page on this `HOST:PORT`",
 		set: field(address, func(s *Settings) *string { return &s.AdminAddress })},
+	{name: "adminToken", secret: true, help: "`SECRET` with which an operator signs in to the console; better given as a variable",
+		set: field(token, func(s *Settings) *string { return &s.AdminToken })},
 	{name: "googleTelemetry", initial: "false", isBool: true, help: "export to Google Cloud Trace and Monitoring",
 		set: field(boolean, func(s *Settings) *bool { return &s.GoogleTelemetry })},
 	{name: "logLevel", initial: "info", help: "least `LEVEL` logged: debug, info, warn or error",

@@ -150,7 +150,9 @@ func (k *key) apply(s *Settings, t *Table, e entry) (problems []string) {
 	} else {
 		err = k.setTable(t, text)
 	}
-	if err != nil {
+	if err != nil && k.secret {
+		return []string{fmt.Sprintf("%s: %s is refused: %v", e.Origin, k.name, err)}
+	} else if err != nil {
 		return []string{fmt.Sprintf("%s: %s cannot be %.80q: %v", e.Origin, k.name, text, err)}
 	}
 	return nil

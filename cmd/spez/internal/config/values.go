@@ -61,6 +61,14 @@ func pubsubName(collection string) func(string) (string, error) {
 
 func verbatim(s string) (string, error) { return s, nil }
 
+// token must be too long to guess, and fit into a header.
+func token(s string) (string, error) {
+	if s != "" && (len(s) < 16 || len(s) > 1024 || strings.ContainsFunc(s, func(r rune) bool { return r <= ' ' || r > '~' })) {
+		return "", errors.New("use 16 or more ASCII letters, digits and signs, such as the output of `openssl rand -hex 16`")
+	}
+	return s, nil
+}
+
 func sqlNames(s string) (names []string, err error) {
 	seen := map[string]bool{}
 	for name := range strings.SplitSeq(s, ",") {

@@ -4,12 +4,10 @@ package demo
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"log/slog"
 	"os"
-	"strings"
 	"sync"
 	"time"
 
@@ -38,7 +36,8 @@ var quiet = slog.New(slog.DiscardHandler)
 
 type demo struct {
 	Config
-	dir  string // empty, so that the children find no spez.conf
+	dir  string   // empty, so that the children find no spez.conf
+	more []string // further variables for the children
 	fail context.CancelCauseFunc
 	wg   sync.WaitGroup
 
@@ -108,33 +107,6 @@ func (d *demo) await(ctx context.Context, what string, done func() bool) error {
 		if err := gax.Sleep(ctx, 20*time.Millisecond); err != nil {
 			return err
 		}
-	}
-	return nil
-}
-
-// keep takes a few orders a second until ctx ends.
-func (d *demo) keep(ctx context.Context) error {
-	d.scanned.close()
-	d.changes.close()
-	d.shop.ledger = nil
-	fmt.Fprintf(d.Out, "\nThe shop goes on taking orders.\n")
-	d.say("Status page of the change stream and its queue: %s", d.stream.statusPage())
-	d.say("Status page of the scan: %s", d.scan.statusPage())
-	d.say("To look around from another shell:\n")
-	for _, pair := range d.environ() {
-		if !strings.HasPrefix(pair, "GCE_METADATA_HOST=") { // a trap for tests, which would mislead other tools
-			d.say("  export %s", pair)
-		}
-	}
-	d.say("  spez status; spez queue dead charges; spez tail\n")
-	d.say("Stop with Ctrl-C.")
-	for i := 0; gax.Sleep(ctx, 500*time.Millisecond) == nil; i++ {
-		if err := d.shop.sell(ctx, 1+i%7); err != nil && ctx.Err() == nil {
-			return err
-		}
-	}
-	if cause := context.Cause(ctx); !errors.Is(cause, context.Canceled) {
-		return cause
 	}
 	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os/exec"
 	"regexp"
+	"slices"
 	"strings"
 	"sync/atomic"
 
@@ -31,7 +32,7 @@ var hurried = []string{"SPEZ_POLL_RATE=100", "SPEZ_LEASE_DURATION=2s", "SPEZ_CHE
 func (d *demo) start(args string) (*process, error) {
 	d.say("$ spez %s", args)
 	p := &process{cmd: exec.Command(d.Program, strings.Fields(args)...), output: child.Output{Limit: 16 << 10}}
-	p.cmd.Args[0], p.cmd.Dir, p.cmd.Env = "spez", d.dir, append(d.environ(), hurried...)
+	p.cmd.Args[0], p.cmd.Dir, p.cmd.Env = "spez", d.dir, slices.Concat(d.environ(), hurried, d.more)
 	p.cmd.Stdout, p.cmd.Stderr = &p.output, &p.output
 	var err error
 	p.Process, err = child.Start(p.cmd)

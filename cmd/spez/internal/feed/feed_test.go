@@ -26,20 +26,26 @@ func TestSettingsReachThePoller(t *testing.T) {
 
 func TestATableIsAsFarAsItsSlowestUnit(t *testing.T) {
 	early, late := time.Unix(1, 0), time.Unix(2, 0)
-	table := func(state string, position time.Time, lag float64, owners ...string) Table {
-		return Table{SharedTable: admin.SharedTable{Name: "T", LagSeconds: lag, Owners: append([]string{}, owners...)}, Position: position, State: state}
+	unit := func(table, owner string, position time.Time, lag time.Duration) poller.UnitStatus {
+		return poller.UnitStatus{Unit: poller.Unit{Table: table}, Owner: owner, Position: position, Lag: lag}
 	}
 	for _, c := range []struct {
-		units []Unit
-		want  Table
+		units    []poller.UnitStatus
+		state    string
+		position time.Time
+		owners   string
 	}{
-		{[]Unit{{Table: "Other", Owner: "a"}}, table("not started", time.Time{}, 0)},
-		{[]Unit{{Table: "T", Position: late, LagSeconds: 9}}, table("stopped", late, 9)},
-		{[]Unit{{Table: "T", Owner: "b", Position: late}, {Table: "T", Owner: "a", Position: early, LagSeconds: 1}}, table("running", early, 1, "a", "b")},
-		{[]Unit{{Kind: "partition", Owner: "a", Position: late}, {Kind: "snapshot", Owner: "a", Position: late, Backfilling: true}}, table("backfilling", late, 0, "a")},
+		{[]poller.UnitStatus{unit("Other", "a", late, 0)}, admin.NotStarted, time.Time{}, ""},
+		{[]poller.UnitStatus{unit("T", "", late, time.Second)}, admin.Starting, late, ""},
+		{[]poller.UnitStatus{unit("T", "", late, time.Minute)}, admin.Stopped, late, ""},
+		{[]poller.UnitStatus{unit("T", "leaving", late, 0)}, admin.Stopping, late, "leaving"},
+		{[]poller.UnitStatus{unit("T", "a", late, time.Hour)}, admin.Behind, late, "a"},
+		{[]poller.UnitStatus{unit("T", "leaving", late, 0), unit("T", "a", early, time.Second)}, admin.Running, early, "a leaving"},
+		{[]poller.UnitStatus{unit("", "a", late, 0), {Owner: "a", Position: late, Backfilling: true}}, admin.Backfilling, late, "a"},
 	} {
-		if diff := cmp.Diff(c.want, summarize("T", c.units)); diff != "" {
-			t.Error(diff)
+		stored := poller.Status{Tables: []string{"T"}, Units: c.units, Replicas: []string{"a", "leaving"}, ByReplica: map[string]poller.ReplicaStatus{"leaving": {Stopping: true}}}
+		if got := statusOf("f", stored, stored.Tables).Tables[0]; got.State != c.state || !got.Position.Equal(c.position) || strings.Join(got.Owners, " ") != c.owners {
+			t.Errorf("want %s, got %+v", c.state, got)
 		}
 	}
 }

@@ -1,0 +1,261 @@
+package admin
+
+import (
+	"context"
+	"time"
+)
+
+// The JSON of these types is in status.json and in what commands print, so fields are only ever added.
+
+// The states of a table.
+const (
+	Failing     = "failing"
+	Stalled     = "stalled"
+	Waiting     = "waiting"
+	Incomplete  = "incomplete"
+	NotStarted  = "not started"
+	Stopped     = "stopped"
+	Paused      = "paused"
+	Behind      = "behind"
+	Stopping    = "stopping"
+	Starting    = "starting"
+	Backfilling = "backfilling"
+	Running     = "running"
+)
+
+// BehindAfter is the lag, or the wait of a due message, that needs attention.
+const BehindAfter = time.Minute
+
+// Table is this process's work on one table.
+type Table struct {
+	Name string
+	// Rows counts what the process has sent or written since it began.
+	Rows int64
+	// Lag is how far behind the table this process is.
+	Lag time.Duration
+	// State is [Backfilling], [Incomplete] or empty.
+	State string
+	// Standby marks a table that other replicas work on.
+	Standby bool
+	// Problem is zero if there is none. If it lacks a Since, that is when it is first seen.
+	Problem Problem
+	// Error is the last error as it came. It may quote a row, so only an operator who has signed in sees it.
+	Error string
+}
+
+// Problem is what keeps a table's rows from flowing. It holds no row data.
+type Problem struct {
+	What    string    `json:"what"`
+	Fix     string    `json:"fix,omitempty"`
+	Since   time.Time `json:"since,omitzero"`
+	Replica string    `json:"replica,omitempty"`
+	Stalled bool      `json:"stalled,omitempty"`
+}
+
+// state returns the state of a table that has the problem.
+func (p Problem) state() string {
+	if p.Stalled {
+		return Stalled
+	}
+	return Failing
+}
+
+// Feed is a feed's stored state.
+type Feed struct {
+	// ID is the Name, followed by an @ and the source's database if that does not hold the state.
+	ID   string `json:"id"`
+	Name string `json:"name"`
+	// Source says where changes come from, such as "scan".
+	Source      string    `json:"source"`
+	PausedSince time.Time `json:"paused_since,omitzero"`
+	// Exit is the fault that stopped the last replica.
+	Exit Problem `json:"exit,omitzero"`
+	// MixedShaping lists the tables that live replicas filter, hash or route in different ways.
+	MixedShaping []string `json:"mixed_shaping,omitempty"`
+	// Error says why this one feed cannot be read.
+	Error string `json:"error,omitempty"`
+
+	// Resends is set if this process has the settings that a resend needs.
+	Resends  bool          `json:"-"`
+	Tables   []SharedTable `json:"-"`
+	Replicas []Replica     `json:"-"`
+}
+
+// SharedTable is a table's stored state.
+type SharedTable struct {
+	Name       string   `json:"name"`
+	Feed       string   `json:"feed,omitempty"`
+	LagSeconds float64  `json:"lag_seconds"`
+	Owners     []string `json:"owners"`
+	Rejected   int64    `json:"rejected"`
+	Gaps       int      `json:"gaps"`
+	// Position is the earliest of its units'. It is left out until the table has one.
+	Position time.Time `json:"position,omitzero"`
+	State    string    `json:"state"`
+	// Destination is what the table is tied to.
+	Destination string `json:"destination,omitempty"`
+	// BackfillRows of about BackfillTotal existing rows have been read. The total and the time are left out until they are known.
+	BackfillRows        int64   `json:"backfill_rows,omitempty"`
+	BackfillTotal       int64   `json:"backfill_total,omitempty"`
+	BackfillSecondsLeft float64 `json:"backfill_seconds_left,omitempty"`
+	// Rate is in rows a second, over all replicas.
+	Rate        float64  `json:"rate"`
+	Problem     Problem  `json:"problem,omitzero"`
+	LastProblem Problem  `json:"last_problem,omitzero"`
+	WaitsFor    []string `json:"waits_for,omitempty"`
+
+	Detail Detail `json:"-"`
+}
+
+// Detail is what only a table's own view shows.
+type Detail struct {
+	// Units are the table's own, and StreamUnits those that it shares with all tables of its feed.
+	Units       []Unit   `json:"units"`
+	StreamUnits []Unit   `json:"-"`
+	Gaps        []Gap    `json:"gaps"`
+	Schema      string   `json:"schema"`
+	Columns     []Column `json:"columns"`
+}
+
+// Unit is a table, a shard, a partition, a snapshot or a range.
+type Unit struct {
+	Table       string    `json:"table,omitempty"`
+	Kind        string    `json:"kind"`
+	Name        string    `json:"name,omitempty"`
+	Owner       string    `json:"owner"`
+	Position    time.Time `json:"position,omitzero"`
+	LagSeconds  float64   `json:"lag_seconds"`
+	Backfilling bool      `json:"backfilling"`
+	Waiting     bool      `json:"waiting"`
+}
+
+// Gap is a span in which a table's changes may have been missed.
+type Gap struct {
+	Table  string    `json:"table"`
+	From   time.Time `json:"from"`
+	To     time.Time `json:"to,omitzero"`
+	Reason string    `json:"reason"`
+	Unsure bool      `json:"unsure"`
+}
+
+// Column is a column that events have.
+type Column struct {
+	Name     string `json:"name"`
+	Type     string `json:"type"`
+	Nullable bool   `json:"nullable"`
+	Key      bool   `json:"key"`
+}
+
+// Replica is a live process of a feed, and how many units it owns.
+type Replica struct {
+	Name  string `json:"name"`
+	Feed  string `json:"feed,omitempty"`
+	Units int    `json:"units"`
+	// State is [Running], [Stopping] or [Paused].
+	State   string    `json:"state"`
+	Renewed time.Time `json:"renewed,omitzero"`
+	// Release is "earlier" or "later" if the replica's health is unknown for that reason.
+	Release string `json:"release,omitempty"`
+}
+
+// Queue is the depth of a queue, and its controls.
+type Queue struct {
+	Name             string  `json:"name"`
+	Due              int64   `json:"due"`
+	Delayed          int64   `json:"delayed"`
+	Blocked          int64   `json:"blocked"`
+	InFlight         int64   `json:"in_flight"`
+	Dead             int64   `json:"dead"`
+	OldestDueSeconds float64 `json:"oldest_due_seconds"`
+	// Capped is set if a count stopped at its cap.
+	Capped bool `json:"capped,omitempty"`
+
+	Paused        bool    `json:"paused,omitempty"`
+	RateLimit     float64 `json:"rate_limit,omitempty"` // messages a second
+	InFlightLimit int     `json:"in_flight_limit,omitempty"`
+	KeepSeconds   float64 `json:"keep_seconds,omitempty"`
+	// Error says why this one queue cannot be read. Its counts are then unknown, not zero.
+	Error string `json:"error,omitempty"`
+}
+
+// Reject is a row that the sink could never take. Its key and reason are row data.
+type Reject struct {
+	Table      string    `json:"table"`
+	ID         string    `json:"id"`
+	Key        string    `json:"key"`
+	CommitTime time.Time `json:"commit_ts"`
+	Reason     string    `json:"reason"`
+}
+
+// Job is a message in a queue. All of it may be row data.
+type Job struct {
+	Key        string            `json:"key"`
+	State      string            `json:"state"`
+	Kind       string            `json:"kind,omitempty"`
+	Group      string            `json:"group,omitempty"`
+	Worker     string            `json:"worker,omitempty"`
+	Attempts   int               `json:"attempts"`
+	SentAt     time.Time         `json:"sent_at,omitzero"`
+	Since      time.Time         `json:"since,omitzero"`
+	Until      time.Time         `json:"until,omitzero"`
+	Attributes map[string]string `json:"attributes,omitempty"`
+	Errors     []Failure         `json:"errors,omitempty"`
+	// Payload is the beginning of a payload of Size bytes, in hex if Binary is set.
+	Payload string `json:"payload"`
+	Size    int    `json:"size"`
+	Binary  bool   `json:"binary,omitempty"`
+	Cut     bool   `json:"cut,omitempty"`
+}
+
+// Failure is a job's failed attempt.
+type Failure struct {
+	Attempt int       `json:"attempt"`
+	Time    time.Time `json:"time,omitzero"`
+	Error   string    `json:"error"`
+}
+
+// Schedule sends a message at each of its ticks.
+type Schedule struct {
+	Key      string    `json:"key,omitempty"`
+	Cron     string    `json:"cron"`
+	TimeZone string    `json:"time_zone,omitempty"`
+	Next     time.Time `json:"next"`
+}
+
+// Page is a part of a list. Next is the [Query.After] of the part that follows, or empty.
+type Page[T any] struct {
+	Items []T    `json:"items"`
+	Next  string `json:"next,omitempty"`
+}
+
+// Query picks a page: of a feed's rejected rows, perhaps of one table, or of a queue's jobs in a state or with a key.
+type Query struct {
+	Feed, Table       string
+	Queue, State, Key string
+	After             string
+}
+
+// Action is something that an operator does: to a feed, to its rejected rows, to a queue or to its jobs.
+type Action struct {
+	// Verb is pause or resume for a feed or a queue, resend or dismiss for rejected rows, and
+	// retry, cancel, redrive or purge for jobs.
+	Verb  string `json:"verb"`
+	Feed  string `json:"feed"`
+	Table string `json:"table"`
+	Queue string `json:"queue"`
+	// Keys are IDs of rejected rows, or keys of jobs. All stands for them all, and is for dead letters and rejected rows.
+	Keys []string `json:"keys"`
+	All  bool     `json:"all"`
+}
+
+// Store is the state that all replicas share.
+type Store interface {
+	// Feeds and Queues report an error that concerns only one of them in its entry.
+	Feeds(context.Context) ([]Feed, error)
+	Queues(context.Context) ([]Queue, error)
+	Rejects(context.Context, Query) (Page[Reject], error)
+	Jobs(context.Context, Query) (Page[Job], error)
+	Schedules(context.Context, Query) (Page[Schedule], error)
+	// Act returns how many things it has changed, also beside an error.
+	Act(context.Context, Action) (int, error)
+}

@@ -1,0 +1,168 @@
+package admin
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"encoding/json"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+)
+
+const (
+	signedIn = "in"
+	// actionTimeout bounds an action, which goes on if its page is closed.
+	actionTimeout = 5 * time.Minute
+)
+
+// isToken compares hashes, so that the time it takes tells neither the token nor its length.
+func (s *Server) isToken(given string) bool {
+	got, want := sha256.Sum256([]byte(given)), sha256.Sum256([]byte(s.cfg.Token))
+	return subtle.ConstantTimeCompare(got[:], want[:]) == 1 && s.cfg.Token != ""
+}
+
+// access takes only a bearer token, since no browser adds one to another site's request.
+func (s *Server) access(r *http.Request) string {
+	if token, ok := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer "); ok && s.isToken(token) {
+		return signedIn
+	} else if s.cfg.Token != "" {
+		return "out"
+	}
+	return "none"
+}
+
+// outcome is the answer to an action, and to any request that fails.
+type outcome struct {
+	Changed int    `json:"changed"`
+	Error   string `json:"error,omitempty"`
+}
+
+func (s *Server) guard(next http.HandlerFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		switch s.access(r) {
+		case signedIn:
+			next(w, r)
+		case "none":
+			reply(w, http.StatusForbidden, outcome{Error: "this console is read-only: set adminToken"})
+		default:
+			w.Header().Set("WWW-Authenticate", "Bearer")
+			reply(w, http.StatusUnauthorized, outcome{Error: "sign in with the adminToken"})
+		}
+	}
+}
+
+// guardProfile also takes the token as a password, which is all that `go tool pprof` and a link can give.
+func (s *Server) guardProfile(next http.HandlerFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		if _, password, _ := r.BasicAuth(); s.access(r) == "out" && !s.isToken(password) {
+			w.Header().Set("WWW-Authenticate", `Basic realm="Spez profiles"`)
+			http.Error(w, "give the adminToken as the password, with any user name", http.StatusUnauthorized)
+			return
+		}
+		next(w, r)
+	}
+}
+
+func (s *Server) serveAction(w http.ResponseWriter, r *http.Request) {
+	var a Action
+	body := json.NewDecoder(http.MaxBytesReader(w, r.Body, 1<<20))
+	body.DisallowUnknownFields()
+	if err := body.Decode(&a); err != nil {
+		reply(w, http.StatusBadRequest, outcome{Error: "that is not an action"})
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), actionTimeout)
+	defer cancel()
+	changed, err := s.cfg.Store.Act(ctx, a)
+	// The error is left out, since it may quote a row.
+	s.cfg.Logger.WarnContext(ctx, "an operator acted in the console", "action", a.Verb, "feed", a.Feed, "table", a.Table, "queue", a.Queue,
+		"keys", a.Keys, "all", a.All, "changed", changed, "failed", err != nil, "from", r.RemoteAddr)
+	s.lists.forget()
+	s.feeds.refresh()
+	s.queues.refresh()
+	if err != nil {
+		reply(w, http.StatusUnprocessableEntity, outcome{changed, err.Error()})
+		return
+	}
+	reply(w, http.StatusOK, outcome{Changed: changed})
+}
+
+// lists keeps the answers of one period, so that pages which show the same list share its read.
+type lists struct {
+	mu      sync.Mutex
+	period  time.Time
+	answers map[listID]func() (int, json.RawMessage)
+}
+
+type listID struct {
+	path     string
+	signedIn bool
+	Query
+}
+
+func (l *lists) get(id listID, read func() (int, json.RawMessage)) (int, json.RawMessage) {
+	l.mu.Lock()
+	if period := time.Now().Truncate(readEvery); !period.Equal(l.period) {
+		l.period, l.answers = period, map[listID]func() (int, json.RawMessage){}
+	}
+	if l.answers[id] == nil {
+		l.answers[id] = sync.OnceValues(read)
+	}
+	answer := l.answers[id]
+	l.mu.Unlock()
+	return answer()
+}
+
+func (l *lists) forget() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.period = time.Time{}
+}
+
+func serveList[T any](s *Server, read func(context.Context, Query) (Page[T], error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		get := r.URL.Query().Get
+		id := listID{r.URL.Path, s.access(r) == signedIn, Query{Queue: get("queue")}}
+		if id.signedIn { // others cannot make it read more by varying the query
+			id.Feed, id.Table, id.State, id.Key, id.After = get("feed"), get("table"), get("state"), get("key"), get("after")
+		}
+		code, answer := s.lists.get(id, func() (int, json.RawMessage) {
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), readTimeout)
+			defer cancel()
+			page, err := read(ctx, id.Query)
+			if err == nil {
+				var text []byte
+				if text, err = json.Marshal(page); err == nil {
+					return http.StatusOK, text
+				}
+			}
+			failed := outcome{Error: "the list cannot be read"}
+			if id.signedIn {
+				failed.Error = err.Error()
+			}
+			text, _ := json.Marshal(failed) // a number and a string
+			return http.StatusBadGateway, text
+		})
+		reply(w, code, answer)
+	}
+}
+
+// serveSchedules shows their keys only to an operator.
+func (s *Server) serveSchedules(w http.ResponseWriter, r *http.Request) {
+	if !slices.ContainsFunc(s.look(r.Context()).queues.value, func(q Queue) bool { return q.Name == r.URL.Query().Get("queue") }) {
+		reply(w, http.StatusNotFound, outcome{Error: "there is no such queue here"})
+		return
+	}
+	serveList(s, func(ctx context.Context, q Query) (Page[Schedule], error) {
+		page, err := s.cfg.Store.Schedules(ctx, q)
+		if s.access(r) != signedIn {
+			for i := range page.Items {
+				page.Items[i].Key = ""
+			}
+		}
+		return page, err
+	})(w, r)
+}

@@ -1,0 +1,129 @@
+package admin
+
+import (
+	"cmp"
+	"encoding/json"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// The most that one answer to the page holds.
+const (
+	pageRows     = 20
+	sparkPoints  = 24
+	maxAttention = 20
+	maxUnits     = 100
+)
+
+func reply[T any](w http.ResponseWriter, code int, v T) {
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Cache-Control", "no-store")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.WriteHeader(code)
+	_ = json.NewEncoder(w).Encode(v) // fails only if the reader has left
+}
+
+// status is status.json.
+type status struct {
+	standing
+	Tables []localTable `json:"tables"`
+	Shared struct {
+		Time     time.Time     `json:"time,omitzero"`
+		Source   string        `json:"source"`
+		Feeds    []Feed        `json:"feeds"`
+		Tables   []SharedTable `json:"tables"`
+		Replicas []Replica     `json:"replicas"`
+		Queues   []Queue       `json:"queues"`
+	} `json:"shared"`
+}
+
+func (s *Server) serveStatus(w http.ResponseWriter, r *http.Request) {
+	p := s.look(r.Context())
+	v := status{standing: s.standing(p), Tables: p.local}
+	v.Shared.Time, v.Shared.Feeds, v.Shared.Queues = p.feeds.time.UTC(), p.feeds.value, p.queues.value
+	for _, f := range p.feeds.value {
+		v.Shared.Tables, v.Shared.Replicas = append(v.Shared.Tables, f.Tables...), append(v.Shared.Replicas, f.Replicas...)
+	}
+	if len(p.feeds.value) == 1 {
+		v.Shared.Source = p.feeds.value[0].Source
+	}
+	reply(w, http.StatusOK, v)
+}
+
+// view is what the page asks for every second.
+type view struct {
+	standing
+	// Access is "none" without a token in the settings, and else "out" or "in".
+	Access string `json:"access"`
+	// Stored is unset for a process that shares no state.
+	Stored        bool       `json:"stored"`
+	SharedTime    time.Time  `json:"shared_time,omitzero"`
+	MoreAttention int        `json:"more_attention"`
+	Totals        totals     `json:"totals"`
+	Feeds         []feedView `json:"feeds"`
+	Queues        []Queue    `json:"queues"`
+	// Tables are a page of the Matches of the search, from the one at Offset.
+	Tables  []row      `json:"tables"`
+	Offset  int        `json:"offset"`
+	Matches int        `json:"matches"`
+	Table   *tableView `json:"table,omitempty"`
+}
+
+type feedView struct {
+	Feed
+	Resends  bool      `json:"resends"`
+	Rejected int64     `json:"rejected"`
+	Replicas []Replica `json:"replicas"`
+}
+
+type tableView struct {
+	row
+	Detail    Detail `json:"detail"`
+	MoreUnits int    `json:"more_units"`
+	Attention []item `json:"attention"`
+	Error     string `json:"error,omitempty"`
+}
+
+func (s *Server) serveView(w http.ResponseWriter, r *http.Request) {
+	p, query := s.look(r.Context()), r.URL.Query()
+	v := view{standing: s.standing(p), Access: s.access(r), Stored: s.cfg.Store != nil, SharedTime: p.feeds.time, Totals: p.totals, Queues: p.queues.value}
+	v.Attention, v.MoreAttention = clip(v.Attention, maxAttention)
+	for _, f := range p.feeds.value {
+		v.Feeds = append(v.Feeds, feedView{f, f.Resends, p.rejected[f.ID], f.Replicas})
+	}
+	rows := p.rows
+	if search := strings.ToLower(query.Get("search")); search != "" {
+		rows = slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return !strings.Contains(strings.ToLower(r.Name+" "+r.State), search) })
+	}
+	offset, _ := strconv.Atoi(query.Get("offset")) // anything else is the first page
+	v.Offset, v.Matches = max(min(offset, len(rows)-1), 0)/pageRows*pageRows, len(rows)
+	for _, r := range rows[v.Offset:min(v.Offset+pageRows, len(rows))] {
+		r.Points = thin(p.points[r.id()], sparkPoints)
+		v.Tables = append(v.Tables, r)
+	}
+	if i, found := p.byID[tableID{query.Get("feed"), query.Get("table")}]; found {
+		if v.Table = p.tableView(p.rows[i]); v.Access == signedIn {
+			v.Table.Error = p.rows[i].error
+		}
+	}
+	reply(w, http.StatusOK, v)
+}
+
+func (p *picture) tableView(r row) *tableView {
+	r.Points = p.points[r.id()]
+	v := &tableView{row: r, Detail: r.Detail, Attention: tableItems(&r, false, p.feeds.time)}
+	units := slices.Concat(r.Detail.Units, r.Detail.StreamUnits)
+	if len(units) > maxUnits {
+		slices.SortStableFunc(units, func(a, b Unit) int { return cmp.Compare(b.LagSeconds, a.LagSeconds) })
+	}
+	v.Detail.Units, v.MoreUnits = clip(units, maxUnits)
+	return v
+}
+
+func clip[T any](all []T, n int) (first []T, more int) {
+	n = min(n, len(all))
+	return all[:n], len(all) - n
+}

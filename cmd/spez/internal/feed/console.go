@@ -1,0 +1,237 @@
+package feed
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/spez/spez/cmd/spez/internal/admin"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/queue"
+)
+
+const (
+	// pageSize is the rejected rows or jobs on a page.
+	pageSize = 20
+	// findEvery is how often the database is searched for queues.
+	findEvery = 10 * time.Second
+)
+
+var errNoAction = errors.New("there is no such action, or it needs either keys or all")
+
+// Console is the [admin.Store] of one feed and its queues, or of all in a state database.
+type Console struct {
+	state *spanner.Client
+	// own is the feed that this process has the settings of, or nil.
+	own *Feed
+	all bool
+
+	mu      sync.Mutex
+	queues  []*queue.Queue
+	foundAt time.Time
+	tied    []string // the queues that the feeds' tables go to
+}
+
+// NewConsole returns the Console of a whole state database. own is nil, or the one feed whose rejected rows it can resend.
+func NewConsole(state *spanner.Client, own *Feed) *Console {
+	return &Console{state: state, own: own, all: true}
+}
+
+// Page returns what a replica's console shows.
+func (f *Feed) Page() admin.Config {
+	return admin.Config{Title: "feed " + f.cfg.Settings.FeedName, Local: f.local, Store: &Console{state: f.Feed().State, own: f}}
+}
+
+func (f *Feed) local() (tables []admin.Table) {
+	for _, p := range f.Progress() {
+		t := admin.Table{Name: p.Table, Rows: p.Rows, Lag: p.Lag, Standby: p.Units == 0, Problem: problem(p.Problem), Error: p.LastError}
+		if p.Backfilling {
+			t.State = admin.Backfilling
+		} else if p.Gaps > 0 {
+			t.State = admin.Incomplete
+		}
+		tables = append(tables, t)
+	}
+	return tables
+}
+
+func (c *Console) isOwn(f poller.Feed) bool { return c.own != nil && c.own.Feed() == f }
+
+func (c *Console) handles(ctx context.Context) ([]poller.Feed, error) {
+	if !c.all {
+		return []poller.Feed{c.own.Feed()}, nil
+	}
+	feeds, err := poller.Feeds(ctx, c.state)
+	if status.Code(err) == codes.NotFound {
+		return nil, nil // the database may be only for queues; if it is missing itself, the search for those says so
+	}
+	return feeds, err
+}
+
+func (c *Console) handle(ctx context.Context, id string) (poller.Feed, error) {
+	feeds, err := c.handles(ctx)
+	if err != nil {
+		return poller.Feed{}, err
+	} else if i := slices.IndexFunc(feeds, func(f poller.Feed) bool { return f.String() == id }); i >= 0 {
+		return feeds[i], nil
+	}
+	return poller.Feed{}, fmt.Errorf("there is no feed %.200q here", id)
+}
+
+// Feeds reads the feeds' stored state. It passes on no key.
+func (c *Console) Feeds(ctx context.Context) ([]admin.Feed, error) {
+	if !c.all {
+		s, err := c.own.report(ctx)
+		return []admin.Feed{c.feedOf(c.own.Feed(), s)}, err
+	}
+	handles, err := c.handles(ctx)
+	if err != nil {
+		return nil, err
+	}
+	feeds := each(handles, func(h poller.Feed) admin.Feed {
+		s, err := Stored(ctx, h)
+		if err != nil {
+			return admin.Feed{ID: h.String(), Name: h.Name, Error: err.Error()}
+		}
+		return c.feedOf(h, s)
+	})
+	var tied []string
+	for _, f := range feeds {
+		tied = append(tied, destinationQueues(f.Tables, c.state.DatabaseName())...)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !slices.Equal(tied, c.tied) {
+		c.tied, c.foundAt = tied, time.Time{}
+	}
+	return feeds, nil
+}
+
+func (c *Console) feedOf(h poller.Feed, s Status) admin.Feed {
+	f := admin.Feed{
+		ID: h.String(), Name: h.Name, Source: s.Source, PausedSince: s.PausedSince, Exit: s.Exit, MixedShaping: s.MixedShaping,
+		Resends: c.isOwn(h), Tables: s.Tables, Replicas: s.Replicas,
+	}
+	for i := range f.Tables {
+		f.Tables[i].Feed = f.ID
+	}
+	for i := range f.Replicas {
+		f.Replicas[i].Feed = f.ID
+	}
+	return f
+}
+
+// knownQueues returns the queues that exist, and those that should.
+func (c *Console) knownQueues(ctx context.Context) ([]*queue.Queue, error) {
+	if !c.all {
+		return c.own.queues, nil
+	}
+	c.mu.Lock()
+	queues, tied, recent := c.queues, c.tied, time.Since(c.foundAt) < findEvery
+	c.mu.Unlock()
+	if recent {
+		return queues, nil
+	}
+	names, err := findQueues(ctx, c.state)
+	if err == nil {
+		queues, err = openQueues(c.state, append(names, tied...))
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err == nil && slices.Equal(tied, c.tied) {
+		c.queues, c.foundAt = queues, time.Now()
+	}
+	return queues, err
+}
+
+func (c *Console) queue(ctx context.Context, name string) (*queue.Queue, error) {
+	queues, err := c.knownQueues(ctx)
+	if err != nil {
+		return nil, err
+	} else if i := slices.IndexFunc(queues, func(q *queue.Queue) bool { return q.Name() == name }); i >= 0 {
+		return queues[i], nil
+	}
+	return nil, fmt.Errorf("there is no queue %.200q here", name)
+}
+
+// Queues counts the queues' messages.
+func (c *Console) Queues(ctx context.Context) ([]admin.Queue, error) {
+	queues, err := c.knownQueues(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return depths(ctx, queues, cappedStats), nil
+}
+
+// Rejects returns a page of a feed's rejected rows.
+func (c *Console) Rejects(ctx context.Context, query admin.Query) (admin.Page[admin.Reject], error) {
+	h, err := c.handle(ctx, query.Feed)
+	if err != nil {
+		return admin.Page[admin.Reject]{}, err
+	}
+	return Rejects(ctx, h, query.Table, query.After, pageSize)
+}
+
+// Rejects returns up to limit rejected rows, which must be fewer than 1,000, of one table or of all. after is the Next of the page before.
+func Rejects(ctx context.Context, f poller.Feed, table, after string, limit int) (page admin.Page[admin.Reject], err error) {
+	last := poller.Reject{Table: table}
+	if after != "" {
+		last.Table, last.ID, _ = strings.Cut(after, " ")
+	}
+	rows, err := f.Rejects(ctx, last, limit+1)
+	for _, r := range rows {
+		if table != "" && !strings.EqualFold(strings.TrimPrefix(r.Table, "public."), strings.TrimPrefix(table, "public.")) {
+			break
+		} else if len(page.Items) == limit {
+			page.Next = last.Table + " " + last.ID
+			break
+		}
+		page.Items, last = append(page.Items, admin.Reject(r)), r
+	}
+	return page, err
+}
+
+// Act does what an operator asks.
+func (c *Console) Act(ctx context.Context, a admin.Action) (int, error) {
+	if a.Queue != "" {
+		q, err := c.queue(ctx, a.Queue)
+		if err != nil {
+			return 0, err
+		}
+		return actOnQueue(ctx, q, a)
+	}
+	h, err := c.handle(ctx, a.Feed)
+	filter := poller.RejectFilter{IDs: a.Keys, All: a.All, Tables: strings.Fields(a.Table)}
+	switch {
+	case err != nil:
+		return 0, err
+	case a.Verb == "pause":
+		return once(h.Pause(ctx))
+	case a.Verb == "resume":
+		return once(h.Resume(ctx))
+	case a.All == (len(a.Keys) > 0):
+	case a.Verb == "dismiss":
+		return h.Dismiss(ctx, filter)
+	case a.Verb == "resend" && c.isOwn(h):
+		return c.own.Resend(ctx, filter)
+	case a.Verb == "resend":
+		return 0, errors.New("a resend needs the feed's settings: use one of its replicas' pages, or `spez rejects resend`")
+	}
+	return 0, errNoAction
+}
+
+// once counts an action that changes one thing.
+func once(err error) (int, error) {
+	if err != nil {
+		return 0, err
+	}
+	return 1, nil
+}
