@@ -134,7 +134,7 @@ func TestConsoleShowsWaitsAndBackfills(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, notesDDL, strings.Replace(paintsDDL, "Paints", "Inks", 1))
 	s.cli = s.with("SPEZ_LEASE_DURATION=3s", "SPEZ_CHECKPOINT_INTERVAL=300ms", "SPEZ_GRACE_PERIOD=10ms")
-	stream, scan := s.with("SPEZ_FEED_NAME=live", "SPEZ_CHANGE_STREAM=changes", "SPEZ_TABLE_NAME=Inks,Notes"), s.with("SPEZ_RECORD_LIMIT=10", "SPEZ_ORDERING_LANES=2")
+	stream, scan := s.with("SPEZ_FEED_NAME=live", "SPEZ_CHANGE_STREAM=changes", "SPEZ_TABLE_NAME=Inks,Notes"), s.with("SPEZ_RECORD_LIMIT=2", "SPEZ_ORDERING_LANES=2")
 	s.paint("Paints", 1, 2000)
 	stream.ok("setup")
 	scan.ok("setup")
