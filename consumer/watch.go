@@ -16,6 +16,7 @@ import (
 	"cloud.google.com/go/spanner"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/subscription"
 	"github.com/spez/spez/queue"
 )
@@ -27,6 +28,9 @@ type WatchConfig struct {
 	MaxWait time.Duration
 	// OnStart is called once every event sent from now on will be seen.
 	OnStart func()
+	// OnJob, if set, is called with each message of a queue that does not claim to be an event,
+	// in place of an error that is [ErrUndecodable]. An error from it ends the sequence.
+	OnJob func(queue.Envelope) error
 	// Logger defaults to [slog.Default].
 	Logger *slog.Logger
 }
@@ -58,6 +62,7 @@ type watched struct {
 	id         string
 	attributes map[string]string
 	data       []byte
+	envelope   *queue.Envelope // if it is from a queue
 }
 
 // run returns nil if yield asks for no more.
@@ -93,6 +98,12 @@ func (w *watcher) run(ctx context.Context, yield func(*Event, error) bool) error
 			return context.Cause(ctx)
 		case <-idle:
 		case m := <-w.messages:
+			if w.cfg.OnJob != nil && m.envelope != nil && m.attributes[event.AttrID] == "" {
+				if err := w.cfg.OnJob(*m.envelope); err != nil {
+					return err
+				}
+				continue
+			}
 			if e, err = m.open(ctx, reader); err != nil && !errors.Is(err, ErrUndecodable) {
 				return cmp.Or(context.Cause(ctx), err)
 			}
@@ -160,7 +171,7 @@ func (w *watcher) feedFromTopic(ctx context.Context) error {
 	}
 	w.started()
 	return subscription.Receive(ctx, client, sub.GetName(), subscription.Limits{Messages: minHeld, Bytes: 16 << 20}, func(m *subscription.Message) {
-		w.pass(ctx, watched{m.ID, m.Attributes, m.Data})
+		w.pass(ctx, watched{m.ID, m.Attributes, m.Data, nil})
 		m.Ack()
 	})
 }
@@ -179,7 +190,7 @@ func (w *watcher) feedFromQueue(ctx context.Context) error {
 	}
 	w.started()
 	return q.Watch(ctx, now, func(m queue.Envelope) error {
-		w.pass(ctx, watched{m.Key, m.Attributes, m.Payload})
+		w.pass(ctx, watched{m.Key, m.Attributes, m.Payload, &m})
 		return ctx.Err()
 	})
 }

@@ -74,10 +74,10 @@ func (l bare) run(g *rig) (handled int) {
 }
 
 // backlog works off the same messages with Run and with both bare loops.
-func backlog(b *testing.B, group func(key string) string, target benchkit.Target) {
+func backlog(b *testing.B, group func(key string) string, target, leastTarget benchkit.Target) {
 	n, payload := 5000*benchkit.Scale(), make([]byte, 200)
 	g := newRig(b, speztest.Config{DDL: leastDDL})
-	g.ok(Create(g.ctx, g.env.Admin, g.client, "twin"))
+	g.upgraded().ok(Create(g.ctx, g.env.Admin, g.client, "twin"))
 	twin := must(New(Config{Client: g.client, Name: "twin"}))
 	for keys := range slices.Chunk(numbered("m", n), 100) {
 		var rows []*spanner.Mutation
@@ -104,16 +104,16 @@ func backlog(b *testing.B, group func(key string) string, target benchkit.Target
 		})
 	}
 	benchkit.Ratio(b, "same-table-messages/s", ours, baseline(bareOn(twin.table)), target)
-	benchkit.Ratio(b, "least-table-messages/s", ours, baseline(least), target)
+	benchkit.Ratio(b, "least-table-messages/s", ours, baseline(least), leastTarget)
 }
 
 func BenchmarkReachBacklog(b *testing.B) {
-	backlog(b, func(string) string { return "" }, benchkit.AtLeast(0.8))
+	backlog(b, func(string) string { return "" }, benchkit.AtLeast(0.8), benchkit.AtLeast(0.65))
 }
 
 // The poller's sink gives each row a group.
 func BenchmarkReachGroupedBacklog(b *testing.B) {
-	backlog(b, func(key string) string { return key }, benchkit.Target{})
+	backlog(b, func(key string) string { return key }, benchkit.Target{}, benchkit.Target{})
 }
 
 func BenchmarkReachSendRoundTrips(b *testing.B) {

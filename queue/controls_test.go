@@ -115,3 +115,17 @@ func TestAPauseStopsABusyGroup(t *testing.T) {
 		t.Error("the group ran to its end")
 	}
 }
+
+func TestALeaseThatRanOutDoesNotComeBackOverTheLimit(t *testing.T) {
+	g := plainRig(t)
+	g.control(Controls{InFlight: 1})
+	g.send("", "a")
+	r := g.receiver(ReceiverConfig{})
+	ds := g.claims(r, "a")
+	g.elapse("a")
+	ds[0].change(func(s *status) { s.until = time.Now() })
+	if err := r.Extend(g.ctx, time.Hour, ds...); !errors.Is(err, ErrClaimLost) {
+		t.Errorf("Extend: %v", err)
+	}
+	g.has(Stats{Due: 1})
+}

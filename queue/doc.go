@@ -7,5 +7,7 @@
 // handled roughly oldest first.
 //
 // Make the table with [Create] or [DDL], open it with [New], send with
-// [Queue.SendTx], and handle messages with [Receiver.Run].
+// [Queue.SendTx], and handle messages with [Receiver.Run], or each [Kind] by
+// itself with a [Worker]. A [Schedule] sends at set times, [Controls] pause and
+// limit all receivers together, and [Queue.Get] shows how a job has fared.
 package queue

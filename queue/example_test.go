@@ -124,3 +124,70 @@ func ExampleTyped_BatchHandler() {
 	}
 	// Output: b is dead: negative amount
 }
+
+func ExampleWorker() {
+	ctx := context.Background()
+	q, env := localQueue(ctx)
+	defer env.Close()
+
+	greet := queue.Kind[string]{Name: "greet"}
+	job, err := greet.Message("world")
+	check(err)
+	check(q.Send(ctx, job))
+
+	w, err := queue.NewWorker(queue.WorkerConfig{Queues: []queue.Weighted{{Queue: q}}, Receiver: queue.ReceiverConfig{Once: true}})
+	check(err)
+	queue.Handle(w, greet, queue.KindConfig{MaxAttempts: 3}, func(_ context.Context, _ *queue.Delivery, name string) error {
+		fmt.Println("hello,", name)
+		return nil
+	})
+	check(w.Run(ctx))
+	// Output: hello, world
+}
+
+func ExampleQueue_Enqueue() {
+	ctx := context.Background()
+	q, env := localQueue(ctx)
+	defer env.Close()
+
+	for range 2 {
+		sent, err := q.Enqueue(ctx, queue.Message{Key: "welcome-7", IfExists: queue.Skip, UniqueFor: 24 * time.Hour})
+		check(err)
+		fmt.Println(sent[0].Key, sent[0].New)
+	}
+	// Output:
+	// welcome-7 true
+	// welcome-7 false
+}
+
+func ExampleQueue_Schedule() {
+	ctx := context.Background()
+	q, env := localQueue(ctx)
+	defer env.Close()
+
+	check(q.Schedule(ctx, queue.Schedule{Key: "report", Cron: "30 6 * * MON", Kind: "report"}))
+	all, err := q.Schedules(ctx)
+	check(err)
+	fmt.Println(all[0].Key, all[0].Next.Format("Monday 15:04"))
+	// Output: report Monday 06:30
+}
+
+func ExampleQueue_Control() {
+	ctx := context.Background()
+	q, env := localQueue(ctx)
+	defer env.Close()
+
+	check(q.Control(ctx, func(c *queue.Controls) { c.InFlight = 1 }))
+	check(q.Send(ctx, queue.Message{Key: "first"}, queue.Message{Key: "second"}))
+	r, err := q.NewReceiver(queue.ReceiverConfig{Name: "till 3"})
+	check(err)
+	_, err = r.Claim(ctx, 10)
+	check(err)
+
+	held, _, err := q.List(ctx, queue.ListOptions{State: queue.InFlight})
+	check(err)
+	for _, job := range held {
+		fmt.Println(job.Worker, "holds", job.Key)
+	}
+	// Output: till 3 holds first
+}

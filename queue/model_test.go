@@ -131,7 +131,7 @@ func (m *model) sendOne() {
 		want = ErrDuplicate
 	}
 	sent, err := m.Enqueue(m.ctx, out)
-	if m.expect(fmt.Sprintf("send %+v %s", *msg, out.IfExists), err, want); err == nil && sent[0] != (Sent{msg.key, free}) {
+	if m.expect(fmt.Sprintf("send %+v %s", *msg, out.IfExists), err, want); err == nil && sent[0] != (Sent{msg.key, free, old != nil && out.IfExists == Replace}) {
 		m.Fatalf("got %+v", sent)
 	}
 }

@@ -215,6 +215,9 @@ func (s *settlement) decide(run *run, vs verdicts, current map[string]*row) {
 			}
 		case broken:
 			s.apply(d, verdict{action: release})
+		case v.action == extend && d.controls.InFlight > 0 && d.status().until.Before(s.now):
+			// Its place under the limit may have gone to another since its lease ran out.
+			s.results[d], broken = verdict{action: lose}, true
 		case asked:
 			s.apply(d, v)
 			broken = v.action == retry || v.action == snooze || v.action == release

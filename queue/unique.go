@@ -24,8 +24,8 @@ const (
 type Sent struct {
 	// Key is the sender's key, or the generated one.
 	Key string
-	// New is false if the key was taken.
-	New bool
+	// New is false if the key was taken. Then the message was not sent, unless it Replaced the other.
+	New, Replaced bool
 }
 
 func (m Message) reads() bool { return m.IfExists == Skip || m.IfExists == Replace || m.UniqueFor > 0 }
@@ -73,6 +73,7 @@ func (t table) send(ctx context.Context, tx *spanner.ReadWriteTransaction, msgs 
 		case m.IfExists == Skip, m.IfExists == Replace && !here[r.key] && old.state == taken:
 			continue
 		case m.IfExists == Replace:
+			results[i].Replaced = true
 			inserts = slices.DeleteFunc(inserts, func(earlier *row) bool { return earlier.key == r.key })
 		default:
 			return nil, fmt.Errorf("key %q: %w", r.key, ErrDuplicate)

@@ -56,6 +56,13 @@ type transactional interface {
 
 func (r *relay) serve(ctx context.Context, x *exchange) error {
 	switch req := x.request.(type) {
+	case *sppb.CreateSessionRequest:
+		session, err := r.client.CreateSession(ctx, req)
+		if err != nil {
+			return err
+		}
+		session.Multiplexed = req.GetSession().GetMultiplexed() // the emulator forgets it, and Node.js's client goes by it
+		return x.send(session)
 	case *sppb.BeginTransactionRequest:
 		txn, err := r.begin(ctx, req.Session, req.Options)
 		if err != nil {

@@ -3,17 +3,14 @@ package main
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"os/signal"
 	"strings"
 	"syscall"
-	"time"
 
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"github.com/spf13/cobra"
 
-	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/cmd/spez/internal/queueline"
 	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/queue"
@@ -22,13 +19,17 @@ import (
 func (a *app) queueCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "queue",
-		Short: "Create, fill, empty and inspect a queue",
+		Short: "Send, handle, schedule and look at jobs",
 		Long:  "A queue is a table in stateDatabase, or in dbName if that is not set.",
 		Example: `  spez queue create jobs
   echo '{"key": "a", "payload": "hello"}' | spez queue send jobs
   spez queue receive jobs --once`,
 	}
-	cmd.AddCommand(a.queueCreate(), a.queueSend(), a.queueReceive(), a.queueStats(), a.queueDead(), a.queueRedrive(), a.queuePurge())
+	cmd.AddCommand(a.queueCreate(), a.queueSend(), a.queueSQL(), a.queueReceive(), a.queuePush())
+	cmd.AddCommand(a.queueSchedule(), a.queueSchedules(), a.queueUnschedule())
+	cmd.AddCommand(a.queuePause(), a.queueResume(), a.queueLimit(), a.queueKeep())
+	cmd.AddCommand(a.queueStats(), a.queueList(), a.queueGet(), a.queueCancel(), a.queueRetry())
+	cmd.AddCommand(a.queueDead(), a.queueRedrive(), a.queuePurge())
 	return cmd
 }
 
@@ -36,8 +37,13 @@ func (a *app) queueCommand() *cobra.Command {
 // more arguments only if its usage line says so.
 func (a *app) onQueue(cmd *cobra.Command, f func(ctx context.Context, q *queue.Queue) error) *cobra.Command {
 	cmd.Args = func(_ *cobra.Command, args []string) error {
-		if len(args) == 0 || len(args) > 1 && !strings.HasSuffix(cmd.Use, "...]") {
+		required, _, _ := strings.Cut(cmd.Use, "[")
+		switch n := len(strings.Fields(required)) - 1; {
+		case len(args) == n || len(args) > n && strings.Contains(cmd.Use, "..."):
+		case n == 1:
 			return usagef("name one queue: spez queue %s", cmd.Use)
+		default:
+			return usagef("write it as: spez queue %s", cmd.Use)
 		}
 		_, err := queue.DDL(0, args[0])
 		return err
@@ -62,19 +68,21 @@ func (a *app) queueCreate() *cobra.Command {
 		Short:   "Create a queue, unless it exists",
 		Example: "  spez queue create jobs\n  spez queue create jobs --print > migrations/007_jobs.sql",
 	}
-	printOnly := cmd.Flags().Bool("print", false, "change nothing; print the DDL in the database's dialect")
+	printOnly := cmd.Flags().Bool("print", false, "change nothing; print the DDL of the table in the database's dialect")
+	printUpgrade := cmd.Flags().Bool("print-upgrade", false, "change nothing; print the DDL that follows it, which adds errors, workers and finished jobs")
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
 		client, _ := a.clients.State() // onQueue has opened it
-		if *printOnly {
-			ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-			defer cancel()
-			d, err := dialect.Of(ctx, client)
-			if err != nil {
-				return err
-			}
-			statements, _ := queue.DDL(databasepb.DatabaseDialect(d), q.Name()) // and checked the name
-			_, err = fmt.Fprintln(cmd.OutOrStdout(), strings.Join(statements, ";\n")+";")
-			return err
+		if *printOnly || *printUpgrade {
+			return a.printSQL(cmd, func(d databasepb.DatabaseDialect) string {
+				var statements []string
+				if *printOnly {
+					statements, _ = queue.DDL(d, q.Name()) // and checked the name
+				}
+				if more, _ := queue.UpgradeDDL(d, q.Name()); *printUpgrade {
+					statements = append(statements, more...)
+				}
+				return strings.Join(statements, ";\n") + ";"
+			})
 		}
 		admin, err := a.clients.Admin()
 		if err != nil {
@@ -88,23 +96,72 @@ func (a *app) queueCreate() *cobra.Command {
 	})
 }
 
+// printSQL prints SQL in the dialect of the queues' database.
+func (a *app) printSQL(cmd *cobra.Command, sql func(databasepb.DatabaseDialect) string) error {
+	client, _ := a.clients.State() // onQueue has opened it
+	ctx, cancel := context.WithTimeout(cmd.Context(), answerTimeout)
+	defer cancel()
+	d, err := dialect.Of(ctx, client)
+	if err == nil {
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), sql(databasepb.DatabaseDialect(d)))
+	}
+	return err
+}
+
+func (a *app) queueSQL() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "sql NAME",
+		Short: "Print an INSERT that sends a message from any language",
+		Long: `Prints one statement, for a program to run in its own transaction. Its parameters
+are @key and @payload, which is bytes, and then those that the flags add. In the
+PostgreSQL dialect they are $1, $2 and so on, in the order key, payload, group,
+attributes, time. The statement will work with every later release.`,
+		Example: "  spez queue sql jobs\n  spez queue sql jobs --group --attributes --deliver-at",
+	}
+	var opts queue.SQLOptions
+	cmd.Flags().BoolVar(&opts.Group, "group", false, "add @group_key, a string")
+	cmd.Flags().BoolVar(&opts.Attributes, "attributes", false, "add @attributes, a string that holds a JSON object of strings; spez_kind there is the kind")
+	cmd.Flags().BoolVar(&opts.DeliverAt, "deliver-at", false, "add @deliver_at, a timestamp")
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
+		if err := q.Check(ctx); err != nil {
+			return err
+		}
+		return a.printSQL(cmd, func(d databasepb.DatabaseDialect) string {
+			statement, _ := queue.SQL(d, q.Name(), opts) // onQueue has checked the name
+			return statement
+		})
+	})
+}
+
 func (a *app) queueSend() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "send NAME",
 		Short: "Send JSON lines from standard input",
 		Long: `Sends a message for each line of standard input. A line is a JSON object with
-payload (text) or payload_base64, and optionally key, group, attributes, and
-delay ("90s") or deliver_at (RFC 3339). Lines are committed 1,000 at a time; an
+payload (text, or a JSON object or array) or payload_base64. It may have key,
+kind, group, attributes, delay ("90s") or deliver_at (RFC 3339), if_exists (fail,
+skip or replace) and unique_for ("24h"). Lines are committed 1,000 at a time; an
 error says how far they were sent.`,
 		Example: `  echo '{"key": "order-7", "payload": "ship it", "delay": "1h"}' | spez queue send jobs
+  echo '{"kind": "email", "payload": {"to": "ops@example.com"}}' | spez queue send jobs --keys
   spez queue send jobs < messages.jsonl`,
 	}
+	keys := cmd.Flags().Bool("keys", false, "print each message's key and whether it was new, as JSON lines, in place of the count")
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
 		if err := q.Check(ctx); err != nil {
 			return err
 		}
 		sender := &queueline.Sender{Queue: q}
-		describe := func() string { return fmt.Sprintf("messages sent: %d", sender.Sent.Load()) }
+		if *keys {
+			sender.Keys = cmd.OutOrStdout()
+		}
+		describe := func() string {
+			text := fmt.Sprintf("messages sent: %d", sender.Sent.Load())
+			if skipped, replaced := sender.Skipped.Load(), sender.Replaced.Load(); skipped+replaced > 0 {
+				text += fmt.Sprintf(" (%d in place of another), skipped: %d", replaced, skipped)
+			}
+			return text
+		}
 		stop := a.progress(func() string {
 			if sender.Sent.Load() == 0 {
 				return "" // someone may be typing
@@ -113,7 +170,7 @@ error says how far they were sent.`,
 		})
 		err := sender.Send(ctx, cmd.InOrStdin())
 		stop()
-		if err == nil || ctx.Err() != nil {
+		if !*keys && (err == nil || ctx.Err() != nil) {
 			fmt.Fprintln(cmd.OutOrStdout(), describe())
 		}
 		return err
@@ -157,22 +214,5 @@ pause between looks at an idle queue.`,
 			return nil
 		})
 		return cmp.Or(err, printErr)
-	})
-}
-
-func (a *app) queueStats() *cobra.Command {
-	cmd := &cobra.Command{Use: "stats NAME", Short: "Count a queue's messages", Example: "  spez queue stats jobs --json"}
-	asJSON := cmd.Flags().Bool("json", false, "print JSON")
-	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
-		s, err := q.Stats(ctx)
-		if err != nil {
-			return err
-		}
-		if *asJSON {
-			return json.NewEncoder(cmd.OutOrStdout()).Encode(feed.Depth(q.Name(), s))
-		}
-		_, err = fmt.Fprintf(cmd.OutOrStdout(), "due         %d\ndelayed     %d\nblocked     %d\nin flight   %d\ndead        %d\noldest due  %v\n",
-			s.Due, s.Delayed, s.Blocked, s.InFlight, s.Dead, s.OldestDue.Round(time.Millisecond))
-		return err
 	})
 }

@@ -1,10 +1,12 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
 	"os/signal"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -13,8 +15,10 @@ import (
 
 	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/queueline"
 	"github.com/spez/spez/consumer"
 	"github.com/spez/spez/internal/eventline"
+	"github.com/spez/spez/queue"
 )
 
 func (a *app) tailCommand() *cobra.Command {
@@ -25,12 +29,14 @@ func (a *app) tailCommand() *cobra.Command {
 		Long: `Tail prints the events that reach the tables' topics or queues from now on.
 
 It takes nothing from any consumer. On Pub/Sub it makes a subscription of its own,
-which it removes, and which expires if it cannot. A queue it only reads.`,
+which it removes, and which expires if it cannot. A queue it only reads. A job that is
+no event is printed as "spez queue receive" would.`,
 		Example: `  spez tail --table-name Orders | jq .row
   spez tail --table-name Orders --publish-to-pubsub=false
-  spez tail --topic changes --limit 10`,
+  spez tail --topic changes --limit 10
+  spez tail --queue jobs`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			sources, err := a.tailSources()
+			sources, err := a.tailSources(cmd.Flags().Changed("queue"))
 			if err != nil {
 				return err
 			}
@@ -51,7 +57,8 @@ which it removes, and which expires if it cannot. A queue it only reads.`,
 	return cmd
 }
 
-func (a *app) tailSources() (sources []consumer.Source, err error) {
+// tailSources returns where the tables' events go, and the queue of the flag even if none goes there.
+func (a *app) tailSources(queueFlag bool) (sources []consumer.Source, err error) {
 	tables := a.settings.Tables
 	if len(tables) == 0 {
 		only := a.settings.Defaults
@@ -72,7 +79,11 @@ func (a *app) tailSources() (sources []consumer.Source, err error) {
 		}
 		sources = append(sources, consumer.Topic(client, topic))
 	}
-	for _, queue := range feed.Queues(tables) {
+	queues := feed.Queues(tables)
+	if named := a.settings.Defaults.Queue; queueFlag && named != "" && !slices.Contains(queues, named) {
+		queues = append(queues, named)
+	}
+	for _, queue := range queues {
 		client, err := a.clients.State()
 		if err != nil {
 			return nil, err
@@ -87,13 +98,20 @@ func (a *app) tailSources() (sources []consumer.Source, err error) {
 
 func (a *app) tail(ctx context.Context, source consumer.Source, out *linePrinter) error {
 	cfg := consumer.WatchConfig{Logger: a.log, OnStart: func() { a.log.Info("waiting for events", "source", source.String()) }}
+	cfg.OnJob = func(m queue.Envelope) error {
+		return out.print(func(line []byte) ([]byte, error) {
+			text := bytes.NewBuffer(line)
+			err := queueline.From(m).Print(text)
+			return text.Bytes(), err
+		})
+	}
 	for e, err := range consumer.Watch(ctx, source, cfg) {
 		if errors.Is(err, consumer.ErrUndecodable) {
 			a.log.Warn("skipped a message", "source", source.String(), "error", err)
 			continue
 		}
 		if err == nil {
-			err = out.print(e)
+			err = out.print(func(line []byte) ([]byte, error) { return eventline.Append(line, &e.Event, e.Schema) })
 		}
 		if err != nil {
 			return err
@@ -114,13 +132,13 @@ type linePrinter struct {
 	printed uint
 }
 
-func (p *linePrinter) print(e *consumer.Event) (err error) {
+func (p *linePrinter) print(appendLine func([]byte) ([]byte, error)) (err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.limit > 0 && p.printed == p.limit {
 		return errEnough
 	}
-	if p.line, err = eventline.Append(p.line[:0], &e.Event, e.Schema); err != nil {
+	if p.line, err = appendLine(p.line[:0]); err != nil {
 		return err
 	}
 	if _, err := p.w.Write(p.line); err != nil {

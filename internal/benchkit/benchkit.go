@@ -134,3 +134,6 @@ func Figure(b *testing.B, unit string, value float64, target Target) {
 	b.ReportMetric(value, unit)
 	b.Logf("reach: %s: %.4g%s", unit, value, target.verdict(value))
 }
+
+// Far is the delay that a benchmark adds to every call, to stand for a Spanner instance of several regions.
+const Far = 50 * time.Millisecond

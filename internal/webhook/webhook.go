@@ -60,7 +60,7 @@ type Endpoint struct {
 // New makes no calls.
 func New(cfg Config) (_ *Endpoint, err error) {
 	e := &Endpoint{cfg: cfg, client: http.Client{
-		Transport: cfg.Transport, Timeout: timeout,
+		Transport:     cfg.Transport,
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}}
 	if e.url, err = url.Parse(cfg.URL); err != nil || e.url.Host == "" || e.url.Scheme != "http" && e.url.Scheme != "https" {
@@ -103,16 +103,27 @@ func (e *Endpoint) Post(ctx context.Context, id string, header http.Header, body
 			return failure.Outage(fmt.Errorf("webhook %s has asked for a pause until %s: %w", e, resume.UTC().Format(time.RFC3339), ctx.Err()))
 		}
 	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	pause, err := e.Try(ctx, id, header, body)
+	if pause > 0 {
+		e.resume.Store(max(e.resume.Load(), time.Now().Add(pause).UnixNano()))
+	}
+	return err
+}
+
+// Try makes one attempt now, for as long as ctx lasts. It leaves any Retry-After to its caller.
+func (e *Endpoint) Try(ctx context.Context, id string, header http.Header, body []byte) (retryAfter time.Duration, err error) {
 	req, err := e.request(ctx, id, header, body)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	reply, err := e.client.Do(req)
 	if withURL, ok := errors.AsType[*url.Error](err); ok {
 		err = withURL.Err
 	}
 	if err != nil {
-		return failure.Outage(fmt.Errorf("post to webhook %s: %w", e, err))
+		return 0, failure.Outage(fmt.Errorf("post to webhook %s: %w", e, err))
 	}
 	defer reply.Body.Close()
 	_, _ = io.CopyN(io.Discard, reply.Body, maxReply) // the status says all
@@ -142,29 +153,27 @@ func (e *Endpoint) request(ctx context.Context, id string, header http.Header, b
 	return req, nil
 }
 
-func (e *Endpoint) judge(reply *http.Response) error {
+func (e *Endpoint) judge(reply *http.Response) (pause time.Duration, err error) {
 	code, after := reply.StatusCode, reply.Header.Get("Retry-After")
 	switch {
 	case code/100 == 2:
-		return nil
+		return 0, nil
 	case code == http.StatusUnprocessableEntity:
-		return ErrRefused
+		return 0, ErrRefused
 	case code == http.StatusRequestEntityTooLarge && after == "": // with it, the refusal is only for now
-		return ErrTooLarge
+		return 0, ErrTooLarge
 	}
-	var pause time.Duration
 	if seconds, err := strconv.ParseUint(after, 10, 32); err == nil {
 		pause = time.Duration(seconds) * time.Second
 	} else if at, err := http.ParseTime(after); err == nil {
 		pause = time.Until(at)
 	}
-	e.resume.Store(max(e.resume.Load(), time.Now().Add(min(pause, maxPause)).UnixNano()))
-	err := fmt.Errorf("webhook %s answers %d %s", e, code, http.StatusText(code))
+	pause, err = min(pause, maxPause), fmt.Errorf("webhook %s answers %d %s", e, code, http.StatusText(code))
 	switch {
 	case code/100 == 3:
-		return misconfigured{fmt.Errorf("%w, and Spez follows no redirect: give it the final URL", err)}
+		return pause, misconfigured{fmt.Errorf("%w, and Spez follows no redirect: give it the final URL", err)}
 	case code/100 == 4 && after == "" && code != http.StatusRequestTimeout && code != http.StatusTooManyRequests:
-		return misconfigured{fmt.Errorf("%w: check its URL, and the secret or audience that it expects", err)}
+		return pause, misconfigured{fmt.Errorf("%w: check its URL, and the secret or audience that it expects", err)}
 	}
-	return failure.Outage(err)
+	return pause, failure.Outage(err)
 }

@@ -5,6 +5,7 @@ package queueline
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
@@ -29,24 +30,52 @@ const maxLineBytes = 64 << 20
 // Line is one message. Reading ignores SentAt and the fields after it.
 type Line struct {
 	Key        string            `json:"key"`
-	Payload    *string           `json:"payload,omitempty"`
+	Kind       string            `json:"kind,omitempty"`
+	Payload    *Text             `json:"payload,omitempty"`
 	Base64     *string           `json:"payload_base64,omitempty"`
 	Group      string            `json:"group,omitempty"`
 	Attributes map[string]string `json:"attributes,omitempty"`
 	Delay      string            `json:"delay,omitempty"`
 	DeliverAt  string            `json:"deliver_at,omitempty"`
+	IfExists   string            `json:"if_exists,omitempty"`
+	UniqueFor  string            `json:"unique_for,omitempty"`
 
 	SentAt    time.Time `json:"sent_at,omitzero"`
 	Attempts  int       `json:"attempts,omitempty"`
 	LastError string    `json:"last_error,omitempty"`
 	DiedAt    time.Time `json:"died_at,omitzero"`
+
+	State  queue.State     `json:"state,omitempty"`
+	Since  time.Time       `json:"since,omitzero"`
+	Until  time.Time       `json:"until,omitzero"`
+	Worker string          `json:"worker,omitempty"`
+	Errors []queue.Failure `json:"errors,omitempty"`
+}
+
+// Text is a payload. It is written as a string, and may also be read from an object or an array, whose very bytes it then is.
+type Text string
+
+// UnmarshalJSON implements [json.Unmarshaler].
+func (t *Text) UnmarshalJSON(data []byte) error {
+	if data[0] == '{' || data[0] == '[' {
+		*t = Text(data)
+		return nil
+	}
+	return json.Unmarshal(data, (*string)(t))
+}
+
+// FromJob returns the line of a job.
+func FromJob(j queue.Job) Line {
+	l := From(j.Envelope)
+	l.State, l.Attempts, l.Since, l.Until, l.Worker, l.Errors = j.State, j.Attempts, j.Since.UTC(), j.Until.UTC(), j.Worker, j.Errors
+	return l
 }
 
 // From returns the line of a message. A payload that is not text goes as base64.
 func From(e queue.Envelope) Line {
-	l := Line{Key: e.Key, Group: e.Group, Attributes: e.Attributes, SentAt: e.SentAt.UTC()}
+	l := Line{Key: e.Key, Kind: e.Kind, Group: e.Group, Attributes: e.Attributes, SentAt: e.SentAt.UTC()}
 	if utf8.Valid(e.Payload) {
-		l.Payload = new(string(e.Payload))
+		l.Payload = new(Text(e.Payload))
 	} else {
 		l.Base64 = new(base64.StdEncoding.EncodeToString(e.Payload))
 	}
@@ -167,7 +196,7 @@ func repeats(object gjson.Result, fold func(string) string) bool {
 }
 
 func (l Line) message() (m queue.Message, err error) {
-	m = queue.Message{Key: l.Key, Group: l.Group, Attributes: l.Attributes}
+	m = queue.Message{Key: l.Key, Kind: l.Kind, Group: l.Group, Attributes: l.Attributes, IfExists: queue.IfExists(l.IfExists)}
 	switch {
 	case (l.Payload == nil) == (l.Base64 == nil):
 		return m, errors.New("give either payload or payload_base64, " + example)
@@ -178,10 +207,10 @@ func (l Line) message() (m queue.Message, err error) {
 			return m, fmt.Errorf("payload_base64 must be standard, padded base64: %w", err)
 		}
 	}
-	if l.Delay != "" {
-		if m.Delay, err = time.ParseDuration(l.Delay); err != nil {
-			return m, errors.New(`delay must be a duration with a unit of ms, s, m or h, such as "90s" or "24h"`)
-		}
+	if m.Delay, err = duration("delay", l.Delay); err != nil {
+		return m, err
+	} else if m.UniqueFor, err = duration("unique_for", l.UniqueFor); err != nil {
+		return m, err
 	}
 	if l.DeliverAt != "" {
 		if m.DeliverAt, err = time.Parse(time.RFC3339, l.DeliverAt); err != nil {
@@ -189,4 +218,12 @@ func (l Line) message() (m queue.Message, err error) {
 		}
 	}
 	return m, nil
+}
+
+func duration(field, text string) (time.Duration, error) {
+	d, err := time.ParseDuration(cmp.Or(text, "0"))
+	if err != nil {
+		return 0, errors.New(field + ` must be a duration with a unit of ms, s, m or h, such as "90s" or "24h"`)
+	}
+	return d, nil
 }

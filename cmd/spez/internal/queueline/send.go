@@ -2,6 +2,7 @@ package queueline
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -25,11 +26,21 @@ const (
 // unsureError is a commit whose outcome is unknown.
 type unsureError struct{ error }
 
+type result struct {
+	Key      string `json:"key"`
+	New      bool   `json:"new"`
+	Replaced bool   `json:"replaced,omitempty"`
+}
+
 // Sender sends lines to a queue, in order.
 type Sender struct {
 	Queue *queue.Queue
 	// Sent counts the messages that are in the queue. It may be read meanwhile.
 	Sent atomic.Int64
+	// Skipped and Replaced count the lines whose key was taken. Those that were replaced count as sent too.
+	Skipped, Replaced atomic.Int64
+	// Keys, if set, gets a line for each message once it has committed.
+	Keys io.Writer
 
 	sentLine int // the last line that was sent
 	batch    []queue.Message
@@ -84,7 +95,7 @@ func (s *Sender) copy(ctx context.Context, r io.Reader) error {
 				}
 				return s.commit(ctx)
 			}
-			if first, repeat := s.lineOf[in.Key]; repeat && in.Key != "" {
+			if first, repeat := s.lineOf[in.Key]; repeat && in.Key != "" && in.IfExists != queue.Skip && in.IfExists != queue.Replace {
 				return fmt.Errorf("line %d repeats the key of line %d: give each message its own, or none", in.Line, first)
 			}
 			if s.add(in); len(s.batch) == 1 {
@@ -106,7 +117,7 @@ func (s *Sender) add(in Input) {
 	}
 	s.lineOf[in.Key] = in.Line
 	s.batch, s.lastLine = append(s.batch, in.Message), in.Line
-	s.bytes += len(in.Key) + len(in.Group) + len(in.Payload)
+	s.bytes += len(in.Key) + len(in.Group) + len(in.Payload) + 6*len(in.Kind)
 	for name, value := range in.Attributes {
 		s.bytes += 6 * (len(name) + len(value) + 1) // the most that they take as JSON
 	}
@@ -117,14 +128,23 @@ func (s *Sender) commit(ctx context.Context) error {
 		return nil
 	}
 	// A stop waits for the commit, so that its outcome is known.
-	err := s.Queue.Send(context.WithoutCancel(ctx), s.batch...)
+	results, err := s.Queue.Enqueue(context.WithoutCancel(ctx), s.batch...)
 	switch code := spanner.ErrCode(err); {
 	case code == codes.DeadlineExceeded || code == codes.Unavailable:
 		return unsureError{fmt.Errorf("lines %d to %d may or may not have been sent; all before them were, and none after: %w", s.sentLine+1, s.lastLine, err)}
 	case err != nil:
 		return fmt.Errorf("lines %d to %d: %w", s.sentLine+1, s.lastLine, err)
 	}
-	s.Sent.Add(int64(len(s.batch)))
 	s.sentLine, s.batch, s.lineOf, s.bytes = s.lastLine, nil, nil, 0
-	return nil
+	for _, r := range results {
+		if !r.New && !r.Replaced {
+			s.Skipped.Add(1)
+		} else if s.Sent.Add(1); r.Replaced {
+			s.Replaced.Add(1)
+		}
+		if s.Keys != nil && err == nil {
+			err = json.NewEncoder(s.Keys).Encode(result(r))
+		}
+	}
+	return err
 }

@@ -52,7 +52,7 @@ func (c *chaos) add(kind string, n int) {
 
 func (c *chaos) spawn(m *member) {
 	c.lives++
-	args, _ := json.Marshal(orders{c.Project, c.Spanner.DatabaseName(), *seed, c.lives, lease, c.outside.addresses}) // strings and numbers
+	args, _ := json.Marshal(orders{c.Project, c.Spanner.DatabaseName(), *seed, c.lives, lease, *load, c.outside.addresses}) // strings and numbers
 	m.Process, m.dead = proctest.StartChild(c.t, c.EnvironFor(m.name), m.kind, string(args)), false
 }
 

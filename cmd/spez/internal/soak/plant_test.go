@@ -19,7 +19,7 @@ var plant = flag.Bool("soak.plant", false, "run the soak against each planted fa
 var plantedFaults = []struct{ name, file, old, new, complaint string }{
 	{
 		"failed publish counts as sent", "poller/pubsubsink/sink.go",
-		"req, noRetry); err != nil {", "req, noRetry); err != nil && false {", `topic \w+: lost`,
+		"req, failure.NoRetry); err != nil {", "req, failure.NoRetry); err != nil && false {", `topic \w+: lost`,
 	},
 	{
 		"floats lose digits", "avro/encode.go",
@@ -36,6 +36,18 @@ var plantedFaults = []struct{ name, file, old, new, complaint string }{
 	{
 		"ack ignores a lost claim", "queue/settle.go",
 		"if s.results[d].action != ack {", "if s.results[d].action != ack && false {", `queue \w+: repeated`,
+	},
+	{
+		"a schedule moves on by two ticks", "queue/schedule.go",
+		"s.Next = following", "s.Next = times.next(following)", `schedule: the tick`,
+	},
+	{
+		"an ack frees a unique key", "queue/unique.go",
+		"if d.uniqueFor <= 0 {", "if d.uniqueFor >= 0 {", `tasks: unique`,
+	},
+	{
+		"each claim has the limit in flight to itself", "queue/controls.go",
+		"c.InFlight-len(rows))", "c.InFlight-len(rows[:0]))", `limits: \d+ tasks were in flight`,
 	},
 	{
 		"consumer forgets the ids it has handled", "consumer/once.go",

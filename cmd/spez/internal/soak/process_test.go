@@ -38,6 +38,7 @@ type orders struct {
 	// Life numbers the processes of a run.
 	Seed, Life uint64
 	Lease      time.Duration
+	Load       int
 	Outside    addresses
 }
 
@@ -56,7 +57,7 @@ func child(run func(context.Context, *process) error) func(context.Context, []st
 		p := &process{}
 		var errs [4]error
 		errs[0] = json.Unmarshal([]byte(args[0]), &p.orders)
-		lease = p.Lease
+		lease, *load = p.Lease, p.Load
 		chooseFeeds(p.Outside.Postgres != "")
 		set := clients.New(ctx, &config.Settings{ProjectID: p.Project, DBName: p.Database})
 		p.spanner, errs[1] = set.Source()
@@ -85,6 +86,9 @@ func (f feed) poller(db *spanner.Client, topics *pubsub.Client, outside map[stri
 	cfg := poller.Config{
 		Source: db, Feed: f.name, LeaseDuration: lease, CheckpointInterval: lease / 4, GracePeriod: gracePeriod(),
 		Tables: []poller.Table{{Name: "accounts", TimestampColumn: "changed", Format: f.format, PollInterval: pollInterval(), BatchSize: 7, OrderingLanes: 3, ExcludeColumns: []string{secret}}},
+	}
+	if *load > 0 {
+		cfg.Tables[0].BatchSize, cfg.Tables[0].OrderingLanes = 0, 0
 	}
 	if f.stream {
 		cfg.ChangeStream, cfg.Snapshot = "changes", true
@@ -136,6 +140,7 @@ func poll(ctx context.Context, p *process) error {
 func work(ctx context.Context, p *process) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return p.handleJobs(ctx) })
+	group.Go(func() error { return p.handleTasks(ctx) })
 	for _, f := range feeds {
 		group.Go(func() error { return p.handleEvents(ctx, f) })
 	}

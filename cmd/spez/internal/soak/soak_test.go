@@ -22,6 +22,7 @@ import (
 var (
 	duration = flag.Duration("soak.duration", 0, "how long to abuse the processes; 0 skips the soak")
 	seed     = flag.Uint64("soak.seed", 1, "the seed; an even one uses PostgreSQL")
+	load     = flag.Int("soak.load", 0, "add this many new rows to each commit, and use the default batch sizes")
 	// One emulator cannot keep up with both sets of feeds.
 	toOutside = flag.Bool("soak.outside", false, "send to PostgreSQL, Kafka, a webhook and BigQuery, in place of topics and queues")
 )
@@ -83,6 +84,7 @@ type soak struct {
 	// start is the time before which the streams owe no changes.
 	start   time.Time
 	outside *outside
+	jobs    jobSystem
 }
 
 func TestSoak(t *testing.T) {
@@ -104,16 +106,19 @@ func TestSoak(t *testing.T) {
 	for _, step := range append(operatorSteps, func(*soak) {}) {
 		c.run(*duration / time.Duration(len(operatorSteps)+1))
 		step(s)
+		s.pauseOrResume()
 	}
 	c.calm()
 	c.checkLevels()
 
 	c.stop("writer")
+	s.endJobSystem(c)
 	gaps := s.mendGaps(c)
 	s.settle(c)
 	c.stop("poller", "worker", "archiver")
 	t.Log(c.tally)
 	s.check(gaps)
+	s.checkJobSystem()
 }
 
 func (s *soak) must(err error) {
@@ -123,12 +128,16 @@ func (s *soak) must(err error) {
 	}
 }
 
+func dialectOf(seed uint64) dialect.Dialect {
+	if seed%2 == 0 {
+		return dialect.PostgreSQL
+	}
+	return dialect.GoogleSQL
+}
+
 func newSoak(t *testing.T) *soak {
 	chooseFeeds(*toOutside)
-	d := databasepb.DatabaseDialect_GOOGLE_STANDARD_SQL
-	if *seed%2 == 0 {
-		d = databasepb.DatabaseDialect_POSTGRESQL
-	}
+	d := databasepb.DatabaseDialect(dialectOf(*seed))
 	ddl := []string{dialect.Dialect(d).Pick(googleSQLDDL, postgreSQLDDL)}
 	env := speztest.New(t, speztest.Config{Dialect: d, DDL: ddl, PartitionLifetime: lease + time.Second,
 		// At its own 100 ms, the emulator spends half a core on looking at idle partitions.
@@ -137,6 +146,7 @@ func newSoak(t *testing.T) *soak {
 	s.must(poller.Create(ctx, s.Admin, s.Spanner))
 	s.must(consumer.Create(ctx, s.Admin, s.Spanner))
 	s.must(queue.Create(ctx, s.Admin, s.Spanner, jobs))
+	s.startJobSystem()
 	s.must(s.Storage.Bucket(bucket).Create(ctx, s.Project, nil))
 	for _, f := range feeds {
 		if f.queue {

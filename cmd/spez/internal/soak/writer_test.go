@@ -10,9 +10,9 @@ import (
 
 	"cloud.google.com/go/spanner"
 	"github.com/googleapis/gax-go/v2"
-	"google.golang.org/grpc/codes"
 
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/queue"
 )
 
@@ -22,9 +22,10 @@ import (
 const hotRows = 40
 
 type writer struct {
-	db     *spanner.Client
-	random *rand.Rand
-	noJobs bool
+	db      *spanner.Client
+	random  *rand.Rand
+	noJobs  bool
+	dialect dialect.Dialect
 }
 
 func newWriter(db *spanner.Client, seed, life uint64) *writer {
@@ -33,6 +34,7 @@ func newWriter(db *spanner.Client, seed, life uint64) *writer {
 
 func write(ctx context.Context, p *process) error {
 	w := newWriter(p.spanner, p.Seed, p.Life)
+	w.dialect = dialectOf(p.Seed)
 	for gax.Sleep(ctx, time.Duration(w.random.Int64N(int64(lease/4)))) == nil {
 		if err := w.commit(ctx); err != nil {
 			slog.Warn("a write failed; the ledger says whether it committed", "error", err)
@@ -50,13 +52,26 @@ func (w *writer) commit(ctx context.Context) error {
 	}
 	_, err = w.db.ReadWriteTransaction(ctx, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
 		// Each attempt draws anew: a fault may report as aborted one that committed.
-		rows := append(w.random.Perm(hotRows)[:1+w.random.IntN(3)], hotRows+w.random.IntN(1<<30))
+		rows, fresh := w.random.Perm(hotRows)[:1+w.random.IntN(3)], hotRows+w.random.IntN(1<<40)
+		for i := 0; i == 0 || i <= *load && !w.noJobs; i++ {
+			rows = append(rows, fresh+i)
+		}
+		keys, exists := []spanner.Key(nil), map[string]bool{}
 		for _, id := range rows {
-			_, err := tx.ReadRow(ctx, "accounts", spanner.Key{id}, []string{"id"})
-			if err != nil && spanner.ErrCode(err) != codes.NotFound {
-				return err
-			}
-			c, m := w.next(int64(id), err == nil)
+			keys = append(keys, spanner.Key{id})
+		}
+		err := tx.Read(ctx, "accounts", spanner.KeySetFromKeys(keys...), []string{"id"}).Do(func(r *spanner.Row) error {
+			exists[r.ColumnValue(0).GetStringValue()] = true
+			return nil
+		})
+		if err == nil && !w.noJobs && w.random.IntN(2) == 0 {
+			err = w.sendTask(ctx, tx, w.dialect)
+		}
+		if err != nil {
+			return err
+		}
+		for _, id := range rows {
+			c, m := w.next(int64(id), exists[fmt.Sprint(id)])
 			if err := tx.BufferWrite([]*spanner.Mutation{m, note(ledger, 0, c)}); err != nil {
 				return err
 			}

@@ -1,0 +1,138 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/spez/spez/cmd/spez/internal/feed"
+	"github.com/spez/spez/cmd/spez/internal/queueline"
+	"github.com/spez/spez/queue"
+)
+
+// countLimit is where `queue stats` stops a count.
+const countLimit = 10_000
+
+func (a *app) queueStats() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "stats NAME",
+		Short:   "Count a queue's messages",
+		Long:    "Each count stops at 10,000, and then has a + after it, or in JSON \"capped\": true.",
+		Example: "  spez queue stats jobs --json\n  spez queue stats jobs --exact",
+	}
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	exact := cmd.Flags().Bool("exact", false, "count them all, which takes time in proportion to their number")
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
+		count := func(ctx context.Context) (queue.Stats, error) { return q.StatsUpTo(ctx, countLimit) }
+		if *exact {
+			count = q.Stats
+		}
+		s, err := count(ctx)
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return json.NewEncoder(cmd.OutOrStdout()).Encode(feed.Depth(q.Name(), s))
+		}
+		show := func(n int64) string {
+			if s.Capped && n == countLimit {
+				return fmt.Sprint(n, "+")
+			}
+			return fmt.Sprint(n)
+		}
+		if c, err := q.Controls(ctx); err == nil && c.Paused {
+			a.log.Warn("the queue is paused: `spez queue resume` ends that", "queue", q.Name())
+		}
+		_, err = fmt.Fprintf(cmd.OutOrStdout(), "due         %s\ndelayed     %s\nblocked     %s\nin flight   %s\ndead        %s\noldest due  %v\n",
+			show(s.Due), show(s.Delayed), show(s.Blocked), show(s.InFlight), show(s.Dead), s.OldestDue.Round(time.Millisecond))
+		return err
+	})
+}
+
+func (a *app) queueList() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "list NAME",
+		Short:   "Print jobs as JSON lines, with their states and errors",
+		Long:    "Jobs come in the order in which they are stored, not by time. Finished jobs are\nlisted only by --state finished.",
+		Example: "  spez queue list jobs --state in_flight | jq -r .worker\n  spez queue list jobs --state delayed --limit 20",
+	}
+	state := cmd.Flags().String("state", "", "only this `STATE`: due, delayed, blocked, in_flight, dead or finished")
+	limit := cmd.Flags().Uint16("limit", 0, "stop after this many, and say how to go on (default: never)")
+	after := cmd.Flags().String("after", "", "go on from this `CURSOR`")
+	_ = cmd.RegisterFlagCompletionFunc("state", cobra.FixedCompletions([]string{"due", "delayed", "blocked", "in_flight", "dead", "finished"}, cobra.ShellCompDirectiveNoFileComp))
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
+		opts := queue.ListOptions{State: queue.State(strings.NewReplacer("-", "_", " ", "_").Replace(strings.ToLower(*state))), After: *after}
+		for left := int(*limit); ; {
+			opts.Limit = cmp.Or(left, 1000)
+			jobs, next, err := q.List(ctx, opts)
+			for _, j := range jobs {
+				err = cmp.Or(err, queueline.FromJob(j).Print(cmd.OutOrStdout()))
+			}
+			if opts.After = next; err != nil || next == "" {
+				return err
+			} else if *limit == 0 {
+				continue
+			} else if left -= len(jobs); left == 0 {
+				_, err := fmt.Fprintln(a.console, "for more, add: --after", next)
+				return err
+			}
+		}
+	})
+}
+
+func (a *app) queueGet() *cobra.Command {
+	cmd := &cobra.Command{Use: "get NAME KEY", Short: "Print one job, with its state, worker and errors", Example: "  spez queue get jobs order-7 | jq .errors"}
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
+		j, err := q.Get(ctx, cmd.Flags().Arg(1))
+		if errors.Is(err, queue.ErrNoJob) {
+			return fmt.Errorf("%w: a job that has finished is gone, unless `spez queue keep` keeps it", err)
+		} else if err != nil {
+			return err
+		}
+		return queueline.FromJob(j).Print(cmd.OutOrStdout())
+	})
+}
+
+func (a *app) queueCancel() *cobra.Command {
+	return a.onKeys(&cobra.Command{
+		Use:     "cancel NAME KEY...",
+		Short:   "Take jobs back, even while they run",
+		Long:    "A running job can no longer be acknowledged, and its handler's context ends soon\nafter. Dead letters are removed by purge.",
+		Example: "  spez queue cancel jobs order-7",
+	}, "jobs cancelled", "no pending job", (*queue.Queue).Abort)
+}
+
+func (a *app) queueRetry() *cobra.Command {
+	return a.onKeys(&cobra.Command{
+		Use:     "retry NAME KEY...",
+		Short:   "Make delayed jobs and dead letters due now",
+		Example: "  spez queue retry jobs order-7",
+	}, "jobs made due", "no delayed job or dead letter", (*queue.Queue).Retry)
+}
+
+// onKeys makes cmd act on the keys that follow the queue's name, and fail if it did nothing for one.
+func (a *app) onKeys(cmd *cobra.Command, done, missing string, act func(*queue.Queue, context.Context, ...string) (int, error)) *cobra.Command {
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
+		var keys []string
+		for _, key := range cmd.Flags().Args()[1:] {
+			if !slices.Contains(keys, key) {
+				keys = append(keys, key)
+			}
+		}
+		n, err := act(q, ctx, keys...)
+		if err != nil {
+			return err
+		}
+		if fmt.Fprintf(cmd.OutOrStdout(), "%s: %d\n", done, n); n < len(keys) {
+			return fmt.Errorf("%d of the keys name %s", len(keys)-n, missing)
+		}
+		return nil
+	})
+}

@@ -1,0 +1,79 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/spf13/cobra"
+	"go.opentelemetry.io/otel/propagation"
+
+	"github.com/spez/spez/cmd/spez/internal/clients"
+	"github.com/spez/spez/cmd/spez/internal/queueline"
+	"github.com/spez/spez/internal/webhook"
+	"github.com/spez/spez/queue"
+)
+
+func (a *app) queuePush() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "push NAME",
+		Short: "Hand each job to a URL",
+		Long: `Posts each due job as the JSON that "spez queue receive" prints, with "attempts".
+Requests are signed with webhookSecret, or carry a token for webhookAudience.
+
+A 2xx answer acknowledges the job, and 422 or 413 makes it a dead letter. Any other
+answer with Retry-After puts it off for that long, at no cost in attempts. All else
+is a failed attempt.`,
+		Example: "  SPEZ_WEBHOOK_SECRET=whsec_... spez queue push jobs --url https://shop.example.com/jobs",
+	}
+	url := cmd.Flags().String("url", "", "the `URL` that handles the jobs")
+	_ = cmd.MarkFlagRequired("url")
+	var cfg queue.ReceiverConfig
+	cmd.Flags().IntVar(&cfg.Concurrency, "concurrency", 10, "the most requests at one time")
+	cmd.Flags().IntVar(&cfg.MaxAttempts, "max-attempts", 20, "failures before a job is a dead letter; -1 is no limit")
+	cmd.Flags().DurationVar(&cfg.Timeout, "timeout", 30*time.Second, "how long to wait for an answer")
+	cmd.Flags().BoolVar(&cfg.Once, "once", false, "end when nothing is due")
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) (err error) {
+		s := a.settings
+		to := webhook.Config{URL: *url, Secrets: s.Defaults.WebhookSecrets}
+		if audience := s.Defaults.WebhookAudience; audience != "" {
+			if to.Token, err = clients.IDToken(audience); err != nil {
+				return err
+			}
+		}
+		cfg.PollInterval, cfg.LeaseDuration, cfg.GracePeriod, cfg.MaxBufferBytes = s.Defaults.PollRate, s.LeaseDuration, s.GracePeriod, s.MaxBufferBytes
+		endpoint, endpointErr := webhook.New(to)
+		r, err := q.NewReceiver(cfg)
+		if err = cmp.Or(endpointErr, err); err != nil {
+			return usagef("%v", err)
+		} else if err := q.Check(ctx); err != nil {
+			return err
+		}
+		a.log.Info("pushing jobs", "queue", q.Name(), "to", endpoint.String())
+		return r.Run(ctx, func(ctx context.Context, d *queue.Delivery) error { return push(ctx, endpoint, q.Name(), d) })
+	})
+}
+
+func push(ctx context.Context, to *webhook.Endpoint, queueName string, d *queue.Delivery) error {
+	line, body, header := queueline.From(d.Envelope), new(bytes.Buffer), http.Header{"Content-Type": {"application/json"}}
+	line.Attempts = d.Attempt
+	if err := line.Print(body); err != nil {
+		return err
+	}
+	propagation.TraceContext{}.Inject(ctx, propagation.HeaderCarrier(header))
+	// A key can be used again, so the ID also has the time of the send.
+	id := fmt.Sprintf("msg_%.16x", sha256.Sum256(fmt.Appendf(nil, "%s %d %s", queueName, d.SentAt.UnixNano(), d.Key)))
+	switch retryAfter, err := to.Try(ctx, id, header, body.Bytes()); {
+	case errors.Is(err, webhook.ErrRefused), errors.Is(err, webhook.ErrTooLarge):
+		return queue.Permanent(err)
+	case retryAfter > 0:
+		return queue.Snooze(retryAfter)
+	default:
+		return err
+	}
+}

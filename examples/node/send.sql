@@ -1,0 +1,1 @@
+INSERT INTO `jobs` (key_hash, message_key, payload, size, state, seq, changed_at, spez_format_1, shard, due_at) VALUES (FARM_FINGERPRINT(@key), @key, @payload, COALESCE(LENGTH(@payload), 0), '_incoming', 0, PENDING_COMMIT_TIMESTAMP(), TRUE, FARM_FINGERPRINT(@key) & 15, TIMESTAMP '1970-01-01T00:00:00Z')

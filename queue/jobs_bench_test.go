@@ -1,0 +1,184 @@
+package queue
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/internal/benchkit"
+	"github.com/spez/spez/speztest"
+)
+
+func nothing(context.Context, *Delivery) error { return nil }
+
+// fill sends n messages of 200 bytes, in commits of 1,000.
+func (g *rig) fill(n int, group func(key string) string) {
+	for keys := range slices.Chunk(numbered("m", n), 1000) {
+		var msgs []Message
+		for _, key := range keys {
+			msgs = append(msgs, Message{Key: key, Payload: make([]byte, 200), Group: group(key)})
+		}
+		g.ok(g.Send(g.ctx, msgs...))
+	}
+}
+
+func noGroup(string) string { return "" }
+
+// A queue as the first release made it has no row or column of the job system.
+func BenchmarkReachUnusedJobSystem(b *testing.B) {
+	callsEach := func(g *rig) float64 {
+		const n = 200
+		r := must(g.NewReceiver(ReceiverConfig{}))
+		must(r.Claim(g.ctx, 1))
+		before := g.calls()
+		for _, key := range numbered("m", n) {
+			g.send("", key)
+			g.ok(r.Ack(g.ctx, must(r.Claim(g.ctx, 1))...))
+		}
+		return float64(g.calls()-before) / n
+	}
+	// Two to send; a look, a read and a commit to claim; a read and a commit to acknowledge.
+	benchkit.Figure(b, "calls/message", callsEach(plainRig(b)), benchkit.AtMost(7))
+	benchkit.Figure(b, "upgraded-calls/message", callsEach(plainRig(b).upgraded()), benchkit.AtMost(7))
+}
+
+func BenchmarkReachRateLimit(b *testing.B) {
+	const rate, span = 1000, 10 * time.Second
+	g := plainRig(b)
+	g.fill(15*rate, noGroup)
+	g.control(Controls{Rate: rate})
+	var mu sync.Mutex
+	handled := 0
+	count := func() (int, int, time.Time) {
+		mu.Lock()
+		defer mu.Unlock()
+		return handled, g.env.Count("Commit"), time.Now()
+	}
+	for range 10 {
+		r := must(g.NewReceiver(ReceiverConfig{}))
+		defer g.start(func(ctx context.Context) error {
+			return r.Run(ctx, func(context.Context, *Delivery) error {
+				mu.Lock()
+				defer mu.Unlock()
+				handled++
+				return nil
+			})
+		})()
+	}
+	time.Sleep(2 * time.Second) // the receivers start with small claims
+	n, commits, began := count()
+	time.Sleep(span)
+	m, more, ended := count()
+	g.control(Controls{Paused: true})
+	off := float64(m-n)/ended.Sub(began).Seconds()/rate - 1
+	b.Logf("reach: %d messages in %v", m-n, ended.Sub(began).Round(time.Millisecond))
+	benchkit.Figure(b, "share-off-the-limit", max(off, -off), benchkit.AtMost(0.05))
+	benchkit.Figure(b, "commits/message", float64(more-commits)/float64(m-n), benchkit.AtMost(0.05))
+}
+
+func BenchmarkReachIdleSchedules(b *testing.B) {
+	idleCalls := func(schedules int) float64 {
+		g := plainRig(b)
+		g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+			for _, key := range numbered("s", schedules) {
+				g.ok(g.ScheduleTx(ctx, tx, Schedule{Key: key, Cron: "@every 1000h"}))
+			}
+			return nil
+		}))
+		r, before := must(g.NewReceiver(ReceiverConfig{})), g.calls()
+		for range 50 {
+			must(r.Claim(g.ctx, 1))
+		}
+		return float64(g.calls() - before)
+	}
+	benchkit.Ratio(b, "calls-in-50-looks", idleCalls(1000*benchkit.Scale()), idleCalls(1), benchkit.AtMost(1))
+}
+
+// atDistance works off a queue with no delay and with 50 ms added to every call, and returns how long each took.
+func atDistance(b *testing.B, name string, n int, group func(string) string, target benchkit.Target, work func(*rig, *Receiver) error) (near, far time.Duration) {
+	var calls [2]float64
+	for i, took := range []*time.Duration{&near, &far} {
+		g := plainRig(b).upgraded()
+		g.fill(n, group)
+		remove := g.env.Inject(speztest.Fault{Delay: time.Duration(i) * benchkit.Far})
+		before := g.calls()
+		*took = benchkit.Measure(func() { g.ok(work(g, must(g.NewReceiver(ReceiverConfig{Once: true})))) }).Wall
+		calls[i] = float64(g.calls()-before) / float64(n)
+		remove()
+		g.has(Stats{})
+	}
+	benchkit.Ratio(b, name+"-messages/s", float64(n)/far.Seconds(), float64(n)/near.Seconds(), target)
+	benchkit.Ratio(b, name+"-calls/message", calls[1], calls[0], benchkit.Target{})
+	return near, far
+}
+
+func runAll(g *rig, r *Receiver) error { return r.Run(g.ctx, nothing) }
+
+func runBatches(g *rig, r *Receiver) error {
+	return r.RunBatch(g.ctx, func(context.Context, []*Delivery) error { return nil })
+}
+
+func BenchmarkReachFarReceiver(b *testing.B) {
+	atDistance(b, "Run", 10_000, noGroup, benchkit.AtLeast(0.6), runAll)
+	atDistance(b, "RunBatch", 10_000, noGroup, benchkit.AtLeast(0.6), runBatches)
+}
+
+func BenchmarkReachFarGroups(b *testing.B) {
+	own := func(key string) string { return key }
+	atDistance(b, "Run", 5000, own, benchkit.AtLeast(0.5), runAll)
+	atDistance(b, "RunBatch", 5000, own, benchkit.AtLeast(0.5), runBatches)
+}
+
+// The time that the delay adds, over the delay, is how many calls were made one after another.
+func BenchmarkReachFarBusyGroup(b *testing.B) {
+	const n = 200
+	near, far := atDistance(b, "Run", n, func(string) string { return "busy" }, benchkit.Target{}, runAll)
+	benchkit.Figure(b, "serial-trips/message", float64(far-near)/float64(benchkit.Far)/n, benchkit.AtMost(2))
+}
+
+func BenchmarkReachBehindALongGroup(b *testing.B) {
+	wait := func(ahead int) float64 {
+		var all []float64
+		for range 3 {
+			g := plainRig(b)
+			g.sendLongGroup(ahead)
+			g.send("", numbered("plain", 20)...)
+			r, handled, began := must(g.NewReceiver(ReceiverConfig{GracePeriod: time.Millisecond})), make(chan bool, 20), time.Now()
+			stop := g.start(func(ctx context.Context) error {
+				return r.Run(ctx, func(ctx context.Context, d *Delivery) error {
+					if d.Group != "" {
+						<-ctx.Done()
+					}
+					handled <- true
+					return nil
+				})
+			})
+			for range 20 {
+				<-handled
+			}
+			all = append(all, time.Since(began).Seconds())
+			stop()
+		}
+		return slices.Sorted(slices.Values(all))[1]
+	}
+	benchkit.Ratio(b, "seconds", wait(5000), wait(0), benchkit.AtMost(2))
+}
+
+func BenchmarkReachBoundedStats(b *testing.B) {
+	var rows, seconds, exact []float64
+	for _, n := range []int{12_000, 120_000} {
+		g := plainRig(b)
+		g.fill(n, noGroup)
+		before := g.env.Rows()
+		seconds = append(seconds, benchkit.Measure(func() { must(g.StatsUpTo(g.ctx, countLimit)) }).Wall.Seconds())
+		rows = append(rows, float64(g.env.Rows()-before))
+		exact = append(exact, benchkit.Measure(func() { must(g.Stats(g.ctx)) }).Wall.Seconds())
+	}
+	benchkit.Ratio(b, "rows-read", rows[1], rows[0], benchkit.AtMost(1))
+	benchkit.Ratio(b, "seconds", seconds[1], seconds[0], benchkit.Target{})
+	benchkit.Ratio(b, "exact-seconds", exact[1], exact[0], benchkit.Target{})
+}
