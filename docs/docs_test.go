@@ -15,7 +15,9 @@ import (
 func files(t *testing.T, suffix string) map[string]string {
 	found, root := map[string]string{}, os.DirFS("..")
 	err := fs.WalkDir(root, ".", func(name string, _ fs.DirEntry, err error) error {
-		if err != nil || !strings.HasSuffix(name, suffix) {
+		if path.Base(name) == "node_modules" {
+			return fs.SkipDir
+		} else if err != nil || !strings.HasSuffix(name, suffix) {
 			return err
 		}
 		text, err := fs.ReadFile(root, name)
