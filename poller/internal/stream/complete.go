@@ -57,11 +57,6 @@ type written struct {
 // complete sends some changes and then records, of which some may need reads. It returns
 // the changes that must wait for the next record, to be passed in with that.
 func (r *Partition) complete(ctx context.Context, changes []*partial, records []changerecord.Record) (held []*partial, err error) {
-	flush := func() error {
-		all := changes
-		changes = nil
-		return r.completeAll(ctx, all)
-	}
 	for _, rec := range records {
 		t := r.tableOf(rec)
 		if t == nil {
@@ -69,9 +64,10 @@ func (r *Partition) complete(ctx context.Context, changes []*partial, records []
 			if rec.Change != nil && len(changes) > 0 {
 				continue
 			}
-			if err := flush(); err != nil {
+			if err := r.completeAll(ctx, changes); err != nil {
 				return nil, err
 			}
+			changes = nil
 			if err := r.record(ctx, rec); err != nil {
 				return nil, err
 			}
@@ -79,7 +75,7 @@ func (r *Partition) complete(ctx context.Context, changes []*partial, records []
 		}
 		more, err := r.partials(ctx, t, rec.Change)
 		if err != nil {
-			return nil, errors.Join(err, flush())
+			return nil, errors.Join(err, r.completeAll(ctx, changes))
 		}
 		changes = append(changes, more...)
 	}

@@ -50,13 +50,15 @@ func newPlan(t *Table, d dialect.Dialect, info *catalog.Table, types map[string]
 		if sent && !recorded && len(t.Include) == 0 {
 			p.Unrecorded, sent = append(p.Unrecorded, c.Name), false
 		}
-		if err := t.checkSent(info, c); sent && err != nil {
-			return nil, err
-		}
-		if !sent && !ContainsFold(needed, c.Name) {
-			continue
-		} else if !sent {
+		switch {
+		case sent:
+			if err := t.checkSent(info, c); err != nil {
+				return nil, err
+			}
+		case ContainsFold(needed, c.Name):
 			p.Unsent = append(p.Unsent, c.Name)
+		default:
+			continue
 		}
 		if !recorded {
 			p.Extra = append(p.Extra, c.Name)
