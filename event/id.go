@@ -61,20 +61,20 @@ func NewID(c Change) string {
 		txn = crc32.ChecksumIEEE([]byte(c.TransactionID))
 	}
 
-	id := make([]byte, 0, idLen)
-	id = appendDigits(id, binary.BigEndian.Uint64(row[:]), rowLen/2)
-	id = appendDigits(id, binary.BigEndian.Uint64(row[8:]), rowLen/2)
-	id = appendDigits(id, uint64(c.CommitTime.Unix()+yearOneToUnix), secLen)
-	id = appendDigits(id, uint64(c.CommitTime.Nanosecond()), nanoLen)
-	id = appendDigits(id, uint64(place), placeLen)
-	id = appendDigits(id, uint64(txn), txnLen)
-	return string(id)
+	var id [idLen]byte
+	rest := putDigits(id[:], binary.BigEndian.Uint64(row[:]), rowLen/2)
+	rest = putDigits(rest, binary.BigEndian.Uint64(row[8:]), rowLen/2)
+	rest = putDigits(rest, uint64(c.CommitTime.Unix()+yearOneToUnix), secLen)
+	rest = putDigits(rest, uint64(c.CommitTime.Nanosecond()), nanoLen)
+	rest = putDigits(rest, uint64(place), placeLen)
+	putDigits(rest, uint64(txn), txnLen)
+	return string(id[:])
 }
 
-// appendDigits appends the last n base-32 digits of v.
-func appendDigits(dst []byte, v uint64, n int) []byte {
-	for shift := 5 * (n - 1); shift >= 0; shift -= 5 {
-		dst = append(dst, digits[v>>shift&31])
+// putDigits writes the last n base-32 digits of v at the start of dst, and returns the rest.
+func putDigits(dst []byte, v uint64, n int) []byte {
+	for i := n - 1; i >= 0; i, v = i-1, v>>5 {
+		dst[i] = digits[v&31]
 	}
-	return dst
+	return dst[n:]
 }

@@ -138,7 +138,12 @@ func Decode(t *spannerpb.Type, v *structpb.Value) ([]Record, error) {
 		records = fromStructs(node{t, v})
 	case spannerpb.TypeCode_JSON:
 		records = make([]Record, 1)
-		if json.Unmarshal([]byte(v.GetStringValue()), &records[0]) != nil {
+		r := &records[0]
+		if json.Unmarshal([]byte(v.GetStringValue()), r) != nil {
+			return nil, errMalformed
+		}
+		// A reader acts on one kind, and would pass over a second.
+		if r.Change != nil && r.Heartbeat != nil || r.Children != nil && (r.Change != nil || r.Heartbeat != nil) {
 			return nil, errMalformed
 		}
 	case spannerpb.TypeCode_PROTO, spannerpb.TypeCode_BYTES:

@@ -83,6 +83,7 @@ func TestMalformedRecordsAreRefusedWithoutTheirData(t *testing.T) {
 		`{"data_change_record":{"record_sequence":"1","table_name":"secret"}}`,
 		`{"heartbeat_record":{}}`,
 		`{"child_partitions_record":{"child_partitions":[{"token":"secret"}]}}`,
+		`{"heartbeat_record":{"timestamp":"2026-01-02T03:04:05Z"},"child_partitions_record":{"child_partitions":[{"token":"secret"}]}}`,
 		`secret`,
 	} {
 		if _, err := Decode(jsonType, structpb.NewStringValue(text)); err == nil || strings.Contains(err.Error(), "secret") {

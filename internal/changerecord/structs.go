@@ -1,6 +1,7 @@
 package changerecord
 
 import (
+	"slices"
 	"strconv"
 	"time"
 
@@ -15,14 +16,19 @@ type node struct {
 	v *structpb.Value
 }
 
-func (n node) field(name string) node {
+func (n node) field(name string) node { return n.at(n.place(name)) }
+
+// place returns where a struct has a field, or -1.
+func (n node) place(name string) int {
+	return slices.IndexFunc(n.t.GetStructType().GetFields(), func(f *spannerpb.StructType_Field) bool { return f.GetName() == name })
+}
+
+func (n node) at(place int) node {
 	values := n.v.GetListValue().GetValues()
-	for i, f := range n.t.GetStructType().GetFields() {
-		if f.Name == name && i < len(values) {
-			return node{f.Type, values[i]}
-		}
+	if place < 0 || place >= len(values) {
+		return node{}
 	}
-	return node{}
+	return node{n.t.GetStructType().GetFields()[place].Type, values[place]}
 }
 
 func (n node) text(field string) string { return n.field(field).v.GetStringValue() }
@@ -71,10 +77,17 @@ func changeRecord(n node) Record {
 			ordinal, _ := strconv.ParseInt(n.text("ordinal_position"), 10, 64) // without it, the record's order stands
 			return Column{Name: n.text("name"), Type: JSON(n.text("type")), Key: n.field("is_primary_key").v.GetBoolValue(), Ordinal: ordinal}
 		}),
-		Mods: each(n.field("mods"), func(n node) Mod {
-			return Mod{Keys: JSON(n.text("keys")), NewValues: JSON(n.text("new_values")), OldValues: JSON(n.text("old_values"))}
-		}),
+		Mods: mods(n.field("mods")),
 	}}
+}
+
+// mods looks each field up once, since a record may have thousands.
+func mods(array node) []Mod {
+	element := node{t: array.t.GetArrayElementType()}
+	keys, newValues, oldValues := element.place("keys"), element.place("new_values"), element.place("old_values")
+	return each(array, func(n node) Mod {
+		return Mod{Keys: JSON(n.at(keys).v.GetStringValue()), NewValues: JSON(n.at(newValues).v.GetStringValue()), OldValues: JSON(n.at(oldValues).v.GetStringValue())}
+	})
 }
 
 func heartbeatRecord(n node) Record {

@@ -1,12 +1,13 @@
 package changerecord
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
 
-	"github.com/tidwall/gjson"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/internal/dialect"
@@ -59,28 +60,19 @@ type Values map[string]JSON
 // Read replaces the values with those of m.
 func (v Values) Read(m Mod) error {
 	clear(v)
-	for _, object := range []JSON{m.Keys, m.NewValues} {
-		if object == "" || object == "null" {
-			continue
-		}
-		// gjson cuts the text up without copying it. encoding/json took a quarter of a stream's CPU.
-		parsed := gjson.Parse(string(object))
-		if !parsed.IsObject() || !gjson.Valid(string(object)) {
-			return errMalformed
-		}
-		for name, value := range parsed.ForEach {
-			v[name.Str] = JSON(value.Raw)
-		}
-	}
-	return nil
+	set := func(name string, value JSON) { v[name] = value }
+	return cmp.Or(m.Keys.Members(set), m.NewValues.Members(set))
 }
 
-// Wire converts a value of a mod to the form in which a read returns it. Streams
-// are documented to send some numbers bare and are seen to send them quoted, so
-// both pass, and an integer never goes through a float. If spare is not nil, it
+// Wire converts a value from [JSON.Members] to the form in which a read returns it.
+// Streams are documented to send some numbers bare and are seen to send them quoted,
+// so both pass, and an integer never goes through a float. If spare is not nil, it
 // may be overwritten and returned.
 func (t Type) Wire(raw JSON, spare *structpb.Value) (*structpb.Value, error) {
 	if raw == "null" {
+		if _, null := spare.GetKind().(*structpb.Value_NullValue); null {
+			return spare, nil
+		}
 		return structpb.NewNullValue(), nil
 	}
 	if t.Element != nil {
@@ -89,11 +81,10 @@ func (t Type) Wire(raw JSON, spare *structpb.Value) (*structpb.Value, error) {
 	text := string(raw)
 	if raw[0] == '"' {
 		if text = text[1 : len(text)-1]; strings.Contains(text, `\`) {
-			var unescaped string
-			if json.Unmarshal([]byte(raw), &unescaped) != nil {
+			var ok bool
+			if text, ok = unescape(string(raw)); !ok {
 				return nil, errMalformed
 			}
-			text = unescaped
 		}
 	}
 	switch t.Code {
@@ -102,11 +93,15 @@ func (t Type) Wire(raw JSON, spare *structpb.Value) (*structpb.Value, error) {
 		if err != nil {
 			return nil, errMalformed
 		}
+		if kind, ok := spare.GetKind().(*structpb.Value_BoolValue); ok {
+			kind.BoolValue = b
+			return spare, nil
+		}
 		return structpb.NewBoolValue(b), nil
 	case "FLOAT32":
-		return float(text, 32)
+		return float(text, 32, spare)
 	case "FLOAT64":
-		return float(text, 64)
+		return float(text, 64, spare)
 	case "INT64", "NUMERIC", "ENUM", "JSON":
 	default:
 		if raw[0] != '"' { // a read gives such a type as text, and no other spelling is known
@@ -135,14 +130,17 @@ func (t Type) list(raw JSON) (*structpb.Value, error) {
 	return structpb.NewListValue(&structpb.ListValue{Values: values}), nil
 }
 
-func float(text string, bits int) (*structpb.Value, error) {
+func float(text string, bits int, spare *structpb.Value) (*structpb.Value, error) {
 	f, err := strconv.ParseFloat(text, bits)
 	if err != nil {
 		return nil, errMalformed
 	}
-	// AsInterface spells NaN and the infinities as Spanner does.
-	if name, special := structpb.NewNumberValue(f).AsInterface().(string); special {
-		return structpb.NewStringValue(name), nil
+	if math.IsNaN(f) || math.IsInf(f, 0) { // AsInterface spells these as Spanner does
+		return structpb.NewValue(structpb.NewNumberValue(f).AsInterface())
+	}
+	if kind, ok := spare.GetKind().(*structpb.Value_NumberValue); ok {
+		kind.NumberValue = f
+		return spare, nil
 	}
 	return structpb.NewNumberValue(f), nil
 }

@@ -158,7 +158,7 @@ func (r *Partition) partials(ctx context.Context, t *tableplan.Table, c *changer
 		if shape.NeedsBefore(op) {
 			p.before = make([]*structpb.Value, len(shape.columns))
 		}
-		if err := shape.fill(r.values, c, i, op, p.after, p.before); err != nil {
+		if err := shape.fill(c, i, op, p.after, p.before); err != nil {
 			return nil, err
 		}
 		p.key, changes[i] = string(shape.AppendKey(nil, p.after)), p

@@ -25,8 +25,6 @@ const (
 	// liveAge is the age from which a record is taken for part of a backlog. It
 	// is judged by this machine's clock, and so affects only the size of batches.
 	liveAge = time.Second
-	// manyMods is the number of counted rows after which the counts get a new map.
-	manyMods = 1000
 )
 
 var (
@@ -49,12 +47,11 @@ type Partition struct {
 	silences reading.Silences
 
 	// The rest belongs to one query.
-	from     state.Position // where it began
-	pos      state.Position // how far it has got, flushed or not
-	places   map[string]int // for the transactions at pos.Until
+	from     state.Position   // where it began
+	pos      state.Position   // how far it has got, flushed or not
+	places   tableplan.Places // for the transactions at pos.Until
 	children []state.Unit
 	moves    moves
-	values   changerecord.Values
 	// shapes and planned have each table's last shape, as made from a record and from a version.
 	shapes, planned map[*tableplan.Table]*recordShape
 	written         map[rowID]written
@@ -78,7 +75,7 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 			return 0, err
 		}
 	}
-	r.pos, r.places, r.values = r.from, map[string]int{}, changerecord.Values{}
+	r.pos, r.places = r.from, tableplan.Places{}
 	r.shapes, r.planned, r.written = map[*tableplan.Table]*recordShape{}, map[*tableplan.Table]*recordShape{}, map[rowID]written{}
 	start, barrier := r.from.Latest(), view.Barrier()
 	// The barrier does not end the query. Spanner can end a bounded query without naming
@@ -189,7 +186,7 @@ func (r *Partition) change(ctx context.Context, c *changerecord.Change) error {
 		what.Before = shape.before
 	}
 	for i := range c.Mods {
-		if err := shape.fill(r.values, c, i, op, shape.after, what.Before); err != nil {
+		if err := shape.fill(c, i, op, shape.after, what.Before); err != nil {
 			return err
 		}
 		if lacking := max(slices.Index(shape.after, nil), slices.Index(what.Before, nil)); lacking >= 0 {
@@ -208,13 +205,10 @@ func (r *Partition) begin(ctx context.Context, c *changerecord.Change, op event.
 	if !c.CommitTime.Equal(r.pos.Until) {
 		r.Cursor.Progressed(ctx)
 		r.pos = r.pos.Within(c.CommitTime)
-		if len(r.places) > manyMods {
-			r.places = map[string]int{} // a map never shrinks
-		}
-		clear(r.places)
+		r.places.Reset()
 	}
 	return tableplan.Change{
-		Op: op, Time: c.CommitTime, Transaction: c.Transaction, Tag: c.Tag, Places: r.places,
+		Op: op, Time: c.CommitTime, Transaction: c.Transaction, Tag: c.Tag, Places: &r.places,
 		Record: event.Part{Number: r.recordNumber(c), Of: int(c.Records)},
 	}
 }

@@ -36,6 +36,9 @@ type recordShape struct {
 	columns []recordColumn
 	// after and before are reused from one mod to the next.
 	after, before []*structpb.Value
+	// raw has the last mod's text for each column, or none. places finds a column by name.
+	raw    []changerecord.JSON
+	places map[string]int
 	// widened is set if it has more columns than are listed.
 	widened bool
 }
@@ -169,12 +172,12 @@ var null = structpb.NewNullValue()
 
 // fill sets after, and before unless that is nil, to the values that a mod has, and
 // the others to nil. It may overwrite the values that they held.
-func (s *recordShape) fill(values changerecord.Values, c *changerecord.Change, mod int, op event.Op, after, before []*structpb.Value) error {
-	if err := s.read(values, c.Mods[mod], c.CommitTime, after); err != nil {
+func (s *recordShape) fill(c *changerecord.Change, mod int, op event.Op, after, before []*structpb.Value) error {
+	if err := s.read(c.Mods[mod].Keys, c.Mods[mod].NewValues, c.CommitTime, after); err != nil {
 		return err
 	}
 	if before != nil {
-		if err := s.read(values, changerecord.Mod{Keys: c.Mods[mod].Keys, NewValues: c.Mods[mod].OldValues}, time.Time{}, before); err != nil {
+		if err := s.read(c.Mods[mod].Keys, c.Mods[mod].OldValues, time.Time{}, before); err != nil {
 			return err
 		}
 	}
@@ -192,14 +195,13 @@ func (s *recordShape) fill(values changerecord.Values, c *changerecord.Change, m
 	return nil
 }
 
-func (s *recordShape) read(values changerecord.Values, mod changerecord.Mod, committed time.Time, row []*structpb.Value) (err error) {
-	if err := values.Read(mod); err != nil {
+func (s *recordShape) read(keys, values changerecord.JSON, committed time.Time, row []*structpb.Value) (err error) {
+	if err := s.split(keys, values); err != nil {
 		return err
 	}
-	for i := range s.columns {
+	for i, raw := range s.raw {
 		column := &s.columns[i]
-		raw, present := values[column.Name]
-		if !present || column.wire.Code == "" {
+		if raw == "" || column.wire.Code == "" {
 			row[i] = nil
 		} else if row[i], err = column.wire.Wire(raw, row[i]); err != nil {
 			return fmt.Errorf("column %s of %s: %w", column.Name, s.Table.Name, err)
@@ -208,4 +210,21 @@ func (s *recordShape) read(values changerecord.Values, mod changerecord.Mod, com
 		}
 	}
 	return nil
+}
+
+// split sets raw to the values of a mod's two objects.
+func (s *recordShape) split(keys, values changerecord.JSON) error {
+	if s.raw == nil {
+		s.raw, s.places = make([]changerecord.JSON, len(s.columns)), make(map[string]int, len(s.columns))
+		for i, c := range s.columns {
+			s.places[c.Name] = i
+		}
+	}
+	clear(s.raw)
+	set := func(name string, value changerecord.JSON) {
+		if i, wanted := s.places[name]; wanted {
+			s.raw[i] = value
+		}
+	}
+	return cmp.Or(keys.Members(set), values.Members(set))
 }

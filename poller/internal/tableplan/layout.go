@@ -106,7 +106,7 @@ type Change struct {
 	// MayBeHeld says that the destination may have an earlier version, and needs a delete if this one does not match the filter.
 	MayBeHeld bool
 	// Places counts a stream transaction's changes by row. It is nil elsewhere.
-	Places map[string]int
+	Places *Places
 }
 
 // Count notes a change to a row, and returns how many the transaction made before.
@@ -114,10 +114,7 @@ func (c Change) Count(t *Table, key []byte) int {
 	if c.Places == nil {
 		return 0
 	}
-	row := c.Transaction + "\x00" + t.ID + "\x00" + string(key)
-	n := c.Places[row]
-	c.Places[row] = n + 1
-	return n
+	return c.Places.count(c.Transaction, t.ID, key)
 }
 
 // Encode appends a row's key and data to buf, and returns its item, which shares buf.
