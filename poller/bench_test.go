@@ -92,7 +92,7 @@ func BenchmarkReachDrain(b *testing.B) {
 		ours = append(ours, s.measure("ours", j, published, rows))
 		bare = append(bare, s.measure("bare-scan", j, published, rows))
 	}
-	benchkit.Ratio(b, "cpu-s", ours.cpu(), bare.cpu(), benchkit.AtMost(0.6))
+	benchkit.Ratio(b, "cpu-s", ours.cpu(), bare.cpu(), benchkit.AtMost(0.33))
 	benchkit.Ratio(b, "wall-s", ours.wall(), bare.wall(), benchkit.AtMost(1.1))
 }
 
@@ -191,7 +191,7 @@ func BenchmarkReachStream(b *testing.B) {
 	for _, c := range []struct {
 		perCommit, rows int
 		target          float64
-	}{{100, 50_000, 3.5}, {1, 5000, 2.3}} {
+	}{{100, 50_000, 2.2}, {1, 5000, 2.3}} {
 		b.Run(fmt.Sprint("commits-of-", c.perCommit), func(b *testing.B) {
 			s, j, published := benchStack(b)
 			j.Stream, j.Rows, j.Tables[0].Start = "changes", c.rows*benchkit.Scale(), s.streamConfig(nil).Tables[0].Start
@@ -338,4 +338,44 @@ func BenchmarkReachIdleTables(b *testing.B) {
 	benchkit.Figure(b, "commits/s", float64(s.Count("Commit")-before)/watch.Seconds(), benchkit.AtMost(2))
 	child.Stop()
 	benchkit.Figure(b, "peak-MiB", benchkit.Wait(b, child).PeakMiB, benchkit.AtMost(100))
+}
+
+// The calls are all that one replica makes to Spanner, its ticks and its looks at the schema included.
+// Then some of the tables get one row each, and one of them a row for every poll.
+func BenchmarkReachIdleCalls(b *testing.B) {
+	s, tables := manyTables(b, 200)
+	arrived := make(chan time.Duration, 1000)
+	cfg := s.config(poller.SinkFunc(func(_ context.Context, batch poller.Batch) error {
+		for _, e := range batch.Events {
+			arrived <- time.Since(e.CommitTime)
+		}
+		return nil
+	}), tables...)
+	cfg.CheckpointInterval, cfg.Logger = 0, slog.New(slog.DiscardHandler) // the defaults
+	for i := range cfg.Tables {
+		cfg.Tables[i].PollInterval = 0
+	}
+	calls := s.counter(func(speztest.Call) bool { return true })
+	p := s.start(cfg)
+	s.awaitShares(p.Poller, len(tables))
+	time.Sleep(20 * time.Second)
+	const watch = 30 * time.Second
+	before := calls.Load()
+	time.Sleep(watch)
+	benchkit.Figure(b, "calls/s", float64(calls.Load()-before)/watch.Seconds(), benchkit.AtMost(40))
+
+	const rows = 100
+	delay := func(table func(row int) string) float64 {
+		delays := make([]time.Duration, rows)
+		for i := range rows {
+			s.apply(item(table(i), i, "a"))
+			time.Sleep(130 * time.Millisecond)
+		}
+		for i := range delays {
+			delays[i] = <-arrived
+		}
+		return median(delays).Seconds() * 1000
+	}
+	benchkit.Figure(b, "idle-table-median-ms", delay(func(row int) string { return tables[1+row] }), benchkit.Target{})
+	benchkit.Figure(b, "busy-table-median-ms", delay(func(int) string { return tables[0] }), benchkit.Target{})
 }

@@ -33,6 +33,7 @@ type Reader struct {
 	Table  *tableplan.Table
 	Cursor *reading.Cursor
 	Ranges *reading.Ranges
+	Probes *Probes
 	// NoRepeats forbids getting past a fault by sending rows again.
 	NoRepeats bool
 	Log       *slog.Logger
@@ -43,6 +44,7 @@ type Reader struct {
 	// backfillBegan is when this reader first read a backfill, and measured is set once that has proved small.
 	backfillBegan time.Time
 	measured      bool
+	idle          idleness
 }
 
 // window is the span after a position, as one step is to read it.
@@ -71,7 +73,7 @@ func (r *Reader) request(tag string) reading.Request {
 func (r *Reader) Step(ctx context.Context) (time.Duration, error) {
 	plan := r.Table.Plan()
 	ctx, done := r.Cursor.Trace(ctx, r.Table.ID)
-	caughtUp, err := r.read(ctx, window{Position: r.Cursor.Position, plan: plan})
+	pause, err := r.read(ctx, window{Position: r.Cursor.Position, plan: plan})
 	if reading.IsFault(err) && ctx.Err() == nil && !failure.IsOutage(err) {
 		// The table may have changed under the read.
 		if fresh, planErr := r.Table.Describe(ctx, catalog.Latest); planErr != nil {
@@ -82,44 +84,44 @@ func (r *Reader) Step(ctx context.Context) (time.Duration, error) {
 		}
 	}
 	done(err)
-	if err != nil || !caughtUp {
+	if err != nil {
 		return 0, err
 	}
-	return r.Table.PollInterval, nil
+	return pause, nil
 }
 
-// read reads a window, and reports whether it reached the present.
-func (r *Reader) read(ctx context.Context, w window) (caughtUp bool, err error) {
+// read reads a window, and returns how long to pause.
+func (r *Reader) read(ctx context.Context, w window) (pause time.Duration, err error) {
 	root, stopping := r.Unit.Kind == state.Scan, !w.Stop.IsZero()
 	switch {
 	case w.Range != nil:
-		return false, r.backfillRange(ctx, w)
+		return 0, r.backfillRange(ctx, w)
 	case w.Again != nil:
-		return false, r.again(ctx, w)
+		return 0, r.again(ctx, w)
 	case root && w.Shards != nil && !indexes(w.plan, w.Shards):
-		return false, r.Cursor.HandOver(ctx, state.Merge(w.Position))
+		return 0, r.Cursor.HandOver(ctx, state.Merge(w.Position))
 	case !root && !indexes(w.plan, w.Shards) && !stopping:
-		return true, nil // the table's scan is about to merge its shards
+		return r.Table.PollInterval, nil // the table's scan is about to merge its shards
 	case stopping && !w.Time.Before(w.Stop):
-		return false, r.Cursor.HandOver(ctx, state.Finish(state.Unit{UnitID: state.ScanID(r.Table.ID), Position: state.Position{Time: w.Stop}}))
+		return 0, r.Cursor.HandOver(ctx, state.Finish(state.Unit{UnitID: state.ScanID(r.Table.ID), Position: state.Position{Time: w.Stop}}))
 	case stopping && !selects(w.plan, w.Shards):
 		if w, err = r.beforeShardsWent(ctx, w); err != nil {
-			return false, err
+			return 0, err
 		}
 	}
 	switch {
 	case w.Backfill:
-		return false, r.backfill(ctx, w)
+		return 0, r.backfill(ctx, w)
 	case !w.Until.IsZero():
-		return false, r.resume(ctx, w)
+		return 0, r.resume(ctx, w)
 	case stopping || !r.narrowed.IsZero():
-		return false, r.sorted(ctx, w)
+		return 0, r.sorted(ctx, w)
 	case root && w.plan.Shards != nil:
 		return r.splitShards(ctx, w)
 	case !root:
 		return r.pollShard(ctx, w)
 	}
-	return true, r.sorted(ctx, w)
+	return r.poll(ctx, w)
 }
 
 // sorted reads a new window in commit order.
@@ -238,7 +240,10 @@ func (r *Reader) newPass(ctx context.Context, w window, until time.Time, open re
 	var ts time.Time
 	return reading.Pass{
 		Plan: w.plan, Txn: txn, Open: open, Silence: r.Table.Catalog.Timeout,
-		First: func() error { return r.checkColumns(ctx, w.plan, txn) },
+		First: func() error {
+			r.idle.wake()
+			return r.checkColumns(ctx, w.plan, txn)
+		},
 		Classify: func(row []*structpb.Value) (c tableplan.Change, send bool, err error) {
 			if next := row[w.plan.Timestamp].GetStringValue(); next == "" {
 				return c, false, nil // NULL

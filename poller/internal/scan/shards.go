@@ -113,7 +113,7 @@ func (r *Reader) readIndex(ctx context.Context, p *tableplan.Plan, keys spanner.
 
 // splitShards is the poll of a scan whose table has a shard index. It looks for
 // values that it has not handed out, which on most polls reads no rows.
-func (r *Reader) splitShards(ctx context.Context, w window) (caughtUp bool, err error) {
+func (r *Reader) splitShards(ctx context.Context, w window) (pause time.Duration, err error) {
 	first := w.plan.Shards.Key[0]
 	c, _ := w.plan.Info.Column(first.Column)
 	shards := state.Shards{Column: c.Name, Expression: c.Expression, Except: true}
@@ -125,13 +125,13 @@ func (r *Reader) splitShards(ctx context.Context, w window) (caughtUp bool, err 
 		entries, at, err := r.readIndex(ctx, w.plan, otherShards(&shards, first.Desc), []string{c.Name}, 1)
 		switch none := len(shards.Values) == known; {
 		case err != nil:
-			return false, err
+			return 0, err
 		case len(entries) == 0 && none:
-			return true, r.Cursor.Flush(ctx, w.Reached(at), 0)
+			return r.Table.PollInterval, r.Cursor.Flush(ctx, w.Reached(at), 0)
 		case known == maxShards:
-			return true, r.sorted(ctx, w)
+			return r.Table.PollInterval, r.sorted(ctx, w)
 		case len(entries) == 0 || len(shards.Values) == maxShards:
-			return false, r.Cursor.HandOver(ctx, state.Split(w.Time, shards, shards.Values[known:]))
+			return 0, r.Cursor.HandOver(ctx, state.Split(w.Time, shards, shards.Values[known:]))
 		case entries[0][0].AsInterface() == nil:
 			shards.Values = append(shards.Values, state.Null)
 		default:
@@ -142,7 +142,7 @@ func (r *Reader) splitShards(ctx context.Context, w window) (caughtUp bool, err 
 
 // pollShard reads the keys of a shard's new rows from the index, and then those
 // rows at the same timestamp. A window too large for that, or that must be sorted, is left to a query.
-func (r *Reader) pollShard(ctx context.Context, w window) (caughtUp bool, err error) {
+func (r *Reader) pollShard(ctx context.Context, w window) (pause time.Duration, err error) {
 	p, shard := w.plan, spanner.Key{spanner.NullInt64{}}
 	if numbers, _ := shardValues(w.Shards); len(numbers) == 1 {
 		shard[0] = numbers[0]
@@ -159,16 +159,16 @@ func (r *Reader) pollShard(ctx context.Context, w window) (caughtUp bool, err er
 	entries, at, err := r.readIndex(ctx, p, newer, columns, lookupRows+1)
 	switch {
 	case err != nil:
-		return false, err
+		return 0, err
 	case len(entries) == 0:
-		return true, r.Cursor.Flush(ctx, w.Reached(at), 0)
+		return r.Table.PollInterval, r.Cursor.Flush(ctx, w.Reached(at), 0)
 	case len(entries) > lookupRows || p.Virtual || !at.After(w.Time) || p.Table.Ordering != nil:
-		return true, r.sorted(ctx, w)
+		return r.Table.PollInterval, r.sorted(ctx, w)
 	}
 	keys := make([]spanner.Key, len(entries))
 	for i, entry := range entries {
 		keys[i] = rowkey.Spanner(entry)
 	}
 	w.Until, w.at = at, at
-	return true, r.inKeyOrder(ctx, w, r.request("spez-shard").Read(p.Info.Name, spanner.KeySetFromKeys(keys...), p.Columns, spanner.ReadOptions{}))
+	return r.Table.PollInterval, r.inKeyOrder(ctx, w, r.request("spez-shard").Read(p.Info.Name, spanner.KeySetFromKeys(keys...), p.Columns, spanner.ReadOptions{}))
 }

@@ -204,10 +204,39 @@ func (q *Query) Span() spanner.Statement {
 	return q.statement(fmt.Sprintf("MIN(%[1]s), MAX(%[1]s)", q.timestampColumn()), "")
 }
 
+// Question asks whether a table has a row after a time.
+type Question struct {
+	Plan  *Plan
+	After time.Time
+	// Off has the table not looked at, in the same SQL.
+	Off bool
+}
+
+// Probe selects the places in a list of the questions to which the answer is yes.
+// The tables must be of one database.
+func Probe(questions []Question) spanner.Statement {
+	var q Query // for all, so that its parameters are numbered through
+	selects := make([]string, len(questions))
+	for i, question := range questions {
+		limit := int64(1)
+		if question.Off {
+			limit = 0
+		}
+		q.plan, q.terms = question.Plan, nil
+		q.Between(question.After, time.Time{})
+		selects[i] = fmt.Sprintf("SELECT %d FROM (%s) AS spez_new", i, q.sql("1 AS spez_one", " LIMIT "+q.bind(limit)))
+	}
+	return q.plan.Dialect.Statement(strings.Join(selects, " UNION ALL "), q.args...)
+}
+
 func (q *Query) statement(list, tail string) spanner.Statement {
+	return q.plan.Dialect.Statement(q.sql(list, tail), q.args...)
+}
+
+func (q *Query) sql(list, tail string) string {
 	sql := "SELECT " + list + " FROM " + q.plan.Dialect.Quote(q.plan.Info.Name) + q.hint + " AS " + rowAlias
 	if len(q.terms) > 0 {
 		sql += " WHERE " + strings.Join(q.terms, " AND ")
 	}
-	return q.plan.Dialect.Statement(sql+tail, q.args...)
+	return sql + tail
 }
