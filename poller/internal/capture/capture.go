@@ -21,6 +21,7 @@ import (
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/replica"
+	"github.com/spez/spez/poller/internal/scan"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/stream"
 	"github.com/spez/spez/poller/internal/tableplan"
@@ -64,6 +65,7 @@ type Capture struct {
 	ranges  *reading.Ranges
 	watch   *health.Watch // for trouble that is no unit's
 	started time.Time     // by this process's clock
+	probes  scan.Probes
 
 	began time.Time               // by Spanner's clock
 	fail  context.CancelCauseFunc // ends the run with an error
