@@ -33,8 +33,9 @@ import (
 	"github.com/spez/spez/speztest"
 )
 
-// rounds is how often each contender runs, in turn. The median counts.
-const rounds = 5
+// rounds returns how often each contender runs, in turn, given how often it does at the
+// usual size. The median counts. A larger size evens out noise by itself, and takes fewer.
+func rounds(usual int) int { return max(usual/benchkit.Scale(), 1) }
 
 // benchStack has the example table and a topic that nobody subscribes to.
 func benchStack(b *testing.B) (stack, job, *atomic.Int64) {
@@ -88,7 +89,7 @@ func BenchmarkReachDrain(b *testing.B) {
 	rows := 100_000 * benchkit.Scale()
 	s.put(0, rows, 5000, "a name of ordinary length")
 	var ours, bare usages
-	for range rounds {
+	for range rounds(5) {
 		ours = append(ours, s.measure("ours", j, published, rows))
 		bare = append(bare, s.measure("bare-scan", j, published, rows))
 	}
@@ -110,7 +111,7 @@ func BenchmarkReachTelemetry(b *testing.B) {
 		return s.measure("ours", j, published, rows, "OTEL_EXPORTER_OTLP_ENDPOINT="+collector.URL).CPU.Seconds()
 	}
 	var on, off float64
-	for range max(2, 10/benchkit.Scale()) {
+	for range rounds(10) {
 		on += cpu(traced)
 		off += cpu(plain) + cpu(plain)
 		on += cpu(traced)
@@ -187,17 +188,21 @@ func BenchmarkReachBacklogMemory(b *testing.B) {
 	benchkit.Ratio(b, "twice-the-backlog-MiB", twice.PeakMiB, once.PeakMiB, benchkit.Target{})
 }
 
+// The emulator goes through all of a stream's records for each 100 ms that a query covers, so
+// its cost grows with the square of the commits. Commits of one therefore grow in size, not in number.
 func BenchmarkReachStream(b *testing.B) {
+	const name = "a name of ordinary length"
 	for _, c := range []struct {
 		perCommit, rows int
+		name            string
 		target          float64
-	}{{100, 50_000, 2.2}, {1, 5000, 2.3}} {
+	}{{100, 50_000 * benchkit.Scale(), name, 2.2}, {1, 5000, strings.Repeat(name, benchkit.Scale()), 2.3}} {
 		b.Run(fmt.Sprint("commits-of-", c.perCommit), func(b *testing.B) {
 			s, j, published := benchStack(b)
-			j.Stream, j.Rows, j.Tables[0].Start = "changes", c.rows*benchkit.Scale(), s.streamConfig(nil).Tables[0].Start
-			s.put(0, j.Rows, c.perCommit, "a name of ordinary length")
+			j.Stream, j.Rows, j.Tables[0].Start = "changes", c.rows, s.streamConfig(nil).Tables[0].Start
+			s.put(0, j.Rows, c.perCommit, c.name)
 			var ours, bare usages
-			for range 3 {
+			for range rounds(3) {
 				ours = append(ours, s.measure("ours", j, published, j.Rows))
 				bare = append(bare, s.measure("bare-stream", j, published, 0))
 			}
@@ -299,25 +304,27 @@ func BenchmarkReachStreamLatency(b *testing.B) {
 	benchkit.Figure(b, "ms-behind-bare", ms(median(ourDelays)-median(bareDelays)), benchkit.AtMost(20))
 }
 
-// A poll here is one round of all 16 shards and the scan that guards the gaps.
+// A poll here is one round of all shards and the scan that guards the gaps. A larger size has
+// more shards, which is what costs Spez more. More rows would measure the emulator filling its index.
 func BenchmarkReachIdleShards(b *testing.B) {
+	shards := min(16*benchkit.Scale(), 250)
 	poll := func(rows int) float64 {
-		s := itemsStack(b, googleSQL)
-		s.addShards()
+		s := itemsStack(b, googleSQL, fmt.Sprintf("ALTER TABLE %s ADD COLUMN Shard INT64 AS (MOD(ID, %d)) STORED", items, shards),
+			"CREATE INDEX shards ON "+items+" (Shard, Timestamp)")
 		s.put(0, rows, 2000, "a")
 		cfg := s.config(&recorder{})
 		cfg.CheckpointInterval, cfg.Tables[0].StartNow, cfg.Tables[0].PollInterval = time.Second, true, time.Nanosecond
 		cfg.Logger = slog.New(slog.DiscardHandler)
-		polls := s.counter(tagged("spez-shard"))
+		polls, units := s.counter(tagged("spez-shard")), shards+1
 		p := s.start(cfg)
 		defer p.stop()
-		proctest.Eventually(b, "17 units", func() bool { return p.Progress()[0].Units == 17 })
-		awaitMore(b, polls, 100)
+		proctest.Eventually(b, "all units", func() bool { return p.Progress()[0].Units == units })
+		awaitMore(b, polls, 6*units)
 		began, before := time.Now(), polls.Load()
-		awaitMore(b, polls, 17*100)
-		return time.Since(began).Seconds() * 1000 * 17 / float64(polls.Load()-before)
+		awaitMore(b, polls, 1700)
+		return time.Since(began).Seconds() * 1000 * float64(units) / float64(polls.Load()-before)
 	}
-	benchkit.Ratio(b, "ms/poll", poll(100_000*benchkit.Scale()), poll(1000*benchkit.Scale()), benchkit.AtMost(2))
+	benchkit.Ratio(b, "ms/poll", poll(100_000), poll(1000), benchkit.AtMost(2))
 }
 
 func BenchmarkReachIdleTables(b *testing.B) {

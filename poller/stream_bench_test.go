@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -18,10 +19,11 @@ import (
 )
 
 // One backlog of updates to one column in ten is read from three streams, with 20 ms added to every call.
+// A larger size spreads them over more rows, so that more must be read. More commits would measure the emulator.
 func BenchmarkReachDefaultStream(b *testing.B) {
-	for perCommit, changes := range map[int]int{100: 20_000, 1: 3000} {
+	for perCommit, total := range map[int]int{100: 20_000, 1: 3000} {
 		b.Run(fmt.Sprint("commits-of-", perCommit), func(b *testing.B) {
-			const rows = 2000
+			rows := 2000 * benchkit.Scale()
 			columns, values := []string{"ID"}, []any{0}
 			for i := range 10 {
 				columns, values = append(columns, fmt.Sprint("c", i)), append(values, "a value of ordinary length")
@@ -31,11 +33,13 @@ func BenchmarkReachDefaultStream(b *testing.B) {
 			for id := range rows {
 				writes = append(writes, spanner.Insert("wide", columns, append([]any{id}, values[1:]...)))
 			}
-			s.apply(writes...)
+			for part := range slices.Chunk(writes, 2000) {
+				s.apply(part...)
+			}
 			for _, captureType := range []string{"OLD_AND_NEW_VALUES", "NEW_ROW", "NEW_ROW_AND_OLD_VALUES"} {
 				s.ddl(createStream(googleSQL, "s_"+captureType, "wide", captureType))
 			}
-			start, total := s.status(s.poller(s.config(nil))).Time, changes*benchkit.Scale()
+			start := s.status(s.poller(s.config(nil))).Time
 			for n := 0; n < total; n += perCommit {
 				writes = nil
 				for i := range perCommit {
