@@ -36,6 +36,8 @@ type Target struct {
 	Unordered bool
 	// BatchEvents must be positive. A zero limit on bytes is none.
 	BatchEvents, BatchBytes, EventBytes int
+	// CommitEvents is how many events of several batches may share a commit, if it has Mutations.
+	CommitEvents int
 }
 
 // Item is an event on its way.
@@ -90,6 +92,8 @@ type Config[P any] struct {
 	// Serial, if not zero, is the batch size of one lane for all items, as transactional
 	// targets need. Its batches end where chunks end, so that each has a mark to commit.
 	Serial int
+	// SerialBacklog, if it is more, is that lane's batch size when so many items are waiting.
+	SerialBacklog int
 	// Timeout bounds one attempt to send or record a batch.
 	Timeout time.Duration
 	// Patience is how long Push waits for room. If it is zero the items cannot be read

@@ -28,14 +28,14 @@ type lane struct {
 func (l *lane) add(it *Item) { l.queue, l.bytes = append(l.queue, it), l.bytes+len(it.Event.Data) }
 
 // cut takes the next batch off the queue, in whole chunks if asked.
-func (l *lane) cut(wholeChunks bool) []*Item {
+func (l *lane) cut(wholeChunks bool, size int) []*Item {
 	n, bytes := 0, 0
 	for n < len(l.queue) && bytes < fullBatchBytes {
 		step := 1
 		if wholeChunks {
 			step = l.queue[n].chunk.left
 		}
-		if n > 0 && n+step > l.batchSize {
+		if n > 0 && n+step > size {
 			break
 		}
 		bytes, n = bytes+dataBytes(l.queue[n:n+step]), n+step
@@ -126,7 +126,7 @@ func (p *Pipeline[P]) next(l *lane, tried []*Item, err error) ([]*Item, *Mark[P]
 		p.changed.Raise()
 		return nil, nil
 	}
-	batch := l.cut(p.cfg.Serial != 0)
+	batch := l.cut(p.cfg.Serial != 0, max(l.batchSize, p.cfg.SerialBacklog))
 	if p.cfg.Serial == 0 {
 		return batch, nil
 	}

@@ -54,12 +54,14 @@ func (c *Capture) work(task *replica.Task) {
 		Record: u.record, Guard: task.WhileLeased, Failed: u.sendFailed, Confirmed: u.confirm,
 		Trace: u.sending, Delivered: c.cfg.Health.Delivered,
 	}
+	commitEvents := math.MaxInt
 	for _, t := range c.cfg.Feed.Tables {
 		if !id.Reads(t.ID) {
 			continue
 		}
 		if cursor.ChunkRows = min(cursor.ChunkRows, t.Target.BatchEvents); t.Target.Mutations != nil {
-			cfg.Serial = cursor.ChunkRows
+			commitEvents = min(commitEvents, t.Target.CommitEvents, 10*cursor.ChunkRows)
+			cfg.Serial, cfg.SerialBacklog = cursor.ChunkRows, commitEvents
 			task.SelfFenced()
 		}
 	}
