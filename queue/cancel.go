@@ -30,8 +30,7 @@ func (q *Queue) change(ctx context.Context, what string, keys []string, f func(c
 }
 
 // CancelTx is like [Queue.Cancel], and takes effect if tx commits. A later
-// [Queue.SendTx] in tx may reuse the keys, which reschedules the messages. Cancel
-// the messages of one group in one call.
+// [Queue.SendTx] in tx may reuse the keys, which reschedules the messages.
 func (q *Queue) CancelTx(ctx context.Context, tx *spanner.ReadWriteTransaction, keys ...string) (int, error) {
 	n, err := q.cancel(ctx, tx, keys, false)
 	return n, q.wrap("cancel", err)
@@ -59,7 +58,7 @@ func (q *Queue) Retry(ctx context.Context, keys ...string) (int, error) {
 // RetryTx is like [Queue.Retry], and takes effect if tx commits.
 func (q *Queue) RetryTx(ctx context.Context, tx *spanner.ReadWriteTransaction, keys ...string) (int, error) {
 	wanted := rowsWithKeys(keys)
-	current, err := q.table.get(ctx, tx, wanted, []string{"message_key", "state", "group_key", formatColumn}, spanner.ReadOptions{})
+	current, err := q.table.current(ctx, tx, wanted, []string{"message_key", "state", "group_key", formatColumn})
 	if err = cmp.Or(checkBatch(keys), err); err != nil {
 		return 0, q.wrap("retry", err)
 	}
@@ -85,7 +84,7 @@ func (q *Queue) cancel(ctx context.Context, tx *spanner.ReadWriteTransaction, ke
 	if err := checkBatch(keys); err != nil {
 		return 0, err
 	}
-	current, err := q.table.get(ctx, tx, rowsWithKeys(keys), append([]string{formatColumn}, controlColumns...), spanner.ReadOptions{})
+	current, err := q.table.current(ctx, tx, rowsWithKeys(keys), append([]string{formatColumn}, controlColumns...))
 	if err != nil {
 		return 0, err
 	}
@@ -103,6 +102,9 @@ func (q *Queue) cancel(ctx context.Context, tx *spanner.ReadWriteTransaction, ke
 	wakes, err := q.table.wakeNext(ctx, tx, leaving)
 	if err != nil {
 		return 0, err
+	}
+	for _, r := range leaving {
+		q.table.changes(tx).put(r.key, r, nil)
 	}
 	return len(leaving), tx.BufferWrite(slices.Concat(removals, wakes, q.table.nudgeHolders(leaving)))
 }

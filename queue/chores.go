@@ -24,11 +24,12 @@ func (r *Receiver) doChores(ctx context.Context) error {
 	if len(chores) == 0 {
 		return nil
 	}
-	return r.transact(ctx, &r.commits, "chores", func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-		var keys []spanner.Key
-		for _, c := range chores[:fitting(chores, min(maxChores, r.size.get()), choreBytes)] {
-			keys = append(keys, spanner.Key{c.hash, c.key})
-		}
+	var keys []spanner.Key
+	for _, c := range chores[:fitting(chores, min(maxChores, r.size.get()), choreBytes)] {
+		keys = append(keys, spanner.Key{c.hash, c.key})
+	}
+	var results []Sent
+	err := r.transact(ctx, &r.commits, "chores", func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
 		rows, err := t.read(ctx, tx, spanner.KeySetFromKeys(keys...), append([]string{"key_hash", "changed_at"}, messageColumns...), spanner.ReadOptions{LockHint: sppb.ReadRequest_LOCK_HINT_EXCLUSIVE})
 		if err != nil {
 			return err
@@ -54,9 +55,29 @@ func (r *Receiver) doChores(ctx context.Context) error {
 		if err := tx.BufferWrite(ms); err != nil {
 			return err
 		}
-		_, err = t.send(ctx, tx, msgs, sends)
+		if results, err = t.send(ctx, tx, msgs, sends); err != nil {
+			return err
+		}
+		// It dies in this very commit, so that no watcher meets it.
+		for i, s := range sends {
+			if _, unreadable := s.envelope(); unreadable != nil && results[i].New {
+				err = cmp.Or(err, tx.BufferWrite([]*spanner.Mutation{t.insertDead(s, unreadable.Error())}))
+			}
+		}
 		return err
 	})
+	r.size.record(len(keys), err)
+	for _, s := range results {
+		if !s.New && err == nil {
+			r.log.WarnContext(ctx, "a message from SQL or a schedule was skipped, since its key was taken", "key", s.Key)
+		}
+	}
+	return err
+}
+
+// insertDead returns the write that makes a dead letter of a message which the same commit inserts.
+func (t table) insertDead(m *row, reason string) *spanner.Mutation {
+	return t.move(m.key, dead, untimed, cells{"group_id": nil, "last_error": reason})
 }
 
 // adopt returns the message that a row from SQL stands for.

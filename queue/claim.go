@@ -179,7 +179,7 @@ func (r *Receiver) newClaim(v *view) *claimTxn {
 
 // lock reads messages that are about to be claimed. With shared locks, two rivals would both read and then deadlock.
 func (t table) lock(ctx context.Context, tx reader, wanted []*row, c *controls, more ...string) (map[string]*row, error) {
-	if c.Upgraded {
+	if c.upgraded {
 		more = append(more, "errors")
 	}
 	return t.get(ctx, tx, wanted, slices.Concat(messageColumns, more), spanner.ReadOptions{LockHint: sppb.ReadRequest_LOCK_HINT_EXCLUSIVE})
@@ -267,7 +267,7 @@ func (c *claimTxn) take(planned []*row, current map[string]*row) {
 			d.uniqueFor, _ = time.ParseDuration(text) // anything else keeps no key
 		}
 		change := cells{"claim": c.token}
-		if c.controls.Upgraded {
+		if c.controls.upgraded {
 			change["worker"] = workerCell(c.token, c.cfg.Name)
 		}
 		switch {

@@ -17,15 +17,15 @@ import (
 // A message that they hold back loses no attempt. The zero value sets none.
 type Controls struct {
 	// Paused stops claims. Sends and schedules go on.
-	Paused bool `json:"paused,omitempty"`
+	Paused bool
 	// Rate is the most messages that are claimed in each Per, which is a second by default. Claims are
 	// spread evenly, except that a fifth of a second's worth may go at once.
-	Rate int           `json:"rate,omitempty"`
-	Per  time.Duration `json:"per,omitempty"`
+	Rate int
+	Per  time.Duration
 	// InFlight is the most messages that are held at one time, up to 10,000.
-	InFlight int `json:"in_flight,omitempty"`
+	InFlight int
 	// Keep is how long an acknowledged message is kept as a finished job, at least.
-	Keep time.Duration `json:"keep,omitempty"`
+	Keep time.Duration
 }
 
 const (
@@ -40,13 +40,23 @@ const (
 // messages, and shows when the row was last edited and how far the rate is spent.
 type controls struct {
 	Controls
-	Version int `json:"version"`
-	// Upgraded says that the queue has the storage of UpgradeDDL.
-	Upgraded bool `json:"upgraded,omitempty"`
+	// upgraded says that the queue has the storage of UpgradeDDL.
+	upgraded bool
 
 	editedAt time.Time
 	// spent is the time up to which the rate is used. It is kept in the column size.
 	spent time.Time
+}
+
+// storedControls is that row's column attributes, as JSON.
+type storedControls struct {
+	Version  int           `json:"version"`
+	Upgraded bool          `json:"upgraded,omitempty"`
+	Paused   bool          `json:"paused,omitempty"`
+	Rate     int           `json:"rate,omitempty"`
+	Per      time.Duration `json:"per,omitempty"`
+	InFlight int           `json:"in_flight,omitempty"`
+	Keep     time.Duration `json:"keep,omitempty"`
 }
 
 var (
@@ -69,7 +79,7 @@ func (q *Queue) Control(ctx context.Context, edit func(*Controls)) error {
 	return err
 }
 
-// ControlTx is like [Queue.Control], and takes effect if tx commits. Call it once in a transaction.
+// ControlTx is like [Queue.Control], and takes effect if tx commits.
 func (q *Queue) ControlTx(ctx context.Context, tx *spanner.ReadWriteTransaction, edit func(*Controls)) error {
 	return q.wrap("control", q.editControls(ctx, tx, func(c *controls) { edit(&c.Controls) }))
 }
@@ -83,11 +93,11 @@ func (q *Queue) readControls(ctx context.Context, tx reader) (*controls, error) 
 	if err != nil || len(rows) == 0 {
 		return c, err
 	}
-	if err := json.Unmarshal([]byte(cmp.Or(rows[0].attributes, "{}")), c); err != nil || c.Version > controlsVersion {
+	var s storedControls
+	if err := json.Unmarshal([]byte(cmp.Or(rows[0].attributes, "{}")), &s); err != nil || s.Version > controlsVersion {
 		return c, fmt.Errorf("%w: a newer Spez has set its controls, so upgrade this one", ErrFormat)
 	}
-	c.editedAt, c.spent = rows[0].sentAt, time.Unix(0, rows[0].size)
-	return c, nil
+	return &controls{Controls{s.Paused, s.Rate, s.Per, s.InFlight, s.Keep}, s.Upgraded, rows[0].sentAt, time.Unix(0, rows[0].size)}, nil
 }
 
 func (q *Queue) editControls(ctx context.Context, tx *spanner.ReadWriteTransaction, edit func(*controls)) error {
@@ -95,14 +105,18 @@ func (q *Queue) editControls(ctx context.Context, tx *spanner.ReadWriteTransacti
 	if err != nil {
 		return err
 	}
+	changes := q.table.changes(tx)
+	changes.mu.Lock()
+	defer changes.mu.Unlock()
+	c = new(*cmp.Or(changes.controls, c))
 	switch edit(c); {
 	case min(c.Rate, c.InFlight) < 0 || min(c.Per, c.Keep) < 0 || c.InFlight > maxInFlight:
 		return errors.New("no control may be negative, and the limit on messages in flight is at most 10,000")
-	case c.Keep > 0 && !c.Upgraded:
+	case c.Keep > 0 && !c.upgraded:
 		return ErrNotUpgraded
 	}
-	c.Version = controlsVersion
-	text, _ := json.Marshal(c) // numbers and truth values
+	changes.controls = c
+	text, _ := json.Marshal(storedControls{controlsVersion, c.upgraded, c.Paused, c.Rate, c.Per, c.InFlight, c.Keep}) // numbers and truth values
 	return tx.BufferWrite([]*spanner.Mutation{q.table.putControls(cells{"sent_at": spanner.CommitTimestamp, "attributes": string(text)})})
 }
 

@@ -57,6 +57,7 @@ type status struct {
 	until   time.Time // when the lease ends, on the host's clock
 	result  action    // empty while the claim is held
 	mayAck  bool      // an ack went into a commit whose outcome we may not know
+	putOff  bool      // its worker had no room for it
 	failure error     // set by Fail
 }
 

@@ -103,14 +103,17 @@ func (t table) readGroups(ctx context.Context, tx reader, ids []string, asked ma
 // wakeNext returns the mutations that keep groups moving when tx takes these
 // messages out of them. It reads nothing if none of them has a group.
 func (t table) wakeNext(ctx context.Context, tx *spanner.ReadWriteTransaction, leaving []*row) ([]*spanner.Mutation, error) {
-	asked, leaves := map[string]front{}, map[string]bool{}
+	if !slices.ContainsFunc(leaving, func(r *row) bool { return r.groupID != "" }) {
+		return nil, nil
+	}
+	asked, leaves, changes := map[string]front{}, map[string]bool{}, t.changes(tx)
 	for _, r := range leaving {
-		if r.groupID == "" {
+		if r.groupID == "" || changes.touched(r.key) { // one that this transaction has sent holds none up yet
 			continue
 		}
 		f, ok := asked[r.groupID]
 		if !ok {
-			f = front{from: r, depth: 1}
+			f = front{from: r, depth: 1 + changes.leftGroup(r.groupID)}
 		} else if sendOrder(r, f.from) < 0 {
 			f.from = r
 		}
@@ -123,7 +126,7 @@ func (t table) wakeNext(ctx context.Context, tx *spanner.ReadWriteTransaction, l
 	}
 	var next []*row
 	for _, rows := range fronts {
-		if i := slices.IndexFunc(rows, func(r *row) bool { return !leaves[r.key] }); i >= 0 {
+		if i := slices.IndexFunc(rows, func(r *row) bool { return !leaves[r.key] && !changes.touched(r.key) }); i >= 0 {
 			next = append(next, rows[i])
 		}
 	}

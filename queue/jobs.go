@@ -58,7 +58,7 @@ const keptErrors = 5
 
 // failed adds the record of a failed attempt to a change of the message.
 func (d *Delivery) failed(reason string, attempt int64, change cells) cells {
-	if change["last_error"] = reason; d.controls.Upgraded {
+	if change["last_error"] = reason; d.controls.upgraded {
 		all := append(failuresOf(d.row), Failure{int(attempt), d.clock.at(time.Now()).UTC(), reason})
 		text, _ := json.Marshal(all[max(0, len(all)-keptErrors):]) // strings, numbers and times
 		change["errors"] = string(text)
@@ -118,7 +118,7 @@ func (q *Queue) view(ctx context.Context, what string, f func(viewer) error) err
 	v := viewer{table: q.table, tx: q.client.ReadOnlyTransaction()}
 	defer v.tx.Close()
 	c, err := q.readControls(ctx, v.tx)
-	if v.upgraded = c.Upgraded; err == nil {
+	if v.upgraded = c.upgraded; err == nil {
 		v.now, err = v.tx.Timestamp()
 	}
 	if err == nil {

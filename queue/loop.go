@@ -54,12 +54,14 @@ type loop struct {
 	settling     bool
 	settleFailed bool // so no more is claimed
 
-	polling  bool
-	pollAt   time.Time
-	polledAt time.Time
-	pause    time.Duration
-	swept    bool // for Once: nothing was held or found, so the next claim sweeps to be sure
-	nudge    int64
+	polling     bool
+	pollAt      time.Time
+	polledAt    time.Time
+	claimedAt   time.Time // the last poll that had room for a message
+	putOffUntil time.Time // for Once: jobs that found no room at the gate are due again by then
+	pause       time.Duration
+	swept       bool // for Once: nothing was held or found, so the next claim sweeps to be sure
+	nudge       int64
 
 	// The bytes that the calls under way may add to heldBytes.
 	pollBytes, handOverBytes int64
@@ -174,10 +176,10 @@ func (l *loop) settleDue(ld load) bool {
 }
 
 // handOverRoom returns how many bytes of messages the next settlement may claim, and sets aside
-// those beyond what it frees. Slow handlers gain nothing by it, and limits are kept only by claims.
+// those beyond what it frees. Slow handlers gain nothing by it, limits are kept only by claims,
+// and groups that leave no room for a claim must give way.
 func (l *loop) handOverRoom(ld load) (bytes int64) {
-	v := l.latest.Load()
-	if l.batches || !ld.forecast.quick() || v.controls.limits() || time.Since(v.clock.local) > 2*l.cfg.PollInterval {
+	if l.batches || !ld.forecast.quick() || l.latest.Load().controls.limits() || time.Since(l.claimedAt) > 2*l.cfg.PollInterval {
 		return 0
 	}
 	for d := range l.results {
@@ -220,7 +222,10 @@ func (l *loop) settled(work context.Context, results verdicts, next []*Delivery,
 		maps.Copy(l.results, results)
 		return err
 	}
-	for d := range results {
+	for d, v := range results {
+		if until := time.Now().Add(v.after); d.status().putOff && until.After(l.putOffUntil) {
+			l.putOffUntil = until
+		}
 		l.held, l.heldBytes = l.held-1, l.heldBytes-d.row.size
 		if d.crashSuspect {
 			l.crashSuspects--
@@ -278,7 +283,7 @@ var errNothingDue = errors.New("nothing is due")
 
 // startPoll starts one claim.
 func (l *loop) startPoll(calls, work context.Context, b budget) {
-	last, settlements := l.cfg.Once && l.held == 0, l.settlements
+	last, settlements := l.cfg.Once && l.held == 0 && time.Now().After(l.putOffUntil), l.settlements
 	if last && l.swept {
 		l.sweepNext()
 	}
@@ -303,6 +308,7 @@ func (l *loop) startPoll(calls, work context.Context, b budget) {
 
 // polled passes on what a claim got. last says that nothing was held for Once, and sameRoom that no bytes have been freed since.
 func (l *loop) polled(work context.Context, h claimedBatch, last, sameRoom bool) error {
+	l.claimedAt = time.Now()
 	empty := len(h.deliveries) == 0 && !h.more && h.wait == 0
 	if last && empty && l.swept {
 		return errNothingDue
@@ -323,7 +329,7 @@ func (l *loop) polled(work context.Context, h claimedBatch, last, sameRoom bool)
 		l.pool.drained(len(h.deliveries))
 	}
 	l.accept(work, h.deliveries)
-	l.awaitsRoom = h.full && sameRoom && len(h.deliveries) == 0 && len(l.batch) == 0
+	l.awaitsRoom = h.full && sameRoom && l.held > 0 && len(h.deliveries) == 0 && len(l.batch) == 0
 	// A batch larger than one claim goes on filling for as long as claims are full.
 	if overdue := !time.Now().Before(l.batchAt) && !h.capped; h.full || overdue || l.cfg.Once && empty {
 		l.flush(work)
@@ -377,23 +383,23 @@ func (l *loop) pollSoon() { l.pollAt, l.pause = time.Time{}, 0 }
 // finish gives back what was not started, and settles the rest as it ends.
 func (l *loop) finish(calls, work context.Context) {
 	l.pool.close()
-	for l.polling || l.settling {
-		_ = (<-l.ended)() // what has not been settled is tried again below
-	}
-	l.flush(work)
 	var err error
-	for {
-		load := l.collect()
-		if len(l.results) > 0 && calls.Err() == nil {
+	for hopeless := false; ; {
+		l.flush(work)
+		ld := l.collect()
+		if len(l.results) > 0 && !l.settling && !hopeless && calls.Err() == nil {
 			l.startSettling(calls, work, 0)
-			if err = (<-l.ended)(); err == nil || !unusable(err) && l.outage.Wait(calls, err) == nil {
-				continue
-			}
 		}
-		if load.running == 0 {
+		if !l.polling && !l.settling && ld.running == 0 {
 			break
 		}
-		<-l.pool.changed
+		select {
+		case <-l.pool.changed:
+		case after := <-l.ended:
+			if failure := after(); failure != nil && l.settleFailed && !l.settling {
+				err, hopeless = failure, unusable(failure) || l.outage.Wait(calls, failure) != nil
+			}
+		}
 	}
 	if len(l.results) > 0 {
 		l.log.Warn("stopped with unsettled messages, which come again when their leases end", "messages", len(l.results), "error", err)

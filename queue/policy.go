@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -46,7 +47,11 @@ type verdict struct {
 }
 
 // policy decides what follows a failure.
-type policy struct{ attempt.Policy }
+type policy struct {
+	attempt.Policy
+	// fewest and most are the least and the greatest MaxAttempts of a worker's kinds. The index does not show a message's kind.
+	fewest, most int
+}
 
 const maxReasonBytes = 4 << 10
 
@@ -73,5 +78,8 @@ func (p policy) pastHalfway(attempts int) bool { return p.Exhausted(2 * attempts
 // message that the process held an attempt, so a receiver holds one suspect at a
 // time: the guilty one then ends as a dead letter, and its neighbours do not.
 func (p policy) crashSuspect(r *row) bool {
-	return r.state == claimed && p.pastHalfway(int(r.attempts)) && !p.Exhausted(int(r.attempts))
+	exhausts := func(maxAttempts, attempts int) bool {
+		return attempt.Policy{MaxAttempts: cmp.Or(maxAttempts, p.MaxAttempts)}.Exhausted(attempts)
+	}
+	return r.state == claimed && exhausts(p.fewest, 2*int(r.attempts)) && !exhausts(p.most, int(r.attempts))
 }

@@ -95,7 +95,8 @@ func (p *pool) work(j *job) {
 func (p *pool) start(j *job) error {
 	if p.worker != nil {
 		leave, err := p.worker.enter(p.intake, j.deliveries[0], func() { signal(p.changed) })
-		if err != nil {
+		if d := j.deliveries[0]; err != nil {
+			d.change(func(s *status) { s.putOff = d.kind != nil })
 			return err
 		}
 		signal(p.changed) // its place at the gate is free

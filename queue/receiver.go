@@ -86,7 +86,7 @@ func (c ReceiverConfig) withDefaults() ReceiverConfig {
 }
 
 func (c ReceiverConfig) policy() policy {
-	return policy{attempt.Policy{MaxAttempts: c.MaxAttempts, MinBackoff: c.MinBackoff, MaxBackoff: c.MaxBackoff}}
+	return policy{Policy: attempt.Policy{MaxAttempts: c.MaxAttempts, MinBackoff: c.MinBackoff, MaxBackoff: c.MaxBackoff}}
 }
 
 func (c ReceiverConfig) validate() error {

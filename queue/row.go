@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"cloud.google.com/go/spanner"
 	"google.golang.org/protobuf/types/known/structpb"
@@ -242,7 +243,7 @@ func rowsWithKeys(keys []string) []*row {
 	seen := make(map[string]bool, len(keys))
 	for _, key := range keys {
 		// The empty key belongs to markClaim, and a longer one to no message.
-		if key != "" && len(key) <= maxKeyBytes && !seen[key] {
+		if key != "" && utf8.RuneCountInString(key) <= maxKeyBytes && !seen[key] {
 			seen[key] = true
 			rows = append(rows, &row{key: key})
 		}

@@ -316,7 +316,7 @@ func TestReceiverConfigNamesTheField(t *testing.T) {
 }
 
 func TestBackoffGrowsWithJitter(t *testing.T) {
-	p := policy{attempt.Policy{MinBackoff: time.Second, MaxBackoff: time.Minute}}
+	p := policy{Policy: attempt.Policy{MinBackoff: time.Second, MaxBackoff: time.Minute}}
 	for attempt, least := range map[int]time.Duration{1: time.Second, 2: 2 * time.Second, 6: 32 * time.Second, 7: time.Minute, 1 << 30: time.Minute} {
 		seen := map[time.Duration]bool{}
 		for range 20 {

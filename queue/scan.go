@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"slices"
@@ -103,7 +104,7 @@ func (s *scanner) scan(ctx context.Context, limit int) (found []*row, err error)
 		}
 	}
 	began := s.clock.at(time.Now())
-	looks := s.looks(began)
+	looks, firstRead := s.looks(began), time.Time{}
 	s.next, s.failed, s.control, s.chores = 0, false, nil, nil
 	for _, l := range looks {
 		// Chores come first, and may use up a read. Messages then get one of their own.
@@ -116,10 +117,11 @@ func (s *scanner) scan(ctx context.Context, limit int) (found []*row, err error)
 			if s.failed = err != nil; s.failed {
 				return nil, err
 			}
+			firstRead = cmp.Or(firstRead, s.clock.spanner)
 		}
 	}
 	if len(s.chores) == 0 {
-		s.choreFloor = began
+		s.choreFloor = slices.MinFunc([]time.Time{began, firstRead}, time.Time.Compare)
 	}
 	slices.SortFunc(found, func(a, b *row) int {
 		if c := a.dueSince().Compare(b.dueSince()); c != 0 {

@@ -22,8 +22,7 @@ type Schedule struct {
 	// When clocks change, a schedule that names its hours ticks when the clock first reaches or
 	// passes its time. With * for the hour it goes by the hours that really pass.
 	Cron string
-	// TimeZone is a name such as "Europe/Berlin". The default is UTC. A program that may run without
-	// the system's list of zones should import time/tzdata.
+	// TimeZone is a name such as "Europe/Berlin". The default is UTC.
 	TimeZone string
 	// Missed says what becomes of the ticks that fell while no receiver ran.
 	Missed Missed
@@ -115,8 +114,8 @@ func (r *Receiver) missedBefore(now time.Time) time.Time {
 	return slices.MaxFunc([]time.Time{now.Add(-max(missedAfter, looks)), r.scanner.startedAt.Add(-looks)}, time.Time.Compare)
 }
 
-// Schedule stores a schedule, in place of any with its key. If that had the same times
-// it keeps its next tick, so a program may store its schedules whenever it starts.
+// Schedule stores a schedule, in place of any with its key. It keeps that one's next tick
+// if the times are the same or the tick is due, so a program may store its schedules whenever it starts.
 func (q *Queue) Schedule(ctx context.Context, s Schedule) error {
 	_, err := q.change(ctx, "schedule", nil, func(ctx context.Context, tx *spanner.ReadWriteTransaction, _ ...string) (int, error) {
 		return 0, q.ScheduleTx(ctx, tx, s)
@@ -141,12 +140,15 @@ func (q *Queue) ScheduleTx(ctx context.Context, tx *spanner.ReadWriteTransaction
 	if err != nil {
 		return q.wrap("schedule", err)
 	}
-	rows, err := q.table.read(ctx, tx, scheduleKey(s.Key), []string{"message_key", "attributes"}, spanner.ReadOptions{})
+	rows, err := q.table.read(ctx, tx, scheduleKey(s.Key), []string{"message_key", "attributes", "changed_at"}, spanner.ReadOptions{})
 	if err != nil {
 		return q.wrap("schedule", err)
 	}
 	for _, r := range rows {
-		if old, _ := scheduleOf(r); old.Cron == s.Cron && old.TimeZone == s.TimeZone {
+		// The row last changed after its last tick, whatever this host's clock says.
+		old, err := scheduleOf(r)
+		now := slices.MaxFunc([]time.Time{time.Now(), r.changedAt}, time.Time.Compare)
+		if s.Next = times.next(now); err == nil && (old.Cron == s.Cron && cmp.Or(old.TimeZone, "UTC") == cmp.Or(s.TimeZone, "UTC") || old.Next.Before(now)) {
 			s.Next = old.Next
 		}
 	}
@@ -165,7 +167,7 @@ func (q *Queue) UnscheduleTx(ctx context.Context, tx *spanner.ReadWriteTransacti
 		set = append(set, scheduleKey(r.key))
 	}
 	rows, err := q.table.read(ctx, tx, spanner.KeySetFromKeys(set...), []string{formatColumn}, spanner.ReadOptions{})
-	if err == nil && len(rows) > 0 {
+	if err == nil && len(set) > 0 {
 		err = tx.BufferWrite([]*spanner.Mutation{spanner.Delete(q.table.name, spanner.KeySetFromKeys(set...))})
 	}
 	return len(rows), q.wrap("unschedule", err)

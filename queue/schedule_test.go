@@ -8,7 +8,6 @@ import (
 	"strings"
 	"testing"
 	"time"
-	_ "time/tzdata"
 
 	"cloud.google.com/go/spanner"
 	"github.com/google/go-cmp/cmp"
@@ -38,6 +37,8 @@ func TestTicksWhenClocksChange(t *testing.T) {
 		{"30 2 * * *", "America/New_York", "2027-03-13T00:00:00Z", "13 07:30, 14 07:00, 15 06:30"},
 		{"30 1 * * *", "America/New_York", "2027-11-06T00:00:00Z", "06 05:30, 07 05:30, 08 06:30"},
 		{"@daily", "America/Santiago", "2027-09-04T00:00:00Z", "04 04:00, 05 04:00, 06 03:00"}, // midnight itself is skipped
+		{"0 6 * * *", "Europe/Berlin", "2040-12-30T00:00:00Z", "30 05:00, 31 05:00, 01 05:00"}, // a leap year, after the zone's listed changes
+		{"45 1 * * *", "Australia/Lord_Howe", "2027-04-02T00:00:00Z", "02 14:45, 03 14:45, 04 15:15"},
 		{" @every 12h ", "Europe/Berlin", "2027-03-27T12:00:00Z", "28 00:00, 28 12:00, 29 00:00"},
 	} {
 		times := must(parseTimetable(c.cron, c.zone))
@@ -82,7 +83,8 @@ func TestSchedulesAreStored(t *testing.T) {
 		g.send("", "report") // a message's key is another thing
 		want.Next = time.Now().Add(-90 * time.Minute).Truncate(time.Second)
 		must(g.client.Apply(g.ctx, []*spanner.Mutation{g.table.putSchedule(want, cells{})}))
-		g.ok(g.Schedule(g.ctx, want)) // as at a restart, which must not move the tick
+		want.Cron = "@every 60m"
+		g.ok(g.Schedule(g.ctx, want)) // a change must not drop the tick that is due
 		if diff := cmp.Diff([]Schedule{want}, must(g.Schedules(g.ctx))); diff != "" {
 			g.Fatal(diff)
 		}

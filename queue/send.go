@@ -115,8 +115,7 @@ func (q *Queue) SendTx(ctx context.Context, tx *spanner.ReadWriteTransaction, ms
 	return err
 }
 
-// EnqueueTx is [Queue.SendTx], and says what became of each message. It cannot see what
-// earlier calls have added to tx, so give one call all the messages that may share a key.
+// EnqueueTx is [Queue.SendTx], and says what became of each message.
 func (q *Queue) EnqueueTx(ctx context.Context, tx *spanner.ReadWriteTransaction, msgs ...Message) ([]Sent, error) {
 	rows, err := q.oneCommit(ctx, msgs)
 	if err != nil {
@@ -130,8 +129,8 @@ func (q *Queue) EnqueueTx(ctx context.Context, tx *spanner.ReadWriteTransaction,
 // [spanner.Client.Apply]. Messages of one commit keep the order of the calls that
 // made them.
 func (q *Queue) Mutations(ctx context.Context, msgs ...Message) ([]*spanner.Mutation, error) {
-	if slices.ContainsFunc(msgs, func(m Message) bool { return m.IfExists == Skip || m.IfExists == Replace }) {
-		return nil, q.wrap("send", errors.New("IfExists takes a read, which mutations cannot make: use SendTx"))
+	if slices.ContainsFunc(msgs, Message.reads) {
+		return nil, q.wrap("send", errors.New("IfExists and UniqueFor take a read, which mutations cannot make: use SendTx"))
 	}
 	rows, err := q.oneCommit(ctx, msgs)
 	if err != nil {

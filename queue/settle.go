@@ -49,13 +49,18 @@ func (r *Receiver) Extend(ctx context.Context, d time.Duration, ds ...*Delivery)
 // any claim was lost, none is acknowledged.
 func (r *Receiver) AckTx(ctx context.Context, tx *spanner.ReadWriteTransaction, ds ...*Delivery) error {
 	vs := each(ds, verdict{action: ack})
-	s, err := r.prepare(ctx, tx, vs.runs(), vs)
+	s, err := r.prepare(ctx, tx, vs.runs(), vs, r.q.table.changes(tx))
 	if err != nil {
 		return r.q.wrap("ack", err)
 	}
 	for d := range vs {
 		if s.results[d].action != ack {
 			return r.q.wrap("ack", ErrClaimLost)
+		}
+	}
+	for d := range vs {
+		if !s.changes.touched(d.row.key) {
+			s.changes.put(d.row.key, d.row, d.keptKey(s.now))
 		}
 	}
 	return r.q.wrap("ack", s.write(tx))
@@ -121,7 +126,7 @@ func (r *Receiver) settle(ctx context.Context, p *pace.Pace, vs verdicts) error 
 		n, messages := r.fittingRuns(runs)
 		var s *settlement
 		err := r.transact(ctx, p, "settle", func(ctx context.Context, tx *spanner.ReadWriteTransaction) (err error) {
-			if s, err = r.prepare(ctx, tx, runs[:n], vs); err != nil {
+			if s, err = r.prepare(ctx, tx, runs[:n], vs, nil); err != nil {
 				return err
 			}
 			return s.write(tx)
@@ -160,7 +165,8 @@ func (r *Receiver) transact(ctx context.Context, p *pace.Pace, what string, f fu
 // settlement is what one transaction does about some verdicts.
 type settlement struct {
 	table     table
-	now       time.Time // on the host's clock
+	changes   *txChanges // nil in the receiver's own transactions
+	now       time.Time  // on the host's clock
 	mutations []*spanner.Mutation
 	results   verdicts
 	vanished  map[*Delivery]bool // lost because the message is no longer there
@@ -175,7 +181,7 @@ func (r *Receiver) newSettlement() *settlement {
 
 // prepare checks the claims in tx and works out the mutations. Reading the claim
 // in the transaction that acts on it is the fence.
-func (r *Receiver) prepare(ctx context.Context, tx *spanner.ReadWriteTransaction, runs []*run, vs verdicts) (*settlement, error) {
+func (r *Receiver) prepare(ctx context.Context, tx *spanner.ReadWriteTransaction, runs []*run, vs verdicts, changes *txChanges) (*settlement, error) {
 	var rows []*row
 	for _, run := range runs {
 		if run == nil || run.deliveries[0].receiver.q.address() != r.q.address() {
@@ -192,6 +198,7 @@ func (r *Receiver) prepare(ctx context.Context, tx *spanner.ReadWriteTransaction
 		return nil, err
 	}
 	s := r.newSettlement()
+	s.changes = changes
 	for _, run := range runs {
 		s.decide(run, vs, current)
 	}
@@ -233,10 +240,14 @@ func (s *settlement) apply(d *Delivery, v verdict) {
 		if d.controls.Keep > 0 {
 			s.mutations = append(s.mutations, t.finish(d, d.clock.at(s.now)))
 		}
-		if s.leaving, m = append(s.leaving, d.row), t.keepKey(d, s.now); m == nil {
-			s.acked, s.results[d] = append(s.acked, primaryKey(key)), v
+		kept := d.keptKey(s.now)
+		if s.results[d] = v; s.changes != nil && s.changes.touched(key) { // an earlier call in this transaction has removed it
+			return
+		} else if s.leaving = append(s.leaving, d.row); kept == nil {
+			s.acked = append(s.acked, primaryKey(key))
 			return
 		}
+		m = t.keepKey(kept)
 	case deadLetter:
 		m = t.move(key, dead, d.row.sentAt, d.failed(v.reason, d.row.attempts, cells{"group_id": nil, "is_head": false}))
 		s.leaving = append(s.leaving, d.row)

@@ -30,9 +30,8 @@ func SQL(d databasepb.DatabaseDialect, name string, opts SQLOptions) (string, er
 	}
 	fingerprint := func(text string) string { return pick("FARM_FINGERPRINT(", "spanner.farm_fingerprint(") + text + ")" }
 	key, payload, epoch := parameter("key", "text"), parameter("payload", "bytea"), pick("TIMESTAMP '1970-01-01T00:00:00Z'", "'1970-01-01T00:00:00Z'::timestamptz")
-	columns := "key_hash, message_key, payload, size, state, seq, changed_at, " + formatColumn
-	values := fmt.Sprintf("%s, %s, %s, COALESCE(LENGTH(%[3]s), 0), '%s', 0, %s(), TRUE",
-		fingerprint(key), key, payload, incoming, pick("PENDING_COMMIT_TIMESTAMP", "spanner.pending_commit_timestamp"))
+	columns, size := "key_hash, message_key, payload, state, seq, changed_at, "+formatColumn, "COALESCE(LENGTH("+payload+"), 0)"
+	values := fmt.Sprintf("%s, %s, %s, '%s', 0, %s(), TRUE", fingerprint(key), key, payload, incoming, pick("PENDING_COMMIT_TIMESTAMP", "spanner.pending_commit_timestamp"))
 	sharded := key
 	if opts.Group {
 		group := parameter("group_key", "text")
@@ -41,11 +40,12 @@ func SQL(d databasepb.DatabaseDialect, name string, opts SQLOptions) (string, er
 	}
 	columns, values = columns+", shard", fmt.Sprintf("%s, %s & %d", values, fingerprint(sharded), shards-1)
 	if opts.Attributes {
-		columns, values = columns+", attributes", values+", "+parameter("attributes", "text")
+		attributes := parameter("attributes", "text")
+		columns, values, size = columns+", attributes", values+", "+attributes, size+" + COALESCE(LENGTH("+attributes+"), 0)"
 	}
 	due := epoch
 	if opts.DeliverAt {
 		due = fmt.Sprintf("GREATEST(COALESCE(%s, %s), %[2]s)", parameter("deliver_at", "timestamptz"), epoch)
 	}
-	return fmt.Sprintf("INSERT INTO %s (%s, due_at) VALUES (%s, %s)", dialect.Dialect(d).Quote(t.name), columns, values, due), nil
+	return fmt.Sprintf("INSERT INTO %s (%s, size, due_at) VALUES (%s, %s, %s)", dialect.Dialect(d).Quote(t.name), columns, values, size, due), nil
 }

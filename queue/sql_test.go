@@ -58,11 +58,12 @@ func TestSendBySQL(t *testing.T) {
 		}))
 		g.has(Stats{Due: 7, Delayed: 1})
 
-		r := g.receiver(ReceiverConfig{MaxPerGroup: 10})
+		r, began := g.receiver(ReceiverConfig{MaxPerGroup: 10}), must(g.now(g.ctx)).spanner
 		ds := g.claims(r, append([]string{"before the upgrade"}, group...)...)
 		if string(ds[0].Payload) != "\x00\xff" || ds[1].Kind != "k" || ds[1].Group != "g" {
 			g.Errorf("%+v, %+v", ds[0].Envelope, ds[1].Envelope)
 		}
+		g.ok(g.show(g.ctx, must(g.sentBetween(g.ctx, began, must(g.now(g.ctx)).spanner)), func(Envelope) error { return nil }))
 		g.ok(g.exec(g.bind(released[0], "later", []byte("a repeat"))))
 		g.claims(r)
 		if g.has(Stats{InFlight: 6, Delayed: 1, Dead: 1}); string(g.job("later").Payload) != "x" {

@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"sort"
 	"strings"
 	"time"
+	_ "time/tzdata" // so that every receiver can fire every schedule, in any image
 
 	"github.com/robfig/cron/v3"
 )
@@ -63,12 +65,15 @@ func readingAt(t time.Time) time.Time {
 
 // firstReached returns when a zone's clock first shows a reading, or jumps past it. [time.Date] leaves both open.
 func firstReached(reading time.Time, zone *time.Location) time.Time {
-	for t := reading.Add(-24 * time.Hour).In(zone); ; {
-		reached := t.Add(max(reading.Sub(readingAt(t)), 0))
-		if _, t = t.ZoneBounds(); t.IsZero() || reached.Before(t) {
-			return reached
-		}
+	offsetAt := func(t time.Time) time.Duration { return readingAt(t.In(zone)).Sub(t) }
+	before, after := offsetAt(reading.Add(-24*time.Hour)), offsetAt(reading.Add(24*time.Hour))
+	first := reading.Add(-max(before, after))
+	if readingAt(first.In(zone)).Equal(reading) {
+		return first
 	}
+	return first.Add(time.Second * time.Duration(sort.Search(int((after-before).Abs()/time.Second), func(seconds int) bool {
+		return !readingAt(first.Add(time.Duration(seconds) * time.Second).In(zone)).Before(reading)
+	})))
 }
 
 // due returns up to limit of the ticks to send now, from the first that is owed, and the tick

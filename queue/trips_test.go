@@ -136,3 +136,53 @@ func TestBatchesThatShareAClaimShareNoGroup(t *testing.T) {
 		t.Errorf("handled %d", handled)
 	}
 }
+
+func TestAClaimThatYieldsNothingLeavesRoomForTheNext(t *testing.T) {
+	g := plainRig(t)
+	g.ok(g.Send(g.ctx, Message{Key: "spent", Payload: make([]byte, 600)}))
+	g.claims(g.receiver(ReceiverConfig{}), "spent")
+	g.elapse("spent")
+	g.ok(g.Send(g.ctx, Message{Key: "next", Payload: make([]byte, 600)}))
+	g.run(ReceiverConfig{MaxBufferBytes: 1000, MaxAttempts: 1}, nothing)
+	g.reaches(Stats{Dead: 1})
+}
+
+func TestBusyGroupsGiveWay(t *testing.T) {
+	g := plainRig(t)
+	for _, group := range numbered("g", 12) {
+		g.send(group, numbered(group, 30)...)
+	}
+	must(g.client.Apply(g.ctx, []*spanner.Mutation{g.table.nudge()}))
+	handled, passed := 0, make(chan int, 1)
+	g.run(ReceiverConfig{Concurrency: 1, BatchSize: 12, PollInterval: 200 * time.Millisecond}, func(ctx context.Context, d *Delivery) error {
+		if d.Group == "" {
+			passed <- handled
+		} else if handled++; handled == 36 {
+			return g.Send(ctx, Message{})
+		}
+		time.Sleep(20 * time.Millisecond) // so that jobs wait
+		return nil
+	})
+	if n := await(g, "the message with no group", passed); n > 300 {
+		t.Errorf("it waited for %d others", n)
+	}
+}
+
+func TestAHungClaimCostsAStopNoAck(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "a")
+	started, hung, finish := make(chan bool), make(chan struct{}, 1), make(chan bool)
+	stop := g.run(ReceiverConfig{}, func(context.Context, *Delivery) error { close(started); <-finish; return nil })
+	await(g, "the handler", started)
+	release := g.env.Inject(speztest.Fault{Stall: true, Times: 1, Match: func(c speztest.Call) bool {
+		if requestsOf("scan")(c) {
+			signal(hung)
+		}
+		return requestsOf("scan")(c)
+	}})
+	await(g, "a look", hung)
+	go stop()
+	close(finish)
+	g.reaches(Stats{})
+	release()
+}

@@ -58,7 +58,14 @@ func (t table) send(ctx context.Context, tx *spanner.ReadWriteTransaction, msgs 
 			asked = append(asked, rows[i])
 		}
 	}
-	stored, err := t.get(ctx, tx, asked, controlColumns, spanner.ReadOptions{})
+	if len(asked) == 0 {
+		results, copies := make([]Sent, len(rows)), make([]*row, len(rows))
+		for i, r := range rows {
+			results[i], copies[i] = Sent{Key: r.key, New: true}, new(*r) // the transaction may be tried again
+		}
+		return results, tx.BufferWrite(t.inserts(parkFollowers(copies)))
+	}
+	stored, err := t.current(ctx, tx, asked, controlColumns)
 	if err != nil {
 		return nil, err
 	}
@@ -66,7 +73,7 @@ func (t table) send(ctx context.Context, tx *spanner.ReadWriteTransaction, msgs 
 	var inserts, leaving []*row
 	results, here := make([]Sent, len(msgs)), map[string]bool{}
 	for i, m := range msgs {
-		r, old := *rows[i], stored[m.Key] // a copy, since the transaction may be tried again
+		r, old := rows[i], stored[m.Key]
 		lapsed := old != nil && old.state == taken && old.dueAt.Before(time.Now())
 		switch results[i] = (Sent{Key: r.key, New: !m.reads() || !here[r.key] && (old == nil || lapsed)}); {
 		case results[i].New:
@@ -81,23 +88,32 @@ func (t table) send(ctx context.Context, tx *spanner.ReadWriteTransaction, msgs 
 		if m.reads() && old != nil && !here[r.key] {
 			ms, leaving = append(ms, t.remove(r.key)), append(leaving, old)
 		}
-		inserts, here[r.key] = append(inserts, &r), len(asked) > 0
+		inserts, here[r.key] = append(inserts, r), true
 	}
 	wakes, err := t.wakeNext(ctx, tx, leaving)
 	if err != nil {
 		return nil, err
 	}
-	return results, tx.BufferWrite(slices.Concat(ms, wakes, t.nudgeHolders(leaving), t.inserts(parkFollowers(inserts))))
+	// None is parked, since a later call may take away the one ahead of it.
+	changes := t.changes(tx)
+	for _, r := range inserts {
+		changes.put(r.key, stored[r.key], r)
+	}
+	return results, tx.BufferWrite(slices.Concat(ms, wakes, t.nudgeHolders(leaving), t.inserts(inserts)))
 }
 
-// keepKey returns what takes the place of an acknowledged message, or nil if its key is free at once.
-func (t table) keepKey(d *Delivery, now time.Time) *spanner.Mutation {
+// keptKey returns what takes the place of an acknowledged message, or nil if its key is free at once.
+func (d *Delivery) keptKey(now time.Time) *row {
 	if d.uniqueFor <= 0 {
 		return nil
 	}
-	hash := keyHash(d.row.key)
+	return &row{key: d.row.key, state: taken, dueAt: d.clock.at(now.Add(d.uniqueFor))}
+}
+
+func (t table) keepKey(r *row) *spanner.Mutation {
+	hash := keyHash(r.key)
 	return spanner.ReplaceMap(t.name, cells{
-		"key_hash": hash, "message_key": d.row.key, "state": taken, "shard": hash & (shards - 1), "due_at": d.clock.at(now.Add(d.uniqueFor)),
+		"key_hash": hash, "message_key": r.key, "state": r.state, "shard": hash & (shards - 1), "due_at": r.dueAt,
 		"sent_at": spanner.CommitTimestamp, "changed_at": spanner.CommitTimestamp, "seq": 0, formatColumn: true,
 	})
 }

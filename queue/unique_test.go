@@ -75,3 +75,45 @@ func TestUniqueForOutlastsTheAck(t *testing.T) {
 		g.send("", "a")
 	})
 }
+
+func TestCallsInOneTransactionSeeEachOther(t *testing.T) {
+	g := plainRig(t)
+	r := g.receiver(ReceiverConfig{})
+	type step = func(context.Context, *spanner.ReadWriteTransaction) error
+	all := func(steps ...step) {
+		t.Helper()
+		g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) (err error) {
+			for _, s := range steps {
+				err = errors.Join(err, s(ctx, tx))
+			}
+			return err
+		}))
+	}
+	send := func(m Message) step {
+		return func(ctx context.Context, tx *spanner.ReadWriteTransaction) error { return g.SendTx(ctx, tx, m) }
+	}
+	cancel := func(key string) step {
+		return func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+			_, err := g.CancelTx(ctx, tx, key)
+			return err
+		}
+	}
+	g.send("", "a")
+	all(send(Message{Key: "a", IfExists: Replace}), g.claims(r, "a")[0].AckTx)
+	all(g.claims(r, "a")[0].AckTx, send(Message{Key: "a", IfExists: Skip}))
+	all(cancel("a"), send(Message{Key: "a", IfExists: Skip}), send(Message{Key: "a", IfExists: Skip}))
+	g.ok(r.Ack(g.ctx, g.claims(r, "a")...))
+
+	g.send("g", "a", "b", "c", "d")
+	all(send(Message{Key: "b", Group: "g", IfExists: Replace, Delay: time.Hour}), cancel("c"), g.claims(r, "a")[0].AckTx)
+	g.ok(r.Ack(g.ctx, g.claims(r, "d")...))
+	g.has(Stats{Delayed: 1})
+
+	control := func(edit func(*Controls)) step {
+		return func(ctx context.Context, tx *spanner.ReadWriteTransaction) error { return g.ControlTx(ctx, tx, edit) }
+	}
+	all(control(func(c *Controls) { c.Rate = 5 }), control(func(c *Controls) { c.Paused = true }))
+	if c := must(g.Controls(g.ctx)); c != (Controls{Rate: 5, Paused: true}) {
+		t.Errorf("%+v", c)
+	}
+}

@@ -55,7 +55,7 @@ func (t table) upgradeDDL(d dialect.Dialect, found []string) (statements []strin
 }
 
 func (q *Queue) upgrade(ctx context.Context, admin *database.DatabaseAdminClient) error {
-	if c, err := q.readControls(ctx, singleReads{q.client}); err != nil || c.Upgraded {
+	if c, err := q.readControls(ctx, singleReads{q.client}); err != nil || c.upgraded {
 		return err
 	}
 	d, err := q.dialect(ctx)
@@ -82,10 +82,12 @@ func (q *Queue) upgrade(ctx context.Context, admin *database.DatabaseAdminClient
 				return cmp.Or(failure, err, errors.New("the schema does not show what was added to it"))
 			}
 		}
-		left, failure = len(statements), ddl.Apply(ctx, admin, q.client.DatabaseName(), statements)
+		if left, failure = len(statements), ddl.Apply(ctx, admin, q.client.DatabaseName(), statements); grpcstatus.Code(failure) == codes.PermissionDenied {
+			return failure
+		}
 	}
 	return q.transact(ctx, "control", func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-		return q.editControls(ctx, tx, func(c *controls) { c.Upgraded = true })
+		return q.editControls(ctx, tx, func(c *controls) { c.upgraded = true })
 	})
 }
 
@@ -120,6 +122,6 @@ func (t table) bury(ctx context.Context, tx *spanner.ReadWriteTransaction, stray
 		m.key = randomKey()
 	}
 	m.seq = reserveSeq(1)
-	death := t.move(m.key, dead, untimed, cells{"group_id": nil, "last_error": "it was inserted by hand, and never delivered: use the statement of `spez queue sql`"})
+	death := t.insertDead(m, "it was inserted by hand, and never delivered: use the statement of `spez queue sql`")
 	return cmp.Or(err, tx.BufferWrite(slices.Concat([]*spanner.Mutation{spanner.Delete(t.name, stray)}, t.inserts([]*row{m}), []*spanner.Mutation{death})))
 }

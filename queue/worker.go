@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -129,13 +130,19 @@ func (w *Worker) Run(ctx context.Context) error {
 	// Jobs must be waiting at the gate for it to have a choice, and those that wait for their kind must keep no others out.
 	cfg := w.cfg.Receiver
 	cfg.Concurrency *= min(len(w.cfg.Queues), 2)
+	fewest, most := math.MaxInt, 1
 	for _, k := range w.kinds {
 		cfg.Concurrency += k.slots.limit
+		if n := k.policy.MaxAttempts; n == Unlimited {
+			most = math.MaxInt
+		} else if n > 1 { // a single attempt leaves no time to find the job that crashes the process
+			fewest, most = min(fewest, n), max(most, n)
+		}
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	for _, q := range w.cfg.Queues {
 		r, _ := q.Queue.NewReceiver(cfg) // NewWorker has checked it
-		r.worker = w
+		r.worker, r.policy.fewest, r.policy.most = w, fewest, most
 		group.Go(func() error {
 			return r.Run(ctx, func(ctx context.Context, d *Delivery) error { return d.kind.handler(ctx, d) })
 		})

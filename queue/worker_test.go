@@ -157,3 +157,32 @@ func TestWorkerNamesMistakes(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+func TestOnceWaitsForJobsThatFoundNoRoom(t *testing.T) {
+	g := plainRig(t)
+	g.ok(g.Send(g.ctx, slices.Repeat([]Message{must(charge.Message(1))}, 4)...))
+	w := g.worker(WorkerConfig{Receiver: ReceiverConfig{Once: true}})
+	var first sync.Once
+	Handle(w, charge, KindConfig{Concurrency: 1}, func(context.Context, *Delivery, int) error {
+		first.Do(func() { proctest.Eventually(t, "a job to be put off", func() bool { return g.counts().Delayed > 0 }) })
+		return nil
+	})
+	g.ok(w.Run(g.ctx))
+	g.has(Stats{})
+}
+
+func TestAKindsOwnAttemptsMakeASuspect(t *testing.T) {
+	g := plainRig(t)
+	g.ok(g.Send(g.ctx, keyed(charge, "a", 1), keyed(charge, "b", 1)))
+	g.claims(g.receiver(ReceiverConfig{}), "a", "b")
+	g.elapse("a", "b")
+	w := g.worker(WorkerConfig{Receiver: ReceiverConfig{Once: true}})
+	Handle(w, charge, KindConfig{MaxAttempts: 2}, func(context.Context, *Delivery, int) error {
+		if s := g.counts(); s.InFlight != 1 {
+			t.Errorf("after a crash, the last attempt ran beside %+v", s)
+		}
+		return nil
+	})
+	g.ok(w.Run(g.ctx))
+	g.has(Stats{})
+}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"slices"
 	"time"
-	_ "time/tzdata" // the image has no list of zones
 
 	"github.com/spf13/cobra"
 

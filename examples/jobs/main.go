@@ -12,7 +12,6 @@ import (
 	"fmt"
 	"log"
 	"time"
-	_ "time/tzdata"
 
 	"cloud.google.com/go/spanner"
 
