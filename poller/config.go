@@ -146,7 +146,7 @@ type Table struct {
 	// default is "Timestamp".
 	TimestampColumn string
 	// PollInterval is a scan's pause once it has caught up. The default is one
-	// second.
+	// second. Idle tables with the same interval share their queries.
 	PollInterval time.Duration
 	// ShardIndex names an index on (an INT64 column, TimestampColumn) to scan
 	// by, or is [NoShards]. By default such an index is used if its first column
