@@ -1,6 +1,7 @@
 package poller_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -348,16 +349,10 @@ func BenchmarkReachIdleTables(b *testing.B) {
 }
 
 // The calls are all that one replica makes to Spanner, its ticks and its looks at the schema included.
-// Then some of the tables get one row each, and one of them a row for every poll.
+// They are counted once the tables have had time to become idle.
 func BenchmarkReachIdleCalls(b *testing.B) {
 	s, tables := manyTables(b, 200)
-	arrived := make(chan time.Duration, 1000)
-	cfg := s.config(poller.SinkFunc(func(_ context.Context, batch poller.Batch) error {
-		for _, e := range batch.Events {
-			arrived <- time.Since(e.CommitTime)
-		}
-		return nil
-	}), tables...)
+	cfg := s.config(&recorder{}, tables...)
 	cfg.CheckpointInterval, cfg.Logger = 0, slog.New(slog.DiscardHandler) // the defaults
 	for i := range cfg.Tables {
 		cfg.Tables[i].PollInterval = 0
@@ -365,24 +360,10 @@ func BenchmarkReachIdleCalls(b *testing.B) {
 	calls := s.counter(func(speztest.Call) bool { return true })
 	p := s.start(cfg)
 	s.awaitShares(p.Poller, len(tables))
-	time.Sleep(20 * time.Second)
+	time.Sleep(30 * time.Second)
 	const watch = 30 * time.Second
 	before := calls.Load()
 	time.Sleep(watch)
 	benchkit.Figure(b, "calls/s", float64(calls.Load()-before)/watch.Seconds(), benchkit.AtMost(40))
-
-	const rows = 100
-	delay := func(table func(row int) string) float64 {
-		delays := make([]time.Duration, rows)
-		for i := range rows {
-			s.apply(item(table(i), i, "a"))
-			time.Sleep(130 * time.Millisecond)
-		}
-		for i := range delays {
-			delays[i] = <-arrived
-		}
-		return median(delays).Seconds() * 1000
-	}
-	benchkit.Figure(b, "idle-table-median-ms", delay(func(row int) string { return tables[1+row] }), benchkit.Target{})
-	benchkit.Figure(b, "busy-table-median-ms", delay(func(int) string { return tables[0] }), benchkit.Target{})
+	benchkit.Figure(b, "lag-s", slices.MaxFunc(p.Progress(), func(a, b poller.Progress) int { return cmp.Compare(a.Lag, b.Lag) }).Lag.Seconds(), benchkit.Target{})
 }

@@ -2,6 +2,7 @@ package scan
 
 import (
 	"context"
+	"math/bits"
 	"time"
 
 	"github.com/spez/spez/poller/internal/tableplan"
@@ -22,8 +23,10 @@ type idleness struct {
 	emptyPolls, doublings int
 	// quick is set if any of the empty polls was. Load and the network only add
 	// time, so the quickest says best what the table costs to search.
-	quick  bool
-	booked *probe
+	quick bool
+	// roundTrip is what a query takes that searches nothing, if that had to be found out.
+	roundTrip time.Duration
+	booked    *probe
 }
 
 // wake notes that the table had a row, or could not be read.
@@ -43,8 +46,8 @@ func (r *Reader) poll(ctx context.Context, w window) (time.Duration, error) {
 		if err := r.sorted(ctx, w); err != nil {
 			r.idle.wake()
 			return 0, err
-		} else if r.idle.emptyPolls > 0 && time.Since(began) <= probeLimit(r.Table)/quickShare {
-			r.idle.quick = true
+		} else if r.idle.emptyPolls > 0 && !r.idle.quick {
+			r.idle.quick = r.wasQuick(ctx, time.Since(began))
 		}
 	}
 	if !r.idle.quick || r.idle.emptyPolls < idlePolls<<r.idle.doublings {
@@ -55,6 +58,21 @@ func (r *Reader) poll(ctx context.Context, w window) (time.Duration, error) {
 	return max(time.Until(r.idle.booked.due), 0), nil
 }
 
+// wasQuick judges an empty poll. If Spanner is far away or overloaded every poll is slow, and
+// sharing helps most. So the time of a query that searches nothing is taken off, ever more rarely.
+func (r *Reader) wasQuick(ctx context.Context, took time.Duration) bool {
+	most, n := probeLimit(r.Table)/quickShare, r.idle.emptyPolls
+	if took <= most || n%idlePolls != 0 || bits.OnesCount(uint(n/idlePolls)) != 1 {
+		return took <= most
+	}
+	began := time.Now()
+	if _, err := r.Table.Catalog.Now(ctx); err != nil {
+		return false // the next poll reports it, if it lasts
+	}
+	r.idle.roundTrip = time.Since(began)
+	return took-r.idle.roundTrip <= most
+}
+
 // probed returns a time up to which the booked probe shows a window to be empty, or zero.
 // A step that comes before the probe is due has been hurried, and does not wait for it.
 func (r *Reader) probed(ctx context.Context, w window) time.Time {
@@ -62,12 +80,13 @@ func (r *Reader) probed(ctx context.Context, w window) time.Time {
 	if r.idle.booked = nil; p == nil || time.Now().Before(p.due) {
 		return time.Time{}
 	}
-	at, err := r.Probes.answer(ctx, p, w.question())
+	began := time.Now()
+	at, err := r.Probes.answer(ctx, p, w.question(), probeLimit(r.Table)+2*r.idle.roundTrip)
 	if err != nil && ctx.Err() == nil {
 		r.Log.DebugContext(ctx, "the query that idle tables share failed, so this one polls for itself", "error", err)
 		r.idle = idleness{doublings: min(r.idle.doublings+1, maxDoublings)}
 	} else if !at.IsZero() {
-		r.idle.doublings = 0
+		r.idle.doublings, r.idle.roundTrip = 0, min(r.idle.roundTrip, time.Since(began))
 	}
 	return at
 }

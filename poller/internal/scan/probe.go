@@ -21,7 +21,7 @@ import (
 // and parameters, and bounds how many polls one table can hold up or spoil.
 const probeTables = 20
 
-// probeLimit is how long a table waits for a probe.
+// probeLimit is how long a probe may take, beyond a slow round trip.
 func probeLimit(t *tableplan.Table) time.Duration { return min(t.PollInterval/2, 2*time.Second) }
 
 // Probes groups a replica's idle tables. The zero value is ready, and safe for concurrent use.
@@ -89,10 +89,10 @@ func (ps *Probes) groupOf(t *tableplan.Table) *group {
 }
 
 // answer returns a time as of which the answer to a question is no, or zero if the probe does not show that.
-func (ps *Probes) answer(ctx context.Context, p *probe, q tableplan.Question) (emptyAt time.Time, err error) {
+func (ps *Probes) answer(ctx context.Context, p *probe, q tableplan.Question, limit time.Duration) (emptyAt time.Time, err error) {
 	if questions, first := ps.begin(p); first {
 		if questions != nil {
-			p.empty, p.at, p.err = ask(ctx, q.Plan.Table, questions)
+			p.empty, p.at, p.err = ask(ctx, q.Plan.Table, questions, limit)
 		}
 		ps.end(p)
 	}
@@ -148,8 +148,8 @@ func (ps *Probes) end(p *probe) {
 }
 
 // ask runs a probe for a table's group.
-func ask(ctx context.Context, t *tableplan.Table, questions []tableplan.Question) (empty []tableplan.Question, at time.Time, err error) {
-	ctx, cancel := context.WithTimeout(ctx, probeLimit(t))
+func ask(ctx context.Context, t *tableplan.Table, questions []tableplan.Question, limit time.Duration) (empty []tableplan.Question, at time.Time, err error) {
+	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	txn, hasRows := t.Catalog.Client.Single(), map[int64]bool{}
 	open := reading.Request{Tag: "spez-probe", Priority: t.Catalog.Priority}.Query(tableplan.Probe(questions))

@@ -272,12 +272,21 @@ func TestATableThatIsSlowToSearchIsNotProbed(t *testing.T) {
 	f := idleFeed(t, dialect.GoogleSQL, 2)
 	slow := f.readers[:1]
 	f.expect(f.readers, 1, 1, f.put("t0", 0))
-	slow[0].Table.PollInterval = 100 * time.Millisecond
+	slow[0].Table.PollInterval, slow[0].Probes = 100*time.Millisecond, &Probes{}
 	f.Inject(speztest.Fault{Match: naming("t0"), Delay: 11 * time.Millisecond})
-	for range 2 * idlePolls {
+	for poll := 1; poll < 2*idlePolls; poll++ {
+		if poll == idlePolls { // this one is held against a query that searches nothing
+			f.Inject(speztest.Fault{Match: naming("t0"), Delay: 2 * time.Second, Times: 1})
+		}
 		if f.expect(slow, 0, 1); slow[0].idle.booked != nil {
 			t.Fatal("it booked a probe")
 		}
+	}
+
+	// If that query is as slow, the table is not to blame.
+	f.Inject(speztest.Fault{Match: func(c speztest.Call) bool { return !naming("t0")(c) }, Method: "ExecuteStreamingSql", Delay: time.Second})
+	if f.round(slow); slow[0].idle.booked == nil {
+		t.Error("it booked no probe")
 	}
 }
 
