@@ -32,13 +32,15 @@ func checkContainer(t *testing.T, s *Scanner, file []byte) {
 		return
 	}
 	var blocks Blocks
-	for _, e := range events {
+	for i, e := range events {
 		_, _ = kind.Schema.Schema().Convert(nil, kind.Format, e.Format, e.Data) // as a replay does: it may refuse, but not panic
 		record, err := kind.Schema.Append(nil, &e)
 		if err != nil {
 			t.Fatalf("%+v cannot be archived again: %v", e, err)
 		}
 		blocks.Add(record)
+		// Avro reads a number that is padded with zero bytes, and writes it without them.
+		events[i].Data = must(kind.Schema.Schema().Convert(nil, event.Binary, e.Format, e.Data))
 	}
 	if _, again, err := scanAll(s, blocks.container(kind)); err != nil || !reflect.DeepEqual(events, again) {
 		t.Fatalf("%+v\nis read back as\n%+v, %v", events, again, err)
