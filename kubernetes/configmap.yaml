@@ -1,5 +1,6 @@
 # Every setting of docs/settings.md can go here as a SPEZ_ variable. Keep the
-# quotes: the API server refuses a bare number or boolean.
+# quotes: the API server refuses a bare number or boolean. With `kubectl apply -k`,
+# a value in Kustomization wins over the one here.
 apiVersion: v1
 kind: ConfigMap
 metadata:

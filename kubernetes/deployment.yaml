@@ -43,7 +43,7 @@ spec:
               app.kubernetes.io/component: poller
       containers:
         - name: spez
-          image: spez:local # built from the Dockerfile; see docs/deploying.md
+          image: spez:local # Kustomization replaces it; see docs/deploying.md
           args: [run]
           envFrom:
             - configMapRef: {name: spez-config}

@@ -102,8 +102,30 @@ service/spez created
 	if got := must("apply", "-f", "../../kubernetes/"); got != want {
 		t.Errorf("got\n%swant\n%s", got, want)
 	}
+	// As they are shipped, both ways give the same objects.
+	stored := []string{"get", "-f", "../../kubernetes/", "-o", "jsonpath={range .items[*]}{.spec}{.data}{.metadata.labels}{end}"}
+	before := must(stored...)
+	if applied := must("apply", "-k", "../../kubernetes/"); strings.Count(applied, "\n") != strings.Count(want, "\n") || must(stored...) != before {
+		t.Errorf("after -f, -k gives\n%s%s\nwant\n%s", applied, must(stored...), before)
+	}
 	must("apply", "-f", "../../kubernetes/extras/archiver.yaml")
 	if got := must("get", "service", "spez", "--namespace", "default", "-o", "jsonpath={.spec.type}"); got != "ClusterIP" {
 		t.Errorf("the Service is of type %s", got)
+	}
+
+	own := t.TempDir()
+	if err := os.CopyFS(own, os.DirFS("../../kubernetes")); err != nil {
+		t.Fatal(err)
+	}
+	writeFile(t, own, "Kustomization", strings.NewReplacer("newName: spez", "newName: registry.example/spez", "newTag: local", "newTag: v2",
+		"- DB_NAME=spez_poller_db", "- DB_NAME=orders\n      - SPEZ_SNAPSHOT=true", "FUNCTION=archiver", "FUNCTION=", "# - extras", "- extras",
+	).Replace(readFile(t, own+"/Kustomization")))
+	must("apply", "-k", own)
+	const pod = "registry.example/spez:v2 spez-config;"
+	if got := must("get", "deployments", "-o", "jsonpath={range .items[*].spec.template.spec.containers[*]}{.image} {.envFrom[*].configMapRef.name};{end}"); got != pod+pod {
+		t.Errorf("after an edit of Kustomization alone, the pods have %s", got)
+	}
+	if got := must("get", "configmap", "spez-config", "-o", "jsonpath={.data.DB_NAME},{.data.SPEZ_SNAPSHOT},{.data.FUNCTION},{.data.POLL_RATE}"); got != "orders,true,,1000" {
+		t.Errorf("after an edit of Kustomization alone, the settings are %s", got)
 	}
 }

@@ -52,7 +52,7 @@ spec:
               app.kubernetes.io/component: archiver
       containers:
         - name: spez
-          image: spez:local # built from the Dockerfile; see docs/deploying.md
+          image: spez:local # Kustomization replaces it; see docs/deploying.md
           args: [archive, run]
           envFrom:
             - configMapRef: {name: spez-config}
