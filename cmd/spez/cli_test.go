@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"flag"
 	"net"
 	"os"
 	"os/exec"
@@ -21,6 +23,17 @@ const (
 	patience  = 90 * time.Second
 )
 
+var releaseTests = flag.Bool("release", false, "run the slow tests of a release: upgrades, the image, alerts, the dashboard and the tutorial")
+
+// releaseTest starts a parallel test that runs only with -release.
+func releaseTest(t *testing.T) {
+	t.Helper()
+	if !*releaseTests {
+		t.Skip("it is slow: pass -release")
+	}
+	t.Parallel()
+}
+
 // runningEmulator is the developer's own, read before any stack has overwritten the variable.
 var runningEmulator = os.Getenv("SPANNER_EMULATOR_HOST")
 
@@ -39,6 +52,8 @@ type cli struct {
 	dir   string
 	env   []string
 	stdin string
+	// program is what to run, if not this binary.
+	program string
 }
 
 // newCLI takes the variables of the processes, usually speztest's Environ.
@@ -114,12 +129,12 @@ func (c cli) start(args ...string) *process {
 	if err != nil {
 		c.t.Fatal(err)
 	}
-	p := &process{t: c.t, cmd: exec.Command(self, args...)}
+	if len(args) > 0 && (args[0] == "dev" || args[0] == "demo") {
+		c = c.with(emulatorEnviron()...)
+	}
+	p := &process{t: c.t, cmd: exec.Command(cmp.Or(c.program, self), args...)}
 	p.stdout.Limit, p.stderr.Limit = 64<<20, 64<<20
 	p.cmd.Dir, p.cmd.Env = c.dir, c.env
-	if len(args) > 0 && (args[0] == "dev" || args[0] == "demo") {
-		p.cmd.Env = c.with(emulatorEnviron()...).env
-	}
 	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = strings.NewReader(c.stdin), &p.stdout, &p.stderr
 	started, err := child.Start(p.cmd)
 	if err != nil {

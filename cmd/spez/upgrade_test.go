@@ -1,0 +1,277 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
+	"cloud.google.com/go/spanner"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+
+	"github.com/spez/spez/cmd/spez/internal/admin"
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/speztest"
+)
+
+// firstRelease is the commit that every later one must be able to take over from.
+const firstRelease = "cadc43da92ff0098e06417985ec0cfd2785b8d37"
+
+// buildFirstRelease builds spez as it was released, from git's history.
+func buildFirstRelease(t *testing.T) (program string) {
+	t.Helper()
+	run := func(dir, name string, args ...string) error {
+		cmd := exec.CommandContext(t.Context(), name, args...)
+		cmd.Dir = dir
+		if out, err := cmd.CombinedOutput(); err != nil {
+			return fmt.Errorf("%s: %w\n%s", cmd, err, out)
+		}
+		return nil
+	}
+	source := t.TempDir()
+	if err := run("../..", "git", "archive", "--output", filepath.Join(source, "source.tar"), firstRelease); err != nil {
+		t.Fatalf("this test builds the first release from git's history, and this checkout lacks its commit.\n"+
+			"In a shallow clone, run `git fetch --unshallow`. A download with no .git must be replaced by a clone.\n%v", err)
+	}
+	for _, command := range [][]string{{"tar", "-xf", "source.tar"}, {"go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", "spez", "./cmd/spez"}} {
+		if err := run(source, command[0], command[1:]...); err != nil {
+			t.Fatal(err)
+		}
+	}
+	return filepath.Join(source, "spez")
+}
+
+func TestReleaseUpgrades(t *testing.T) {
+	releaseTest(t)
+	released := buildFirstRelease(t)
+	for name, test := range map[string]func(*upgrade){
+		"mid-backfill to PubSub":  func(u *upgrade) { u.finishLargeRead(false, false) },
+		"mid-backfill to a queue": func(u *upgrade) { u.finishLargeRead(false, true) },
+		"mid-snapshot to PubSub":  func(u *upgrade) { u.finishLargeRead(true, false) },
+		"mid-snapshot to a queue": func(u *upgrade) { u.finishLargeRead(true, true) },
+		"jobs in flight":          (*upgrade).finishJobs,
+		"rolling with a scan":     func(u *upgrade) { u.roll(false) },
+		"rolling with a stream":   func(u *upgrade) { u.roll(true) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(&upgrade{newShop(t, strings.Replace(paintsDDL, "Paints", "Tins", 1)), released})
+		})
+	}
+}
+
+// upgrade is a shop whose own cli is today's spez.
+type upgrade struct {
+	*shop
+	released string
+}
+
+// old runs the first release, whose calls faults know as those of "old".
+func (u *upgrade) old() cli {
+	c := u.with(u.stack.EnvironFor("old")...)
+	c.program = u.released
+	return c
+}
+
+// printed is a line of `spez queue receive`.
+type printed struct {
+	Key, Payload, Group string
+	Attributes          map[string]string
+}
+
+// parseLines leaves out a last line that is not yet whole.
+func parseLines(t *testing.T, text string) (lines []printed) {
+	t.Helper()
+	for line := range strings.Lines(text[:strings.LastIndex(text, "\n")+1]) {
+		var p printed
+		if err := json.Unmarshal([]byte(line), &p); err != nil {
+			t.Fatalf("%v: %s", err, line)
+		}
+		lines = append(lines, p)
+	}
+	return lines
+}
+
+// painted is a row of Paints or Tins, in the plain format.
+type painted struct {
+	ID    int
+	Color string
+}
+
+func parseRow(t *testing.T, data string) (row painted) {
+	t.Helper()
+	if err := json.Unmarshal([]byte(data), &row); err != nil {
+		t.Fatalf("%v: %s", err, data)
+	}
+	return row
+}
+
+func recolor(table string, id int, color string) *spanner.Mutation {
+	return spanner.InsertOrUpdateMap(table, map[string]any{"ID": id, "Color": color, "Timestamp": spanner.CommitTimestamp})
+}
+
+// rowsSent returns how many events a call hands to Pub/Sub or to the queue events.
+func rowsSent(c speztest.Call) (n int) {
+	switch request := c.Request.(type) {
+	case *pubsubpb.PublishRequest:
+		return len(request.GetMessages())
+	case *spannerpb.CommitRequest:
+		for _, m := range request.GetMutations() {
+			for _, write := range []*spannerpb.Mutation_Write{m.GetInsert(), m.GetInsertOrUpdate()} {
+				if write.GetTable() == "events" {
+					n += len(write.GetValues())
+				}
+			}
+		}
+	}
+	return n
+}
+
+// queued reads the queue events straight from its table: the emulator is slow to claim thousands of groups.
+func (u *upgrade) queued() (events []printed) {
+	query := spanner.NewStatement("SELECT payload, attributes FROM events WHERE payload IS NOT NULL ORDER BY sent_at, seq")
+	err := u.stack.Spanner.Single().Query(u.t.Context(), query).Do(func(row *spanner.Row) error {
+		var payload []byte
+		var attributes string
+		err := row.Columns(&payload, &attributes)
+		events = append(events, printed{Payload: string(payload)})
+		return errors.Join(err, json.Unmarshal([]byte(attributes), &events[len(events)-1].Attributes))
+	})
+	if err != nil {
+		u.t.Fatal(err)
+	}
+	return events
+}
+
+// finishLargeRead kills the first release in the middle of a backfill or a snapshot, changes
+// rows on both sides of where it got to, and has today's spez finish, with no setup between.
+func (u *upgrade) finishLargeRead(snapshot, toQueue bool) {
+	const rows = 2000
+	t := u.t
+	u.cli = u.with("SPEZ_FORMAT=plain", "SPEZ_LEASE_DURATION=2s", "SPEZ_RECORD_LIMIT=100", "SPEZ_ORDERING_LANES=2")
+	want := map[int]string{}
+	for first := 1; first <= rows; first += 500 {
+		u.paint("Paints", first, first+499)
+	}
+	for id := 1; id <= rows; id++ {
+		want[id] = "red"
+	}
+	if snapshot {
+		u.cli = u.with("SPEZ_CHANGE_STREAM=changes", "SPEZ_SNAPSHOT=true")
+	}
+	if toQueue {
+		u.cli = u.with("SPEZ_PUBLISH_TO_PUBSUB=false", "SPEZ_QUEUE=events")
+	}
+	if u.old().ok("setup"); !toQueue {
+		u.subscribe("Paints")
+	}
+
+	// What is past the half fails, and does not hang, so that the lease and the position are still stored.
+	var sent atomic.Int64
+	u.stack.Inject(speztest.Fault{Caller: "old", Err: errAway, Match: func(c speztest.Call) bool {
+		n := rowsSent(c)
+		return n > 0 && sent.Add(int64(n)) > rows/2
+	}})
+	old := u.old().start("run")
+	proctest.Eventually(t, "half is sent", func() bool { return sent.Load() > rows/2 })
+	ticks := u.stack.Count("Commit")
+	proctest.Eventually(t, "the position is stored", func() bool { return u.stack.Count("Commit") > ticks+10 })
+	old.kill()
+	if !slices.ContainsFunc(u.status().Units, func(unit admin.Unit) bool { return unit.Backfilling }) {
+		t.Fatalf("the first release was not left in the middle: %+v", u.status())
+	}
+
+	u.apply(recolor("Paints", 1, "blue"), recolor("Paints", rows, "blue"), recolor("Paints", rows+1, "new"))
+	want[1], want[rows], want[rows+1] = "blue", "blue", "new"
+	if snapshot {
+		u.apply(spanner.Delete("Paints", spanner.KeySetFromKeys(spanner.Key{2}, spanner.Key{rows - 1})))
+		delete(want, 2)
+		delete(want, rows-1)
+	}
+	u.ok("run", "--once")
+
+	var events []printed
+	if toQueue {
+		events = u.queued()
+	} else {
+		for _, m := range u.received() {
+			events = append(events, printed{Payload: string(m.Data), Attributes: m.Attributes})
+		}
+	}
+	got, times, ids := map[int]string{}, map[int]int{}, map[painted]string{}
+	for _, e := range events {
+		row := parseRow(t, e.Payload)
+		if got[row.ID] = row.Color; e.Attributes[event.AttrOp] == string(event.Delete) {
+			delete(got, row.ID)
+		}
+		if row.Color == "red" {
+			times[row.ID]++
+		}
+		// A snapshot's IDs depend on when it was read.
+		if id, repeat := ids[row]; repeat && !snapshot && id != e.Attributes[event.AttrID] {
+			t.Fatalf("row %d came again under another ID", row.ID)
+		}
+		ids[row] = e.Attributes[event.AttrID]
+	}
+	if !maps.Equal(got, want) {
+		t.Errorf("the events give %d rows, of which the first is %q and the last %q; want %d", len(got), got[1], got[rows], len(want))
+	}
+	for id, n := range times {
+		if n > 1 && (toQueue || id <= 100) {
+			t.Fatalf("row %d was sent %d times: the read did not go on from the stored position", id, n)
+		}
+	}
+}
+
+// finishJobs kills a receiver of the first release that holds messages, and has today's take them over.
+func (u *upgrade) finishJobs() {
+	t := u.t
+	u.cli = u.with("SPEZ_LEASE_DURATION=2s", "SPEZ_RECORD_LIMIT=10")
+	var lines strings.Builder
+	want := map[string]string{}
+	for i := range 60 {
+		key, options := fmt.Sprintf("job-%02d", i), []string{`"group":"a"`, `"group":"b"`, `"attributes":{"n":"1"}`, `"delay":"3s"`}[i%4]
+		want[key] = "ship " + key
+		fmt.Fprintf(&lines, `{"key":%q,"payload":%q,%s}`+"\n", key, want[key], options)
+	}
+	u.old().ok("queue", "create", "jobs")
+	u.old().input(lines.String()+`{"key":"tomorrow","payload":"later","delay":"24h"}`).ok("queue", "send", "jobs")
+
+	u.stack.Inject(speztest.Fault{Caller: "old", Method: "Commit", Err: errAway, Match: func(c speztest.Call) bool {
+		return slices.ContainsFunc(c.Request.(*spannerpb.CommitRequest).GetMutations(), func(m *spannerpb.Mutation) bool { return m.GetDelete() != nil })
+	}})
+	old := u.old().start("queue", "receive", "jobs").says("ship job-")
+	old.kill()
+	var claimed int64
+	err := u.stack.Spanner.Single().Query(t.Context(), spanner.NewStatement("SELECT COUNT(*) FROM jobs WHERE state = 'claimed'")).Do(func(row *spanner.Row) error {
+		return row.Columns(&claimed)
+	})
+	if err != nil || claimed == 0 {
+		t.Fatalf("the first release left no job in flight: %v", err)
+	}
+
+	today := u.start("queue", "receive", "jobs")
+	proctest.Eventually(t, "every job is done", func() bool { return len(parseLines(t, today.stdout.String())) >= len(want) })
+	got, last := map[string]string{}, map[string]string{}
+	done := parseLines(t, today.stop().stdout.String())
+	for _, job := range done {
+		if job.Group != "" && job.Key < last[job.Group] {
+			t.Errorf("%s came after %s", job.Key, last[job.Group])
+		}
+		got[job.Key], last[job.Group] = job.Payload, job.Key
+	}
+	if !maps.Equal(got, want) || len(done) != len(want) {
+		t.Errorf("%d jobs were done: %v", len(done), got)
+	}
+	for _, c := range []cli{u.cli, u.old()} {
+		wantAll(t, c.ok("queue", "stats", "jobs", "--json"), `"due":0`, `"delayed":1,`, `"in_flight":0`, `"blocked":0`, `"dead":0`)
+	}
+}
