@@ -32,9 +32,7 @@ func (a *app) withFeedOf(ctx context.Context, cfg feed.Config, f func(context.Co
 // is of the configured source, unless an @ and another database's full name follow its name.
 func (a *app) withStoredFeed(ctx context.Context, name string, f func(context.Context, poller.Feed) error) (err error) {
 	var stored poller.Feed
-	if stored.Name, stored.Source, _ = strings.Cut(name, "@"); strings.Contains(name, "#") {
-		return usagef("%q is no feed's name: `spez feeds list` shows them", name)
-	} else if stored.Source == "" {
+	if stored.Name, stored.Source, _ = strings.Cut(name, "@"); stored.Source == "" {
 		stored.Source, err = a.clients.DatabaseName(a.settings.DBName)
 	}
 	if err == nil {

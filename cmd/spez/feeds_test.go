@@ -44,6 +44,7 @@ func TestFeedsArePausedResumedAndDeleted(t *testing.T) {
 	s = newShop(t).setUp()
 	s.ok("run", "--once")
 	s.apply(spanner.InsertMap("spez_replicas", map[string]any{"feed": "default", "replica": "old", "scope": "2:x", "renewed_at": spanner.CommitTimestamp, "lease_ms": 3_600_000}))
+	s.fails(1, "feeds", "delete", "default#ties").says("there is no feed")
 	s.fails(1, "feeds", "pause").says("replica old", "may go on sending")
 	wantAll(t, s.ok("status"), "earlier release")
 }

@@ -36,7 +36,7 @@ func (s Store) Keys(ctx context.Context) (keys []string, err error) {
 // existing reads the rows of a feed that must have run.
 func (tx *Tx) existing(ctx context.Context) (*View, error) {
 	v, err := tx.feedRows(ctx, true)
-	if err == nil && v.Feed == nil {
+	if err == nil && (v.Feed == nil || strings.Contains(tx.feed, "#")) { // that would name one of a feed's other rows
 		err = fmt.Errorf("there is no feed %s in this database: `spez feeds list` names them", tx.feed)
 	}
 	return v, err

@@ -63,6 +63,7 @@ func New(cfg Config) (*Server, error) {
 	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
 	s := &Server{cfg: cfg, listener: listener, board: board{rateOver: cmp.Or(cfg.RateOver, 10*time.Second)}}
 	s.feeds.wanted, s.queues.wanted = make(chan struct{}, 1), make(chan struct{}, 1)
+	s.queues.rests = true
 	s.sample()
 	return s, nil
 }

@@ -2,6 +2,7 @@ package admin
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"log/slog"
 	"net/http"
@@ -63,7 +64,7 @@ func TestAnswersWhileSpannerHangs(t *testing.T) {
 	t.Parallel()
 	stopping := make(chan struct{})
 	url := serve(t, Config{Stopping: stopping, Store: hung{}})
-	for _, path := range []string{"", "status.json", "api/view?offset=-9", "healthz", "readyz", "debug/pprof/", "debug/pprof/heap"} {
+	for _, path := range []string{"", "status.json", "api/view?tables_from=-9", "healthz", "readyz", "debug/pprof/", "debug/pprof/heap"} {
 		expect(t, 200, url, "GET /"+path, "")
 		expect(t, 405, url, "POST /"+path, "")
 	}
@@ -120,10 +121,18 @@ func TestAPageWithNoStoredStateSpeaksOfNone(t *testing.T) {
 	t.Parallel()
 	const markup = `<img src=x onerror="document.title='broken'"><b>down</b>`
 	b := chromium.Open(t, serve(t, Config{Title: "archiver", Local: func() []Table {
-		return []Table{{Name: "Orders", Rows: 1234, Lag: 5 * time.Minute}, {Name: "Users", Problem: Problem{What: markup}}}
+		tables := []Table{{Name: "Orders", Rows: 1234, Lag: 5 * time.Minute}, {Name: "Users", Problem: Problem{What: markup}}}
+		for i := range 30 {
+			tables = append(tables, Table{Name: fmt.Sprint("Part", 10+i)})
+		}
+		return tables
 	}}))
-	b.Shows("archiver", "Failing", "since", markup, "Orders running 5.0 min", "1,234")
+	b.Shows("archiver", "Failing", "since", markup, "Events Users failing", "Orders running 5.0 min", "1,234")
 	overview := b.Text()
+	b.Use("Next")
+	b.Shows("21 to 32 of 32", "Part39")
+	b.Type("/ord")
+	b.Until("the search leaves one table", func() bool { return b.Eval(`document.querySelector("tbody").rows.length`) == "1" })
 	b.Use("Orders")
 	b.Shows("Events stored 1,234", "Details")
 	for _, word := range []string{"reject", "owner", "replica", "queue", "feed", "token", "spez status", "rows"} {

@@ -57,8 +57,8 @@ func attend(p *picture) (items []item) {
 			}
 		}
 	}
-	for _, q := range p.queues.value {
-		items = append(items, queueItems(q, p.queues.time)...)
+	for _, q := range p.queueRows {
+		items = append(items, q.Attention...)
 	}
 	slices.SortStableFunc(items, func(a, b item) int { return cmp.Compare(a.Level, b.Level) })
 	return items
@@ -156,6 +156,19 @@ func queueItems(q Queue, now time.Time) (items []item) {
 	return items
 }
 
+// queueState is the word for a queue on the page.
+func queueState(q Queue) string {
+	switch {
+	case q.Error != "":
+		return "unreadable"
+	case q.Paused:
+		return Paused
+	case seconds(q.OldestDueSeconds) > BehindAfter:
+		return Behind
+	}
+	return "active"
+}
+
 func seconds(s float64) time.Duration { return time.Duration(min(s, 9e9) * float64(time.Second)) }
 
 // verdict is the whole picture in a few words.
@@ -177,6 +190,10 @@ type standing struct {
 	Attention   []item  `json:"attention"`
 }
 
+func (s *Server) counting(p *picture) bool {
+	return s.cfg.Store != nil && time.Since(p.queues.time) > countsStaleAfter
+}
+
 func (s *Server) standing(p *picture) standing {
 	v := standing{Title: s.cfg.Title, Version: s.cfg.Version, Time: time.Now().UTC(), Stopping: s.stopping(), Attention: append([]item{}, p.attention...)}
 	if err := cmp.Or(p.feeds.err, p.queues.err); err != nil {
@@ -193,7 +210,7 @@ func (s *Server) standing(p *picture) standing {
 		if v.Verdict = (verdict{first.Level, strings.ToUpper(first.Kind[:1]) + first.Kind[1:]}); len(v.Attention) > 1 {
 			v.Verdict.Text += fmt.Sprintf(", and %d more", len(v.Attention)-1)
 		}
-	case s.cfg.Store != nil && v.Time.Sub(p.queues.time) > staleAfter:
+	case s.counting(p):
 		v.Verdict = verdict{warn, "Counting the queues"}
 	default:
 		v.Verdict = verdict{good, "Healthy"}

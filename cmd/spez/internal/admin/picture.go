@@ -15,6 +15,7 @@ type picture struct {
 	queues reading[[]Queue]
 	// rows are the tables, those that need attention first.
 	rows      []row
+	queueRows []queueRow // likewise
 	byID      map[tableID]int
 	points    map[tableID][]point
 	attention []item
@@ -34,7 +35,16 @@ type row struct {
 
 func (r *row) id() tableID { return tableID{r.Feed, r.Name} }
 
+type queueRow struct {
+	Queue
+	State     string `json:"state"`
+	Attention []item `json:"attention,omitempty"`
+}
+
 type totals struct {
+	Queues int `json:"queues"`
+	// Messages adds up the queues' counts.
+	Messages   Queue   `json:"messages"`
 	Tables     int     `json:"tables"`
 	Rate       float64 `json:"rate"`
 	LagSeconds float64 `json:"lag_seconds"`
@@ -75,9 +85,19 @@ func (s *Server) draw() {
 		t := &p.totals
 		t.Tables, t.Rate, t.LagSeconds, t.Rejected, t.Rows = t.Tables+1, t.Rate+r.Rate, max(t.LagSeconds, r.LagSeconds), t.Rejected+r.Rejected, t.Rows+r.Rows
 	}
+	p.addQueues()
 	s.charts.add(at, p.rows)
 	p.points, p.attention = s.charts.points, attend(p)
 	s.picture.Store(p)
+}
+
+func (p *picture) addQueues() {
+	for _, q := range p.queues.value {
+		p.queueRows = append(p.queueRows, queueRow{q, queueState(q), queueItems(q, p.queues.time)})
+		sum := &p.totals.Messages
+		p.totals.Queues, sum.Due, sum.Dead, sum.Capped = p.totals.Queues+1, sum.Due+q.Due, sum.Dead+q.Dead, sum.Capped || q.Capped
+	}
+	slices.SortStableFunc(p.queueRows, func(a, b queueRow) int { return len(b.Attention) - len(a.Attention) })
 }
 
 // merge gives the stored tables and the local ones, which are of the same feed, each other's problems. This process knows

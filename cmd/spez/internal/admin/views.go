@@ -59,17 +59,34 @@ type view struct {
 	// Access is "none" without a token in the settings, and else "out" or "in".
 	Access string `json:"access"`
 	// Stored is unset for a process that shares no state.
-	Stored        bool       `json:"stored"`
-	SharedTime    time.Time  `json:"shared_time,omitzero"`
-	MoreAttention int        `json:"more_attention"`
-	Totals        totals     `json:"totals"`
-	Feeds         []feedView `json:"feeds"`
-	Queues        []Queue    `json:"queues"`
-	// Tables are a page of the Matches of the search, from the one at Offset.
-	Tables  []row      `json:"tables"`
-	Offset  int        `json:"offset"`
-	Matches int        `json:"matches"`
-	Table   *tableView `json:"table,omitempty"`
+	Stored bool `json:"stored"`
+	// Counting is set while the queues are unknown, or their counts old.
+	Counting      bool           `json:"counting"`
+	SharedTime    time.Time      `json:"shared_time,omitzero"`
+	MoreAttention int            `json:"more_attention"`
+	Totals        totals         `json:"totals"`
+	Feeds         []feedView     `json:"feeds"`
+	Tables        part[row]      `json:"tables"`
+	Queues        part[queueRow] `json:"queues"`
+	// Table and Queue are those that the address names.
+	Table *tableView `json:"table,omitempty"`
+	Queue *queueRow  `json:"queue,omitempty"`
+}
+
+// part is a page of the Matches of a search, from the one at Offset.
+type part[T any] struct {
+	Items   []T `json:"items"`
+	Offset  int `json:"offset"`
+	Matches int `json:"matches"`
+}
+
+func partOf[T any](all []T, search, offset string, words func(T) string) part[T] {
+	if search = strings.ToLower(search); search != "" {
+		all = slices.DeleteFunc(slices.Clone(all), func(e T) bool { return !strings.Contains(strings.ToLower(words(e)), search) })
+	}
+	from, _ := strconv.Atoi(offset) // anything else is the first page
+	from = max(min(from, len(all)-1), 0) / pageRows * pageRows
+	return part[T]{append([]T{}, all[from:min(from+pageRows, len(all))]...), from, len(all)}
 }
 
 type feedView struct {
@@ -89,20 +106,21 @@ type tableView struct {
 
 func (s *Server) serveView(w http.ResponseWriter, r *http.Request) {
 	p, query := s.look(r.Context()), r.URL.Query()
-	v := view{standing: s.standing(p), Access: s.access(r), Stored: s.cfg.Store != nil, SharedTime: p.feeds.time, Totals: p.totals, Queues: p.queues.value}
+	v := view{standing: s.standing(p), Access: s.access(r), Stored: s.cfg.Store != nil, SharedTime: p.feeds.time, Totals: p.totals}
+	v.Counting = s.counting(p)
 	v.Attention, v.MoreAttention = clip(v.Attention, maxAttention)
 	for _, f := range p.feeds.value {
 		v.Feeds = append(v.Feeds, feedView{f, f.Resends, p.rejected[f.ID], f.Replicas})
 	}
-	rows := p.rows
-	if search := strings.ToLower(query.Get("search")); search != "" {
-		rows = slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return !strings.Contains(strings.ToLower(r.Name+" "+r.State), search) })
+	v.Tables = partOf(p.rows, query.Get("tables"), query.Get("tables_from"), func(r row) string { return r.Name + " " + r.State })
+	for i, r := range v.Tables.Items {
+		v.Tables.Items[i].Points = thin(p.points[r.id()], sparkPoints)
 	}
-	offset, _ := strconv.Atoi(query.Get("offset")) // anything else is the first page
-	v.Offset, v.Matches = max(min(offset, len(rows)-1), 0)/pageRows*pageRows, len(rows)
-	for _, r := range rows[v.Offset:min(v.Offset+pageRows, len(rows))] {
-		r.Points = thin(p.points[r.id()], sparkPoints)
-		v.Tables = append(v.Tables, r)
+	v.Queues = partOf(p.queueRows, query.Get("queues"), query.Get("queues_from"), func(q queueRow) string { return q.Name + " " + q.State })
+	if name := query.Get("queue"); name != "" {
+		if i := slices.IndexFunc(p.queueRows, func(q queueRow) bool { return q.Name == name }); i >= 0 {
+			v.Queue = &p.queueRows[i]
+		}
 	}
 	if i, found := p.byID[tableID{query.Get("feed"), query.Get("table")}]; found {
 		if v.Table = p.tableView(p.rows[i]); v.Access == signedIn {

@@ -17,6 +17,8 @@ const (
 	chartEvery = 20 * time.Second
 	// staleAfter is the age from which stored state is no longer shown as the present.
 	staleAfter = 10 * time.Second
+	// countsStaleAfter is the same for queues, which may be many and slow to count.
+	countsStaleAfter = time.Minute
 	// readWait is how long the first request after a quiet time waits for a fresh read.
 	readWait = 1500 * time.Millisecond
 )
@@ -32,10 +34,13 @@ type reading[T any] struct {
 // outage, and any number of open pages cost one read every few seconds.
 type watched[T any] struct {
 	wanted chan struct{}
+	// rests is set if a slow read is to be followed by as long a pause.
+	rests bool
 
 	mu           sync.Mutex
 	last         reading[T]
 	began, ended time.Time // of the last attempt
+	resting      bool
 	hurry        context.CancelFunc
 	changed      cond.Signal
 }
@@ -61,9 +66,14 @@ func (w *watched[T]) run(ctx context.Context, read func(context.Context) (T, err
 			}
 		})
 		done()
-		w.update(func() { w.ended = time.Now(); w.changed.Raise() })
+		w.update(func() { w.ended, w.resting = time.Now(), true; w.changed.Raise() })
 		// Reads keep to the clock, so how often pages ask changes nothing. Only an action cuts the pause short.
-		_ = gax.Sleep(pause, time.Until(time.Now().Add(readEvery*3/2).Truncate(readEvery)))
+		next := time.Now().Add(readEvery * 3 / 2)
+		if took := time.Since(began); w.rests && took > readEvery {
+			next = next.Add(took)
+		}
+		_ = gax.Sleep(pause, time.Until(next.Truncate(readEvery)))
+		w.update(func() { w.resting = false })
 		hurry()
 	}
 }
@@ -82,7 +92,7 @@ func (w *watched[T]) get() (r reading[T]) {
 // want asks for a read. If the last is from before a quiet time, it returns what to wait for.
 func (w *watched[T]) want() (fresh <-chan struct{}) {
 	w.update(func() {
-		if hangs := w.began.After(w.ended) && time.Since(w.began) > readWait; !hangs && time.Since(w.ended) > 2*readEvery {
+		if hangs := w.began.After(w.ended) && time.Since(w.began) > readWait; !hangs && !w.resting && time.Since(w.ended) > 2*readEvery {
 			fresh = w.changed.Next()
 		}
 	})

@@ -25,7 +25,8 @@ const (
 	// shownBytes bounds what the page is sent of a payload.
 	shownBytes   = 4 << 10
 	maxSchedules = 100
-	countCap     = 1000
+	// countCap is where the console stops counting. The page knows it too.
+	countCap = 1000
 )
 
 // each returns what read makes of each element, several at once.

@@ -54,6 +54,7 @@ function update(have, want) {
   }
   for (const {name} of [...have.attributes]) if (!want.hasAttribute(name) && name !== "open") have.removeAttribute(name);
   for (const {name, value} of want.attributes) if (have.getAttribute(name) !== value) have.setAttribute(name, value);
+  if (have.nodeName === "INPUT" && have !== document.activeElement) have.value = want.value;
   have.act = want.act;
   patch(have, want);
 }

@@ -3,13 +3,14 @@
 let view = null; // the server's last answer
 let viewFor = null; // the address that it was for
 let answeredAt = Date.now();
+let unansweredSince = null;
 let lists = {};
 let asked = 0, timer;
 let token = sessionStorage.getItem("token");
 
 const here = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-// An answer is due every second, so the page's own clock tells of a server that has died or hangs.
-const silent = () => Date.now() - answeredAt > 4000;
+// A hidden tab asks seldom, so a server is silent only from the first request that it leaves unanswered.
+const silent = () => unansweredSince !== null && Date.now() - unansweredSince > 3000;
 
 // go changes the address as a search is typed, with no entry in the history for each letter.
 function go(place) {
@@ -43,11 +44,12 @@ async function readList(name, query) {
 async function refresh() {
   const turn = ++asked, place = here(), address = location.hash;
   clearTimeout(timer);
-  const answer = await call("view", {feed: place.feed ?? place.rejects, table: place.table, search: place.search, offset: place.offset}, {timeout: 4000}).catch(() => null);
+  unansweredSince ??= Date.now();
+  const answer = await call("view", {...place, feed: place.feed ?? place.rejects}, {timeout: 4000}).catch(() => null);
   if (turn !== asked) return;
   timer = setTimeout(refresh, 1000);
   if (answer?.verdict) {
-    [view, viewFor, answeredAt] = [answer, address, Date.now()];
+    [view, viewFor, answeredAt, unansweredSince] = [answer, address, Date.now(), null];
     if (view.access !== "in") delete lists.jobs, delete lists.rejects;
     else if (place.rejects) readList("rejects", {feed: place.rejects, table: place.table, after: place.after});
     else if (place.queue) readList("jobs", place);

@@ -9,10 +9,11 @@ const statePill = state => pill(tones[state] ?? "soft", state.replace("_", " "))
 const href = place => "#" + new URLSearchParams(Object.entries(place).filter(([, value]) => value));
 const link = (place, ...text) => h("a", {href: href(place)}, text);
 const flagged = (n, text = count(n)) => h(n ? "strong.bad" : "span.soft", text);
-const depth = (q, n) => q.error ? "–" : count(n) + (q.capped && n === Math.max(q.due, q.delayed, q.blocked, q.in_flight, q.dead) ? "+" : "");
-const queueState = q => q.error ? "unreadable" : q.paused ? "paused" : q.oldest_due_seconds > 60 ? "behind" : "active";
+const countCap = 1000; // the server's
+const depth = (q, n) => q.error ? "–" : count(n) + (q.capped && n >= countCap ? "+" : "");
 const tile = (label, value, props) => h(props ? "a.tile" : "div.tile", {key: label, ...props}, h("span.note", label), h("strong", value));
 const heading = (...parts) => h("div", {key: "heading"}, h("div.note", link({}, "‹ Overview")), h("div.row", parts));
+const counting = () => card("Queues", null, empty("Counting…"));
 const missing = what => [heading(h("h1", "Not found")), h("p.soft", `There is no such ${what} here.`)];
 
 function locked(v, what, command) {
@@ -43,24 +44,38 @@ function backfill(t) {
     `${share}% of about ${count(t.backfill_total)} rows`, t.backfill_seconds_left > 0 && `, ${span(t.backfill_seconds_left)} left`);
 }
 
+// paged makes the card of the "tables" or the "queues", of which the server sends a page.
+function paged(v, place, name, title, key, columns) {
+  const {items, offset, matches} = v[name], hint = "Find by name or state";
+  const turn = (label, from) => h("a.button", {key: label, href: href({...place, [name + "_from"]: from})}, label);
+  const search = (v.totals[name] > 8 || place[name]) && h("input.end", {
+    type: "search", placeholder: hint, "aria-label": hint, value: place[name], act: e => go({...here(), [name]: e.target.value, [name + "_from"]: 0}),
+  });
+  return card(title, search, items.length === 0 ? empty(place[name] ? "None matches." : "Nothing has come yet.") : grid(items, key, columns),
+    matches > items.length && h("div.row", {key: "pages"}, h("span.note", `${count(offset + 1)} to ${count(offset + items.length)} of ${count(matches)}, those in trouble first`),
+      h("span.end"), offset > 0 && turn("Previous", offset - 20), offset + items.length < matches && turn("Next", offset + items.length)));
+}
+
 function tablesCard(v, place) {
   const trend = (text, t, figure, least) => h("div.trend", h("span", text), chart(t.points ?? [], figure, least).svg);
-  const shown = v.tables ?? [], turn = (label, offset) => h("a.button", {key: label, href: href({...place, offset})}, label);
-  const search = (v.totals.tables > 8 || place.search) && h("input.end", {
-    type: "search", placeholder: "Find a table or a state  /", "aria-label": "Find a table or a state", value: place.search, act: e => go({search: e.target.value}),
-  });
-  return card("Tables", search,
-    shown.length === 0 ? empty(place.search ? "No table matches." : "Nothing has come yet.") : grid(shown, t => t.feed + " " + t.name, [
-      ["Table", "wide", t => [link({feed: t.feed, table: t.name}, t.name), v.feeds?.length > 1 && h("span.note", " in " + v.feeds.find(f => f.id === t.feed).name)]],
-      ["State", "state", t => [statePill(t.state), t.waits_for && h("div.note", "for " + t.waits_for.join(", ")), backfill(t)]],
-      ["Lag", "number.trended", t => trend(span(t.lag_seconds), t, 1, 5)],
-      [v.stored ? "Rows/s" : "Events/s", "number.trended", t => trend(rate(t.rate), t, 2, 1)],
-      v.stored ? ["Rejected", "number", t => t.rejected ? link({rejects: t.feed, table: t.name}, flagged(t.rejected)) : flagged(0)] : ["Events", "number", t => count(t.rows ?? 0)],
-      v.stored && ["Owners", "wide.full.soft", t => t.owners?.join(", ") || "–"],
-    ]),
-    v.matches > shown.length && h("div.row", {key: "pages"}, h("span.note", `${count(v.offset + 1)} to ${count(v.offset + shown.length)} of ${count(v.matches)}, those in trouble first`),
-      h("span.end"), v.offset > 0 && turn("Previous", Math.max(v.offset - 20, 0)), v.offset + shown.length < v.matches && turn("Next", v.offset + shown.length)));
+  return paged(v, place, "tables", "Tables", t => t.feed + " " + t.name, [
+    ["Table", "wide", t => [link({feed: t.feed, table: t.name}, t.name), v.feeds?.length > 1 && h("span.note", " in " + v.feeds.find(f => f.id === t.feed).name)]],
+    ["State", "state", t => [statePill(t.state), t.waits_for && h("div.note", "for " + t.waits_for.join(", ")), backfill(t)]],
+    ["Lag", "number.trended", t => trend(span(t.lag_seconds), t, 1, 5)],
+    [v.stored ? "Rows/s" : "Events/s", "number.trended", t => trend(rate(t.rate), t, 2, 1)],
+    v.stored ? ["Rejected", "number", t => t.rejected ? link({rejects: t.feed, table: t.name}, flagged(t.rejected)) : flagged(0)] : ["Events", "number", t => count(t.rows ?? 0)],
+    v.stored && ["Owners", "wide.full.soft", t => t.owners?.join(", ") || "–"],
+  ]);
 }
+
+const queuesCard = (v, place) => paged(v, place, "queues", "Queues", q => q.name, [
+  ["Queue", "wide", q => link({queue: q.name}, q.name)],
+  ["State", "state", q => statePill(q.state)],
+  ["Due", "number", q => depth(q, q.due)],
+  ["Oldest", "number", q => q.due ? span(q.oldest_due_seconds) : "–"],
+  ...[["In flight", "in_flight"], ["Delayed", "delayed"], ["Blocked", "blocked"]].map(([label, name]) => [label, "number", q => depth(q, q[name])]),
+  ["Dead", "number", q => q.dead ? link({queue: q.name, state: "dead"}, flagged(q.dead, depth(q, q.dead))) : flagged(0, depth(q, 0))],
+]);
 
 function feedCard(v, f) {
   const toggle = f.paused_since ? button("Resume feed", () => act({verb: "resume", feed: f.id}, "Resumed"))
@@ -78,26 +93,18 @@ function feedCard(v, f) {
 }
 
 function overview(v, place) {
-  const t = v.totals, queues = v.queues ?? [], sum = name => queues.reduce((n, q) => n + q[name], 0);
-  const total = name => count(sum(name)) + (queues.some(q => depth(q, q[name]).endsWith("+")) ? "+" : "");
+  const t = v.totals, m = t.messages;
   const hasTables = t.tables > 0 || !v.stored;
   return [
     attention(v, v.attention, v.more_attention, true),
     h("div.tiles", {key: "tiles"},
       hasTables && [tile("Tables", count(t.tables)), tile(v.stored ? "Rows a second" : "Events a second", rate(t.rate)), tile("Greatest lag", span(t.lag_seconds)),
         v.stored ? tile("Rejected rows", flagged(t.rejected)) : tile("Events stored", count(t.rows))],
-      queues.length > 0 && [tile("Messages due", total("due")), tile("Dead letters", flagged(sum("dead"), total("dead")))]),
+      t.queues > 0 && !v.counting && [tile("Messages due", depth(m, m.due)), tile("Dead letters", flagged(m.dead, depth(m, m.dead)))]),
     hasTables && tablesCard(v, place),
-    queues.length > 0 && card("Queues", null, grid(queues, q => q.name, [
-      ["Queue", "wide", q => link({queue: q.name}, q.name)],
-      ["State", "state", q => statePill(queueState(q))],
-      ["Due", "number", q => depth(q, q.due)],
-      ["Oldest", "number", q => q.due ? span(q.oldest_due_seconds) : "–"],
-      ...[["In flight", "in_flight"], ["Delayed", "delayed"], ["Blocked", "blocked"]].map(([label, name]) => [label, "number", q => depth(q, q[name])]),
-      ["Dead", "number", q => q.dead ? link({queue: q.name, state: "dead"}, flagged(q.dead, depth(q, q.dead))) : flagged(0, depth(q, 0))],
-    ])),
+    v.counting ? counting() : t.queues > 0 && queuesCard(v, place),
     h("div.pair", {key: "feeds"}, v.feeds?.map(f => feedCard(v, f))),
-    v.stored && !v.stale && !v.feeds && queues.length === 0 && h("p.soft", prose("This database has no feed and no queue yet. `spez setup` and `spez run` begin one.")),
+    v.stored && !v.stale && !v.counting && !v.feeds && t.queues === 0 && h("p.soft", prose("This database has no feed and no queue yet. `spez setup` and `spez run` begin one.")),
   ];
 }
 
@@ -189,15 +196,16 @@ function job(v, q, j) {
 }
 
 function queueView(v, place, {jobs, schedules}) {
-  const q = v.queues?.find(q => q.name === place.queue);
+  const q = v.queue;
+  if (v.counting) return counting();
   if (!q) return missing("queue");
   const queue = q.name, states = [["Due", "due"], ["In flight", "in_flight"], ["Delayed", "delayed"], ["Blocked", "blocked"], ["Dead", "dead"]];
   const tab = (label, state, value) => tile(label, value, {href: href({queue, state}), "aria-current": (place.state ?? "") === state && !place.key && "true"});
   const dead = depth(q, q.dead) + (q.dead === 1 ? " dead letter" : " dead letters");
   return [
-    heading(h("h1", queue), statePill(queueState(q)), h("span.end"), v.access === "in" && !q.error && (q.paused ? button("Resume queue", () => act({verb: "resume", queue}, "Resumed"))
+    heading(h("h1", queue), statePill(q.state), h("span.end"), v.access === "in" && !q.error && (q.paused ? button("Resume queue", () => act({verb: "resume", queue}, "Resumed"))
       : button("Pause queue", () => act({verb: "pause", queue}, "Paused", `Pause queue ${queue}?`, "Receivers take no more messages until it is resumed. Sends go on.")))),
-    attention(v, v.attention.filter(it => it.queue === queue)),
+    attention(v, q.attention),
     !q.error && [
       h("nav.tiles", {"aria-label": "Messages by state"},
         tab("All", "", count(states.reduce((n, [, s]) => n + q[s], 0)) + (q.capped ? "+" : "")),
@@ -206,7 +214,7 @@ function queueView(v, place, {jobs, schedules}) {
       card("Messages", v.access === "in" && [h("span.end"), place.state === "dead" && q.dead > 0 && [
         button("Redrive all", () => act({verb: "redrive", queue, all: true}, "Redriven", `Redrive ${dead}?`, "They become due again, with all their attempts.")),
         button("Purge all", () => act({verb: "purge", queue, all: true}, "Purged", `Purge ${dead}?`, "They are deleted for good.", true), "danger"),
-      ], h("input", {type: "search", placeholder: "Find by whole key  /", "aria-label": "Find by whole key", value: place.key, act: e => go({queue, key: e.target.value})})],
+      ], h("input", {type: "search", placeholder: "Find by whole key", "aria-label": "Find by whole key", value: place.key, act: e => go({queue, key: e.target.value})})],
       v.access !== "in" ? locked(v, "messages", "spez queue list " + queue)
         : listed(jobs, place, place.key ? "No message has this key." : "There are none.", items => h("ul", items.map(j => job(v, q, j))))),
       h("div.pair", {key: "controls"},
