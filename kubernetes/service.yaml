@@ -1,4 +1,4 @@
-# The admin server has no login: keep this Service inside the cluster.
+# The page and the metrics need no login: keep this Service inside the cluster.
 apiVersion: v1
 kind: Service
 metadata:

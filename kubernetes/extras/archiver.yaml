@@ -56,6 +56,7 @@ spec:
           args: [archive, run]
           envFrom:
             - configMapRef: {name: spez-config}
+            - secretRef: {name: spez-secrets, optional: true}
           env:
             - {name: SPEZ_ADMIN_ADDRESS, value: ":9010"}
             - {name: GOMEMLIMIT, value: "400MiB"} # four fifths of the memory limit
