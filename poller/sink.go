@@ -176,7 +176,7 @@ func (t Table) target() *delivery.Target {
 		Table: t.Name, Lasting: d.Lasting, Lanes: t.OrderingLanes, Unordered: t.Unordered,
 		BatchEvents: min(t.BatchSize, cmp.Or(d.MaxBatchEvents, maxBatchSize)), BatchBytes: d.MaxBatchBytes, EventBytes: d.MaxEventBytes,
 		CommitEvents: d.MaxCommitEvents,
-		Send: func(ctx context.Context, b delivery.Batch) error { return t.Sink.Send(ctx, Batch(b)) },
+		Send:         func(ctx context.Context, b delivery.Batch) error { return t.Sink.Send(ctx, Batch(b)) },
 	}
 	if sink, ok := t.Sink.(TxSink); ok {
 		target.Mutations = func(ctx context.Context, b delivery.Batch) ([]*spanner.Mutation, error) {

@@ -50,7 +50,7 @@ func (r *Receiver) doChores(ctx context.Context) error {
 		}
 		msgs, seq := make([]Message, len(sends)), reserveSeq(len(sends))
 		for i, s := range sends {
-			msgs[i], s.seq = Message{Key: s.key, IfExists: Skip}, seq+int64(i)
+			msgs[i], s.seq = Message{Key: s.key, IfExists: IfExistsSkip}, seq+int64(i)
 		}
 		if err := tx.BufferWrite(ms); err != nil {
 			return err

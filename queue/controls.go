@@ -71,16 +71,16 @@ func (q *Queue) Controls(ctx context.Context) (Controls, error) {
 	return c.Controls, q.explain(ctx, "read controls", err)
 }
 
-// Control changes the queue's controls. edit may be called more than once.
-func (q *Queue) Control(ctx context.Context, edit func(*Controls)) error {
+// UpdateControls changes the queue's controls. edit may be called more than once.
+func (q *Queue) UpdateControls(ctx context.Context, edit func(*Controls)) error {
 	_, err := q.change(ctx, "control", nil, func(ctx context.Context, tx *spanner.ReadWriteTransaction, _ ...string) (int, error) {
-		return 0, q.ControlTx(ctx, tx, edit)
+		return 0, q.UpdateControlsTx(ctx, tx, edit)
 	})
 	return err
 }
 
-// ControlTx is like [Queue.Control], and takes effect if tx commits.
-func (q *Queue) ControlTx(ctx context.Context, tx *spanner.ReadWriteTransaction, edit func(*Controls)) error {
+// UpdateControlsTx is like [Queue.UpdateControls], and takes effect if tx commits.
+func (q *Queue) UpdateControlsTx(ctx context.Context, tx *spanner.ReadWriteTransaction, edit func(*Controls)) error {
 	return q.wrap("control", q.editControls(ctx, tx, func(c *controls) { edit(&c.Controls) }))
 }
 

@@ -37,12 +37,12 @@ func TestPauseAndLimitsHoldOverAllReceivers(t *testing.T) {
 			g.Errorf("waiting cost %d attempts", d.Attempt-1)
 		}
 
-		if err := g.Control(g.ctx, func(c *Controls) { c.Rate = -1 }); err == nil {
+		if err := g.UpdateControls(g.ctx, func(c *Controls) { c.Rate = -1 }); err == nil {
 			g.Error("a negative rate was taken")
 		}
 		errUndone := errors.New("undone")
 		err := g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-			return errors.Join(g.ControlTx(ctx, tx, func(c *Controls) { c.Paused = true }), errUndone)
+			return errors.Join(g.UpdateControlsTx(ctx, tx, func(c *Controls) { c.Paused = true }), errUndone)
 		})
 		if !errors.Is(err, errUndone) || must(g.Controls(g.ctx)).Paused {
 			g.Errorf("a pause outlived its transaction: %v", err)
@@ -104,7 +104,7 @@ func TestAPauseStopsABusyGroup(t *testing.T) {
 			if d.Key != "m000005" {
 				return nil
 			}
-			return g.Control(ctx, func(c *Controls) { c.Paused = true })
+			return g.UpdateControls(ctx, func(c *Controls) { c.Paused = true })
 		})
 	})
 	proctest.Eventually(t, "the pause to hold", func() bool {

@@ -151,7 +151,7 @@ func ExampleQueue_Enqueue() {
 	defer env.Close()
 
 	for range 2 {
-		sent, err := q.Enqueue(ctx, queue.Message{Key: "welcome-7", IfExists: queue.Skip, UniqueFor: 24 * time.Hour})
+		sent, err := q.Enqueue(ctx, queue.Message{Key: "welcome-7", IfExists: queue.IfExistsSkip, UniqueFor: 24 * time.Hour})
 		check(err)
 		fmt.Println(sent[0].Key, sent[0].New)
 	}
@@ -177,14 +177,14 @@ func ExampleQueue_Control() {
 	q, env := localQueue(ctx)
 	defer env.Close()
 
-	check(q.Control(ctx, func(c *queue.Controls) { c.InFlight = 1 }))
+	check(q.UpdateControls(ctx, func(c *queue.Controls) { c.InFlight = 1 }))
 	check(q.Send(ctx, queue.Message{Key: "first"}, queue.Message{Key: "second"}))
 	r, err := q.NewReceiver(queue.ReceiverConfig{Name: "till 3"})
 	check(err)
 	_, err = r.Claim(ctx, 10)
 	check(err)
 
-	held, _, err := q.List(ctx, queue.ListOptions{State: queue.InFlight})
+	held, _, err := q.List(ctx, queue.ListOptions{State: queue.StateInFlight})
 	check(err)
 	for _, job := range held {
 		fmt.Println(job.Worker, "holds", job.Key)

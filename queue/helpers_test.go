@@ -207,7 +207,7 @@ func (g *rig) upgraded() *rig {
 
 func (g *rig) control(c Controls) {
 	g.Helper()
-	g.ok(g.Control(g.ctx, func(stored *Controls) { *stored = c }))
+	g.ok(g.UpdateControls(g.ctx, func(stored *Controls) { *stored = c }))
 }
 
 func (g *rig) job(key string) Job {

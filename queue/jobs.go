@@ -15,22 +15,22 @@ import (
 	"cloud.google.com/go/spanner"
 )
 
-// State says where a [Job] stands. All but Finished are as in [Stats].
+// State says where a [Job] stands. All but StateFinished are as in [Stats].
 type State string
 
 // The states.
 const (
-	Due      State = "due"
-	Delayed  State = "delayed"
-	Blocked  State = "blocked"
-	InFlight State = "in_flight"
-	Dead     State = "dead"
-	Finished State = "finished" // see [Controls.Keep]
+	StateDue      State = "due"
+	StateDelayed  State = "delayed"
+	StateBlocked  State = "blocked"
+	StateInFlight State = "in_flight"
+	StateDead     State = "dead"
+	StateFinished State = "finished" // see [Controls.Keep]
 )
 
 // storedAs has the stored states in which a job of each state can be, in the index's order.
 var storedAs = map[State][]string{
-	"": {claimed, dead, parked, ready, waiting}, Due: {claimed, ready, waiting}, Delayed: {waiting}, Blocked: {parked}, InFlight: {claimed}, Dead: {dead}, Finished: nil,
+	"": {claimed, dead, parked, ready, waiting}, StateDue: {claimed, ready, waiting}, StateDelayed: {waiting}, StateBlocked: {parked}, StateInFlight: {claimed}, StateDead: {dead}, StateFinished: nil,
 }
 
 // Job is a message, and how it has fared.
@@ -87,9 +87,9 @@ func (t table) finish(d *Delivery, now time.Time) *spanner.Mutation {
 
 func (r *row) jobState(now time.Time) State {
 	if r.state != parked && r.state != "" && r.due(now) {
-		return Due
+		return StateDue
 	}
-	return map[string]State{"": Finished, waiting: Delayed, parked: Blocked, claimed: InFlight, dead: Dead}[r.state]
+	return map[string]State{"": StateFinished, waiting: StateDelayed, parked: StateBlocked, claimed: StateInFlight, dead: StateDead}[r.state]
 }
 
 func (r *row) job(now time.Time) Job {
@@ -198,7 +198,7 @@ func (q *Queue) List(ctx context.Context, opts ListOptions) (jobs []Job, next st
 			text, _ := json.Marshal(cursor{last.state, last.shard, last.seq, last.hash, last.dueAt, last.changedAt, last.key}) // stored values encode
 			next = base64.RawURLEncoding.EncodeToString(text)
 		}
-		jobs, err = v.jobs(ctx, page, opts.State == Finished)
+		jobs, err = v.jobs(ctx, page, opts.State == StateFinished)
 		return err
 	})
 	return jobs, next, err
@@ -206,7 +206,7 @@ func (q *Queue) List(ctx context.Context, opts ListOptions) (jobs []Job, next st
 
 // entries returns the index entries of up to n jobs that follow a cursor.
 func (v viewer) entries(ctx context.Context, state State, after *cursor, n int) (found []*row, err error) {
-	if state == Finished {
+	if state == StateFinished {
 		keys := spanner.Key{}.AsPrefix()
 		if v.name = v.finished; !v.upgraded {
 			return nil, ErrNotUpgraded
@@ -233,7 +233,7 @@ func (v viewer) entries(ctx context.Context, state State, after *cursor, n int) 
 // stateRange covers the jobs of a state among those of one stored state and shard.
 func stateRange(state State, stored string, shard int64, now time.Time) spanner.KeyRange {
 	keys := spanner.Key{stored, shard}.AsPrefix()
-	if timed := stored == claimed || stored == waiting || stored == incoming; timed && state == Due {
+	if timed := stored == claimed || stored == waiting || stored == incoming; timed && state == StateDue {
 		keys.End = spanner.Key{stored, shard, now}
 	} else if timed && state != "" {
 		keys.Start, keys.Kind = spanner.Key{stored, shard, now}, spanner.OpenClosed

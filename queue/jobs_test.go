@@ -11,7 +11,7 @@ import (
 
 func TestAJobShowsItsWorkerAndErrors(t *testing.T) {
 	bothDialects(t, func(g *rig) {
-		if err := g.Control(g.ctx, func(c *Controls) { c.Keep = time.Hour }); !errors.Is(err, ErrNotUpgraded) {
+		if err := g.UpdateControls(g.ctx, func(c *Controls) { c.Keep = time.Hour }); !errors.Is(err, ErrNotUpgraded) {
 			g.Errorf("keeping jobs with no table for them: %v", err)
 		}
 		g.upgraded().control(Controls{Keep: time.Hour})
@@ -19,17 +19,17 @@ func TestAJobShowsItsWorkerAndErrors(t *testing.T) {
 		r := g.receiver(ReceiverConfig{Name: "till 3", MinBackoff: time.Hour})
 		for i := range 6 {
 			g.ok(r.Nack(g.ctx, fmt.Errorf("failure %d", i+1), g.claims(r, "a")...))
-			if j := g.job("a"); j.State != Delayed || j.Worker != "" || !j.Until.After(j.Since) || must(g.Retry(g.ctx, "a", "unknown")) != 1 {
+			if j := g.job("a"); j.State != StateDelayed || j.Worker != "" || !j.Until.After(j.Since) || must(g.Retry(g.ctx, "a", "unknown")) != 1 {
 				g.Fatalf("%+v", j)
 			}
 		}
 		ds := g.claims(r, "a")
-		if j := g.job("a"); j.State != InFlight || j.Worker != "till 3" {
+		if j := g.job("a"); j.State != StateInFlight || j.Worker != "till 3" {
 			g.Errorf("%+v", j)
 		}
 		g.ok(r.Ack(g.ctx, ds...))
 		j := g.job("a")
-		if j.State != Finished || j.Attempts != 7 || j.Worker != "till 3" || j.Group != "g" || string(j.Payload) != "a" || len(j.Errors) != 5 ||
+		if j.State != StateFinished || j.Attempts != 7 || j.Worker != "till 3" || j.Group != "g" || string(j.Payload) != "a" || len(j.Errors) != 5 ||
 			j.Errors[0].Error != "failure 2" || j.Errors[4].Attempt != 6 || !j.Errors[4].Time.After(j.Errors[0].Time) {
 			g.Errorf("%+v", j)
 		}
@@ -42,24 +42,24 @@ func TestListPagesThroughEachState(t *testing.T) {
 		g.upgraded().control(Controls{Keep: time.Hour})
 		g.ok(g.Schedule(g.ctx, Schedule{Key: "no job", Cron: "@yearly"}))
 		r, want := g.receiver(ReceiverConfig{MinBackoff: time.Hour}), map[State][]string{}
-		for _, state := range []State{Finished, Dead, Delayed, InFlight} {
+		for _, state := range []State{StateFinished, StateDead, StateDelayed, StateInFlight} {
 			want[state] = numbered(string(state), 20)
 			g.send("", want[state]...)
 			switch ds := g.claims(r, want[state]...); state {
-			case Finished:
+			case StateFinished:
 				g.ok(r.Ack(g.ctx, ds...))
-			case Dead:
+			case StateDead:
 				g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), ds...))
-			case Delayed:
+			case StateDelayed:
 				g.ok(r.Nack(g.ctx, errors.New("no"), ds...))
 			}
 		}
-		g.elapse(want[Delayed][0], want[InFlight][0])
+		g.elapse(want[StateDelayed][0], want[StateInFlight][0])
 		group := numbered("group", 20)
 		g.send("g", group...)
-		want[""] = slices.Concat(want[Dead], want[Delayed], group, want[InFlight])
-		want[Due], want[Blocked] = []string{want[Delayed][0], group[0], want[InFlight][0]}, group[1:]
-		want[Delayed], want[InFlight] = want[Delayed][1:], want[InFlight][1:]
+		want[""] = slices.Concat(want[StateDead], want[StateDelayed], group, want[StateInFlight])
+		want[StateDue], want[StateBlocked] = []string{want[StateDelayed][0], group[0], want[StateInFlight][0]}, group[1:]
+		want[StateDelayed], want[StateInFlight] = want[StateDelayed][1:], want[StateInFlight][1:]
 		for state, keys := range want {
 			var got []string
 			for opts := (ListOptions{State: state, Limit: 7}); ; {

@@ -49,7 +49,7 @@ func TestAgainstAModel(t *testing.T) {
 				m.controls.Keep = time.Hour
 				m.control(m.controls)
 			}
-			m.ok(m.Schedule(m.ctx, Schedule{Key: "tick", Cron: "@every 1000h", Missed: SendAll}))
+			m.ok(m.Schedule(m.ctx, Schedule{Key: "tick", Cron: "@every 1000h", Missed: MissedAll}))
 			for range 2 {
 				m.receivers = append(m.receivers, m.receiver(ReceiverConfig{MaxAttempts: modelAttempts, MinBackoff: time.Hour}))
 			}
@@ -115,7 +115,7 @@ func (m *model) expect(what string, err, want error) {
 
 func (m *model) sendOne() {
 	msg := &modelMessage{key: m.someKey(), group: pick(m, []string{"", "a", "a", "b"}), asleep: m.rand.IntN(6) == 0}
-	out := Message{Key: msg.key, Group: msg.group, IfExists: pick(m, []IfExists{"", "", Skip, Replace})}
+	out := Message{Key: msg.key, Group: msg.group, IfExists: pick(m, []IfExists{"", "", IfExistsSkip, IfExistsReplace})}
 	if msg.asleep {
 		out.Delay = time.Hour
 	}
@@ -125,13 +125,13 @@ func (m *model) sendOne() {
 	var want error
 	old := cmp.Or(m.find(msg.key), byKey(m.dead, msg.key))
 	free := old == nil && !m.taken[msg.key]
-	if free || old != nil && out.IfExists == Replace {
+	if free || old != nil && out.IfExists == IfExistsReplace {
 		m.pending, m.dead = append(without(m.pending, old), msg), without(m.dead, old)
 	} else if out.IfExists == "" {
 		want = ErrDuplicate
 	}
 	sent, err := m.Enqueue(m.ctx, out)
-	if m.expect(fmt.Sprintf("send %+v %s", *msg, out.IfExists), err, want); err == nil && sent[0] != (Sent{msg.key, free, old != nil && out.IfExists == Replace}) {
+	if m.expect(fmt.Sprintf("send %+v %s", *msg, out.IfExists), err, want); err == nil && sent[0] != (Sent{msg.key, free, old != nil && out.IfExists == IfExistsReplace}) {
 		m.Fatalf("got %+v", sent)
 	}
 }
@@ -156,7 +156,7 @@ func (m *model) claim() (all []*Delivery) {
 	for _, msg := range m.pending {
 		switch d := got[msg.key]; {
 		case m.controls.Paused || msg.asleep || msg.group != "" && busy[msg.group]:
-		case msg.holder != nil && msg.attempts == modelAttempts && (m.controls.InFlight == 0 || m.job(msg.key).State == Dead):
+		case msg.holder != nil && msg.attempts == modelAttempts && (m.controls.InFlight == 0 || m.job(msg.key).State == StateDead):
 			m.kill(msg)
 			continue
 		case d == nil && m.controls.InFlight > 0:
@@ -334,17 +334,17 @@ func (m *model) lookAtOne() {
 	key, want := m.someKey(), []State(nil)
 	switch msg := m.find(key); {
 	case byKey(m.dead, key) != nil:
-		want = []State{Dead}
+		want = []State{StateDead}
 	case msg == nil && m.finished[key]:
-		want = []State{Finished}
+		want = []State{StateFinished}
 	case msg == nil:
 		want = []State{""}
 	case msg.asleep && msg.holder != nil:
-		want = []State{InFlight}
+		want = []State{StateInFlight}
 	case msg.asleep:
-		want = []State{Delayed}
+		want = []State{StateDelayed}
 	default:
-		want = []State{Due, Blocked}
+		want = []State{StateDue, StateBlocked}
 	}
 	if j, err := m.Get(m.ctx, key); !slices.Contains(want, j.State) || err != nil && !errors.Is(err, ErrNoJob) {
 		m.Fatalf("%s is %q, %v; want %v", key, j.State, err, want)

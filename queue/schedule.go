@@ -42,9 +42,9 @@ type Missed string
 
 // The choices.
 const (
-	SendOne  Missed = "one" // the default: the last stands for them all
-	SendAll  Missed = "all"
-	SendNone Missed = "none"
+	MissedOne  Missed = "one" // the default: the last stands for them all
+	MissedAll  Missed = "all"
+	MissedNone Missed = "none"
 )
 
 const (
@@ -130,7 +130,7 @@ func (q *Queue) ScheduleTx(ctx context.Context, tx *spanner.ReadWriteTransaction
 	case err != nil:
 	case s.Key == "" || len(s.Key) > maxScheduleKey:
 		err = fmt.Errorf("a schedule needs a key of up to %d bytes", maxScheduleKey)
-	case !slices.Contains([]Missed{"", SendOne, SendAll, SendNone}, s.Missed):
+	case !slices.Contains([]Missed{"", MissedOne, MissedAll, MissedNone}, s.Missed):
 		err = errors.New("of missed ticks a schedule can send one, all or none")
 	default:
 		if s.Next, err = times.next(time.Now()), s.message(never).Validate(); s.Next.IsZero() {

@@ -43,7 +43,7 @@ func TestTicksWhenClocksChange(t *testing.T) {
 	} {
 		times := must(parseTimetable(c.cron, c.zone))
 		first := times.next(at(c.from))
-		if got, _ := times.due(first, SendAll, never, time.Time{}, 3); utc(got) != c.want {
+		if got, _ := times.due(first, MissedAll, never, time.Time{}, 3); utc(got) != c.want {
 			t.Errorf("%s in %s from %s: %s, want %s", c.cron, c.zone, c.from, utc(got), c.want)
 		}
 	}
@@ -52,7 +52,7 @@ func TestTicksWhenClocksChange(t *testing.T) {
 func TestMissedTicks(t *testing.T) {
 	owed, now := at("2027-01-01T00:00:00Z"), at("2027-01-01T03:10:00Z")
 	for _, cron := range []string{"@hourly", "@every 1h"} {
-		for missed, want := range map[Missed]string{"": "01 03:00", SendNone: "", SendAll: "01 00:00, 01 01:00, 01 02:00, 01 03:00"} {
+		for missed, want := range map[Missed]string{"": "01 03:00", MissedNone: "", MissedAll: "01 00:00, 01 01:00, 01 02:00, 01 03:00"} {
 			times := must(parseTimetable(cron, ""))
 			if got, next := times.due(owed, missed, now, now.Add(-time.Minute), 10); utc(got) != want || next.UTC().Hour() != 4 {
 				t.Errorf("%s, %q: %s, then %v", cron, missed, utc(got), next)
@@ -105,7 +105,7 @@ func TestSchedulesAreStored(t *testing.T) {
 // The receivers have no room for a message, and commits lose their replies.
 func TestEachTickIsSentOnceByBusyReceivers(t *testing.T) {
 	g := plainRig(t)
-	g.ok(g.Schedule(g.ctx, Schedule{Key: "s", Cron: "@every 1s", Missed: SendAll}))
+	g.ok(g.Schedule(g.ctx, Schedule{Key: "s", Cron: "@every 1s", Missed: MissedAll}))
 	first := must(g.Schedules(g.ctx))[0].Next
 	g.send("", numbered("m", 3)...)
 	g.env.Inject(speztest.Fault{Match: commitsOf("chores"), DropReply: true, Times: 1})

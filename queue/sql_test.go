@@ -101,13 +101,13 @@ func TestAReleasedQueueIsUpgradedInUse(t *testing.T) {
 		g.ok(g.exec(spanner.NewStatement(strings.TrimSuffix(string(must(os.ReadFile("testdata/format1.rows.sql"))), ";\n"))))
 		r := g.receiver(ReceiverConfig{})
 		held := g.claims(r, "plain", "abandoned")
-		if jobs, _, err := g.List(g.ctx, ListOptions{State: Dead}); err != nil || jobs[0].Errors[0].Error != "card declined" {
+		if jobs, _, err := g.List(g.ctx, ListOptions{State: StateDead}); err != nil || jobs[0].Errors[0].Error != "card declined" {
 			g.Errorf("%+v, %v", jobs, err)
 		}
 
 		allow := g.env.Inject(speztest.Fault{Method: "UpdateDatabaseDdl", Err: grpcstatus.Error(codes.PermissionDenied, "no")})
 		g.ok(errors.Join(Create(g.ctx, g.env.Admin, g.client, "jobs"), Create(g.ctx, nil, g.client, "jobs")))
-		if _, _, err := g.List(g.ctx, ListOptions{State: Finished}); !errors.Is(err, ErrNotUpgraded) {
+		if _, _, err := g.List(g.ctx, ListOptions{State: StateFinished}); !errors.Is(err, ErrNotUpgraded) {
 			g.Errorf("finished jobs before the upgrade: %v", err)
 		}
 		allow()
@@ -134,14 +134,14 @@ func TestControlsAndSchedulesAsReleased(t *testing.T) {
 	if c := must(g.Controls(g.ctx)); c != (Controls{Paused: true, Rate: 20, Per: time.Minute, InFlight: 5, Keep: time.Hour}) {
 		t.Errorf("%+v", c)
 	}
-	want := Schedule{"report", "0 6 * * *", "Europe/Berlin", SendAll, "k", []byte("p"), map[string]string{"a": "b"}, "g", at("2999-01-01T05:00:00Z")}
+	want := Schedule{"report", "0 6 * * *", "Europe/Berlin", MissedAll, "k", []byte("p"), map[string]string{"a": "b"}, "g", at("2999-01-01T05:00:00Z")}
 	if diff := cmp.Diff([]Schedule{want}, must(g.Schedules(g.ctx))); diff != "" {
 		t.Error(diff)
 	}
-	if j := g.job("paid"); j.State != Finished || j.Worker != "till 3" || !slices.Equal(j.Errors, []Failure{{1, at("2027-01-01T00:00:01Z"), "declined"}}) {
+	if j := g.job("paid"); j.State != StateFinished || j.Worker != "till 3" || !slices.Equal(j.Errors, []Failure{{1, at("2027-01-01T00:00:01Z"), "declined"}}) {
 		t.Errorf("%+v", j)
 	}
-	g.enqueues([]bool{false}, Message{Key: "paid", IfExists: Skip})
+	g.enqueues([]bool{false}, Message{Key: "paid", IfExists: IfExistsSkip})
 	if n := must(g.Unschedule(g.ctx, "report")); n != 1 {
 		t.Errorf("removed %d", n)
 	}

@@ -117,9 +117,9 @@ func (q *Queue) statsUpTo(ctx context.Context, limit int) (Stats, error) {
 	}
 	var reads errgroup.Group
 	reads.SetLimit(shards)
-	for state, count := range map[State]*int64{Due: &s.Due, Delayed: &s.Delayed, Blocked: &s.Blocked, InFlight: &s.InFlight, Dead: &s.Dead} {
+	for state, count := range map[State]*int64{StateDue: &s.Due, StateDelayed: &s.Delayed, StateBlocked: &s.Blocked, StateInFlight: &s.InFlight, StateDead: &s.Dead} {
 		reads.Go(func() error {
-			n, err := read(counted(state, s.Time), limit+1, state == Due)
+			n, err := read(counted(state, s.Time), limit+1, state == StateDue)
 			*count = int64(min(n, limit))
 			return err
 		})
@@ -128,7 +128,7 @@ func (q *Queue) statsUpTo(ctx context.Context, limit int) (Stats, error) {
 		return s, err
 	}
 	// Each range has its oldest first.
-	for keys := range slices.Chunk(counted(Due, s.Time), 1) {
+	for keys := range slices.Chunk(counted(StateDue, s.Time), 1) {
 		reads.Go(func() error {
 			_, err := read(keys, 1, true)
 			return err
@@ -140,7 +140,7 @@ func (q *Queue) statsUpTo(ctx context.Context, limit int) (Stats, error) {
 // counted returns the ranges of the state index that count as a state. They include what was sent by SQL, and is no message yet.
 func counted(state State, now time.Time) (ranges []spanner.KeySet) {
 	stored := storedAs[state]
-	if state == Due || state == Delayed {
+	if state == StateDue || state == StateDelayed {
 		stored = append([]string{incoming}, stored...)
 	}
 	for _, stored := range stored {

@@ -79,8 +79,8 @@ func firstReached(reading time.Time, zone *time.Location) time.Time {
 // due returns up to limit of the ticks to send now, from the first that is owed, and the tick
 // after them. If that first one is before missedBefore, no receiver ran, and all that are due were missed.
 func (t timetable) due(owed time.Time, missed Missed, now, missedBefore time.Time, limit int) (ticks []time.Time, following time.Time) {
-	if owed.Before(missedBefore) && missed != SendAll {
-		if owed = t.last(owed, now); missed == SendNone {
+	if owed.Before(missedBefore) && missed != MissedAll {
+		if owed = t.last(owed, now); missed == MissedNone {
 			owed = t.next(owed)
 		}
 	}

@@ -44,7 +44,7 @@ func TestABusyGroupSurvivesWhatHappensBehindItsHead(t *testing.T) {
 		case "m000003":
 			_, err = g.Cancel(ctx, "m000004")
 		case "m000006":
-			err = g.Send(ctx, Message{Key: "m000007", Group: "g", IfExists: Replace})
+			err = g.Send(ctx, Message{Key: "m000007", Group: "g", IfExists: IfExistsReplace})
 		case "m000009":
 			g.env.Inject(speztest.Fault{Match: commitsOf("settle"), DropReply: true, Times: 1})
 		}

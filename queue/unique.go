@@ -15,9 +15,9 @@ type IfExists string
 
 // The choices. A key that UniqueFor still keeps is never replaced.
 const (
-	Fail    IfExists = "fail"    // the default: the whole transaction fails
-	Skip    IfExists = "skip"    // the message is not sent
-	Replace IfExists = "replace" // it takes the place of the other, which is cancelled even if it is running
+	IfExistsFail    IfExists = "fail"    // the default: the whole transaction fails
+	IfExistsSkip    IfExists = "skip"    // the message is not sent
+	IfExistsReplace IfExists = "replace" // it takes the place of the other, which is cancelled even if it is running
 )
 
 // Sent is what became of a message.
@@ -28,11 +28,13 @@ type Sent struct {
 	New, Replaced bool
 }
 
-func (m Message) reads() bool { return m.IfExists == Skip || m.IfExists == Replace || m.UniqueFor > 0 }
+func (m Message) reads() bool {
+	return m.IfExists == IfExistsSkip || m.IfExists == IfExistsReplace || m.UniqueFor > 0
+}
 
 func (m Message) checkUniqueness() error {
 	switch {
-	case !slices.Contains([]IfExists{"", Fail, Skip, Replace}, m.IfExists):
+	case !slices.Contains([]IfExists{"", IfExistsFail, IfExistsSkip, IfExistsReplace}, m.IfExists):
 		return fmt.Errorf("if a key exists, a message can fail, skip or replace, and not %.40q", m.IfExists)
 	case m.UniqueFor < 0:
 		return errors.New("the time for which the key is unique is negative")
@@ -44,7 +46,7 @@ func (m Message) checkUniqueness() error {
 
 // commitMessages returns how many of the messages fit one commit. One that replaces another also removes it and wakes a third.
 func commitMessages(msgs []Message) int {
-	if slices.ContainsFunc(msgs, func(m Message) bool { return m.IfExists == Replace }) {
+	if slices.ContainsFunc(msgs, func(m Message) bool { return m.IfExists == IfExistsReplace }) {
 		return maxBatch
 	}
 	return maxCommitMessages
@@ -77,9 +79,9 @@ func (t table) send(ctx context.Context, tx *spanner.ReadWriteTransaction, msgs 
 		lapsed := old != nil && old.state == taken && old.dueAt.Before(time.Now())
 		switch results[i] = (Sent{Key: r.key, New: !m.reads() || !here[r.key] && (old == nil || lapsed)}); {
 		case results[i].New:
-		case m.IfExists == Skip, m.IfExists == Replace && !here[r.key] && old.state == taken:
+		case m.IfExists == IfExistsSkip, m.IfExists == IfExistsReplace && !here[r.key] && old.state == taken:
 			continue
-		case m.IfExists == Replace:
+		case m.IfExists == IfExistsReplace:
 			results[i].Replaced = true
 			inserts = slices.DeleteFunc(inserts, func(earlier *row) bool { return earlier.key == r.key })
 		default:

@@ -28,13 +28,13 @@ func TestIfExists(t *testing.T) {
 		text := func(key, payload string, ifExists IfExists) Message {
 			return Message{Key: key, Payload: []byte(payload), Group: "g", IfExists: ifExists}
 		}
-		g.enqueues([]bool{true, true, false}, text("a", "first", ""), text("b", "first", Skip), text("b", "second", Skip))
+		g.enqueues([]bool{true, true, false}, text("a", "first", ""), text("b", "first", IfExistsSkip), text("b", "second", IfExistsSkip))
 		g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-			return g.SendTx(ctx, tx, text("a", "second", Skip), text("c", "first", Skip))
+			return g.SendTx(ctx, tx, text("a", "second", IfExistsSkip), text("c", "first", IfExistsSkip))
 		}))
 		r := g.receiver(ReceiverConfig{MaxPerGroup: 1})
 		running := g.claims(r, "a")
-		g.enqueues([]bool{false, false}, text("a", "third", Replace), text("a", "fourth", Replace))
+		g.enqueues([]bool{false, false}, text("a", "third", IfExistsReplace), text("a", "fourth", IfExistsReplace))
 		if err := r.Ack(g.ctx, running...); !errors.Is(err, ErrClaimLost) && g.counts().Pending() != 3 {
 			g.Fatalf("the ack of a replaced message took its successor: %v", err)
 		}
@@ -44,10 +44,10 @@ func TestIfExists(t *testing.T) {
 				g.Errorf("%s has %s", d.Key, d.Payload)
 			}
 		}
-		if key := must(g.Enqueue(g.ctx, Message{}))[0].Key; g.job(key).State != Due {
+		if key := must(g.Enqueue(g.ctx, Message{}))[0].Key; g.job(key).State != StateDue {
 			g.Errorf("the generated key is not %q", key)
 		}
-		for _, bad := range []Message{{IfExists: Skip}, {Key: "x", IfExists: "merge"}, {Key: "x", UniqueFor: -1}} {
+		for _, bad := range []Message{{IfExists: IfExistsSkip}, {Key: "x", IfExists: "merge"}, {Key: "x", UniqueFor: -1}} {
 			if _, err := g.Mutations(g.ctx, bad); err == nil || bad.Validate() == nil {
 				g.Errorf("%+v was taken", bad)
 			}
@@ -57,11 +57,11 @@ func TestIfExists(t *testing.T) {
 
 func TestUniqueForOutlastsTheAck(t *testing.T) {
 	bothDialects(t, func(g *rig) {
-		r, reminder := g.receiver(ReceiverConfig{}), Message{Key: "a", IfExists: Skip, UniqueFor: time.Hour}
+		r, reminder := g.receiver(ReceiverConfig{}), Message{Key: "a", IfExists: IfExistsSkip, UniqueFor: time.Hour}
 		g.enqueues([]bool{true}, reminder)
 		g.ok(g.inTx(g.claims(r, "a")[0].AckTx))
 		g.has(Stats{})
-		g.enqueues([]bool{false, false}, reminder, Message{Key: "a", IfExists: Replace})
+		g.enqueues([]bool{false, false}, reminder, Message{Key: "a", IfExists: IfExistsReplace})
 		if _, err := g.Get(g.ctx, "a"); !errors.Is(err, ErrNoJob) || must(g.Cancel(g.ctx, "a")) != 0 || !errors.Is(g.Send(g.ctx, Message{Key: "a"}), ErrDuplicate) {
 			g.Errorf("a kept key passes for a message, or for a free key: %v", err)
 		}
@@ -99,18 +99,20 @@ func TestCallsInOneTransactionSeeEachOther(t *testing.T) {
 		}
 	}
 	g.send("", "a")
-	all(send(Message{Key: "a", IfExists: Replace}), g.claims(r, "a")[0].AckTx)
-	all(g.claims(r, "a")[0].AckTx, send(Message{Key: "a", IfExists: Skip}))
-	all(cancel("a"), send(Message{Key: "a", IfExists: Skip}), send(Message{Key: "a", IfExists: Skip}))
+	all(send(Message{Key: "a", IfExists: IfExistsReplace}), g.claims(r, "a")[0].AckTx)
+	all(g.claims(r, "a")[0].AckTx, send(Message{Key: "a", IfExists: IfExistsSkip}))
+	all(cancel("a"), send(Message{Key: "a", IfExists: IfExistsSkip}), send(Message{Key: "a", IfExists: IfExistsSkip}))
 	g.ok(r.Ack(g.ctx, g.claims(r, "a")...))
 
 	g.send("g", "a", "b", "c", "d")
-	all(send(Message{Key: "b", Group: "g", IfExists: Replace, Delay: time.Hour}), cancel("c"), g.claims(r, "a")[0].AckTx)
+	all(send(Message{Key: "b", Group: "g", IfExists: IfExistsReplace, Delay: time.Hour}), cancel("c"), g.claims(r, "a")[0].AckTx)
 	g.ok(r.Ack(g.ctx, g.claims(r, "d")...))
 	g.has(Stats{Delayed: 1})
 
 	control := func(edit func(*Controls)) step {
-		return func(ctx context.Context, tx *spanner.ReadWriteTransaction) error { return g.ControlTx(ctx, tx, edit) }
+		return func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+			return g.UpdateControlsTx(ctx, tx, edit)
+		}
 	}
 	all(control(func(c *Controls) { c.Rate = 5 }), control(func(c *Controls) { c.Paused = true }))
 	if c := must(g.Controls(g.ctx)); c != (Controls{Rate: 5, Paused: true}) {

@@ -80,7 +80,7 @@ func (a *app) onControls(cmd *cobra.Command, edit func(*queue.Controls) error) *
 		before, err := q.Controls(ctx)
 		after := before
 		if err = cmp.Or(edit(&after), err); err == nil && after != before {
-			err = q.Control(ctx, func(c *queue.Controls) {
+			err = q.UpdateControls(ctx, func(c *queue.Controls) {
 				_ = edit(c) // it has just worked
 				after = *c
 			})

@@ -66,7 +66,7 @@ func (a *app) queueSchedules() *cobra.Command {
 				Next     time.Time    `json:"next"`
 			}{
 				queueline.From(queue.Envelope{Key: s.Key, Kind: s.Kind, Payload: s.Payload, Group: s.Group, Attributes: s.Attributes}),
-				s.Cron, cmp.Or(s.TimeZone, "UTC"), cmp.Or(s.Missed, queue.SendOne), nextTick(s),
+				s.Cron, cmp.Or(s.TimeZone, "UTC"), cmp.Or(s.Missed, queue.MissedOne), nextTick(s),
 			})
 		}
 		return err

@@ -76,7 +76,7 @@ func (s *shop) cartChanged(ctx context.Context, customer string) error {
 		return err
 	}
 	job.Key, job.Delay = "cart/"+customer, time.Hour
-	job.IfExists, job.UniqueFor = queue.Replace, 7*24*time.Hour
+	job.IfExists, job.UniqueFor = queue.IfExistsReplace, 7*24*time.Hour
 	return s.mail.Send(ctx, job)
 }
 
@@ -126,7 +126,7 @@ func (s *shop) configure(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return s.mail.Control(ctx, func(c *queue.Controls) {
+	return s.mail.UpdateControls(ctx, func(c *queue.Controls) {
 		c.Rate, c.Per, c.InFlight = 600, time.Minute, 5
 		c.Keep = 24 * time.Hour
 	})

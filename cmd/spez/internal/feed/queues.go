@@ -180,7 +180,7 @@ func (c *Console) Schedules(ctx context.Context, query admin.Query) (page admin.
 func actOnQueue(ctx context.Context, q *queue.Queue, a admin.Action) (int, error) {
 	switch some := len(a.Keys) > 0; {
 	case a.Verb == "pause" || a.Verb == "resume":
-		return once(q.Control(ctx, func(c *queue.Controls) { c.Paused = a.Verb == "pause" }))
+		return once(q.UpdateControls(ctx, func(c *queue.Controls) { c.Paused = a.Verb == "pause" }))
 	case some == a.All:
 	case a.Verb == "redrive" && a.All:
 		return q.RedriveAll(ctx)

@@ -95,7 +95,7 @@ func (s *Sender) copy(ctx context.Context, r io.Reader) error {
 				}
 				return s.commit(ctx)
 			}
-			if first, repeat := s.lineOf[in.Key]; repeat && in.Key != "" && in.IfExists != queue.Skip && in.IfExists != queue.Replace {
+			if first, repeat := s.lineOf[in.Key]; repeat && in.Key != "" && in.IfExists != queue.IfExistsSkip && in.IfExists != queue.IfExistsReplace {
 				return fmt.Errorf("line %d repeats the key of line %d: give each message its own, or none", in.Line, first)
 			}
 			if s.add(in); len(s.batch) == 1 {

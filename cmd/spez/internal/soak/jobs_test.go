@@ -46,7 +46,7 @@ func (s *soak) startJobSystem() {
 	ctx := s.t.Context()
 	s.must(errors.Join(queue.Create(ctx, s.Admin, s.Spanner, tasks), queue.Create(ctx, s.Admin, s.Spanner, clockwork)))
 	s.jobs.limitedAt = s.control(func(c *queue.Controls) { *c = queue.Controls{Rate: taskRate, InFlight: tasksInFlight, Keep: time.Hour} })
-	s.must(open(s.Spanner, clockwork).Schedule(ctx, queue.Schedule{Key: "beat", Cron: fmt.Sprint("@every ", tickPeriod()), Missed: queue.SendAll, Kind: tick.Name, Payload: []byte("{}")}))
+	s.must(open(s.Spanner, clockwork).Schedule(ctx, queue.Schedule{Key: "beat", Cron: fmt.Sprint("@every ", tickPeriod()), Missed: queue.MissedAll, Kind: tick.Name, Payload: []byte("{}")}))
 	s.jobs.firstTick = s.nextTick()
 }
 
@@ -59,7 +59,7 @@ func (s *soak) nextTick() time.Time {
 // control changes the controls of tasks, and returns when that committed.
 func (s *soak) control(edit func(*queue.Controls)) time.Time {
 	at, err := s.Spanner.ReadWriteTransaction(s.t.Context(), func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-		return open(s.Spanner, tasks).ControlTx(ctx, tx, edit)
+		return open(s.Spanner, tasks).UpdateControlsTx(ctx, tx, edit)
 	})
 	s.must(err)
 	return at
@@ -88,7 +88,7 @@ func (w *writer) sendTask(ctx context.Context, tx *spanner.ReadWriteTransaction,
 		stmt.SQL, _ = queue.SQL(databasepb.DatabaseDialect(d), tasks, queue.SQLOptions{Attributes: true})
 		_, err = tx.Update(ctx, stmt)
 	} else {
-		m.Key, m.IfExists, m.UniqueFor = key, queue.Skip, 24*time.Hour
+		m.Key, m.IfExists, m.UniqueFor = key, queue.IfExistsSkip, 24*time.Hour
 		if sent, err := open(w.db, tasks).EnqueueTx(ctx, tx, m); err != nil || !sent[0].New {
 			return err
 		}
@@ -120,7 +120,7 @@ func (p *process) handleTasks(ctx context.Context) error {
 	// A task notes when it was claimed, and in Row how many were in flight while it ran.
 	queue.Handle(w, task, queue.KindConfig{}, func(ctx context.Context, d *queue.Delivery, key string) error {
 		time.Sleep(rand.N(lease / 2))
-		held, _, err := limited.List(ctx, queue.ListOptions{State: queue.InFlight})
+		held, _, err := limited.List(ctx, queue.ListOptions{State: queue.StateInFlight})
 		i := slices.IndexFunc(held, func(j queue.Job) bool { return j.Key == key })
 		if i < 0 {
 			return errors.Join(err, errors.New("the lease has run out"))
