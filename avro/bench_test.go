@@ -7,6 +7,7 @@ import (
 )
 
 func BenchmarkReachEncode(b *testing.B) {
+	benchkit.OneSize(b)
 	for _, f := range formats {
 		benchkit.Figure(b, string(f)+"-allocations", appendAllocations(f), benchkit.AtMost(0))
 	}

@@ -117,6 +117,7 @@ func BenchmarkReachReceive(b *testing.B) {
 
 // A slow handler works off backlogs of 100 KB rows, both larger than the buffer.
 func BenchmarkReachConsumerMemory(b *testing.B) {
+	benchkit.OneSize(b)
 	peak := func(n int) float64 {
 		return benchkit.Run(b, backlog(b, n, 100_000, "slow").env.Environ(), "drain", "slow", strconv.Itoa(n)).PeakMiB
 	}

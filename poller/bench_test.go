@@ -329,6 +329,7 @@ func BenchmarkReachIdleShards(b *testing.B) {
 }
 
 func BenchmarkReachIdleTables(b *testing.B) {
+	benchkit.OneSize(b)
 	s, tables := manyTables(b, 100)
 	j := s.job()
 	j.Lease, j.Checkpoint, j.Tables = 0, 0, nil
@@ -351,6 +352,7 @@ func BenchmarkReachIdleTables(b *testing.B) {
 // The calls are all that one replica makes to Spanner, its ticks and its looks at the schema included.
 // They are counted once the tables have had time to become idle.
 func BenchmarkReachIdleCalls(b *testing.B) {
+	benchkit.OneSize(b)
 	s, tables := manyTables(b, 200)
 	cfg := s.config(&recorder{}, tables...)
 	cfg.CheckpointInterval, cfg.Logger = 0, slog.New(slog.DiscardHandler) // the defaults

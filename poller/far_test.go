@@ -41,7 +41,7 @@ func intoQueue(t testing.TB, rows int, stream bool, delay time.Duration) (took t
 
 func TestABacklogSharesCommitsIntoAQueue(t *testing.T) {
 	t.Parallel()
-	if _, _, commits := intoQueue(t, 3000, false, benchkit.Far); commits > 3000/200/2 {
+	if _, _, commits := intoQueue(t, 3000, false, 50*time.Millisecond); commits > 3000/200/2 {
 		t.Errorf("%d commits", commits)
 	}
 }
@@ -50,7 +50,7 @@ func BenchmarkReachFarQueueSink(b *testing.B) {
 	const rows = 50_000
 	for _, source := range []string{"scan", "stream"} {
 		near, nearCalls, _ := intoQueue(b, rows, source == "stream", 0)
-		far, farCalls, _ := intoQueue(b, rows, source == "stream", benchkit.Far)
+		far, farCalls, _ := intoQueue(b, rows, source == "stream", benchkit.Delay())
 		benchkit.Ratio(b, source+"-rows/s", rows/far.Seconds(), rows/near.Seconds(), benchkit.AtLeast(0.6))
 		benchkit.Ratio(b, source+"-calls", float64(farCalls), float64(nearCalls), benchkit.Target{})
 	}

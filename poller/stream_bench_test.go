@@ -81,6 +81,7 @@ func BenchmarkReachDefaultStream(b *testing.B) {
 }
 
 func BenchmarkReachWait(b *testing.B) {
+	benchkit.OneSize(b)
 	for _, source := range []string{"scan", "stream"} {
 		s := itemsStack(b, googleSQL)
 		cfg := s.sourceConfig(source, &recorder{})
@@ -102,6 +103,7 @@ func BenchmarkReachWait(b *testing.B) {
 
 // Each read of the table gives 128 rows every 400 ms, however many reads are open.
 func BenchmarkReachSharedSnapshot(b *testing.B) {
+	benchkit.OneSize(b)
 	const rows = 100_000
 	s := itemsStack(b, googleSQL)
 	s.put(0, rows, 2000, "a")

@@ -24,6 +24,7 @@ import (
 var errAway = status.Error(codes.Unavailable, "away")
 
 func BenchmarkReachStuckTables(b *testing.B) {
+	benchkit.OneSize(b)
 	for _, n := range []int{80, 400} {
 		b.Run(fmt.Sprint(n), func(b *testing.B) {
 			s, tables := manyTables(b, n)
@@ -53,6 +54,7 @@ func BenchmarkReachStuckTables(b *testing.B) {
 // Each of the 40 other tables has a backlog that its sink refuses. The healthy table's
 // rows are there from the start, or are written once all the others have failed.
 func BenchmarkReachHealthyBesideFailing(b *testing.B) {
+	benchkit.OneSize(b)
 	const failing, backlog, rows = 40, 5000, 20_000
 	s, tables := manyTables(b, failing+2)
 	fill := func(table string, n int) {

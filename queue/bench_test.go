@@ -117,6 +117,7 @@ func BenchmarkReachGroupedBacklog(b *testing.B) {
 }
 
 func BenchmarkReachSendRoundTrips(b *testing.B) {
+	benchkit.OneSize(b)
 	with, without := newRig(b, speztest.Config{DDL: []string{accountsDDL}}).roundTrips()
 	benchkit.Ratio(b, "round-trips", float64(with), float64(without), benchkit.AtMost(1))
 }

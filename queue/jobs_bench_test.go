@@ -30,6 +30,7 @@ func noGroup(string) string { return "" }
 
 // A queue as the first release made it has no row or column of the job system.
 func BenchmarkReachUnusedJobSystem(b *testing.B) {
+	benchkit.OneSize(b)
 	callsEach := func(g *rig) float64 {
 		const n = 200
 		r := must(g.NewReceiver(ReceiverConfig{}))
@@ -47,6 +48,7 @@ func BenchmarkReachUnusedJobSystem(b *testing.B) {
 }
 
 func BenchmarkReachRateLimit(b *testing.B) {
+	benchkit.OneSize(b)
 	const rate, span = 1000, 10 * time.Second
 	g := plainRig(b)
 	g.fill(15*rate, noGroup)
@@ -98,13 +100,13 @@ func BenchmarkReachIdleSchedules(b *testing.B) {
 	benchkit.Ratio(b, "calls-in-50-looks", idleCalls(1000*benchkit.Scale()), idleCalls(1), benchkit.AtMost(1))
 }
 
-// atDistance works off a queue with no delay and with 50 ms added to every call, and returns how long each took.
+// atDistance works off a queue with no delay and with one added to every call, and returns how long each took.
 func atDistance(b *testing.B, name string, n int, group func(string) string, target benchkit.Target, work func(*rig, *Receiver) error) (near, far time.Duration) {
 	var calls [2]float64
 	for i, took := range []*time.Duration{&near, &far} {
 		g := plainRig(b).upgraded()
 		g.fill(n, group)
-		remove := g.env.Inject(speztest.Fault{Delay: time.Duration(i) * benchkit.Far})
+		remove := g.env.Inject(speztest.Fault{Delay: time.Duration(i) * benchkit.Delay()})
 		before := g.calls()
 		*took = benchkit.Measure(func() { g.ok(work(g, must(g.NewReceiver(ReceiverConfig{Once: true})))) }).Wall
 		calls[i] = float64(g.calls()-before) / float64(n)
@@ -137,10 +139,11 @@ func BenchmarkReachFarGroups(b *testing.B) {
 func BenchmarkReachFarBusyGroup(b *testing.B) {
 	const n = 200
 	near, far := atDistance(b, "Run", n, func(string) string { return "busy" }, benchkit.Target{}, runAll)
-	benchkit.Figure(b, "serial-trips/message", float64(far-near)/float64(benchkit.Far)/n, benchkit.AtMost(2))
+	benchkit.Figure(b, "serial-trips/message", float64(far-near)/float64(benchkit.Delay())/n, benchkit.AtMost(2))
 }
 
 func BenchmarkReachBehindALongGroup(b *testing.B) {
+	benchkit.OneSize(b)
 	wait := func(ahead int) float64 {
 		var all []float64
 		for range 3 {
@@ -169,6 +172,7 @@ func BenchmarkReachBehindALongGroup(b *testing.B) {
 }
 
 func BenchmarkReachBoundedStats(b *testing.B) {
+	benchkit.OneSize(b)
 	var rows, seconds, exact []float64
 	for _, n := range []int{12_000, 120_000} {
 		g := plainRig(b)

@@ -114,10 +114,10 @@ func report(b *testing.B, name string, jobs int, trips int64, u benchkit.Usage) 
 		name, float64(jobs)/u.Wall.Seconds(), float64(trips)/float64(jobs), float64(u.CPU.Microseconds())/float64(jobs))
 }
 
-func BenchmarkReachBesideRiver(b *testing.B) {
+func BenchmarkReachFarBesideRiver(b *testing.B) {
 	const jobs = 10_000
 	postgres, ctx := pgtest.Start(b), b.Context()
-	for _, delay := range []time.Duration{0, benchkit.Far} {
+	for _, delay := range []time.Duration{0, benchkit.Delay()} {
 		// River fetches no more jobs than it has idle workers, and by default at most ten times a second.
 		for _, c := range []struct{ jobs, workers, cooldown int }{{jobs / 10, 10, 100}, {jobs, 1000, 1}} {
 			address := must(url.Parse(postgres.NewDatabase(b)))

@@ -35,7 +35,7 @@ func BenchmarkReachFarQueueReceive(b *testing.B) {
 		return n / time.Since(began).Seconds(), float64(made.Load()) / n
 	}
 	near, nearCalls := receive(0)
-	far, farCalls := receive(benchkit.Far)
+	far, farCalls := receive(benchkit.Delay())
 	benchkit.Ratio(b, "messages/s", far, near, benchkit.AtLeast(0.6))
 	benchkit.Ratio(b, "calls/message", farCalls, nearCalls, benchkit.Target{})
 }

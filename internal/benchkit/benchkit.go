@@ -12,6 +12,7 @@
 package benchkit
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -32,6 +33,20 @@ const usageMark = "\nbenchkit usage: "
 func Scale() int {
 	n, _ := strconv.Atoi(os.Getenv("SPEZ_BENCH_SCALE"))
 	return max(n, 1)
+}
+
+// OneSize skips a benchmark that does not grow with [Scale], except at the usual size.
+func OneSize(b *testing.B) {
+	if Scale() > 1 {
+		b.SkipNow()
+	}
+}
+
+// Delay is what a benchmark of distance adds to every call: SPEZ_BENCH_DELAY, or
+// the 50 ms of a Spanner instance of several regions.
+func Delay() time.Duration {
+	d, _ := time.ParseDuration(os.Getenv("SPEZ_BENCH_DELAY"))
+	return cmp.Or(d, 50*time.Millisecond)
 }
 
 // Usage is what a piece of work cost its process.
@@ -134,6 +149,3 @@ func Figure(b *testing.B, unit string, value float64, target Target) {
 	b.ReportMetric(value, unit)
 	b.Logf("reach: %s: %.4g%s", unit, value, target.verdict(value))
 }
-
-// Far is the delay that a benchmark adds to every call, to stand for a Spanner instance of several regions.
-const Far = 50 * time.Millisecond

@@ -97,6 +97,7 @@ func verifyChild(ctx context.Context, args []string) error {
 }
 
 func BenchmarkReachVerify(b *testing.B) {
+	benchkit.OneSize(b)
 	server, memory := pgtest.Start(b), []float64{}
 	for _, rows := range []int{30_000, 300_000} {
 		r := newRig(b, server, "Orders", ordersDDL)

@@ -124,6 +124,7 @@ func loaded(b *testing.B, place, selector string) func(served) float64 {
 
 // The sizes are fixed: a database holds at most 5,000 tables.
 func BenchmarkReachConsoleTables(b *testing.B) {
+	benchkit.OneSize(b)
 	large, small := serveConsole(b, 1000, 10), serveConsole(b, 10, 10)
 	compare(b, "page-in-chromium-ms", large, small, 15, benchkit.AtMost(3), loaded(b, "", "tbody svg"))
 	compare(b, "refresh-ms", large, small, 501, benchkit.AtMost(3), timed(func(s served) { s.get("api/view") }))
@@ -132,6 +133,7 @@ func BenchmarkReachConsoleTables(b *testing.B) {
 }
 
 func BenchmarkReachConsoleMessages(b *testing.B) {
+	benchkit.OneSize(b)
 	large, small := serveConsole(b, 1, 100_000), serveConsole(b, 1, 10)
 	compare(b, "page-in-chromium-ms", large, small, 15, benchkit.AtMost(3), loaded(b, "&queue=jobs", "summary"))
 	compare(b, "refresh-ms", large, small, 501, benchkit.AtMost(3), timed(func(s served) { s.get("api/view") }))
@@ -143,6 +145,7 @@ func BenchmarkReachConsoleMessages(b *testing.B) {
 
 // Each page makes the requests of a queue's view, once a second.
 func BenchmarkReachConsolePages(b *testing.B) {
+	benchkit.OneSize(b)
 	s := serveConsole(b, 10, 10)
 	var calls atomic.Int64
 	s.env.Inject(speztest.Fault{Match: func(speztest.Call) bool { calls.Add(1); return false }})
