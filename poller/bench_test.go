@@ -356,6 +356,7 @@ func BenchmarkReachIdleCalls(b *testing.B) {
 	s, tables := manyTables(b, 200)
 	cfg := s.config(&recorder{}, tables...)
 	cfg.CheckpointInterval, cfg.Logger = 0, slog.New(slog.DiscardHandler) // the defaults
+	cfg.ProbeIdleTables = true
 	for i := range cfg.Tables {
 		cfg.Tables[i].PollInterval = 0
 	}

@@ -50,6 +50,9 @@ type Config struct {
 	// MissingColumns says what to do about columns that a stream's record lacks, once
 	// Spanner no longer has the row as of that commit. The default is [Exact].
 	MissingColumns MissingColumns
+	// ProbeIdleTables lets up to 20 scanned tables that get no rows share one query. A busy table
+	// polls as ever. An idle one's next row can come up to half a poll interval later, and two round trips.
+	ProbeIdleTables bool
 	// Once makes Run return when every position has passed the time it began.
 	Once bool
 
@@ -146,7 +149,7 @@ type Table struct {
 	// default is "Timestamp".
 	TimestampColumn string
 	// PollInterval is a scan's pause once it has caught up. The default is one
-	// second. Idle tables with the same interval share their queries.
+	// second.
 	PollInterval time.Duration
 	// ShardIndex names an index on (an INT64 column, TimestampColumn) to scan
 	// by, or is [NoShards]. By default such an index is used if its first column

@@ -144,7 +144,7 @@ func (p *Poller) run(ctx context.Context) error {
 	cfg := p.cfg
 	run := capture.New(capture.Config{
 		Feed: p.feed, Replica: cfg.Replica, Lease: cfg.LeaseDuration, Checkpoint: cfg.CheckpointInterval, GracePeriod: cfg.GracePeriod,
-		Timeout: cfg.callTimeout(), BufferBytes: cfg.MaxBufferBytes, Once: cfg.Once, Health: p.health, Log: p.log,
+		Timeout: cfg.callTimeout(), BufferBytes: cfg.MaxBufferBytes, Once: cfg.Once, Probe: cfg.ProbeIdleTables, Health: p.health, Log: p.log,
 		Name: func(id state.UnitID) string { return p.unitOf(id).String() },
 		OnTake: func(id state.UnitID) {
 			if cfg.OnTake != nil {

@@ -13,7 +13,7 @@ func TestIdleTablesShareAQuery(t *testing.T) {
 	s, tables := manyTables(t, 3)
 	sink := &recorder{}
 	cfg := s.config(sink, tables...)
-	cfg.CheckpointInterval = 0
+	cfg.CheckpointInterval, cfg.ProbeIdleTables = 0, true
 	for i := range cfg.Tables {
 		cfg.Tables[i].PollInterval = 0
 	}

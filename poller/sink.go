@@ -98,9 +98,9 @@ type Destination struct {
 	// A single event may exceed MaxBatchBytes. One with more data than MaxEventBytes
 	// is rejected, and never reaches the sink.
 	MaxBatchEvents, MaxBatchBytes, MaxEventBytes int
-	// MaxCommitEvents lets several batches of a [TxSink] share a commit while there is a backlog, up to this many
-	// events and ten batches. Their mutations must not depend on the earlier ones having committed.
-	MaxCommitEvents int
+	// ShareCommits lets up to ten batches of a [TxSink], and 1,300 events, share a commit while there
+	// is a backlog. Their mutations must not depend on the earlier ones having committed.
+	ShareCommits bool
 	// Lasting reports whether an error of the sink's will come back until a person mends
 	// its cause, as with a missing topic or a wrong password. A feed keeps trying all the
 	// same, but [Config.Once], a stop and a replay do not wait for it. By default it goes by
@@ -169,14 +169,19 @@ func (w wrappedTx) Mutations(ctx context.Context, b Batch) (writes []*spanner.Mu
 	return writes, err
 }
 
+// commitEvents leaves room for the position among a commit's 80,000 cells, at a [TxSink]'s 60 for each event.
+const commitEvents = 1300
+
 // target returns the table's sink as the delivery engine takes it.
 func (t Table) target() *delivery.Target {
 	d := Describe(t.Sink, t.Name)
 	target := &delivery.Target{
 		Table: t.Name, Lasting: d.Lasting, Lanes: t.OrderingLanes, Unordered: t.Unordered,
 		BatchEvents: min(t.BatchSize, cmp.Or(d.MaxBatchEvents, maxBatchSize)), BatchBytes: d.MaxBatchBytes, EventBytes: d.MaxEventBytes,
-		CommitEvents: d.MaxCommitEvents,
-		Send:         func(ctx context.Context, b delivery.Batch) error { return t.Sink.Send(ctx, Batch(b)) },
+		Send: func(ctx context.Context, b delivery.Batch) error { return t.Sink.Send(ctx, Batch(b)) },
+	}
+	if d.ShareCommits {
+		target.CommitEvents = commitEvents
 	}
 	if sink, ok := t.Sink.(TxSink); ok {
 		target.Mutations = func(ctx context.Context, b delivery.Batch) ([]*spanner.Mutation, error) {

@@ -97,7 +97,7 @@ var settingTitles = map[string]string{
 	"filter":           "Filters, hashes and routes",
 	"change-stream":    "The feed and its replicas",
 	"pubsub-endpoint":  "Pub/Sub and the archive",
-	"admin-address":    "Status page, telemetry and logs",
+	"admin-address":    "The console, telemetry and logs",
 }
 
 func settingsHelp(root *cobra.Command) string {

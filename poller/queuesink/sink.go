@@ -32,9 +32,6 @@ import (
 	"github.com/spez/spez/schemastore/spannerschemas"
 )
 
-// commitEvents leaves room for the position among a commit's 80,000 cells, of which a message takes up to 40.
-const commitEvents = 1800
-
 // Config configures a [Sink].
 type Config struct {
 	// Client reaches the poller's state database. It is required.
@@ -102,7 +99,7 @@ func (s *Sink) Database() string { return s.cfg.Client.DatabaseName() }
 
 // Describe names a table's queue.
 func (s *Sink) Describe(table string) poller.Destination {
-	return poller.Destination{Name: s.Database() + "/queues/" + strings.ToLower(cmp.Or(s.cfg.Queue, QueueName(table))), MaxCommitEvents: commitEvents, Lasting: func(err error) bool {
+	return poller.Destination{Name: s.Database() + "/queues/" + strings.ToLower(cmp.Or(s.cfg.Queue, QueueName(table))), ShareCommits: true, Lasting: func(err error) bool {
 		return failure.IsLasting(err) || spanner.ErrCode(err) == codes.FailedPrecondition || errors.Is(err, queue.ErrNotFound) || errors.Is(err, queue.ErrFormat)
 	}}
 }

@@ -40,8 +40,10 @@ type Config struct {
 	Timeout     time.Duration
 	BufferBytes int
 	Once        bool
-	Health      *health.Board
-	Log         *slog.Logger
+	// Probe lets idle scans share their queries.
+	Probe  bool
+	Health *health.Board
+	Log    *slog.Logger
 
 	// Name names a unit in the log. OnTake and OnRelease are called around the work on it.
 	Name      func(state.UnitID) string

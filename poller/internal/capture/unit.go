@@ -83,7 +83,11 @@ func (c *Capture) newReader(id state.UnitID, cursor *reading.Cursor, log *slog.L
 	case feed.Stream != nil:
 		return &stream.Range{Unit: id, Table: t, Cursor: cursor, Ranges: c.ranges, Turn: turn}
 	default:
-		return &scan.Reader{Unit: id, Table: t, Cursor: cursor, Ranges: c.ranges, Probes: &c.probes, NoRepeats: t.Target.Mutations != nil, Log: log}
+		r := &scan.Reader{Unit: id, Table: t, Cursor: cursor, Ranges: c.ranges, NoRepeats: t.Target.Mutations != nil, Log: log}
+		if c.cfg.Probe {
+			r.Probes = &c.probes
+		}
+		return r
 	}
 }
 

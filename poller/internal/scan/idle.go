@@ -16,11 +16,14 @@ const (
 	// quickShare is the part of a probe's time limit within which a poll counts as quick. A
 	// table that takes longer to search stays out of probes, where it would hold up the others.
 	quickShare = 5
+	// slowProbes is how many probes may take over their plain limit before a table is judged anew.
+	// One that was let in during an overload may be what slows them.
+	slowProbes = 300
 )
 
 // idleness is what decides whether a table leaves its poll to a probe.
 type idleness struct {
-	emptyPolls, doublings int
+	emptyPolls, doublings, slowProbes int
 	// quick is set if any of the empty polls was. Load and the network only add
 	// time, so the quickest says best what the table costs to search.
 	quick bool
@@ -36,6 +39,9 @@ func (w window) question() tableplan.Question { return tableplan.Question{Plan: 
 
 // poll reads a new window of a table that has no shards, and returns how long to pause.
 func (r *Reader) poll(ctx context.Context, w window) (time.Duration, error) {
+	if r.Probes == nil {
+		return r.Table.PollInterval, r.sorted(ctx, w)
+	}
 	if at := r.probed(ctx, w); !at.IsZero() {
 		if err := r.Cursor.Flush(ctx, w.Reached(at), 0); err != nil {
 			return 0, err
@@ -86,7 +92,13 @@ func (r *Reader) probed(ctx context.Context, w window) time.Time {
 		r.Log.DebugContext(ctx, "the query that idle tables share failed, so this one polls for itself", "error", err)
 		r.idle = idleness{doublings: min(r.idle.doublings+1, maxDoublings)}
 	} else if !at.IsZero() {
-		r.idle.doublings, r.idle.roundTrip = 0, min(r.idle.roundTrip, time.Since(began))
+		took := time.Since(began)
+		if r.idle.doublings, r.idle.roundTrip = 0, min(r.idle.roundTrip, took); took > probeLimit(r.Table) {
+			r.idle.slowProbes++
+		}
+		if r.idle.slowProbes >= slowProbes {
+			r.idle = idleness{}
+		}
 	}
 	return at
 }

@@ -3,6 +3,7 @@ package scan
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -94,6 +95,9 @@ func (ps *Probes) answer(ctx context.Context, p *probe, q tableplan.Question, li
 		if questions != nil {
 			p.empty, p.at, p.err = ask(ctx, q.Plan.Table, questions, limit)
 		}
+		if ctx.Err() != nil { // this table has stopped, which is no fault of the group's
+			p.err = nil
+		}
 		ps.end(p)
 	}
 	select {
@@ -126,6 +130,8 @@ func (ps *Probes) begin(p *probe) (questions []tableplan.Question, first bool) {
 			g.plans = append(g.plans, q.Plan)
 		}
 	}
+	// The same tables give the same text, whose plan Spanner may still have.
+	slices.SortFunc(g.plans, func(a, b *tableplan.Plan) int { return strings.Compare(a.Table.ID, b.Table.ID) })
 	for _, plan := range g.plans {
 		q, booked := p.asked[plan.Table]
 		if !booked {

@@ -233,6 +233,21 @@ func TestAHurriedTableDoesNotWaitForItsProbe(t *testing.T) {
 	}
 }
 
+func TestATableThatStopsCostsItsGroupOnePoll(t *testing.T) {
+	t.Parallel()
+	f := idleFeed(t, dialect.GoogleSQL, 3)
+	stopped, cancel := context.WithCancel(t.Context())
+	cancel()
+	f.readers[0].idle.booked.due = time.Time{}
+	if _, err := f.readers[0].Step(stopped); err == nil {
+		t.Fatal("the step succeeded")
+	}
+	f.expect(f.readers[1:], 0, 2, f.put("t1", 0), f.put("t2", 1))
+	if rounds := f.awaitBookings(f.readers[1:]); rounds >= 2*idlePolls {
+		t.Errorf("the others were idle again after %d polls", rounds)
+	}
+}
+
 func TestOneTableCannotSpoilTheProbesOfOthers(t *testing.T) {
 	t.Parallel()
 	for name, spoil := range map[string]func(*feed){

@@ -33,7 +33,7 @@ type Reader struct {
 	Table  *tableplan.Table
 	Cursor *reading.Cursor
 	Ranges *reading.Ranges
-	Probes *Probes
+	Probes *Probes // nil if the table always polls for itself
 	// NoRepeats forbids getting past a fault by sending rows again.
 	NoRepeats bool
 	Log       *slog.Logger

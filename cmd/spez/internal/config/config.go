@@ -40,6 +40,7 @@ type Settings struct {
 	ReplicaName        string
 	ChangeStream       string
 	Snapshot           bool
+	ProbeIdleTables    bool
 	LatestForMissing   bool // missingColumns is latest
 	LeaseDuration      time.Duration
 	CheckpointInterval time.Duration

@@ -123,6 +123,8 @@ var keys = []key{
 		set: field(boolean, func(s *Settings) *bool { return &s.Snapshot })},
 	{name: "missingColumns", initial: "exact", help: "`POLICY` once the version that a stream's record needs has expired: exact stops, latest reads today's row",
 		set: field(oneOf(map[string]bool{"exact": false, "latest": true}), func(s *Settings) *bool { return &s.LatestForMissing })},
+	{name: "probeIdleTables", initial: "false", isBool: true, help: "let scanned tables that get no rows share their queries",
+		set: field(boolean, func(s *Settings) *bool { return &s.ProbeIdleTables })},
 	{name: "feedName", initial: "default", help: "replicas with one `NAME` share the work; another name is another feed",
 		set: field(label, func(s *Settings) *string { return &s.FeedName })},
 	{name: "replicaName", help: "this process's `NAME` as an owner, if not the host's",
@@ -149,7 +151,7 @@ var keys = []key{
 	{name: "function", alias: "FUNCTION", help: "`NAME` of the Cloud Run function, if one archives",
 		set: field(label, func(s *Settings) *string { return &s.Function })},
 
-	{name: "adminAddress", help: "serve probes, metrics and the status page on this `HOST:PORT`",
+	{name: "adminAddress", help: "serve probes, metrics and the console on this `HOST:PORT`",
 		set: field(address, func(s *Settings) *string { return &s.AdminAddress })},
 	{name: "adminToken", secret: true, help: "`SECRET` with which an operator signs in to the console; better given as a variable",
 		set: field(token, func(s *Settings) *string { return &s.AdminToken })},

@@ -1,5 +1,5 @@
 // Package feed builds the poller and the sinks that the settings describe, and
-// reports on them for the commands and the status page.
+// reports on them for the commands and the console.
 package feed
 
 import (
@@ -48,7 +48,7 @@ func New(cfg Config) (*Feed, error) {
 		return nil, err
 	}
 	pc := poller.Config{
-		Feed: s.FeedName, Replica: s.ReplicaName, ChangeStream: s.ChangeStream, Snapshot: s.Snapshot, Once: cfg.Once,
+		Feed: s.FeedName, Replica: s.ReplicaName, ChangeStream: s.ChangeStream, Snapshot: s.Snapshot, ProbeIdleTables: s.ProbeIdleTables, Once: cfg.Once,
 		LeaseDuration: s.LeaseDuration, CheckpointInterval: s.CheckpointInterval, GracePeriod: s.GracePeriod,
 		MaxBufferBytes: s.MaxBufferBytes, Priority: s.Priority,
 		Logger: cfg.Logger, TracerProvider: cfg.TracerProvider, MeterProvider: cfg.MeterProvider,
