@@ -182,7 +182,7 @@ var (
 func (c Config) withDefaults() Config {
 	c.State = cmp.Or(c.State, c.Source)
 	c.MissingColumns = cmp.Or(c.MissingColumns, Exact)
-	c.Feed = cmp.Or(c.Feed, "default")
+	c.Feed = cmp.Or(c.Feed, defaultFeed)
 	host, _ := os.Hostname() // the name is only for people to read
 	c.Replica = cmp.Or(c.Replica, host, "spez")
 	c.LeaseDuration = cmp.Or(c.LeaseDuration, 10*time.Second)

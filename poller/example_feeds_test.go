@@ -36,7 +36,7 @@ func ExampleFeeds() {
 		if err != nil {
 			log.Fatal(err)
 		}
-		fmt.Println(feed, status.Tables, "paused:", !status.Paused.IsZero())
+		fmt.Println(feed, status.Tables, "paused:", !status.PausedSince.IsZero())
 	}
 	// Output: billing [Orders] paused: true
 }

@@ -47,9 +47,9 @@ type ReplicaStatus struct {
 	Stopping bool
 	// Paused is set once it has seen a pause, and holds no unit.
 	Paused bool
-	// Earlier marks a replica of a release that stores no health and knows no pause.
-	// Later marks one whose health this release cannot read. Neither's problems are known.
-	Earlier, Later bool
+	// EarlierRelease marks a replica of a release that stores no health and knows no pause.
+	// LaterRelease marks one whose health this release cannot read. Neither's problems are known.
+	EarlierRelease, LaterRelease bool
 }
 
 func problemOf(t state.Trouble, replica string) Problem {
@@ -76,7 +76,7 @@ func (s *Status) addHealth(view *state.View) {
 			continue
 		}
 		h, stored := view.Health[r.ID]
-		s.ByReplica[r.ID] = ReplicaStatus{Renewed: r.Renewed, Stopping: h.Stopping, Paused: h.Paused && !owns[r.ID], Earlier: !stored, Later: h.Unreadable}
+		s.ByReplica[r.ID] = ReplicaStatus{Renewed: r.Renewed, Stopping: h.Stopping, Paused: h.Paused && !owns[r.ID], EarlierRelease: !stored, LaterRelease: h.Unreadable}
 		for id, rate := range h.Rates {
 			rates[id] = state.Rate{Sent: rates[id].Sent + rate.Sent, Dropped: rates[id].Dropped + rate.Dropped}
 		}

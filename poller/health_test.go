@@ -50,7 +50,7 @@ func TestStoredHealth(t *testing.T) {
 	got, err := feeds[0].Status(t.Context())
 	must(t, err)
 	day := func(n int) time.Time { return time.Date(2026, 1, n, 0, 0, 0, 0, time.UTC) }
-	equal(t, "paused", got.Paused, day(3))
+	equal(t, "paused", got.PausedSince, day(3))
 	equal(t, "backfills", got.Backfills, map[string]poller.Backfill{"A": {Rows: 30, Total: 50}})
 	equal(t, "tables", got.ByTable, map[string]poller.TableStatus{"A": {
 		Problem: poller.Problem{What: "w", Fix: "f", Since: day(2), Replica: "r1", Stalled: true}, LastProblem: poller.Problem{What: "p", Since: day(1), Replica: "r1"},
@@ -58,7 +58,7 @@ func TestStoredHealth(t *testing.T) {
 		Columns: []avro.Column{{Name: "ID", Type: "INT64", Key: true}, {Name: "Note", Type: "STRING(MAX)", Nullable: true}},
 	}})
 	equal(t, "replicas", got.ByReplica, map[string]poller.ReplicaStatus{
-		"r1": {Renewed: day(1), Stopping: true, Paused: true}, "later": {Renewed: day(1), Later: true}, "earlier": {Renewed: day(1), Earlier: true},
+		"r1": {Renewed: day(1), Stopping: true, Paused: true}, "later": {Renewed: day(1), LaterRelease: true}, "earlier": {Renewed: day(1), EarlierRelease: true},
 	})
 	got, err = feeds[1].Status(t.Context())
 	must(t, err)
@@ -149,7 +149,7 @@ func TestPauseResumeAndDelete(t *testing.T) {
 		neighbour := s.stateText()
 		cfg.Feed, cfg.LeaseDuration = "", 3*time.Second
 		feed := s.poller(cfg).Feed()
-		if feed.Pause(ctx) == nil || feed.Delete(ctx, true) == nil {
+		if feed.Pause(ctx) == nil || feed.Delete(ctx, poller.DeleteOptions{Force: true}) == nil {
 			t.Error("a feed that never ran was paused or deleted")
 		}
 		p := s.start(cfg)
@@ -163,7 +163,7 @@ func TestPauseResumeAndDelete(t *testing.T) {
 		if err := s.tryOnce(cfg); !errors.Is(err, poller.ErrPaused) || sink.len() != 5 {
 			t.Fatalf("while paused: %v, and %d events", err, sink.len())
 		}
-		if err := feed.Delete(ctx, true); err == nil || !strings.Contains(err.Error(), "stop all its replicas") {
+		if err := feed.Delete(ctx, poller.DeleteOptions{Force: true}); err == nil || !strings.Contains(err.Error(), "stop all its replicas") {
 			t.Fatalf("deleting a running feed: %v", err)
 		}
 		must(t, feed.Resume(ctx))
@@ -173,12 +173,29 @@ func TestPauseResumeAndDelete(t *testing.T) {
 
 		must(t, feed.Pause(ctx))
 		s.apply(rejected("default", items, "id"))
-		if err := feed.Delete(ctx, false); err == nil {
+		if err := feed.Delete(ctx, poller.DeleteOptions{}); err == nil {
 			t.Fatal("a rejected row was forgotten without force")
 		}
-		must(t, feed.Delete(ctx, true))
+		must(t, feed.Delete(ctx, poller.DeleteOptions{Force: true}))
 		equal(t, "what is left", slices.Sorted(strings.Lines(s.stateText())), slices.Sorted(strings.Lines(neighbour)))
 	})
+}
+
+func TestAReplicaThatAPauseDidNotSeeTakesNothing(t *testing.T) {
+	t.Parallel()
+	s, sink := itemsStack(t, googleSQL), new(recorder)
+	cfg := s.config(sink)
+	s.once(cfg)
+	s.put(0, 1, 1, "a")
+	cfg.OnTake = func(u poller.Unit) { t.Errorf("it took %s", u) }
+	ticks := s.counter(tagged("spez-checkpoint"))
+	release := s.Inject(speztest.Fault{Match: tagged("spez-checkpoint"), Stall: true})
+	p := s.start(cfg)
+	proctest.Eventually(t, "it has read the state, and means to take the table", func() bool { return ticks.Load() > 0 })
+	must(t, p.Feed().Pause(t.Context()))
+	release()
+	s.awaitStatus(p.Poller, "it stands still", func(st poller.Status) bool { return len(st.Replicas) == 1 && st.ByReplica[st.Replicas[0]].Paused })
+	equal(t, "events", sink.len(), 0)
 }
 
 func TestAReplicaThatWasAwayDoesNotReviveADeletedFeed(t *testing.T) {
@@ -191,7 +208,7 @@ func TestAReplicaThatWasAwayDoesNotReviveADeletedFeed(t *testing.T) {
 	s.awaitPast(p, s.put(0, 1, 1, "a"))
 	back := s.Inject(speztest.Fault{Match: tagged("spez-checkpoint"), Err: status.Error(codes.Internal, "away")})
 	proctest.Eventually(t, "its own progress tells of the outage", func() bool { return strings.Contains(p.Progress()[0].Problem.What, "storing positions") })
-	proctest.Eventually(t, "the lease lapses", func() bool { return p.Feed().Delete(t.Context(), false) == nil })
+	proctest.Eventually(t, "the lease lapses", func() bool { return p.Feed().Delete(t.Context(), poller.DeleteOptions{}) == nil })
 	back()
 	if err := <-ended; err == nil || !strings.Contains(err.Error(), "deleted") || s.stateText() != "" {
 		t.Errorf("the run ended with %v, and left:\n%s", err, s.stateText())

@@ -30,7 +30,7 @@ type Reject struct {
 type RejectFilter struct {
 	// Tables and IDs pick rows. Where both are set, a row must match both.
 	Tables, IDs []string
-	// All picks the rows of all configured tables, if neither of those is set.
+	// All picks the rows of all configured tables, or for a [Feed] of every table, if neither of those is set.
 	All bool
 }
 

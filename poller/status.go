@@ -89,8 +89,8 @@ type Status struct {
 	// ByTable has each of Tables, and those that a replica is set for and cannot capture. ByReplica has each of Replicas.
 	ByTable   map[string]TableStatus
 	ByReplica map[string]ReplicaStatus
-	// Paused is when the feed was paused, or zero.
-	Paused time.Time
+	// PausedSince is when the feed was paused, or zero.
+	PausedSince time.Time
 	// Exit is the fault that stopped the last replica, while none runs.
 	Exit Problem
 }
@@ -157,7 +157,7 @@ func readStatus(ctx context.Context, store state.Store, configured tableplan.Tab
 
 func statusOf(view *state.View) Status {
 	s := Status{
-		Time: view.Time, Paused: view.Paused, Rejected: map[string]int{}, Backfills: map[string]Backfill{}, Destinations: map[string]string{},
+		Time: view.Time, PausedSince: view.Paused, Rejected: map[string]int{}, Backfills: map[string]Backfill{}, Destinations: map[string]string{},
 		ByTable: map[string]TableStatus{}, ByReplica: map[string]ReplicaStatus{},
 	}
 	if view.Feed != nil {

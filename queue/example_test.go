@@ -172,7 +172,7 @@ func ExampleQueue_Schedule() {
 	// Output: report Monday 06:30
 }
 
-func ExampleQueue_Control() {
+func ExampleQueue_UpdateControls() {
 	ctx := context.Background()
 	q, env := localQueue(ctx)
 	defer env.Close()

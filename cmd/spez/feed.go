@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -28,20 +29,30 @@ func (a *app) withFeedOf(ctx context.Context, cfg feed.Config, f func(context.Co
 	return withDeadline(ctx, func(ctx context.Context) error { return f(ctx, configured) })
 }
 
-// withStoredFeed calls f on a feed whose settings are not needed, under a deadline. The feed
-// is of the configured source, unless an @ and another database's full name follow its name.
-func (a *app) withStoredFeed(ctx context.Context, name string, f func(context.Context, poller.Feed) error) (err error) {
-	var stored poller.Feed
-	if stored.Name, stored.Source, _ = strings.Cut(name, "@"); stored.Source == "" {
-		stored.Source, err = a.clients.DatabaseName(a.settings.DBName)
+// storedFeed returns a feed that has run, and whose settings are not needed. The feed is of
+// the configured source, unless an @ and another database's full name follow its name.
+func (a *app) storedFeed(ctx context.Context, name string) (f poller.Feed, all []poller.Feed, err error) {
+	if f.Name, f.SourceName, _ = strings.Cut(name, "@"); f.SourceName == "" {
+		f.SourceName, err = a.clients.DatabaseName(a.settings.DBName)
 	}
 	if err == nil {
-		stored.State, err = a.clients.State()
+		f.State, err = a.clients.State()
 	}
 	if err != nil {
-		return err
+		return f, nil, err
 	}
-	return withDeadline(ctx, func(ctx context.Context) error { return f(ctx, stored) })
+	err = withDeadline(ctx, func(ctx context.Context) (err error) {
+		all, err = poller.Feeds(ctx, f.State)
+		return err
+	})
+	if err == nil && !listed(all, f.String()) {
+		err = fmt.Errorf("feed %s has never run: `spez feeds list` names those that have", f)
+	}
+	return f, all, err
+}
+
+func listed(feeds []poller.Feed, name string) bool {
+	return slices.ContainsFunc(feeds, func(f poller.Feed) bool { return f.String() == name })
 }
 
 func withDeadline(ctx context.Context, f func(context.Context) error) (err error) {

@@ -27,7 +27,7 @@ func (a *app) feedsCommand() *cobra.Command {
 gaps. These commands need only its database, and none of its other settings.`,
 		Example: "  spez feeds list\n  spez feeds pause billing",
 	}
-	var force bool
+	var opts poller.DeleteOptions
 	remove := a.feedsAction(&cobra.Command{
 		Use:   "delete NAME",
 		Short: "Forget a feed and its positions, for good",
@@ -36,13 +36,13 @@ topics and queues stay. A later run under the same name begins anew.`,
 		Example: "  spez feeds delete trial",
 		Args:    cobra.ExactArgs(1),
 	}, func(ctx context.Context, out io.Writer, f poller.Feed) error {
-		err := f.Delete(ctx, force)
+		err := withDeadline(ctx, func(ctx context.Context) error { return f.Delete(ctx, opts) })
 		if err == nil {
 			fmt.Fprintf(out, "feed %s is deleted\n", f)
 		}
 		return err
 	})
-	remove.Flags().BoolVar(&force, "force", false, "delete it even if rejected rows or gaps are on record")
+	remove.Flags().BoolVar(&opts.Force, "force", false, "delete it even if rejected rows or gaps are on record")
 	cmd.AddCommand(a.feedsListCommand(), remove,
 		a.feedsAction(&cobra.Command{
 			Use:   "pause [NAME]",
@@ -59,7 +59,7 @@ its changes are older than its retention.`,
 			Example: "  spez feeds resume billing",
 			Args:    cobra.MaximumNArgs(1),
 		}, func(ctx context.Context, out io.Writer, f poller.Feed) error {
-			err := f.Resume(ctx)
+			err := withDeadline(ctx, f.Resume)
 			if err == nil {
 				fmt.Fprintf(out, "feed %s is resumed\n", f)
 			}
@@ -71,28 +71,32 @@ its changes are older than its retention.`,
 func (a *app) feedsAction(cmd *cobra.Command, act func(context.Context, io.Writer, poller.Feed) error) *cobra.Command {
 	cmd.Annotations = map[string]string{mustFinish: ""}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		return a.withStoredFeed(cmd.Context(), append(args, a.settings.FeedName)[0], func(ctx context.Context, f poller.Feed) error {
-			return act(ctx, cmd.OutOrStdout(), f)
-		})
+		f, all, err := a.storedFeed(cmd.Context(), append(args, a.settings.FeedName)[0])
+		if err != nil {
+			return err
+		} else if len(args) > 0 && args[0] == f.Name && f.Name != f.String() && listed(all, f.Name) {
+			return fmt.Errorf("two feeds go by the name %s: write %s, or %[1]s@%[3]s", f.Name, f, f.State.DatabaseName())
+		}
+		return act(cmd.Context(), cmd.OutOrStdout(), f)
 	}
 	return cmd
 }
 
 // pauseFeed succeeds only once nothing more is being sent.
 func pauseFeed(ctx context.Context, out io.Writer, f poller.Feed) error {
-	if err := f.Pause(ctx); err != nil {
+	if err := withDeadline(ctx, f.Pause); err != nil {
 		return err
 	}
 	for {
 		s, err := f.Status(ctx)
 		if err != nil {
 			return fmt.Errorf("the pause is stored, but the replicas cannot be seen: %w", err)
-		} else if s.Paused.IsZero() {
+		} else if s.PausedSince.IsZero() {
 			return fmt.Errorf("feed %s was resumed meanwhile", f)
 		}
 		maps.DeleteFunc(s.ByReplica, func(_ string, r poller.ReplicaStatus) bool { return r.Paused })
 		for name, r := range s.ByReplica {
-			if r.Earlier || r.Later {
+			if r.EarlierRelease || r.LaterRelease {
 				return fmt.Errorf("the pause is stored, but replica %s is of another release, and may go on sending: stop it, or run one release on all", name)
 			}
 		}

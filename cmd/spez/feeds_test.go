@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/json"
 	"fmt"
 	"strings"
 	"testing"
@@ -9,6 +10,7 @@ import (
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 
+	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
@@ -19,7 +21,8 @@ func TestFeedsArePausedResumedAndDeleted(t *testing.T) {
 	s.cli = s.with("SPEZ_STATE_DATABASE=positions", "SPEZ_LEASE_DURATION=3s")
 	s.setUp()
 	bare := s.with("SPEZ_TABLE_NAME=")
-	bare.fails(1, "feeds", "pause").says("there is no feed default")
+	bare.fails(1, "feeds", "pause").says("has never run")
+	bare.fails(1, "rejects", "list").says("has never run")
 	bare.fails(1, "status").says("has never run")
 	bare.fails(2, "feeds", "delete")
 	wantNone(t, bare.fails(2, "console", "--admin-token", "tooshort").says("adminToken is refused").stderr.String(), "tooshort")
@@ -35,6 +38,12 @@ func TestFeedsArePausedResumedAndDeleted(t *testing.T) {
 	bare.ok("feeds", "resume", "default")
 	s.awaitMessages(2)
 	replica.stop()
+	// This feed's source is the state database, so it is listed by its name alone.
+	own := s.with("SPEZ_DB_NAME=positions")
+	own.ok("setup", "--sample")
+	own.ok("run", "--once")
+	bare.fails(1, "feeds", "delete", "default").says("two feeds go by the name default")
+	own.ok("feeds", "delete", "default")
 	bare.ok("feeds", "delete", "default")
 	wantNone(t, bare.ok("feeds", "list"), "default")
 	s.ok("run", "--once")
@@ -44,7 +53,7 @@ func TestFeedsArePausedResumedAndDeleted(t *testing.T) {
 	s = newShop(t).setUp()
 	s.ok("run", "--once")
 	s.apply(spanner.InsertMap("spez_replicas", map[string]any{"feed": "default", "replica": "old", "scope": "2:x", "renewed_at": spanner.CommitTimestamp, "lease_ms": 3_600_000}))
-	s.fails(1, "feeds", "delete", "default#ties").says("there is no feed")
+	s.fails(1, "feeds", "delete", "default#ties").says("has never run")
 	s.fails(1, "feeds", "pause").says("replica old", "may go on sending")
 	wantAll(t, s.ok("status"), "earlier release")
 }
@@ -59,7 +68,9 @@ func TestAMissingQueueIsMarkedAndHidesNothingElse(t *testing.T) {
 	c.ok("run", "--once")
 	check(t, env.ApplyDDL(t.Context(), "DROP INDEX lost_queue_by_state", "DROP INDEX lost_queue_by_group", "DROP TABLE lost_queue"))
 	for _, c := range []cli{c, bare} {
-		if q := c.status().Queues; len(q) != 2 || q[0].Name != "Kept_queue" || q[0].Error != "" || !strings.Contains(q[1].Error, "does not exist") {
+		var s feed.Status
+		check(t, json.Unmarshal([]byte(c.fails(1, "status", "--json").stdout.String()), &s))
+		if q := s.Queues; len(q) != 2 || q[0].Name != "Kept_queue" || q[0].Error != "" || !strings.Contains(q[1].Error, "does not exist") {
 			t.Errorf("got %+v", q)
 		}
 	}
@@ -83,7 +94,7 @@ func TestRejectsAreListedPastAThousand(t *testing.T) {
 			"row_key": []byte{}, "row_key_text": fmt.Sprint("ID=", i), "committed_at": time.Now(), "reason": "too large"}))
 	}
 	s.apply(rows...)
-	wantAll(t, s.ok("status"), "and 2 more: `spez rejects list`")
+	wantAll(t, s.ok("status"), "and 3 more: `spez rejects list`", "zinc  ")
 	all, one := s.ok("rejects", "list", "--json"), s.ok("rejects", "list", "--table", "paints")
 	if strings.Count(all, "\n") != 1003 || strings.Count(one, " Paints ") != 1002 || strings.Contains(one, "zinc") {
 		t.Errorf("got %d lines of all, and %d of one table", strings.Count(all, "\n"), strings.Count(one, "\n"))

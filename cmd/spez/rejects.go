@@ -60,12 +60,16 @@ func (a *app) rejectsListCommand() *cobra.Command {
 		Example:     "  spez rejects list --table Orders\n  spez rejects list --json | jq -r .key",
 		Annotations: map[string]string{mustFinish: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			f, _, err := a.storedFeed(cmd.Context(), a.settings.FeedName)
+			if err != nil {
+				return err
+			}
 			w := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 			if !asJSON {
 				fmt.Fprintln(w, rejectsHeading)
 			}
 			for page := (admin.Page[admin.Reject]{}); ; {
-				err := a.withStoredFeed(cmd.Context(), a.settings.FeedName, func(ctx context.Context, f poller.Feed) (err error) {
+				err := withDeadline(cmd.Context(), func(ctx context.Context) (err error) {
 					page, err = feed.Rejects(ctx, f, table, page.Next, 500)
 					return err
 				})

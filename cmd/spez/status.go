@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"strconv"
@@ -15,7 +16,6 @@ import (
 
 	"github.com/spez/spez/cmd/spez/internal/admin"
 	"github.com/spez/spez/cmd/spez/internal/feed"
-	"github.com/spez/spez/poller"
 )
 
 func (a *app) statusCommand() *cobra.Command {
@@ -35,9 +35,17 @@ tableName it shows all the tables that the feed knows.`,
 			} else if asJSON {
 				out := json.NewEncoder(cmd.OutOrStdout())
 				out.SetIndent("", "  ")
-				return out.Encode(s)
+				err = out.Encode(s)
+			} else {
+				err = printStatus(cmd.OutOrStdout(), s, units)
 			}
-			return printStatus(cmd.OutOrStdout(), s, units)
+			// A script must not take the zeros of a queue that was not read for counts.
+			for _, q := range s.Queues {
+				if q.Error != "" {
+					err = errors.Join(err, errors.New(q.Error))
+				}
+			}
+			return err
 		},
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object")
@@ -53,11 +61,13 @@ func (a *app) readStatus(ctx context.Context) (s feed.Status, err error) {
 		})
 		return s, err
 	}
-	err = a.withStoredFeed(ctx, a.settings.FeedName, func(ctx context.Context, f poller.Feed) (err error) {
+	f, _, err := a.storedFeed(ctx, a.settings.FeedName)
+	if err != nil {
+		return s, err
+	}
+	err = withDeadline(ctx, func(ctx context.Context) (err error) {
 		if s, err = feed.Stored(ctx, f); err != nil {
 			return err
-		} else if len(s.Units) == 0 {
-			return fmt.Errorf("feed %s has never run: `spez feeds list` names those that have", f)
 		}
 		s.Queues, err = feed.StoredDepths(ctx, f.State, s.Tables)
 		return err
@@ -130,7 +140,7 @@ func printProblems(w io.Writer, s feed.Status) {
 		fmt.Fprintf(w, "\n%s since %s, on %s: %s\n  To do: %s\n", subject, p.Since.UTC().Format(time.RFC3339), p.Replica, printable(p.What), printable(cmp.Or(p.Fix, "-")))
 	}
 	if !s.PausedSince.IsZero() {
-		fmt.Fprintf(w, "\nThe feed is paused since %s: %s.\n", s.PausedSince.UTC().Format(time.RFC3339), admin.PauseFix(admin.Feed{Name: s.Feed, Source: s.Source}))
+		fmt.Fprintf(w, "\nThe feed is paused since %s: %s.\n", s.PausedSince.UTC().Format(time.RFC3339), admin.PauseFix(admin.Feed{ID: s.Feed, Source: s.Source}))
 	}
 	if s.Exit.What != "" {
 		say("The feed is stopped", s.Exit)

@@ -113,6 +113,10 @@ func (u *upgrade) roll(stream bool) {
 	u.ok("setup")
 	u.ok("queue", "create", "events")
 	flows(old2, new1)
+	// The first release knows no pause, and takes over the whole feed.
+	u.fails(1, "feeds", "pause").says("replica old-2", "may go on sending")
+	flows(old2, new1)
+	u.ok("feeds", "resume")
 	old3 := replace(old2, new1, u.old(), "old-3")
 	u.old().ok("setup")
 	wantAll(t, u.old().ok("status"), "new-1", "old-3")

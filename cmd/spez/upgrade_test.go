@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"maps"
 	"os/exec"
@@ -23,7 +24,7 @@ import (
 )
 
 // firstRelease is the commit that every later one must be able to take over from.
-const firstRelease = "cadc43da92ff0098e06417985ec0cfd2785b8d37"
+var firstRelease = flag.String("release.from", "cadc43da92ff0098e06417985ec0cfd2785b8d37", "the `commit` to upgrade from")
 
 // buildFirstRelease builds spez as it was released, from git's history.
 func buildFirstRelease(t *testing.T) (program string) {
@@ -37,7 +38,7 @@ func buildFirstRelease(t *testing.T) (program string) {
 		return nil
 	}
 	source := t.TempDir()
-	if err := run("../..", "git", "archive", "--output", filepath.Join(source, "source.tar"), firstRelease); err != nil {
+	if err := run("../..", "git", "archive", "--output", filepath.Join(source, "source.tar"), *firstRelease); err != nil {
 		t.Fatalf("this test builds the first release from git's history, and this checkout lacks its commit.\n"+
 			"In a shallow clone, run `git fetch --unshallow`. A download with no .git must be replaced by a clone.\n%v", err)
 	}

@@ -27,6 +27,8 @@ type round struct {
 	asked   time.Time
 	stored  map[state.UnitID]state.Unit // as the commit leaves them
 	granted []state.Unit
+	// paused is read only by a round that could start sending: one that takes a unit, or renews a lapsed lease.
+	paused, lapsedSelf bool
 }
 
 // tick is one round of a replica's loop: it reads the feed's state, decides what
@@ -176,6 +178,11 @@ func (r *Replica) commit(ctx context.Context, rd *round) error {
 		if rd.stored, err = tx.Units(ctx, ids...); err != nil {
 			return err
 		}
+		if rd.lapsedSelf = !rd.last && r.lease.remaining() <= 0; rd.lapsedSelf || len(rd.take) > 0 {
+			if rd.paused, err = tx.Paused(ctx); err != nil {
+				return err
+			}
+		}
 		rd.checkpoint(tx)
 		if err := rd.claim(ctx, tx); err != nil {
 			return err
@@ -247,7 +254,7 @@ func (rd *round) claim(ctx context.Context, tx *state.Tx) error {
 	}
 	rd.granted = nil
 	for _, seen := range rd.take {
-		if u, ok := rd.stored[seen.UnitID]; ok && state.MayTake(rd.self.ID, seen, u, owners[u.Owner], rd.now) {
+		if u, ok := rd.stored[seen.UnitID]; ok && !rd.paused && state.MayTake(rd.self.ID, seen, u, owners[u.Owner], rd.now) {
 			u.Owner = rd.self.ID
 			u.Fence()
 			tx.PutUnit(u)
@@ -262,6 +269,12 @@ func (r *Replica) apply(ctx context.Context, rd *round, before *state.View) {
 	for _, rp := range rd.reports { // before the lease lets anyone send again
 		if u, ok := rd.stored[rp.task.Unit.UnitID]; !ok || u.Token != rp.task.Unit.Token {
 			rp.task.abort()
+		}
+	}
+	if rd.paused && rd.lapsedSelf { // whoever paused the feed has waited only for live replicas
+		for _, t := range r.tasks {
+			t.stop(Paused)
+			t.abort()
 		}
 	}
 	r.lease.extend(rd.asked.Add(rd.self.Lease))

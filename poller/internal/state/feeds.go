@@ -42,6 +42,15 @@ func (tx *Tx) existing(ctx context.Context) (*View, error) {
 	return v, err
 }
 
+// Paused reports whether the feed is paused. Reading it here keeps a pause from beginning until the commit.
+func (tx *Tx) Paused(ctx context.Context) (paused bool, err error) {
+	err = tx.read(ctx, feeds, spanner.Key{tx.feed + pausedSuffix}, func(*spanner.Row) error {
+		paused = true
+		return nil
+	})
+	return paused, err
+}
+
 // SetPaused pauses the feed as of a time, or with a zero one resumes it. A second pause keeps the first's time.
 func (s Store) SetPaused(ctx context.Context, since time.Time) error {
 	return s.Update(ctx, "spez-pause", func(ctx context.Context, tx *Tx) error {

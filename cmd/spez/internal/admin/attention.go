@@ -82,7 +82,8 @@ func feedItems(f Feed) (items []item) {
 				last = t.Position
 			}
 		}
-		add(bad, Stopped, Problem{What: "no replica runs", Since: last, Fix: "start `spez run`, or retire the feed with `spez feeds delete " + f.Name + "`"})
+		add(bad, Stopped, Problem{What: "no replica runs", Since: last,
+			Fix: "start `spez run`, and read its log if it exits at once. A feed that is no longer wanted goes with `spez feeds delete " + f.ID + "`"})
 	}
 	var unknown []string
 	for _, r := range f.Replicas {
@@ -103,7 +104,7 @@ func feedItems(f Feed) (items []item) {
 
 // PauseFix says how a pause ends, and by when it must.
 func PauseFix(f Feed) string {
-	fix := "resume it with `spez feeds resume " + f.Name + "`"
+	fix := "resume it with `spez feeds resume " + f.ID + "`"
 	if f.Source != "scan" {
 		fix += ", before its changes are older than the stream's retention"
 	}

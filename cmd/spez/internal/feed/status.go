@@ -68,18 +68,31 @@ func (f *Feed) reported(stored poller.Status) (names []string) {
 			names = append(names, name)
 		}
 	}
-	return names
+	return withTroubled(names, stored)
+}
+
+// withTroubled adds the feed's other tables that have a problem or rejected rows. They
+// may be another replica's, or no longer captured, and no view of the feed may hide them.
+func withTroubled(names []string, stored poller.Status) []string {
+	troubled := slices.Collect(maps.Keys(stored.Rejected))
+	for name, t := range stored.ByTable {
+		if t.Problem.What != "" {
+			troubled = append(troubled, name)
+		}
+	}
+	slices.Sort(troubled)
+	return append(names, slices.DeleteFunc(slices.Compact(troubled), func(name string) bool { return slices.Contains(names, name) })...)
 }
 
 // Stored reads the state of a feed whose settings are not at hand, without its queues.
 func Stored(ctx context.Context, f poller.Feed) (Status, error) {
 	stored, err := f.Status(ctx)
-	return statusOf(f.Name, stored, slices.Sorted(maps.Keys(stored.ByTable))), err
+	return statusOf(f.Name, stored, withTroubled(slices.Sorted(maps.Keys(stored.ByTable)), stored)), err
 }
 
 func statusOf(feed string, stored poller.Status, tables []string) Status {
 	s := Status{
-		Feed: feed, Time: stored.Time, Source: "scan", MixedShaping: stored.MixedShaping, PausedSince: stored.Paused, Exit: problem(stored.Exit),
+		Feed: feed, Time: stored.Time, Source: "scan", MixedShaping: stored.MixedShaping, PausedSince: stored.PausedSince, Exit: problem(stored.Exit),
 		Tables: []admin.SharedTable{}, Replicas: []admin.Replica{}, Units: []admin.Unit{}, Rejects: []admin.Reject{}, Queues: []admin.Queue{}, Gaps: []admin.Gap{},
 	}
 	if stored.ChangeStream != "" {
@@ -124,9 +137,9 @@ func replicaOf(name string, stored poller.ReplicaStatus, units int) admin.Replic
 		r.State = admin.Stopping
 	case stored.Paused:
 		r.State = admin.Paused
-	case stored.Earlier:
+	case stored.EarlierRelease:
 		r.Release = "earlier"
-	case stored.Later:
+	case stored.LaterRelease:
 		r.Release = "later"
 	}
 	return r
@@ -171,7 +184,7 @@ func stateOf(t admin.SharedTable, stored poller.Status, units []admin.Unit) stri
 		return admin.Incomplete
 	case len(units) == 0:
 		return admin.NotStarted
-	case len(t.Owners) == 0 && !stored.Paused.IsZero():
+	case len(t.Owners) == 0 && !stored.PausedSince.IsZero():
 		return admin.Paused
 	case len(t.Owners) == 0 && t.LagSeconds < handover.Seconds() && slices.ContainsFunc(stored.Replicas, staying):
 		return admin.Starting
