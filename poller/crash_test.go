@@ -228,7 +228,7 @@ func TestQueueSinkIsExactlyOnceThroughKills(t *testing.T) {
 	commits := s.counter(sends)
 	s.Inject(speztest.Fault{Match: oneIn(4, sends), DropReply: true})
 	j := s.job()
-	j.Queue, j.Tables[0].OrderingLanes = true, 1
+	j.Queue, j.Tables[0].OrderingLanes, j.Tables[0].BatchSize = true, 1, 20 // ten batches share a commit
 	for i := range 4 {
 		p := s.spawn("victim", j)
 		var receiver sync.WaitGroup

@@ -129,7 +129,7 @@ type Receiver struct {
 	claimSize int
 
 	claiming      sync.Mutex // held for a whole claim; guards the fields below
-	scanner       scanner
+	scanner       *scanner
 	parkedLast    int // the more the last claim parked, the further the next one looks
 	parkingWaited bool
 }
@@ -141,7 +141,7 @@ func (q *Queue) NewReceiver(cfg ReceiverConfig) (*Receiver, error) {
 	if err := cfg.validate(); err != nil {
 		return nil, fmt.Errorf("queue %s: %w", q.name, err)
 	}
-	r := &Receiver{q: q, cfg: cfg, log: q.log, scanner: scanner{q: q}, claimSize: claimSize}
+	r := &Receiver{q: q, cfg: cfg, log: q.log, scanner: &scanner{q: q}, claimSize: claimSize}
 	r.latest.Store(&view{controls: &controls{}})
 	r.policy = cfg.policy()
 	for _, p := range []*pace.Pace{&r.scanner.reads, &r.commits, &r.renewals} {

@@ -159,8 +159,8 @@ func (q *Queue) oneCommit(ctx context.Context, msgs []Message) (rows []*row, err
 //
 // After a timeout or a broken connection the failed commit may have taken
 // effect. Sending again is safe for receivers that tolerate a repeat.
-func (q *Queue) Send(ctx context.Context, msgs ...Message) error {
-	_, err := q.Enqueue(ctx, msgs...)
+func (q *Queue) Send(ctx context.Context, msgs ...Message) (err error) {
+	_, err = q.Enqueue(ctx, msgs...)
 	return err
 }
 

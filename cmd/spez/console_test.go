@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -111,8 +112,14 @@ func TestEveryViewTellsOfAReplicasFaults(t *testing.T) {
 		t.Errorf("after a refresh, the selection is %q", got)
 	}
 
-	s.stack.Inject(speztest.Fault{Match: publishing("Paints"), Stall: true})
+	var ended, hangs atomic.Bool
+	s.stack.Inject(speztest.Fault{Stall: true, Match: func(c speztest.Call) bool {
+		hangs.CompareAndSwap(false, ended.Load() && publishing("Paints")(c))
+		return publishing("Paints")(c)
+	}})
 	end()
+	ended.Store(true)
+	proctest.Eventually(t, "a batch hangs, for which a stop will wait", hangs.Load)
 	b.Use("Paints")
 	b.Shows("topics/Paints", "Color STRING(MAX)", "scan", "Sent up to")
 	looksRight(t, b, "table")
