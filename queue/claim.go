@@ -60,6 +60,8 @@ type claimedBatch struct {
 	capped     bool        // it is as much as one commit takes, and less than was asked for
 	// wait is set if a limit holds due messages back, and is about for how long.
 	wait time.Duration
+	// took is the time of its transaction.
+	took time.Duration
 }
 
 // claim finds candidates without locks, then takes them by key in one short
@@ -71,8 +73,7 @@ func (r *Receiver) claim(ctx context.Context, b budget) (h claimedBatch, err err
 	defer func() { err = r.q.explain(ctx, "claim", err) }()
 	asked := b.messages
 	b.messages = min(asked, r.size.get())
-	limit := max(b.messages, minScan, r.parkedLast*2)
-	candidates, err := r.look(ctx, limit)
+	candidates, limit, err := r.candidates(ctx, b)
 	if err != nil {
 		return h, err
 	}
@@ -95,13 +96,20 @@ func (r *Receiver) claim(ctx context.Context, b budget) (h claimedBatch, err err
 	if r.parkedLast, h.full, h.more = len(pl.parkings), pl.full, h.more || pl.stale; len(pl.runs) == 0 && len(pl.parkings) == 0 {
 		return h, nil
 	}
-	c, err := r.execute(ctx, pl)
+	var c *claimTxn
+	began := time.Now()
+	if b.backToBack && len(pl.runs) >= limit && !r.contended && !r.latest.Load().controls.limits() {
+		c, err = r.executeAndLook(ctx, pl, b.messages)
+	} else {
+		c, err = r.execute(ctx, pl)
+	}
+	h.took = time.Since(began)
 	if errors.Is(err, errNoRoom) {
 		return claimedBatch{wait: grantPeriod / 2}, nil
 	} else if err != nil {
 		return claimedBatch{}, err
 	}
-	if c.contended {
+	if r.contended = c.contended; c.contended {
 		r.scanner.moveAway()
 	}
 	h.deliveries = c.committed(ctx)

@@ -16,6 +16,7 @@ import (
 
 	"github.com/spez/spez/internal/grace"
 	"github.com/spez/spez/internal/outage"
+	"github.com/spez/spez/internal/pace"
 )
 
 const (
@@ -36,6 +37,8 @@ type loop struct {
 	batches bool
 	pool    *pool
 	outage  *outage.Tracker
+	// claimSize is how many messages to claim at once, unless a batch has more.
+	claimSize *pace.Size
 	// Each call under way sends what is to be done once it has ended.
 	ended chan func() error
 
@@ -70,7 +73,11 @@ type loop struct {
 }
 
 func newLoop(r *Receiver, batches bool, h BatchHandler) *loop {
-	return &loop{Receiver: r, batches: batches, pool: newPool(r, h), outage: outage.New(r.log, "receive"), results: verdicts{}, ended: make(chan func() error, 2)}
+	size := &pace.Size{Least: min(r.cfg.BatchSize, maxBatch), Most: r.mostClaimed}
+	if batches {
+		size.Most = maxBatch
+	}
+	return &loop{Receiver: r, batches: batches, claimSize: size, pool: newPool(r, h), outage: outage.New(r.log, "receive"), results: verdicts{}, ended: make(chan func() error, 2)}
 }
 
 func (l *loop) run(ctx context.Context) error {
@@ -172,7 +179,7 @@ func (l *loop) collect() load {
 
 func (l *loop) settleDue(ld load) bool {
 	return !l.settling && len(l.results) > 0 &&
-		(len(l.results) >= l.claimSize || ld.running+ld.waiting == 0 || l.settleFailed || !time.Now().Before(l.settleAt))
+		(len(l.results) >= l.claimSize.Get() || ld.running+ld.waiting == 0 || l.settleFailed || !time.Now().Before(l.settleAt))
 }
 
 // handOverRoom returns how many bytes of messages the next settlement may claim, and sets aside
@@ -243,27 +250,28 @@ func (l *loop) settled(work context.Context, results verdicts, next []*Delivery,
 // budget returns how much to claim now, which may be nothing.
 func (l *loop) budget(ld load) budget {
 	free := int64(l.cfg.MaxBufferBytes) - l.heldBytes - l.handOverBytes
-	b := budget{bytes: free, firstBytes: free, perGroup: 1, crashSuspect: l.crashSuspects == 0}
+	b := budget{bytes: free, firstBytes: free, perGroup: 1, crashSuspect: l.crashSuspects == 0, backToBack: time.Since(l.claimedAt) < linger}
 	if l.held == 0 {
 		b.firstBytes = noByteLimit
 	}
-	idle, ahead := l.cfg.Concurrency-ld.running-ld.waiting, min(ld.forecast.ahead(l.cfg.Concurrency), l.claimSize)
+	size := l.claimSize.Get()
+	idle, ahead := l.cfg.Concurrency-ld.running-ld.waiting, ld.forecast.ahead(l.cfg.Concurrency)
 	if l.worker != nil {
 		idle = min(idle, l.worker.gate.vacancy(l.q, ld.running+ld.waiting))
 	}
-	if l.batches {
-		ahead = min(ahead, maxBatch/l.cfg.BatchSize)
+	if l.batches { // a job is a batch
+		size = max((size+l.cfg.BatchSize/2)/l.cfg.BatchSize, 1)
 	}
 	switch jobs := idle + ahead; {
-	case l.awaitsRoom || l.settleFailed || len(l.results) >= maxBatch || jobs <= 0 || -idle > ahead/2:
+	case l.awaitsRoom || l.settleFailed || len(l.results) >= maxBatch || jobs <= 0 || -idle > min(ahead, size)/2:
 	case l.batches:
-		b.messages, b.perGroup = min(jobs, max(maxBatch/l.cfg.BatchSize, 1))*l.cfg.BatchSize-len(l.batch), min(l.cfg.MaxPerGroup, l.cfg.BatchSize)
+		b.messages, b.perGroup = min(jobs, size)*l.cfg.BatchSize-len(l.batch), min(l.cfg.MaxPerGroup, l.cfg.BatchSize)
 		b.bytes = min(free, int64(l.cfg.BatchBytes)-l.batchBytes)
 		if len(l.batch) > 0 {
 			b.firstBytes = b.bytes
 		}
 	default:
-		b.messages = min(l.claimSize, jobs)
+		b.messages = min(size, jobs)
 	}
 	return b
 }
@@ -309,6 +317,7 @@ func (l *loop) startPoll(calls, work context.Context, b budget) {
 // polled passes on what a claim got. last says that nothing was held for Once, and sameRoom that no bytes have been freed since.
 func (l *loop) polled(work context.Context, h claimedBatch, last, sameRoom bool) error {
 	l.claimedAt = time.Now()
+	l.claimSize.Record(len(h.deliveries), h.took, l.commits.Quickest())
 	empty := len(h.deliveries) == 0 && !h.more && h.wait == 0
 	if last && empty && l.swept {
 		return errNothingDue

@@ -8,6 +8,8 @@ type budget struct {
 	perGroup   int
 	// suspect allows one suspect: see policy.suspect.
 	crashSuspect bool
+	// backToBack says that the claim before this one has only just ended.
+	backToBack bool
 }
 
 // plan is what a claim sets out to do, decided from read-only reads. The

@@ -25,9 +25,9 @@ const noByteLimit = math.MaxInt64
 type ReceiverConfig struct {
 	// Concurrency is the most handler calls at one time. The default is 10.
 	Concurrency int
-	// BatchSize is the most messages in a batch for RunBatch, by default 100, and in
-	// one claim for Run, by default 1,000. Both claim ahead only what they expect to
-	// start within a second.
+	// BatchSize is the most messages in a batch for RunBatch, and in one claim for Run.
+	// By default a batch has 100, and a claim from 100 to 1,000: more if Spanner is far away.
+	// A receiver claims ahead only what it expects to start within a second.
 	BatchSize int
 	// BatchBytes is the most bytes in a batch of more than one message. The default
 	// is MaxBufferBytes.
@@ -125,23 +125,25 @@ type Receiver struct {
 
 	size   commitSize
 	latest atomic.Pointer[view]
-	// claimSize is the most messages that Run claims at once.
-	claimSize int
+	// mostClaimed is the most messages that Run claims at once.
+	mostClaimed int
 
 	claiming      sync.Mutex // held for a whole claim; guards the fields below
 	scanner       *scanner
 	parkedLast    int // the more the last claim parked, the further the next one looks
 	parkingWaited bool
+	contended     bool   // the last claim met a rival
+	ahead         []*row // candidates for the next claim
 }
 
 // NewReceiver returns a receiver for q. It makes no call to Spanner.
 func (q *Queue) NewReceiver(cfg ReceiverConfig) (*Receiver, error) {
-	claimSize := min(cmp.Or(cfg.BatchSize, maxBatch), maxBatch)
+	mostClaimed := min(cmp.Or(cfg.BatchSize, maxBatch), maxBatch)
 	cfg = cfg.withDefaults()
 	if err := cfg.validate(); err != nil {
 		return nil, fmt.Errorf("queue %s: %w", q.name, err)
 	}
-	r := &Receiver{q: q, cfg: cfg, log: q.log, scanner: &scanner{q: q}, claimSize: claimSize}
+	r := &Receiver{q: q, cfg: cfg, log: q.log, scanner: &scanner{q: q}, mostClaimed: mostClaimed}
 	r.latest.Store(&view{controls: &controls{}})
 	r.policy = cfg.policy()
 	for _, p := range []*pace.Pace{&r.scanner.reads, &r.commits, &r.renewals} {

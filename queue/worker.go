@@ -84,9 +84,12 @@ type kind struct {
 
 // NewWorker returns a Worker with no handlers. It makes no call to Spanner.
 func NewWorker(cfg WorkerConfig) (*Worker, error) {
-	claimSize := cmp.Or(cfg.Receiver.BatchSize, maxBatch)
+	batchSize := cfg.Receiver.BatchSize
 	cfg.Receiver = cfg.Receiver.withDefaults()
-	cfg.Receiver.BatchSize = claimSize
+	if err := cfg.Receiver.validate(); err != nil {
+		return nil, fmt.Errorf("queue: %w", err)
+	}
+	cfg.Receiver.BatchSize = batchSize // left at zero, it lets claims grow
 	if len(cfg.Queues) == 0 || slices.ContainsFunc(cfg.Queues, func(q Weighted) bool { return q.Queue == nil || q.Weight < 0 }) {
 		return nil, errors.New("queue: WorkerConfig.Queues needs a queue, and no weight may be negative")
 	}
@@ -97,16 +100,13 @@ func NewWorker(cfg WorkerConfig) (*Worker, error) {
 		}
 		w.gate.shares[q.Queue] = &share{stride: 1 / float64(cmp.Or(q.Weight, 1))}
 	}
-	if err := cfg.Receiver.validate(); err != nil {
-		return nil, fmt.Errorf("queue: %w", err)
-	}
 	return w, nil
 }
 
 // Handle gives a worker the handler of a kind. Call it before [Worker.Run], which reports any
 // mistake. The kind with no name takes the messages that have none.
 func Handle[T any](w *Worker, k Kind[T], cfg KindConfig, h func(context.Context, *Delivery, T) error) {
-	c := w.cfg.Receiver
+	c := w.cfg.Receiver.withDefaults()
 	c.MaxAttempts, c.Timeout, c.Concurrency = cmp.Or(cfg.MaxAttempts, c.MaxAttempts), cmp.Or(cfg.Timeout, c.Timeout), cmp.Or(cfg.Concurrency, c.Concurrency)
 	c.MaxBackoff = cmp.Or(cfg.MaxBackoff, max(c.MaxBackoff, cfg.MinBackoff))
 	c.MinBackoff = cmp.Or(cfg.MinBackoff, min(c.MinBackoff, c.MaxBackoff))

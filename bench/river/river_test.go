@@ -132,8 +132,8 @@ func BenchmarkReachFarBesideRiver(b *testing.B) {
 
 		env := speztest.New(b, speztest.Config{})
 		q := queuetest.New(b, env, "jobs")
-		if err := q.Send(ctx, slices.Repeat([]queue.Message{must(notes.Message(sample))}, jobs)...); err != nil {
-			b.Fatal(err)
+		for range jobs / 100 {
+			must(0, q.Send(ctx, slices.Repeat([]queue.Message{must(notes.Message(sample))}, 100)...))
 		}
 		var trips atomic.Int64
 		env.Inject(speztest.Fault{Caller: "worker", Delay: delay, Match: func(speztest.Call) bool { return trips.Add(1) > 0 }})

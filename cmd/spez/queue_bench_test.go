@@ -20,8 +20,9 @@ func BenchmarkReachFarQueueReceive(b *testing.B) {
 	const n = 10_000
 	receive := func(delay time.Duration) (rate, calls float64) {
 		env := speztest.New(b, speztest.Config{})
-		if err := queuetest.New(b, env, "jobs").Send(b.Context(), slices.Repeat([]queue.Message{{Payload: bytes.Repeat([]byte("x"), 200)}}, n)...); err != nil {
-			b.Fatal(err)
+		q := queuetest.New(b, env, "jobs")
+		for range n / 100 {
+			check(b, q.Send(b.Context(), slices.Repeat([]queue.Message{{Payload: bytes.Repeat([]byte("x"), 200)}}, 100)...))
 		}
 		var made atomic.Int64
 		env.Inject(speztest.Fault{Delay: delay, Match: func(speztest.Call) bool { return made.Add(1) > 0 }})

@@ -76,6 +76,8 @@ type Mark[P any] struct {
 
 // Receipt is what must be stored before a batch counts as delivered.
 type Receipt[P any] struct {
+	// Events is the size of the batch.
+	Events int
 	// Refused are the items that can never be sent.
 	Refused []*Item
 	// Mark is set for a transactional target. Writes must commit with it, and only if
@@ -92,8 +94,8 @@ type Config[P any] struct {
 	// Serial, if not zero, is the batch size of one lane for all items, as transactional
 	// targets need. Its batches end where chunks end, so that each has a mark to commit.
 	Serial int
-	// SerialBacklog, if it is more, is that lane's batch size when so many items are waiting.
-	SerialBacklog int
+	// SerialBacklog, if set, returns that lane's batch size for when so many items are waiting.
+	SerialBacklog func() int
 	// Timeout bounds one attempt to send or record a batch.
 	Timeout time.Duration
 	// Patience is how long Push waits for room. If it is zero the items cannot be read

@@ -126,7 +126,11 @@ func (p *Pipeline[P]) next(l *lane, tried []*Item, err error) ([]*Item, *Mark[P]
 		p.changed.Raise()
 		return nil, nil
 	}
-	batch := l.cut(p.cfg.Serial != 0, max(l.batchSize, p.cfg.SerialBacklog))
+	size := l.batchSize
+	if p.cfg.SerialBacklog != nil {
+		size = p.cfg.SerialBacklog()
+	}
+	batch := l.cut(p.cfg.Serial != 0, size)
 	if p.cfg.Serial == 0 {
 		return batch, nil
 	}

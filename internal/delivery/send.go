@@ -24,7 +24,7 @@ func (p *Pipeline[P]) deliver(orderingKey string, items []*Item, mark *Mark[P]) 
 		ctx, done = p.cfg.Trace(ctx, items[0].Target, len(items))
 		defer func() { done(err) }()
 	}
-	receipt := Receipt[P]{Mark: mark}
+	receipt := Receipt[P]{Mark: mark, Events: len(items)}
 	for rest := items; len(rest) > 0; {
 		run := rest[:runLength(rest)]
 		if rest = rest[len(run):]; run[0].Refusal != nil {

@@ -1,9 +1,10 @@
 // Package pace sets the time limit of the calls on which a lease depends. One that
 // hangs must be given up on soon enough to try again within the lease, and yet calls
-// that are merely slow must get through.
+// that are merely slow must get through. It also sizes commits by their times.
 package pace
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,6 +22,7 @@ type Pace struct {
 
 	mu           sync.Mutex
 	last, before time.Duration // the last two calls that succeeded or ran out of time
+	quickest     time.Duration
 }
 
 // Try calls f with twice the time that the last call took.
@@ -37,7 +39,7 @@ func (p *Pace) Try(ctx context.Context, f func(context.Context) error) error {
 	if timedOut || err == nil {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.last, p.before = min(took, limit), p.last
+		p.last, p.before, p.quickest = min(took, limit), p.last, min(took, cmp.Or(p.quickest, took))
 	}
 	if timedOut {
 		return fmt.Errorf("%w after %v: %w", ErrTimedOut, limit.Round(time.Millisecond), err)
@@ -50,4 +52,11 @@ func (p *Pace) Usual() time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return min(p.last, p.before)
+}
+
+// Quickest returns the least time that a call has taken, or zero before the first.
+func (p *Pace) Quickest() time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.quickest
 }

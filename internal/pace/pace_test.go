@@ -25,3 +25,20 @@ func TestHungCallsEndSoonAndSlowOnesGetThrough(t *testing.T) {
 		}
 	})
 }
+
+func TestCommitsGrowWithTheDistance(t *testing.T) {
+	s := Size{Least: 100, Most: 1000}
+	for _, c := range []struct {
+		trips time.Duration
+		want  int
+	}{{time.Millisecond, 100}, {20 * time.Millisecond, 400}, {100 * time.Millisecond, 1000}, {10 * time.Millisecond, 200}} {
+		for range 20 {
+			n := s.Get()
+			s.Record(n, c.trips+time.Duration(n)*100*time.Microsecond, c.trips)
+			s.Record(1, time.Hour, c.trips)
+		}
+		if got := s.Get(); got < c.want-1 || got > c.want {
+			t.Errorf("with round trips of %v, a commit takes %d, want %d", c.trips, got, c.want)
+		}
+	}
+}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/internal/outage"
+	"github.com/spez/spez/internal/pace"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/health"
 	"github.com/spez/spez/poller/internal/problem"
@@ -30,6 +31,7 @@ type unit struct {
 	readOutage *outage.Tracker
 	watch      *health.Watch
 	totals     totals
+	commitSize pace.Size      // for a transactional sink
 	hurriedTo  time.Time      // the last wanted time that cut a pause short
 	confirmed  state.Position // belongs to the pipeline's lock
 }
@@ -61,7 +63,8 @@ func (c *Capture) work(task *replica.Task) {
 		}
 		if cursor.ChunkRows = min(cursor.ChunkRows, t.Target.BatchEvents); t.Target.Mutations != nil {
 			commitEvents = min(commitEvents, t.Target.CommitEvents, 10*cursor.ChunkRows)
-			cfg.Serial, cfg.SerialBacklog = cursor.ChunkRows, commitEvents
+			u.commitSize.Least, u.commitSize.Most = cursor.ChunkRows, commitEvents
+			cfg.Serial, cfg.SerialBacklog = cursor.ChunkRows, u.commitSize.Get
 			task.SelfFenced()
 		}
 	}
@@ -169,6 +172,7 @@ func (u *unit) record(ctx context.Context, r delivery.Receipt[state.Position]) e
 	if r.Mark != nil {
 		tag = "spez-send"
 	}
+	began := time.Now()
 	err := u.task.Commit(ctx, tag, func(_ context.Context, tx *state.Tx, stored state.Unit) error {
 		if r.Mark != nil {
 			if stored.Seq >= r.Mark.Seq {
@@ -186,7 +190,7 @@ func (u *unit) record(ctx context.Context, r delivery.Receipt[state.Position]) e
 		}
 		return nil
 	})
-	if err != nil {
+	if u.commitSize.Record(r.Events, time.Since(began), u.run.replica.QuickestCommit()); err != nil {
 		return stateError{err}
 	} else if r.Mark != nil {
 		u.task.Saved(r.Mark.Seq)

@@ -111,6 +111,9 @@ func (r *Replica) Run(ctx context.Context) (exit error) {
 	}
 }
 
+// QuickestCommit returns about what a commit with nothing in it takes.
+func (r *Replica) QuickestCommit() time.Duration { return r.commits.Quickest() }
+
 // Nudge asks for a tick now.
 func (r *Replica) Nudge() {
 	select {

@@ -59,7 +59,9 @@ func serveConsole(b *testing.B, tables, messages int) served {
 	must(queue.Create(b.Context(), env.Admin, env.Spanner, "jobs"))
 	q, err := queue.New(queue.Config{Client: env.Spanner, Name: "jobs"})
 	must(err)
-	must(q.Send(b.Context(), slices.Repeat([]queue.Message{{Payload: []byte(`{"order":1}`)}}, messages)...))
+	for some := range slices.Chunk(slices.Repeat([]queue.Message{{Payload: []byte(`{"order":1}`)}}, messages), 50) { // the emulator is slow at large commits
+		must(q.Send(b.Context(), some...))
+	}
 
 	store := NewConsole(env.Spanner, nil)
 	server, err := admin.New(admin.Config{Address: "127.0.0.1:0", Token: benchToken, Store: store, Logger: quiet})
