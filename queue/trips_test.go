@@ -87,6 +87,25 @@ func TestALongGroupKeepsNoOtherWaiting(t *testing.T) {
 	})
 }
 
+func TestCandidatesFoundAheadAreCheckedWhenTheyAreClaimed(t *testing.T) {
+	g := plainRig(t)
+	g.fill(1200, noGroup)
+	r, b := g.receiver(ReceiverConfig{}), budget{messages: minScan, bytes: noByteLimit, perGroup: 1, backToBack: true}
+	must(r.claim(g.ctx, b))
+	var ahead []string
+	for _, m := range r.ahead {
+		ahead = append(ahead, m.key)
+	}
+	if len(ahead) < minScan/2 {
+		t.Fatalf("it found %d candidates ahead", len(ahead))
+	}
+	must(g.Cancel(g.ctx, ahead[0]))
+	got := keysOf(must(r.claim(g.ctx, b)).deliveries)
+	if want := slices.Sorted(slices.Values(ahead[1:])); !slices.Equal(slices.Sorted(slices.Values(got)), want) {
+		t.Errorf("claimed %v, want %v", got, want)
+	}
+}
+
 func TestACommitThatTimesOutIsHalved(t *testing.T) {
 	g := plainRig(t)
 	g.send("", numbered("m", 100)...)
