@@ -3,6 +3,7 @@ package poller_test
 import (
 	"context"
 	"testing"
+	"time"
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/poller"
@@ -37,6 +38,9 @@ type outlet struct {
 	recorder
 }
 
+// claimSize is small, because the emulator's time for a commit grows with the square of its size.
+const claimSize = 100
+
 func (s stack) outlet(kind string) *outlet { return s.outletOf(kind, items) }
 
 func (s stack) outletOf(kind, table string) *outlet {
@@ -49,8 +53,15 @@ func (s stack) outletOf(kind, table string) *outlet {
 	must(s.t, queuesink.Create(s.t.Context(), s.Admin, s.Spanner, queuesink.QueueName(table)))
 	q, err := queue.New(queue.Config{Client: s.Spanner, Name: queuesink.QueueName(table)})
 	must(s.t, err)
-	o.receiver, err = q.NewReceiver(queue.ReceiverConfig{MaxPerGroup: 500})
+	// A claim that runs out of time hides its messages until the lease ends. The time limit grows with the lease.
+	o.receiver, err = q.NewReceiver(queue.ReceiverConfig{MaxPerGroup: claimSize, LeaseDuration: time.Hour})
 	must(s.t, err)
+	s.t.Cleanup(func() {
+		if s.t.Failed() { // a row that seems lost may only be waiting
+			left, err := q.Stats(context.Background())
+			s.t.Logf("left in the queue: %+v, %v", left, err)
+		}
+	})
 	o.schemas = spannerschemas.New(s.Spanner)
 	return o
 }
@@ -67,7 +78,7 @@ func (o *outlet) collect() []seen {
 		return o.all()
 	}
 	for {
-		claimed, err := o.receiver.Claim(ctx, 500)
+		claimed, err := o.receiver.Claim(ctx, claimSize)
 		if must(o.t, err); len(claimed) == 0 {
 			return o.all()
 		}
