@@ -11,7 +11,7 @@ import (
 
 // candidates returns due messages, and the limit that they were found under.
 func (r *Receiver) candidates(ctx context.Context, b budget) (found []*row, limit int, err error) {
-	found, r.ahead, limit = r.ahead, nil, max(b.messages, minScan, r.parkedLast*2)
+	found, r.scanner.ahead, limit = r.scanner.ahead, nil, max(b.messages, minScan, r.parkedLast*2)
 	if b.backToBack && 2*len(found) >= limit {
 		return found, len(found), nil
 	}
@@ -31,7 +31,7 @@ func (r *Receiver) executeAndLook(ctx context.Context, pl plan, limit int) (*cla
 	c, err := r.execute(ctx, pl)
 	if looking.Wait(); err == nil && !c.contended {
 		// A scan goes on at the next shard, so few are the same.
-		r.ahead = slices.DeleteFunc(found, func(m *row) bool { return planned[m.key] })
+		r.scanner.ahead = slices.DeleteFunc(found, func(m *row) bool { return planned[m.key] })
 	}
 	return c, err
 }

@@ -132,8 +132,7 @@ type Receiver struct {
 	scanner       *scanner
 	parkedLast    int // the more the last claim parked, the further the next one looks
 	parkingWaited bool
-	contended     bool   // the last claim met a rival
-	ahead         []*row // candidates for the next claim
+	contended     bool // the last claim met a rival
 }
 
 // NewReceiver returns a receiver for q. It makes no call to Spanner.

@@ -74,6 +74,8 @@ type scanner struct {
 	chores     []*row
 	choreFloor time.Time
 
+	// ahead are the candidates that were found for the next claim.
+	ahead []*row
 	// pastFloor is where [scanner.past] has found nothing before.
 	pastFloor time.Time
 }

@@ -93,7 +93,7 @@ func TestCandidatesFoundAheadAreCheckedWhenTheyAreClaimed(t *testing.T) {
 	r, b := g.receiver(ReceiverConfig{}), budget{messages: minScan, bytes: noByteLimit, perGroup: 1, backToBack: true}
 	must(r.claim(g.ctx, b))
 	var ahead []string
-	for _, m := range r.ahead {
+	for _, m := range r.scanner.ahead {
 		ahead = append(ahead, m.key)
 	}
 	if len(ahead) < minScan/2 {
@@ -101,7 +101,7 @@ func TestCandidatesFoundAheadAreCheckedWhenTheyAreClaimed(t *testing.T) {
 	}
 	must(g.Cancel(g.ctx, ahead[0]))
 	got := keysOf(must(r.claim(g.ctx, b)).deliveries)
-	if want := slices.Sorted(slices.Values(ahead[1:])); !slices.Equal(slices.Sorted(slices.Values(got)), want) {
+	if want := slices.Sorted(slices.Values(ahead[1:min(len(ahead), minScan)])); !slices.Equal(slices.Sorted(slices.Values(got)), want) {
 		t.Errorf("claimed %v, want %v", got, want)
 	}
 }
