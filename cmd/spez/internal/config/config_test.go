@@ -239,6 +239,7 @@ func TestHugeFilesGetAShortAnswer(t *testing.T) {
 		"blocks":         {"spez.tables {" + repeat(80_000, "t%d{}\n") + "}", "", "80000 tables, and a database holds at most 5000"},
 		"names":          {`spez.tableName = "` + repeat(80_000, "t%d,") + `"`, "", "80000 tables, and a database holds at most 5000"},
 		"unused blocks":  {`spez.tableName = "` + repeat(5000, "u%d,") + "\"\nspez.tables {" + repeat(70_000, "t%d{}\n") + "}", "", "did you mean u0?"},
+		"all tables":     {"spez.tableName = \"*\"\nspez.tables {" + repeat(80_000, "t%d{}\n") + "}", "", "80001 tables, and a database holds at most 5000"},
 		"unknown keys":   {"spez {" + repeat(80_000, "k%d=1\n") + "}", "", `unknown setting "k0"`},
 		"wrong values":   {"spez.tables {" + repeat(4000, "t%d.format=x\n") + "}", "", "format cannot be"},
 		"a long schema":  {"spez.tables." + strings.Repeat("s", 20_000) + " {" + repeat(4000, "t%d{}\n") + "}", "", "at most 128 characters"},

@@ -170,9 +170,13 @@ func (s *Settings) resolveTables(f *file) (problems []string) {
 	}
 	// Among all tables, one that has a block must exist, or a misspelt name would lose its settings.
 	withBlocks := func(names []string) []string {
+		if !slices.Contains(names, AllTables) {
+			return names
+		}
+		names, named := slices.Clone(names), nameSet{}.add(names...)
 		for _, b := range f.tables {
-			if slices.Contains(names, AllTables) && !(nameSet{}).add(names...).has(b.name) {
-				names = append(slices.Clip(names), b.name)
+			if !named.has(b.name) {
+				names, named = append(names, b.name), named.add(b.name)
 			}
 		}
 		return names
