@@ -145,7 +145,7 @@ func TestConsoleShowsWaitsAndBackfills(t *testing.T) {
 	s.paint("Paints", 1, 2000)
 	stream.ok("setup")
 	scan.ok("setup")
-	s.stack.Inject(speztest.Fault{Match: publishing("Paints"), Delay: time.Second})
+	s.stack.Inject(speztest.Fault{Match: publishing("Paints"), Delay: 400 * time.Millisecond})
 	s.stack.Inject(speztest.Fault{Match: publishing("Inks"), Stall: true})
 	s.paint("Inks", 1, 1)
 	b := chromium.Open(t, s.with("SPEZ_TABLE_NAME=").start("console", "--admin-address", "127.0.0.1:0").adminURL())

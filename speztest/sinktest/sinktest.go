@@ -82,7 +82,7 @@ func (r *rig) write(column, text string, ids ...int) {
 func (r *rig) poll(sink poller.Sink) ([]poller.Reject, error) {
 	p, err := poller.New(poller.Config{
 		Source: r.env.Spanner, Sink: poller.Wrap(sink, r.noteSchema), Once: true, Tables: []poller.Table{{Name: Table, Format: event.Binary, OrderingLanes: 1}},
-		Logger: slog.New(slog.NewTextHandler(r.t.Output(), nil)),
+		Logger: slog.New(slog.NewTextHandler(r.t.Output(), nil)), GracePeriod: time.Second,
 	})
 	if err != nil {
 		return nil, err
