@@ -34,10 +34,6 @@ import (
 	"github.com/spez/spez/speztest"
 )
 
-// rounds returns how often each contender runs, in turn, given how often it does at the
-// usual size. The median counts. A larger size evens out noise by itself, and takes fewer.
-func rounds(usual int) int { return max(usual/benchkit.Scale(), 1) }
-
 // benchStack has the example table and a topic that nobody subscribes to.
 func benchStack(b *testing.B) (stack, job, *atomic.Int64) {
 	s := itemsStack(b, googleSQL)
@@ -90,7 +86,7 @@ func BenchmarkReachDrain(b *testing.B) {
 	rows := 100_000 * benchkit.Scale()
 	s.put(0, rows, 5000, "a name of ordinary length")
 	var ours, bare usages
-	for range rounds(5) {
+	for range benchkit.Rounds(5) {
 		ours = append(ours, s.measure("ours", j, published, rows))
 		bare = append(bare, s.measure("bare-scan", j, published, rows))
 	}
@@ -112,7 +108,7 @@ func BenchmarkReachTelemetry(b *testing.B) {
 		return s.measure("ours", j, published, rows, "OTEL_EXPORTER_OTLP_ENDPOINT="+collector.URL).CPU.Seconds()
 	}
 	var on, off float64
-	for range rounds(10) {
+	for range benchkit.Rounds(10) {
 		on += cpu(traced)
 		off += cpu(plain) + cpu(plain)
 		on += cpu(traced)
@@ -203,7 +199,7 @@ func BenchmarkReachStream(b *testing.B) {
 			j.Stream, j.Rows, j.Tables[0].Start = "changes", c.rows, s.streamConfig(nil).Tables[0].Start
 			s.put(0, j.Rows, c.perCommit, c.name)
 			var ours, bare usages
-			for range rounds(3) {
+			for range benchkit.Rounds(3) {
 				ours = append(ours, s.measure("ours", j, published, j.Rows))
 				bare = append(bare, s.measure("bare-stream", j, published, 0))
 			}

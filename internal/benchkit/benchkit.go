@@ -35,6 +35,10 @@ func Scale() int {
 	return max(n, 1)
 }
 
+// Rounds returns how often each contender runs, in turn, given how often it does at the
+// usual size. The median counts. A larger size evens out noise by itself, and takes fewer.
+func Rounds(usual int) int { return max(usual/Scale(), 1) }
+
 // OneSize skips a benchmark that does not grow with [Scale], except at the usual size.
 func OneSize(b *testing.B) {
 	if Scale() > 1 {

@@ -34,7 +34,11 @@ func bare(ctx context.Context, args []string) error {
 	e := insert(0, "")
 	e.TransactionID, e.Record = "", event.Part{}
 	attributes := e.Attributes()
-	err := must(spanner.NewClient(ctx, args[0])).Single().Query(ctx, spanner.NewStatement("SELECT * FROM "+benchkit.Table+" ORDER BY Timestamp, ID")).Do(func(row *spanner.Row) error {
+	sql := "SELECT * FROM " + benchkit.Table
+	if benchkit.Scale() == 1 { // the emulator cannot sort more
+		sql += " ORDER BY Timestamp, ID"
+	}
+	err := must(spanner.NewClient(ctx, args[0])).Single().Query(ctx, spanner.NewStatement(sql)).Do(func(row *spanner.Row) error {
 		r := &kgo.Record{Key: []byte(row.ColumnValue(0).GetStringValue()), Headers: make([]kgo.RecordHeader, 0, len(attributes))}
 		for i := range row.Size() {
 			r.Value = append(r.Value, row.ColumnValue(i).GetStringValue()...)
@@ -52,7 +56,8 @@ func BenchmarkReachKafka(b *testing.B) {
 	env, cluster := speztest.New(b, speztest.Config{DDL: append(poller.DDL(0), benchkit.TableDDL)}), kafkatest.Start(b, kfake.NumBrokers(1))
 	rows, cpu := 100_000*benchkit.Scale(), map[string][]float64{}
 	benchkit.Fill(b, env.Spanner, rows)
-	for round := range 7 {
+	rounds := benchkit.Rounds(7)
+	for round := range rounds {
 		for _, child := range []string{"ours", "bare"} {
 			topic, produced := fmt.Sprint(child, round), int64(0)
 			must(0, cluster.CreateTopic(topic, 6, nil))
@@ -66,5 +71,5 @@ func BenchmarkReachKafka(b *testing.B) {
 			must(0, cluster.DeleteTopic(topic))
 		}
 	}
-	benchkit.Ratio(b, "cpu-s", cpu["ours"][3], cpu["bare"][3], benchkit.AtMost(1))
+	benchkit.Ratio(b, "cpu-s", cpu["ours"][rounds/2], cpu["bare"][rounds/2], benchkit.AtMost(1))
 }

@@ -46,15 +46,15 @@ func (r *rig) source() func() ([]any, error) {
 	}
 }
 
-// seconds returns the median time of three runs.
+// seconds returns the median time of several runs.
 func seconds(run func()) float64 {
 	var took []float64
-	for range 3 {
+	for range benchkit.Rounds(3) {
 		began := time.Now()
 		run()
 		took = append(took, time.Since(began).Seconds())
 	}
-	return slices.Sorted(slices.Values(took))[1]
+	return slices.Sorted(slices.Values(took))[len(took)/2]
 }
 
 func BenchmarkReachPostgres(b *testing.B) {
