@@ -85,12 +85,14 @@ func BenchmarkReachRateLimit(b *testing.B) {
 func BenchmarkReachIdleSchedules(b *testing.B) {
 	idleCalls := func(schedules int) float64 {
 		g := plainRig(b)
-		g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-			for _, key := range numbered("s", schedules) {
-				g.ok(g.ScheduleTx(ctx, tx, Schedule{Key: key, Cron: "@every 1000h"}))
-			}
-			return nil
-		}))
+		for keys := range slices.Chunk(numbered("s", schedules), 250) {
+			g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+				for _, key := range keys {
+					g.ok(g.ScheduleTx(ctx, tx, Schedule{Key: key, Cron: "@every 1000h"}))
+				}
+				return nil
+			}))
+		}
 		r, before := must(g.NewReceiver(ReceiverConfig{})), g.calls()
 		for range 50 {
 			must(r.Claim(g.ctx, 1))
