@@ -243,7 +243,9 @@ func TestQueueSinkIsExactlyOnceThroughKills(t *testing.T) {
 
 func TestReplicasFollowAStreamThroughKillsAndFreezes(t *testing.T) {
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		followStream(t, d, sinkKinds[d-googleSQL]) // each dialect takes one kind of sink
+		for _, kind := range sinkKinds {
+			t.Run(kind, func(t *testing.T) { followStream(t, d, kind) })
+		}
 	})
 }
 
