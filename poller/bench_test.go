@@ -52,16 +52,12 @@ func benchStack(b *testing.B) (stack, job, *atomic.Int64) {
 // usages holds one contender's runs.
 type usages []benchkit.Usage
 
-func median[T time.Duration | float64](values []T) T {
-	return slices.Sorted(slices.Values(values))[len(values)/2]
-}
-
 func (u usages) median(of func(benchkit.Usage) time.Duration) float64 {
 	values := make([]time.Duration, len(u))
 	for i := range u {
 		values[i] = of(u[i])
 	}
-	return median(values).Seconds()
+	return benchkit.Median(values).Seconds()
 }
 
 func (u usages) cpu() float64 { return u.median(func(u benchkit.Usage) time.Duration { return u.CPU }) }
@@ -297,8 +293,8 @@ func BenchmarkReachStreamLatency(b *testing.B) {
 		ourDelays, bareDelays = append(ourDelays, <-ours), append(bareDelays, <-bare)
 	}
 	ms := func(d time.Duration) float64 { return d.Seconds() * 1000 }
-	benchkit.Ratio(b, "median-ms", ms(median(ourDelays)), ms(median(bareDelays)), benchkit.Target{})
-	benchkit.Figure(b, "ms-behind-bare", ms(median(ourDelays)-median(bareDelays)), benchkit.AtMost(20))
+	benchkit.Ratio(b, "median-ms", ms(benchkit.Median(ourDelays)), ms(benchkit.Median(bareDelays)), benchkit.Target{})
+	benchkit.Figure(b, "ms-behind-bare", ms(benchkit.Median(ourDelays)-benchkit.Median(bareDelays)), benchkit.AtMost(20))
 }
 
 // A poll here is one round of all shards and the scan that guards the gaps. A larger size has

@@ -73,8 +73,8 @@ func BenchmarkReachDefaultStream(b *testing.B) {
 				ours, whole, reads = append(ours, rate), append(whole, baseline), append(reads, n)
 			}
 			_, oldValueReads := measure("NEW_ROW_AND_OLD_VALUES", true)
-			benchkit.Ratio(b, "changes/s", median(ours), median(whole), benchkit.AtLeast(0.5))
-			benchkit.Figure(b, "reads/transaction", median(reads)*float64(perCommit)/float64(total), benchkit.AtMost(1))
+			benchkit.Ratio(b, "changes/s", benchkit.Median(ours), benchkit.Median(whole), benchkit.AtLeast(0.5))
+			benchkit.Figure(b, "reads/transaction", benchkit.Median(reads)*float64(perCommit)/float64(total), benchkit.AtMost(1))
 			benchkit.Figure(b, "reads-for-old-values", oldValueReads, benchkit.AtMost(0))
 		})
 	}
@@ -97,7 +97,7 @@ func BenchmarkReachWait(b *testing.B) {
 			took = append(took, time.Since(began))
 		}
 		p.stop()
-		benchkit.Figure(b, source+"-median-s", median(took).Seconds(), benchkit.AtMost(1))
+		benchkit.Figure(b, source+"-median-s", benchkit.Median(took).Seconds(), benchkit.AtMost(1))
 	}
 }
 

@@ -102,6 +102,6 @@ func BenchmarkReachHealthyBesideFailing(b *testing.B) {
 			times[i], times[2+i] = append(times[i], cold.Seconds()), append(times[2+i], steady.Seconds())
 		}
 	}
-	benchkit.Ratio(b, "from-the-start-s", median(times[0]), median(times[1]), benchkit.AtMost(1.5))
-	benchkit.Ratio(b, "later-s", median(times[2]), median(times[3]), benchkit.AtMost(1.5))
+	benchkit.Ratio(b, "from-the-start-s", benchkit.Median(times[0]), benchkit.Median(times[1]), benchkit.AtMost(1.5))
+	benchkit.Ratio(b, "later-s", benchkit.Median(times[2]), benchkit.Median(times[3]), benchkit.AtMost(1.5))
 }

@@ -149,8 +149,7 @@ func BenchmarkReachFarBusyGroup(b *testing.B) {
 			return nil
 		})
 	})
-	slices.Sort(between)
-	benchkit.Figure(b, "serial-trips/message", float64(between[len(between)/2]), benchkit.AtMost(2))
+	benchkit.Figure(b, "serial-trips/message", float64(benchkit.Median(between)), benchkit.AtMost(2))
 }
 
 func BenchmarkReachBehindALongGroup(b *testing.B) {

@@ -19,6 +19,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime/pprof"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -38,6 +39,9 @@ func Scale() int {
 // Rounds returns how often each contender runs, in turn, given how often it does at the
 // usual size. The median counts. A larger size evens out noise by itself, and takes fewer.
 func Rounds(usual int) int { return max(usual/Scale(), 1) }
+
+// Median returns the middle one of several results, in any order.
+func Median[T cmp.Ordered](values []T) T { return slices.Sorted(slices.Values(values))[len(values)/2] }
 
 // OneSize skips a benchmark that does not grow with [Scale], except at the usual size.
 func OneSize(b *testing.B) {

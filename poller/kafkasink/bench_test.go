@@ -3,7 +3,6 @@ package kafkasink_test
 import (
 	"context"
 	"fmt"
-	"slices"
 	"testing"
 
 	"cloud.google.com/go/spanner"
@@ -56,8 +55,7 @@ func BenchmarkReachKafka(b *testing.B) {
 	env, cluster := speztest.New(b, speztest.Config{DDL: append(poller.DDL(0), benchkit.TableDDL)}), kafkatest.Start(b, kfake.NumBrokers(1))
 	rows, cpu := 100_000*benchkit.Scale(), map[string][]float64{}
 	benchkit.Fill(b, env.Spanner, rows)
-	rounds := benchkit.Rounds(7)
-	for round := range rounds {
+	for round := range benchkit.Rounds(7) {
 		for _, child := range []string{"ours", "bare"} {
 			topic, produced := fmt.Sprint(child, round), int64(0)
 			must(0, cluster.CreateTopic(topic, 6, nil))
@@ -65,11 +63,11 @@ func BenchmarkReachKafka(b *testing.B) {
 			for _, p := range cluster.PartitionInfos(topic) {
 				produced += p.HighWatermark
 			}
-			if slices.Sort(cpu[child]); produced != int64(rows) {
+			if produced != int64(rows) {
 				b.Fatalf("%s produced %d records", child, produced)
 			}
 			must(0, cluster.DeleteTopic(topic))
 		}
 	}
-	benchkit.Ratio(b, "cpu-s", cpu["ours"][rounds/2], cpu["bare"][rounds/2], benchkit.AtMost(1))
+	benchkit.Ratio(b, "cpu-s", benchkit.Median(cpu["ours"]), benchkit.Median(cpu["bare"]), benchkit.AtMost(1))
 }

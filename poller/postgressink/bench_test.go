@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -54,7 +53,7 @@ func seconds(run func()) float64 {
 		run()
 		took = append(took, time.Since(began).Seconds())
 	}
-	return slices.Sorted(slices.Values(took))[len(took)/2]
+	return benchkit.Median(took)
 }
 
 func BenchmarkReachPostgres(b *testing.B) {

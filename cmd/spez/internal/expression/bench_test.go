@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"testing"
 
 	"cloud.google.com/go/pubsub/v2"
@@ -44,14 +43,12 @@ func BenchmarkReachFilter(b *testing.B) {
 	}
 	benchkit.Fill(b, env.Spanner, rows)
 	var cpu [3][]float64
-	rounds := benchkit.Rounds(7)
-	for round := range rounds {
+	for round := range benchkit.Rounds(7) {
 		for i, filter := range []string{"", `row.Color == "blue" && row.ID >= 0`, `row.Color == "blue" && row.ID % 100 == 0`} {
 			usage := benchkit.Run(b, env.Environ(), "drain", env.Project, env.Spanner.DatabaseName(), fmt.Sprint(round, "-", i), filter, fmt.Sprint([]int{rows, rows, rows / 100}[i]))
 			cpu[i] = append(cpu[i], usage.CPU.Seconds())
-			slices.Sort(cpu[i])
 		}
 	}
-	benchkit.Ratio(b, "keep-all-cpu-s", cpu[1][rounds/2], cpu[0][rounds/2], benchkit.AtMost(1.25))
-	benchkit.Ratio(b, "keep-1%-cpu-s", cpu[2][rounds/2], cpu[0][rounds/2], benchkit.AtMost(0.7))
+	benchkit.Ratio(b, "keep-all-cpu-s", benchkit.Median(cpu[1]), benchkit.Median(cpu[0]), benchkit.AtMost(1.25))
+	benchkit.Ratio(b, "keep-1%-cpu-s", benchkit.Median(cpu[2]), benchkit.Median(cpu[0]), benchkit.AtMost(0.7))
 }

@@ -100,9 +100,7 @@ func compare(b *testing.B, unit string, large, small served, rounds int, target 
 	for range rounds {
 		ours, baseline = append(ours, ms(large)), append(baseline, ms(small))
 	}
-	slices.Sort(ours)
-	slices.Sort(baseline)
-	benchkit.Ratio(b, unit, ours[rounds/2], baseline[rounds/2], target)
+	benchkit.Ratio(b, unit, benchkit.Median(ours), benchkit.Median(baseline), target)
 }
 
 func timed(f func(served)) func(served) float64 {
