@@ -82,11 +82,11 @@ func TestFailuresEndAsDeadLettersAndAreCounted(t *testing.T) {
 		const traceID = "0af7651916cd43dd8448eb211c80319c"
 		metrics := sdkmetric.NewManualReader()
 		f.cfg.MeterProvider, f.cfg.TracerProvider = sdkmetric.NewMeterProvider(sdkmetric.WithReader(metrics)), sdktrace.NewTracerProvider()
-		f.cfg.MaxAttempts, f.cfg.Timeout = 3, 20*time.Millisecond
-		msgs := changes(5, 1)
-		msgs[4] = msgs[4].with("traceparent", "00-"+traceID+"-b7ad6b7169203331-01")
+		f.cfg.MaxAttempts = 3
+		msgs := changes(4, 1)
+		msgs[3] = msgs[3].with("traceparent", "00-"+traceID+"-b7ad6b7169203331-01")
 		f.send(msgs...)
-		var attempts [5]atomic.Int64
+		var attempts [4]atomic.Int64
 		spans := make(chan trace.Span, 1)
 		r := f.run(func(ctx context.Context, e *consumer.Event) error {
 			id := rowOf(e).ID
@@ -100,9 +100,6 @@ func TestFailuresEndAsDeadLettersAndAreCounted(t *testing.T) {
 				return errors.New("out of stock")
 			case 2:
 				panic("oops")
-			case 3:
-				<-ctx.Done()
-				return ctx.Err()
 			}
 			spans <- trace.SpanFromContext(ctx)
 			return nil
@@ -111,20 +108,43 @@ func TestFailuresEndAsDeadLettersAndAreCounted(t *testing.T) {
 		if span.Name() != "process orders" || span.SpanContext().TraceID().String() != traceID {
 			t.Errorf("span %s in trace %s", span.Name(), span.SpanContext().TraceID())
 		}
-		for i, reason := range []string{"hopeless", "out of stock", "panic: oops", "timed out"} {
-			findDead(t, f.deadLetters(4), msgs[i], reason)
+		for i, reason := range []string{"hopeless", "out of stock", "panic: oops"} {
+			findDead(t, f.deadLetters(3), msgs[i], reason)
 		}
 		must(0, r.stop())
-		got := totals(t, metrics)
-		for name, want := range map[string]int64{
-			"spez.consumer.dead_letters": 4, "spez.consumer.retries": 6, "spez.consumer.panics": 3, "spez.consumer.timeouts": 3,
-			"spez.consumer.lag": 1, "messaging.process.duration": 11,
-		} {
-			if got[name] != want {
-				t.Errorf("%s = %d, want %d", name, got[name], want)
-			}
-		}
+		hasTotals(t, metrics, map[string]int64{
+			"spez.consumer.dead_letters": 3, "spez.consumer.retries": 4, "spez.consumer.panics": 3, "spez.consumer.timeouts": 0,
+			"spez.consumer.lag": 1, "messaging.process.duration": 8,
+		})
 	})
+}
+
+// Every handler here hangs: on a busy machine, one that fails by itself could outlast the timeout too.
+func TestTimeoutsEndAsDeadLettersAndAreCounted(t *testing.T) {
+	onBoth(t, func(t *testing.T, f *feed) {
+		metrics := sdkmetric.NewManualReader()
+		f.cfg.MeterProvider = sdkmetric.NewMeterProvider(sdkmetric.WithReader(metrics))
+		f.cfg.MaxAttempts, f.cfg.Timeout = 3, time.Millisecond
+		m := change(schema, 0, 1)
+		f.send(m)
+		r := f.run(func(ctx context.Context, _ *consumer.Event) error {
+			<-ctx.Done()
+			return ctx.Err()
+		})
+		findDead(t, f.deadLetters(1), m, "timed out")
+		must(0, r.stop())
+		hasTotals(t, metrics, map[string]int64{"spez.consumer.dead_letters": 1, "spez.consumer.retries": 2, "spez.consumer.timeouts": 3})
+	})
+}
+
+func hasTotals(t *testing.T, reader sdkmetric.Reader, wants map[string]int64) {
+	t.Helper()
+	got := totals(t, reader)
+	for name, want := range wants {
+		if got[name] != want {
+			t.Errorf("%s = %d, want %d", name, got[name], want)
+		}
+	}
 }
 
 // totals sums each counter, and counts each histogram's values.

@@ -45,10 +45,10 @@ func TestRunWorksOffABacklogInBatches(t *testing.T) {
 
 func TestEveryKindOfFailureEndsInADeadLetter(t *testing.T) {
 	g := plainRig(t)
-	g.send("", "error", "permanent", "panic", "goexit", "timeout", "snooze")
+	g.send("", "error", "permanent", "panic", "goexit", "snooze")
 	var snoozes atomic.Int32
-	cfg := ReceiverConfig{MaxAttempts: 3, MinBackoff: time.Millisecond, Timeout: 200 * time.Millisecond}
-	g.run(cfg, func(ctx context.Context, d *Delivery) error {
+	cfg := ReceiverConfig{MaxAttempts: 3, MinBackoff: time.Millisecond}
+	stop := g.run(cfg, func(_ context.Context, d *Delivery) error {
 		switch d.Key {
 		case "permanent":
 			return fmt.Errorf("charge: %w", Permanent(errors.New("no such card")))
@@ -56,9 +56,6 @@ func TestEveryKindOfFailureEndsInADeadLetter(t *testing.T) {
 			panic("nil map")
 		case "goexit":
 			runtime.Goexit()
-		case "timeout":
-			<-ctx.Done()
-			return ctx.Err()
 		case "snooze":
 			if snoozes.Add(1) < 6 {
 				return Snooze(time.Millisecond)
@@ -67,10 +64,20 @@ func TestEveryKindOfFailureEndsInADeadLetter(t *testing.T) {
 		}
 		return fmt.Errorf("try %d after [%s] \xff", d.Attempt, d.LastError[:min(5, len(d.LastError))])
 	})
+	g.reaches(Stats{Dead: 5})
+	stop()
+
+	// The timeout has a receiver of its own: on a busy machine, any handler could outlast it.
+	g.send("", "timeout")
+	cfg.Timeout = time.Millisecond
+	g.run(cfg, func(ctx context.Context, _ *Delivery) error {
+		<-ctx.Done()
+		return ctx.Err()
+	})
 	g.reaches(Stats{Dead: 6})
 	want := []string{
 		"error 3 try 3 after [try 2] \uFFFD", "permanent 1 charge: no such card", "panic 3 panic: nil map",
-		"goexit 3 the handler ended its goroutine", "timeout 3 the handler timed out after 200ms: context deadline exceeded", "snooze 1 enough",
+		"goexit 3 the handler ended its goroutine", "timeout 3 the handler timed out after 1ms: context deadline exceeded", "snooze 1 enough",
 	}
 	var got []string
 	for _, d := range g.dead() {
