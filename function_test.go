@@ -61,12 +61,10 @@ func serve(t *testing.T, environ ...string) served {
 	check(t, err)
 	check(t, pubsubschemas.New(env.Schemas, env.Project).Put(t.Context(), schema))
 
-	free, err := net.Listen("tcp", "127.0.0.1:0")
-	check(t, err)
-	addr := free.Addr().String()
-	check(t, free.Close())
+	port := proctest.FreePort(t)
+	addr := "127.0.0.1:" + port
 	environ = append([]string{"FUNCTION_TARGET=archiver", "SPEZ_BUCKET_NAME=", "SPEZ_PROJECT_ID=", "BUCKET_NAME=gs://archive/shop"}, environ...)
-	p := proctest.StartChild(t, append(env.Environ(), environ...), "framework", addr[len("127.0.0.1:"):])
+	p := proctest.StartChild(t, append(env.Environ(), environ...), "framework", port)
 	proctest.Eventually(t, "the function listens", func() bool {
 		conn, err := net.Dial("tcp", addr)
 		return err == nil && conn.Close() == nil

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io/fs"
 	"math"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -172,12 +171,10 @@ func (e *Env) startPubSub(ctx context.Context, cfg Config) error {
 		return errNoPubSubEmulator
 	}
 	// Given port 0, this emulator does not say which one it took.
-	free, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
+	port, err := child.FreePort(ctx)
 	if err != nil {
 		return err
 	}
-	_, port, _ := net.SplitHostPort(free.Addr().String())
-	_ = free.Close()
 	// The first flags make a short-lived JVM start with less CPU.
 	addr, err := e.launch(ctx, pubsubReady, java, "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData",
 		"-jar", jar, "--host=127.0.0.1", "--port="+port)

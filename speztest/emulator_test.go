@@ -1,7 +1,6 @@
 package speztest_test
 
 import (
-	"net"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -34,9 +33,7 @@ func TestWhereTheEmulatorIsFound(t *testing.T) {
 	write("unpacked/emulator_main", "", 0o600)
 	must(t, os.Symlink(root+"/lib64/google-cloud-sdk/bin/gcloud", root+"/gcloud"))
 
-	closed, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	must(t, closed.Close())
+	closed := "127.0.0.1:" + proctest.FreePort(t)
 	start := func(environ string) *proctest.Process {
 		bare := "PATH= SPEZ_SPANNER_EMULATOR= SPEZ_TEST_CLOUD_INSTANCE= SPANNER_EMULATOR_HOST= "
 		return proctest.StartChild(t, strings.Fields(strings.ReplaceAll(bare+environ, "~", root)), "stack")
@@ -49,7 +46,7 @@ func TestWhereTheEmulatorIsFound(t *testing.T) {
 		"PATH=~/new/bin":            "cannot run on this system. Run `",
 		"PATH=~/sdk/bin SPEZ_SPANNER_EMULATOR=~/tarball/emulator_main":  "from the tarball",
 		"PATH=~/sdk/bin SPEZ_SPANNER_EMULATOR=~/unpacked/emulator_main": "permission denied\nSPEZ_SPANNER_EMULATOR must be",
-		"SPANNER_EMULATOR_HOST=" + closed.Addr().String():               "no Spanner emulator answers at",
+		"SPANNER_EMULATOR_HOST=" + closed:               "no Spanner emulator answers at",
 	} {
 		if p := start(environ); p.Wait() != 1 || !strings.Contains(p.Stderr(), want) {
 			t.Errorf("with %s, want %q: %s", environ, want, p.Stderr())

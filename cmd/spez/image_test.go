@@ -29,7 +29,7 @@ type imageConfig struct {
 // file around it, which asks more of it than the real base does.
 func TestReleaseImageCapturesRows(t *testing.T) {
 	releaseTest(t)
-	registry, dir := "127.0.0.1:"+freePorts(t, 1)[0], t.TempDir()
+	registry, dir := "127.0.0.1:"+proctest.FreePort(t), t.TempDir()
 	proctest.Start(t, nil, proctest.Need(t, "crane"), "registry", "serve", "--address", registry)
 	proctest.Eventually(t, "the registry listens", func() bool {
 		conn, err := net.Dial("tcp", registry)

@@ -6,30 +6,14 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"encoding/pem"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"testing"
 
 	"github.com/spez/spez/internal/proctest"
 )
-
-// freePorts returns distinct ports that were free a moment ago.
-func freePorts(t *testing.T, n int) (ports []string) {
-	t.Helper()
-	for range n {
-		l, err := net.Listen("tcp", "127.0.0.1:0")
-		if err != nil {
-			t.Fatal(err)
-		}
-		defer l.Close()
-		ports = append(ports, strconv.Itoa(l.Addr().(*net.TCPAddr).Port))
-	}
-	return ports
-}
 
 func writeFile(t *testing.T, dir, name, text string) string {
 	t.Helper()
@@ -44,7 +28,7 @@ func writeFile(t *testing.T, dir, name, text string) string {
 func startAPIServer(t *testing.T) (kubectl func(args ...string) (string, error)) {
 	t.Helper()
 	etcd, apiserver, client := proctest.Need(t, "etcd"), proctest.Need(t, "kube-apiserver"), proctest.Need(t, "kubectl")
-	dir, ports := t.TempDir(), freePorts(t, 3)
+	dir, ports := t.TempDir(), []string{proctest.FreePort(t), proctest.FreePort(t), proctest.FreePort(t)}
 	key, _ := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	der, _ := x509.MarshalECPrivateKey(key)
 	keyFile := writeFile(t, dir, "key.pem", string(pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der})))

@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -25,7 +24,7 @@ const Password = "hunter2"
 type Server struct {
 	t        testing.TB
 	bin, dir string
-	port     int
+	port     string
 	process  *child.Process
 }
 
@@ -44,10 +43,7 @@ func Start(t testing.TB) *Server {
 	if out, err := s.command("initdb", "-U", "spez", "--auth=scram-sha-256", "--pwfile=password", "--no-sync", "--encoding=UTF8", "--locale=C").CombinedOutput(); err != nil {
 		t.Fatalf("initdb: %v\n%s", err, out)
 	}
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	s.port = listener.Addr().(*net.TCPAddr).Port
-	must(t, listener.Close())
+	s.port = proctest.FreePort(t)
 	s.start()
 	t.Cleanup(s.stop)
 	return s
@@ -72,7 +68,7 @@ func (s *Server) command(program string, args ...string) *exec.Cmd {
 
 func (s *Server) start() {
 	var err error
-	s.process, err = child.Start(s.command("postgres", "-h", "127.0.0.1", "-p", fmt.Sprint(s.port), "-k", "", "-c", "shared_buffers=32MB"))
+	s.process, err = child.Start(s.command("postgres", "-h", "127.0.0.1", "-p", s.port, "-k", "", "-c", "shared_buffers=32MB"))
 	must(s.t, err)
 	pool := Open(s.t, s.url("postgres"))
 	defer pool.Close()
@@ -93,7 +89,7 @@ func (s *Server) Crash() {
 }
 
 func (s *Server) url(database string) string {
-	return fmt.Sprintf("postgres://spez:%s@127.0.0.1:%d/%s?sslmode=disable", Password, s.port, database)
+	return fmt.Sprintf("postgres://spez:%s@127.0.0.1:%s/%s?sslmode=disable", Password, s.port, database)
 }
 
 // NewDatabase creates a database, and returns its URL.

@@ -173,6 +173,16 @@ func Eventually(t testing.TB, what string, cond func() bool) {
 	}
 }
 
+// FreePort returns a port on 127.0.0.1 for a child that cannot choose its own.
+func FreePort(t testing.TB) string {
+	t.Helper()
+	port, err := child.FreePort(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return port
+}
+
 // Need returns the path of an optional tool: a program on PATH, or a file given
 // by its absolute path. Without it the test is skipped, or fails if CI is set.
 func Need(t testing.TB, tool string) string {
