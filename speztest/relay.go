@@ -17,8 +17,6 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/timestamppb"
-
-	"github.com/spez/spez/internal/cache"
 )
 
 // relay makes the Spanner emulator fit for today's client, which runs all its
@@ -31,7 +29,6 @@ type relay struct {
 	forward backend
 	dates   schemaDates
 	lineage *Lineage
-	answers cache.Cache[catalogQuery, *catalogAnswer]
 
 	mu       sync.Mutex
 	gates    map[string]*gate       // by database
@@ -43,7 +40,7 @@ func newRelay(conn *grpc.ClientConn, lineage *Lineage) *relay {
 	return &relay{
 		lineage: lineage, streams: map[string]*madeStream{},
 		client: sppb.NewSpannerClient(conn), forward: forwardTo(conn), gates: map[string]*gate{}, sessions: map[string]string{},
-		dates: schemaDates{started: time.Now().Truncate(time.Microsecond), changes: map[string][]time.Time{}},
+		dates: schemaDates{first: unknownSchema(), changes: map[string][]schemaVersion{}},
 	}
 }
 
@@ -76,9 +73,11 @@ func (r *relay) serve(ctx context.Context, x *exchange) error {
 		return x.send(newMessage(x.method.Output()))
 	case *databasepb.UpdateDatabaseDdlRequest:
 		r.noteStreams(req)
-		return r.gate(req).alone(ctx, func(ctx context.Context) error { return r.dates.note(ctx, x, r.forward) })
+		return r.gate(req).alone(ctx, func(ctx context.Context) error { return r.dates.note(ctx, x, req, r.forward) })
+	case *databasepb.CreateDatabaseRequest:
+		return r.dates.create(ctx, x, req, r.forward)
 	case *databasepb.DropDatabaseRequest:
-		defer r.dates.dropped(req.Database)
+		defer func() { r.dates.restart(req.Database, unknownSchema()) }()
 	case *sppb.BatchWriteRequest:
 		return r.gate(req).alone(ctx, func(ctx context.Context) error { return r.forward(ctx, x) })
 	case transactional:

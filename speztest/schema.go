@@ -2,6 +2,9 @@ package speztest
 
 import (
 	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -13,42 +16,90 @@ import (
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/spez/spez/internal/cache"
 )
 
-// schemaDates fills in information_schema.schemata.effective_timestamp, which the
-// emulator leaves at zero, from the schema changes that pass through the relay.
-type schemaDates struct {
-	started time.Time // stands for the date of a database's first schema
+// schemaVersion is a database's schema from one change to the next.
+type schemaVersion struct {
+	date time.Time
+	// history is equal in two databases only if the same statements made their schemas.
+	history string
+}
 
-	mu      sync.Mutex             // held during a change, so that no read sees one that has no date yet
-	changes map[string][]time.Time // by database, oldest first
+// unknownSchema is a schema that the relay did not see made.
+func unknownSchema() schemaVersion {
+	return schemaVersion{time.Now().Truncate(time.Microsecond), rand.Text()}
+}
+
+// schemaDates follows the schema changes that pass through the relay. With them it fills in
+// information_schema.schemata.effective_timestamp, which the emulator leaves at zero.
+type schemaDates struct {
+	first schemaVersion // stands for what a database had before any of them
+
+	mu      sync.Mutex                 // held during a change, so that no read sees one that has no date yet
+	changes map[string][]schemaVersion // by database, oldest first
+}
+
+// create forwards a request for a database, and begins its history.
+func (s *schemaDates) create(ctx context.Context, x *exchange, req *databasepb.CreateDatabaseRequest, forward backend) error {
+	x.onReply(func(reply proto.Message) {
+		op, _ := reply.(*longrunningpb.Operation)
+		var made databasepb.Database
+		if op.GetResponse().UnmarshalTo(&made) != nil {
+			return
+		}
+		version := unknownSchema()
+		version.history = extend(req.DatabaseDialect.String(), req.ExtraStatements, req.ProtoDescriptors)
+		s.restart(made.Name, version)
+	})
+	return forward(ctx, x)
+}
+
+// restart forgets a database's earlier schemas.
+func (s *schemaDates) restart(database string, version schemaVersion) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.changes[database] = []schemaVersion{version}
 }
 
 // note forwards a schema change, and keeps its commit times.
-func (s *schemaDates) note(ctx context.Context, x *exchange, forward backend) error {
+func (s *schemaDates) note(ctx context.Context, x *exchange, req *databasepb.UpdateDatabaseDdlRequest, forward backend) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	x.onReply(func(reply proto.Message) {
 		op, _ := reply.(*longrunningpb.Operation)
 		var done databasepb.UpdateDatabaseDdlMetadata
 		_ = op.GetMetadata().UnmarshalTo(&done) // a change that has none changed nothing
-		for _, at := range done.CommitTimestamps {
-			s.changes[databaseName(x.request)] = append(s.changes[databaseName(x.request)], at.AsTime())
+		for _, at := range done.CommitTimestamps { // one for each statement that succeeded
+			history := extend(s.find(req.Database, at.AsTime()).history, req.Statements, req.ProtoDescriptors)
+			s.changes[req.Database] = append(s.changes[req.Database], schemaVersion{at.AsTime(), history})
 		}
 	})
 	return forward(ctx, x)
 }
 
-// dateAt returns when the schema that a database had at a time took effect.
-func (s *schemaDates) dateAt(database string, at time.Time) time.Time {
+// extend returns the history of a schema after more statements.
+func extend(history string, statements []string, descriptors []byte) string {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q", history, statements, descriptors))
+	return string(sum[:])
+}
+
+// at returns the schema that a database had at a time.
+func (s *schemaDates) at(database string, at time.Time) schemaVersion {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, date := range slices.Backward(s.changes[database]) {
-		if !date.After(at) {
-			return date
+	return s.find(database, at)
+}
+
+// find is at, for a caller that holds the lock.
+func (s *schemaDates) find(database string, at time.Time) schemaVersion {
+	for _, version := range slices.Backward(s.changes[database]) {
+		if !version.date.After(at) {
+			return version
 		}
 	}
-	return s.started
+	return schemaVersion{s.first.date, s.first.history + database}
 }
 
 // fill dates the reply to a query for that one column.
@@ -63,7 +114,7 @@ func (s *schemaDates) fill(x *exchange) {
 		if read == nil || len(rows.Values) != 1 {
 			return
 		}
-		date := s.dateAt(databaseName(query), read.AsTime())
+		date := s.at(databaseName(query), read.AsTime()).date
 		text := date.UTC().Format(time.RFC3339Nano)
 		if rows.Metadata.RowType.Fields[0].Type.Code == sppb.TypeCode_INT64 {
 			text = strconv.FormatInt(date.UnixMicro(), 10)
@@ -72,17 +123,11 @@ func (s *schemaDates) fill(x *exchange) {
 	})
 }
 
-// catalogQuery is a query of the information schema, under one version of the schema.
-type catalogQuery struct {
-	database, sql, params string
-	schema                time.Time
-}
+// catalogQuery is a query of the information schema, under the schema with a history.
+type catalogQuery struct{ history, sql, params string }
 
-// catalogAnswer is the emulator's answer, and the time that it read at.
-type catalogAnswer struct {
-	replies []proto.Message
-	at      time.Time
-}
+// catalogAnswers holds the emulator's replies for every Env of the process, since most tests make the same tables.
+var catalogAnswers cache.Cache[catalogQuery, []proto.Message]
 
 // read serves a single read. The emulator takes as long over a query of its information
 // schema as over twenty other reads, so Spez's own are answered again from memory.
@@ -102,9 +147,9 @@ func (r *relay) read(ctx context.Context, x *exchange) error {
 		return r.forward(ctx, x)
 	}
 	params, _ := proto.MarshalOptions{Deterministic: true}.Marshal(query.Params) // it has just been unmarshalled
-	key := catalogQuery{databaseName(query), query.Sql, string(params), r.dates.dateAt(databaseName(query), at)}
-	if known := r.answers.Get(key); known != nil && !at.Before(known.at) && time.Since(at) < time.Minute {
-		for _, reply := range known.replies {
+	key := catalogQuery{r.dates.at(databaseName(query), at).history, query.Sql, string(params)}
+	if known := catalogAnswers.Get(key); known != nil && time.Since(at) < time.Minute {
+		for _, reply := range known {
 			reply = proto.Clone(reply)
 			announce(reply, &sppb.Transaction{ReadTimestamp: txn.ReadTimestamp})
 			if err := x.send(reply); err != nil {
@@ -114,19 +159,12 @@ func (r *relay) read(ctx context.Context, x *exchange) error {
 		return nil
 	}
 	options.TimestampBound = &sppb.TransactionOptions_ReadOnly_ReadTimestamp{ReadTimestamp: txn.ReadTimestamp}
-	answer, bytes := &catalogAnswer{at: at}, 0
+	answer, bytes := []proto.Message(nil), 0
 	x.onReply(func(reply proto.Message) {
-		answer.replies, bytes = append(answer.replies, proto.Clone(reply)), bytes+proto.Size(reply)
+		answer, bytes = append(answer, proto.Clone(reply)), bytes+proto.Size(reply)
 	})
 	if err = r.forward(ctx, x); err == nil {
-		r.answers.Put(key, answer, bytes)
+		catalogAnswers.Put(key, answer, bytes)
 	}
 	return err
-}
-
-// dropped gives the next database of that name a schema of its own.
-func (s *schemaDates) dropped(database string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.changes[database] = []time.Time{time.Now().Truncate(time.Microsecond)}
 }
