@@ -42,6 +42,14 @@ func (s stack) largeConfig(source string, rec *recorder, tables ...string) (poll
 	return cfg, hurry
 }
 
+// cutEarly halves the rate of a largeConfig, so that under 400 rows go before the cut however
+// fast the machine is. A range is at least that large, so a table of 1,200 rows makes two or more.
+func cutEarly(cfg poller.Config) {
+	for i := range cfg.Tables {
+		cfg.Tables[i].BatchSize /= 2
+	}
+}
+
 func (s stack) storedFormat() (format int64) {
 	row, err := s.Spanner.Single().ReadRow(s.t.Context(), "spez_feeds", spanner.Key{"default"}, []string{"format_version"})
 	must(s.t, err)
@@ -105,6 +113,7 @@ func TestRangesCoverAwkwardKeysOnce(t *testing.T) {
 		}
 		rec := &recorder{}
 		cfg, hurry := s.largeConfig("stream", rec, "a", "v")
+		cutEarly(cfg)
 		var cut sync.Map
 		cfg.Tables[1].IncludeColumns, cfg.OnTake = []string{"twice"}, func(u poller.Unit) {
 			if u.Name == "001" {
@@ -127,6 +136,7 @@ func TestARangeThatFailsHoldsUpNoChanges(t *testing.T) {
 	s, rec := itemsStack(t, googleSQL), &recorder{}
 	s.put(0, 2000, 1000, "old")
 	cfg, hurry := s.largeConfig("stream", rec)
+	cutEarly(cfg)
 	var cut atomic.Bool
 	cfg.OnTake = func(u poller.Unit) { cut.CompareAndSwap(false, u.Name == "001") }
 	mend := s.Inject(speztest.Fault{Err: status.Error(codes.PermissionDenied, "no"), Match: func(c speztest.Call) bool { return cut.Load() && tagged("spez-snapshot")(c) }})
