@@ -182,22 +182,32 @@ func TestLargestPayload(t *testing.T) {
 }
 
 // The local stack refuses a commit over Spanner's limits.
-func TestLargeBatchesAreSplit(t *testing.T) {
-	g := plainRig(t)
-	var msgs []Message
-	for _, key := range append(numbered("m", 2100), "m000000") {
+// inOwnGroups returns the messages that take the most mutations.
+func inOwnGroups(keys []string) (msgs []Message) {
+	for _, key := range keys {
 		msgs = append(msgs, Message{Key: key, Group: key})
 	}
-	partial, ok := errors.AsType[*PartialSendError](g.Send(g.ctx, msgs...))
+	return msgs
+}
+
+func TestALargeSendIsSplit(t *testing.T) {
+	g := plainRig(t)
+	partial, ok := errors.AsType[*PartialSendError](g.Send(g.ctx, inOwnGroups(append(numbered("m", 2100), "m000000"))...))
 	if !ok || partial.Sent != 2000 || !errors.Is(partial, ErrDuplicate) {
 		t.Fatalf("got %v", partial)
 	}
+	g.has(Stats{Due: 2000})
+}
+
+func TestALargeNackAndRedriveAreSplit(t *testing.T) {
+	g, keys := plainRig(t), numbered("m", maxBatch+1)
+	g.ok(g.Send(g.ctx, inOwnGroups(keys)...))
 	r := g.receiver(ReceiverConfig{})
-	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), g.claims(r, numbered("m", 2000)...)...))
-	if n := must(g.RedriveAll(g.ctx)); n != 2000 {
+	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), g.claims(r, keys...)...))
+	if n := must(g.RedriveAll(g.ctx)); n != maxBatch+1 {
 		t.Errorf("redrove %d", n)
 	}
-	g.has(Stats{Due: 2000})
+	g.has(Stats{Due: maxBatch + 1})
 }
 
 func TestFitting(t *testing.T) {
