@@ -46,7 +46,7 @@ func TestWhereTheEmulatorIsFound(t *testing.T) {
 		"PATH=~/new/bin":            "cannot run on this system. Run `",
 		"PATH=~/sdk/bin SPEZ_SPANNER_EMULATOR=~/tarball/emulator_main":  "from the tarball",
 		"PATH=~/sdk/bin SPEZ_SPANNER_EMULATOR=~/unpacked/emulator_main": "permission denied\nSPEZ_SPANNER_EMULATOR must be",
-		"SPANNER_EMULATOR_HOST=" + closed:               "no Spanner emulator answers at",
+		"SPANNER_EMULATOR_HOST=" + closed:                               "no Spanner emulator answers at",
 	} {
 		if p := start(environ); p.Wait() != 1 || !strings.Contains(p.Stderr(), want) {
 			t.Errorf("with %s, want %q: %s", environ, want, p.Stderr())

@@ -70,7 +70,7 @@ func (s *schemaDates) note(ctx context.Context, x *exchange, req *databasepb.Upd
 	x.onReply(func(reply proto.Message) {
 		op, _ := reply.(*longrunningpb.Operation)
 		var done databasepb.UpdateDatabaseDdlMetadata
-		_ = op.GetMetadata().UnmarshalTo(&done) // a change that has none changed nothing
+		_ = op.GetMetadata().UnmarshalTo(&done)    // a change that has none changed nothing
 		for _, at := range done.CommitTimestamps { // one for each statement that succeeded
 			history := extend(s.find(req.Database, at.AsTime()).history, req.Statements, req.ProtoDescriptors)
 			s.changes[req.Database] = append(s.changes[req.Database], schemaVersion{at.AsTime(), history})
