@@ -29,7 +29,8 @@ func changesOf(events []seen) (all []string) {
 	return slices.Compact(all)
 }
 
-func TestAllTablesFollowsNewAndDroppedTables(t *testing.T) {
+func TestLongAllTablesFollowsNewAndDroppedTables(t *testing.T) {
+	proctest.Long(t)
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		t.Parallel()
 		s, rec := newStack(t, speztest.Config{Dialect: d}), &recorder{}

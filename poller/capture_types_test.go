@@ -18,6 +18,7 @@ import (
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
 )
@@ -33,7 +34,8 @@ func rename(id int, name string) *spanner.Mutation {
 }
 
 // A table takes three streams, so the third changes its capture type half way.
-func TestEveryCaptureTypeGivesTheSameEvents(t *testing.T) {
+func TestLongEveryCaptureTypeGivesTheSameEvents(t *testing.T) {
+	proctest.Long(t)
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		t.Parallel()
 		pick := dialect.Dialect(d).Pick

@@ -135,7 +135,8 @@ func TestKillsUnderWritersAndAFailingPubSub(t *testing.T) {
 	equal(t, "rows", fold(t, newest(events)), s.names())
 }
 
-func TestBackfillOf300MBGoesOnAfterAKill(t *testing.T) {
+func TestLongBackfillOf300MBGoesOnAfterAKill(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	const rows = 300
 	s := itemsStack(t, googleSQL)
@@ -220,7 +221,8 @@ func TestFrozenOwnerIsFenced(t *testing.T) {
 	}
 }
 
-func TestQueueSinkIsExactlyOnceThroughKills(t *testing.T) {
+func TestLongQueueSinkIsExactlyOnceThroughKills(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	out := s.outlet("queue")
@@ -241,7 +243,8 @@ func TestQueueSinkIsExactlyOnceThroughKills(t *testing.T) {
 	exactlyOnce(t, out.collect(), 5000)
 }
 
-func TestReplicasFollowAStreamThroughKillsAndFreezes(t *testing.T) {
+func TestLongReplicasFollowAStreamThroughKillsAndFreezes(t *testing.T) {
+	proctest.Long(t)
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		for _, kind := range sinkKinds {
 			t.Run(kind, func(t *testing.T) { followStream(t, d, kind) })

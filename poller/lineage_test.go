@@ -12,6 +12,7 @@ import (
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
 
 	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
 )
@@ -43,7 +44,8 @@ func wholeTransactions(t *testing.T, events []seen) {
 	}
 }
 
-func TestRowsKeepTheirOrderAsKeysMove(t *testing.T) {
+func TestLongRowsKeepTheirOrderAsKeysMove(t *testing.T) {
+	proctest.Long(t)
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		t.Parallel()
 		const rows, commits = 12, 120
@@ -76,7 +78,8 @@ func TestRowsKeepTheirOrderAsKeysMove(t *testing.T) {
 	})
 }
 
-func TestMutableKeyRangesWithASnapshotAndKills(t *testing.T) {
+func TestLongMutableKeyRangesWithASnapshotAndKills(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := newStack(t, speztest.Config{Lineage: &speztest.Lineage{Seed: 7, Partitions: 3, Every: 15}}, itemsDDL(googleSQL, items))
 	out := s.outlet("queue")
@@ -108,7 +111,8 @@ func TestMutableKeyRangesWithASnapshotAndKills(t *testing.T) {
 	equal(t, "rows", fold(t, events), s.names())
 }
 
-func TestHundredsOfPartitions(t *testing.T) {
+func TestLongHundredsOfPartitions(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := newStack(t, speztest.Config{Lineage: &speztest.Lineage{Seed: 3, Partitions: 200, Every: 1}}, itemsDDL(googleSQL, items))
 	rec := &recorder{}

@@ -57,7 +57,8 @@ func (s stack) storedFormat() (format int64) {
 	return format
 }
 
-func TestReplicasShareALargeTable(t *testing.T) {
+func TestLongReplicasShareALargeTable(t *testing.T) {
+	proctest.Long(t)
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		for _, source := range []string{"scan", "stream"} {
 			t.Run(source, func(t *testing.T) {

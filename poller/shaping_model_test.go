@@ -14,6 +14,7 @@ import (
 	"cloud.google.com/go/spanner"
 	"google.golang.org/protobuf/encoding/protojson"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
 )
@@ -43,7 +44,8 @@ func holds(text, word string) bool {
 
 // Every value that must stay has "secret" in it: the hashed key and card, the country
 // that is filtered on and excluded, and the names of all other countries' customers.
-func TestAFilteredFeedFoldsToTheMatchingRowsAndLeaksNothing(t *testing.T) {
+func TestLongAFilteredFeedFoldsToTheMatchingRowsAndLeaksNothing(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for seed, captureType := range []string{"NEW_VALUES", "NEW_ROW_AND_OLD_VALUES"} {
 		t.Run(captureType, func(t *testing.T) {

@@ -50,7 +50,8 @@ func printKeys(ctx context.Context, q *Queue) error {
 	})
 }
 
-func TestFourProcessesShareWithoutRepeats(t *testing.T) {
+func TestLongFourProcessesShareWithoutRepeats(t *testing.T) {
+	proctest.Long(t)
 	g := plainRig(t)
 	var workers []*proctest.Process
 	for range 4 {

@@ -12,6 +12,7 @@ import (
 	"cloud.google.com/go/spanner"
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
 
@@ -199,7 +200,8 @@ func TestALargeSendIsSplit(t *testing.T) {
 	g.has(Stats{Due: 2000})
 }
 
-func TestALargeNackAndRedriveAreSplit(t *testing.T) {
+func TestLongALargeNackAndRedriveAreSplit(t *testing.T) {
+	proctest.Long(t)
 	g, keys := plainRig(t), numbered("m", maxBatch+1)
 	g.ok(g.Send(g.ctx, inOwnGroups(keys)...))
 	r := g.receiver(ReceiverConfig{})

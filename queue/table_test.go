@@ -15,10 +15,12 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
 
-func TestCreateTakesAnyTableName(t *testing.T) {
+func TestLongCreateTakesAnyTableName(t *testing.T) {
+	proctest.Long(t)
 	bothDialects(t, func(g *rig) {
 		long := strings.Repeat("a", 128)
 		for _, name := range []string{"select", "state", "Orders_queue", "sales.orders_queue", long + "_queue", long + "_other"} {

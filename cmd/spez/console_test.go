@@ -75,7 +75,8 @@ func publishing(table string) func(speztest.Call) bool {
 	}
 }
 
-func TestEveryViewTellsOfAReplicasFaults(t *testing.T) {
+func TestLongEveryViewTellsOfAReplicasFaults(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := newShop(t, strings.Replace(paintsDDL, "Paints", longName, 1))
 	s.cli = s.with("SPEZ_TABLE_NAME=Paints,"+longName, "SPEZ_LEASE_DURATION=3s", "SPEZ_CHECKPOINT_INTERVAL=300ms", "SPEZ_POLL_RATE=300", "SPEZ_ADMIN_ADDRESS=127.0.0.1:0", "SPEZ_GRACE_PERIOD=5m")
@@ -137,7 +138,8 @@ func TestEveryViewTellsOfAReplicasFaults(t *testing.T) {
 	looksRight(t, b, "dead")
 }
 
-func TestConsoleShowsWaitsAndBackfills(t *testing.T) {
+func TestLongConsoleShowsWaitsAndBackfills(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := newShop(t, notesDDL, strings.Replace(paintsDDL, "Paints", "Inks", 1))
 	s.cli = s.with("SPEZ_LEASE_DURATION=3s", "SPEZ_CHECKPOINT_INTERVAL=300ms", "SPEZ_GRACE_PERIOD=10ms")
@@ -166,7 +168,8 @@ func TestConsoleShowsWaitsAndBackfills(t *testing.T) {
 	}
 }
 
-func TestAnOperatorActsInTheConsole(t *testing.T) {
+func TestLongAnOperatorActsInTheConsole(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s, ctx := newShop(t, notesDDL), t.Context()
 	s.cli = s.with("SPEZ_TABLE_NAME=Notes", "SPEZ_ADMIN_ADDRESS=127.0.0.1:0", "SPEZ_LEASE_DURATION=3s", "SPEZ_CHECKPOINT_INTERVAL=300ms", "SPEZ_POLL_RATE=300")

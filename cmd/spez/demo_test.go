@@ -18,7 +18,8 @@ import (
 	"github.com/spez/spez/speztest"
 )
 
-func TestDemoIgnoresSettingsAndKeepsRunning(t *testing.T) {
+func TestLongDemoIgnoresSettingsAndKeepsRunning(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	c := newCLI(t, "SPEZ_POLL_RATE=nonsense", "TABLE_NAME=other", "PUBLISH_TO_PUBSUB=false", "SPEZ_TEST_CLOUD_INSTANCE=nonsense",
 		"SPEZ_SPANNER_EMULATOR="+os.Getenv("SPEZ_SPANNER_EMULATOR"))
@@ -65,7 +66,8 @@ func (s *saboteur) Write(p []byte) (int, error) {
 	return s.Buffer.Write(p)
 }
 
-func TestDemoTallyCanFail(t *testing.T) {
+func TestLongDemoTallyCanFail(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	env := speztest.New(t, speztest.Config{})
 	out := &saboteur{spoil: func() {

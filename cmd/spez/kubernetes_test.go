@@ -60,7 +60,8 @@ func startAPIServer(t *testing.T) (kubectl func(args ...string) (string, error))
 	return kubectl
 }
 
-func TestManifestsMeetTheRestrictedStandard(t *testing.T) {
+func TestLongManifestsMeetTheRestrictedStandard(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	kubectl := startAPIServer(t)
 	must := func(args ...string) string {

@@ -61,6 +61,18 @@ func Overlap() {
 	_ = flag.Set("test.parallel", strconv.Itoa(3*runtime.GOMAXPROCS(0))) // the flag exists once TestMain runs
 }
 
+// Long skips a test that takes several seconds of CPU, unless -run asks for it.
+// CI finds such tests by their names, so it fails one that CI would miss.
+func Long(t *testing.T) {
+	t.Helper()
+	if !strings.HasPrefix(t.Name(), "TestLong") {
+		t.Fatal("the name of a long test must begin with TestLong, or CI will not run it")
+	}
+	if flag.Lookup("test.run").Value.String() == "" {
+		t.Skip("a long test: run it with -run '^TestLong'")
+	}
+}
+
 // Process is a running child. It is killed when the test ends, and if the test
 // has failed, the end of its output is logged.
 type Process struct {
