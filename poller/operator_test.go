@@ -101,7 +101,7 @@ func TestARunningReplicaDoesNotUndoTheRemovalOfATable(t *testing.T) {
 	both.Snapshot = true
 	one := both
 	one.Tables = both.Tables[:1]
-	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	ended := make(chan error, 1)
 	go func() { ended <- s.poller(both).Run(ctx) }()

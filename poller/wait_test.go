@@ -36,11 +36,18 @@ func TestWaitReturnsOnceAWriteIsSent(t *testing.T) {
 			equal(t, "events", rec.len(), id+1)
 		}
 		p.stop()
-		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+		ctx, giveUp := context.WithCancel(t.Context())
+		s.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
+			if tagged("spez-wait")(c) { // Wait has seen that the table is behind, and asks for a hurry
+				giveUp()
+			}
+			return false
+		}})
 		err := p.Wait(ctx, s.put(2, 3, 1, "a"))
-		if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+		if giveUp(); !errors.Is(err, context.Canceled) {
 			t.Errorf("with no replica, Wait = %v", err)
 		}
+		wantError(t, err, "has not sent "+items)
 	}
 }
 

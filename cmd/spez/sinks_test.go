@@ -50,7 +50,7 @@ func TestPostgresSinkAndVerify(t *testing.T) {
 	}
 	script := s.deliver("SPEZ_SINK=" + url)
 	wantAll(t, s.ok("status"), "postgres://127.0.0.1:")
-	s.fails(1, "verify", "--timeout=200ms").says("has not sent Paints")
+	s.fails(1, "verify", "--timeout=200ms").says("waited 200ms for the feed to send Paints")
 	s.start("run")
 	s.apply(spanner.Delete("Paints", spanner.Key{1})) // a scan sees no delete
 	wantAll(t, s.fails(1, "verify").stdout.String(), "Paints ID=1: extra\n", "Paints ID=2: differs in Timestamp\n", "2 rows, 2 differ, 0 repaired")

@@ -91,9 +91,16 @@ func (s *Sink) Verify(ctx context.Context, cfg VerifyConfig) (Report, error) {
 
 // settled returns a time up to which the feed has sent all. It is later than any snapshot or
 // backfill that was under way, which would not have told the copy of the rows that it passed over.
-func settled(ctx context.Context, cfg VerifyConfig) (time.Time, error) {
-	ctx, cancel := context.WithTimeout(ctx, cmp.Or(cfg.Timeout, time.Minute))
+func settled(ctx context.Context, cfg VerifyConfig) (_ time.Time, err error) {
+	timeout := cmp.Or(cfg.Timeout, time.Minute)
+	deadline := time.Now().Add(timeout)
+	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
+	defer func() {
+		if err != nil && !time.Now().Before(deadline) { // a call may end by its deadline before ctx says so
+			err = fmt.Errorf("waited %v for the feed to send %s: run the feed, or raise the timeout: %w", timeout, cfg.Table, err)
+		}
+	}()
 	status, err := cfg.Feed.Status(ctx)
 	if err == nil && (len(status.Backfills) > 0 || !slices.ContainsFunc(status.Tables, func(name string) bool { return strings.EqualFold(name, cfg.Table) })) {
 		if err = cfg.Feed.Wait(ctx, time.Time{}); err == nil {
