@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -55,11 +54,15 @@ func listed(feeds []poller.Feed, name string) bool {
 	return slices.ContainsFunc(feeds, func(f poller.Feed) bool { return f.String() == name })
 }
 
+// withDeadline calls f, and ends it after answerTimeout, or sooner if ctx has a deadline of its own.
 func withDeadline(ctx context.Context, f func(context.Context) error) (err error) {
+	began := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
-	if err = f(ctx); err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return fmt.Errorf("no answer from Spanner in %v: check the network, and SPANNER_EMULATOR_HOST if it is set: %w", answerTimeout, err)
+	deadline, _ := ctx.Deadline()
+	if err = f(ctx); err != nil && !time.Now().Before(deadline) { // a call may end by its deadline before ctx says so
+		waited := max(0, deadline.Sub(began)).Round(100 * time.Millisecond)
+		return fmt.Errorf("no answer from Spanner in the %v before the deadline: check the network, and SPANNER_EMULATOR_HOST if it is set: %w", waited, err)
 	}
 	return err
 }

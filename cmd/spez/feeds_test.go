@@ -100,3 +100,11 @@ func TestRejectsAreListedPastAThousand(t *testing.T) {
 		t.Errorf("got %d lines of all, and %d of one table", strings.Count(all, "\n"), strings.Count(one, "\n"))
 	}
 }
+
+func TestWaitTellsOfItsOwnTimeoutWhenSpannerHangs(t *testing.T) {
+	t.Parallel()
+	s := newShop(t).setUp()
+	s.stack.Inject(speztest.Fault{Method: "StreamingRead", Stall: true})
+	said := s.fails(1, "wait", "--timeout=300ms").says("no answer from Spanner")
+	wantNone(t, said.stderr.String(), answerTimeout.String())
+}
