@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"flag"
+	"io"
 	"net"
 	"os"
 	"os/exec"
@@ -51,7 +52,7 @@ type cli struct {
 	t     *testing.T
 	dir   string
 	env   []string
-	stdin string
+	stdin io.Reader
 	// program is what to run, if not this binary.
 	program string
 }
@@ -97,9 +98,9 @@ func (c cli) with(environ ...string) cli {
 	return c
 }
 
-// input returns a cli whose processes read this text.
+// input returns a cli whose next process reads this text.
 func (c cli) input(text string) cli {
-	c.stdin = text
+	c.stdin = strings.NewReader(text)
 	return c
 }
 
@@ -135,7 +136,7 @@ func (c cli) start(args ...string) *process {
 	p := &process{t: c.t, cmd: exec.Command(cmp.Or(c.program, self), args...)}
 	p.stdout.Limit, p.stderr.Limit = 64<<20, 64<<20
 	p.cmd.Dir, p.cmd.Env = c.dir, c.env
-	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = strings.NewReader(c.stdin), &p.stdout, &p.stderr
+	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = c.stdin, &p.stdout, &p.stderr
 	started, err := child.Start(p.cmd)
 	if err != nil {
 		c.t.Fatal(err)

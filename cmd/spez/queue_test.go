@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/queue"
 	"github.com/spez/spez/speztest"
 )
@@ -61,14 +62,31 @@ func TestQueueSendAndReceive(t *testing.T) {
 func TestQueueSaysWhatWasSent(t *testing.T) {
 	c, q := queueCLI(t)
 	c.input("{\"payload\":\"a\"}\n\noops\n").fails(1, "queue", "send", "jobs").says("line 3: not a JSON object", "no message was sent")
+
+	r, w, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer r.Close()
+	piped := c
+	piped.stdin = r
+	sender := piped.start("queue", "send", "jobs")
+	fmt.Fprint(w, `{"key":"0","payload":""}`+"\n\n"+`{"key":"b","payload":""}`+"\n")
+	proctest.Eventually(t, "the lines of a pipe that stays open are sent", func() bool {
+		s, err := q.Stats(t.Context())
+		return err == nil && s.Due == 2
+	})
+	fmt.Fprintln(w, `{"key":"b","payload":""}`)
+	w.Close()
+	sender.exits(1).says("already in the queue", "the 2 messages up to line 3 were sent")
+
+	// The first line's key is taken, so the emulator is spared the rest of a full commit.
 	var lines strings.Builder
 	for i := range 1001 {
-		fmt.Fprintf(&lines, `{"key":"%d","payload":""}`+"\n", i%1000)
+		fmt.Fprintf(&lines, `{"key":"%d","payload":""}`+"\n", i)
 	}
-	said := c.input(lines.String()).fails(1, "queue", "send", "jobs").says("already in the queue").stderr.String()
-	if s, err := q.Stats(t.Context()); err != nil || !strings.Contains(said, fmt.Sprintf("the %d messages up to line %[1]d were sent", s.Due)) {
-		t.Errorf("the queue has %+v, %v, and spez said: %s", s, err, said)
-	}
+	said := c.input(lines.String()).fails(1, "queue", "send", "jobs").says("lines 1 to ", "already in the queue", "no message was sent")
+	wantNone(t, said.stderr.String(), "lines 1 to 1001")
 	c.input(`{"key":"d","payload":""}`+"\n\n"+`{"key":"d","payload":""}`).fails(1, "queue", "send", "jobs").says("line 3 repeats the key of line 1", "no message was sent")
 	c.fails(2, "queue", "send", "no-dashes").says("invalid queue name")
 	c.fails(2, "queue", "stats").says("name one queue")
