@@ -89,15 +89,19 @@ func TestNothingLeavesAfterTheLease(t *testing.T) {
 	cluster := kafkatest.Start(t, kfake.SeedTopics(1, "Orders"))
 	sink := newSink(t, cluster, kafkasink.Config{})
 	must(0, sink.Send(t.Context(), batch(insert(1, "first"))))
-	// The broker hangs up on each request, so the client cannot know its fate, and tries again and again.
+	// The broker hangs up on a request, so the client cannot know its fate, and tries again.
+	// The lease lapses while the broker holds that retry, so that no other is on the wire.
 	var tries atomic.Int64
-	mend := cluster.OnProduce(func() error { tries.Add(1); return errors.New("hang up") })
 	lease, lapse := context.WithCancel(t.Context())
-	ended := make(chan error)
-	go func() { ended <- sink.Send(lease, batch(insert(1, "stale"))) }()
-	proctest.Eventually(t, "a retry", func() bool { return tries.Load() >= 2 })
-	lapse()
-	if err := <-ended; err == nil {
+	defer lapse()
+	mend := cluster.OnProduce(func() error {
+		if tries.Add(1) == 1 {
+			return errors.New("hang up")
+		}
+		lapse()
+		return nil
+	})
+	if err := sink.Send(lease, batch(insert(1, "stale"))); err == nil {
 		t.Fatal("the batch was confirmed")
 	}
 	mend()
