@@ -117,17 +117,21 @@ func TestQueuesAreServedByWeight(t *testing.T) {
 		g.ok(q.Send(g.ctx, slices.Repeat([]Message{must(email.Message(q.name))}, 50)...))
 	}
 	w := g.worker(WorkerConfig{Queues: []Weighted{{g.Queue, 3}, {Queue: bulk}}, Receiver: ReceiverConfig{Concurrency: 1}})
-	started := make(chan string)
+	// Each job runs until both queues have another waiting, so that the gate always has a choice.
+	started, finish := make(chan string, 100), make(chan struct{})
 	Handle(w, email, KindConfig{}, func(ctx context.Context, _ *Delivery, from string) error {
+		started <- from
 		select {
-		case started <- from:
+		case <-finish:
 		case <-ctx.Done():
 		}
 		return nil
 	})
 	g.start(w.Run)
+	defer close(finish)
 	counts := map[string]int{}
 	for i := range 20 {
+		counts[await(g, "a job", started)]++
 		proctest.Eventually(t, "a job of each queue to wait", func() bool {
 			w.gate.mu.Lock()
 			defer w.gate.mu.Unlock()
@@ -136,7 +140,7 @@ func TestQueuesAreServedByWeight(t *testing.T) {
 		if s := g.counts(); i == 0 && s.InFlight > 2 {
 			t.Errorf("a worker with one handler holds %+v", s)
 		}
-		counts[await(g, "a job", started)]++
+		finish <- struct{}{}
 	}
 	if counts["bulk"] < 4 || counts["bulk"] > 6 {
 		t.Errorf("weights of 3 and 1 gave %v", counts)
