@@ -215,6 +215,49 @@ func TestAReplicaThatWasAwayDoesNotReviveADeletedFeed(t *testing.T) {
 	}
 }
 
+// The monitor stores each table's history, and is the first to look after the deletion here.
+func TestASchemaCheckLeavesNothingOfADeletedFeed(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	cfg := s.config(new(recorder))
+	cfg.LeaseDuration = 500 * time.Millisecond
+	p, ended := s.poller(cfg), make(chan error, 1)
+	go func() { ended <- p.Run(t.Context()) }()
+	s.awaitPast(p, s.put(0, 1, 1, "a"))
+	var deleted atomic.Bool
+	look := s.Inject(speztest.Fault{Match: tagged("spez-catalog"), Stall: true})
+	s.Inject(speztest.Fault{Err: status.Error(codes.Internal, "away"), Match: func(c speztest.Call) bool {
+		deleted.CompareAndSwap(false, c.Method == "Commit" && tagged("spez-delete")(c))
+		read, _ := c.Request.(*spannerpb.ReadRequest)
+		ofATick := read.GetTable() == "spez_feeds" && len(read.KeySet.Keys) > 1 // the monitor reads a range
+		return tagged("spez-checkpoint")(c) || deleted.Load() && ofATick
+	}})
+	proctest.Eventually(t, "the lease lapses", func() bool { return p.Feed().Delete(t.Context(), poller.DeleteOptions{}) == nil })
+	look()
+	proctest.Eventually(t, "the run ends, or stores something", func() bool { return len(ended) > 0 || s.stateText() != "" })
+	equal(t, "what is left", s.stateText(), "")
+	wantError(t, <-ended, "deleted")
+}
+
+func TestAChangeThatRacesADeletionStoresNothing(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	cfg := s.config(new(recorder))
+	s.once(cfg)
+	begun := s.counter(tagged("spez-rewind"))
+	release := s.Inject(speztest.Fault{Match: tagged("spez-rewind"), Stall: true})
+	p, ended := s.poller(cfg), make(chan error, 1)
+	go func() {
+		_, err := p.Rewind(t.Context(), time.Now().Add(-time.Minute))
+		ended <- err
+	}()
+	proctest.Eventually(t, "the rewind has read the feed, and begins to change it", func() bool { return begun.Load() > 0 })
+	must(t, p.Feed().Delete(t.Context(), poller.DeleteOptions{}))
+	release()
+	wantError(t, <-ended, "deleted")
+	equal(t, "what is left", s.stateText(), "")
+}
+
 func rejected(feed, table, id string) *spanner.Mutation {
 	return spanner.Insert("spez_rejects", []string{"feed", "table_name", "event_id", "row_key", "row_key_text", "committed_at", "reason"},
 		[]any{feed, table, id, []byte{1}, "ID=1", time.Now(), "too large"})

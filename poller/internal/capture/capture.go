@@ -91,6 +91,7 @@ func New(cfg Config) *Capture {
 	c.replica = replica.New(member)
 	c.monitor = monitor.New(monitor.Config{
 		Feed: cfg.Feed, Replica: c.replica.ID(), Interval: 3 * cfg.Lease, Once: cfg.Once, Log: cfg.Log,
+		Begun: func() bool { v := c.replica.View(); return v != nil && v.Feed != nil },
 		Failed: func(ctx context.Context, table string, err error) {
 			cfg.Health.Failed(ctx, table, err)
 			c.watch.Failed(table, state.Planning, err)

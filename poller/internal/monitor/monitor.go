@@ -30,6 +30,8 @@ type Config struct {
 	// Once makes a table's lasting fault final.
 	Once bool
 	Log  *slog.Logger
+	// Begun reports whether this run has seen the feed stored. A feed that is missing after that has been deleted.
+	Begun func() bool
 	// Failed is told why a table cannot be captured, and Fit of each that can.
 	Failed func(ctx context.Context, table string, err error)
 	Fit    func(table string)
@@ -40,7 +42,6 @@ type Config struct {
 type Monitor struct {
 	cfg      Config
 	lastLook time.Time // when the schema was last looked at
-	sawFeed  bool
 
 	mu      sync.Mutex
 	unfit   map[string]error // by table, and absent for one that can be captured
@@ -81,16 +82,16 @@ func (m *Monitor) Refresh(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	begun := m.cfg.Begun() // asked before the read, since the feed may begin just after it
 	view, err := f.Store.View(ctx)
 	if err == nil {
 		err = f.Settings.Check(view)
 	}
 	if err != nil {
 		return err
-	} else if m.sawFeed && view.Feed == nil {
+	} else if begun && view.Feed == nil {
 		return state.ErrDeleted
 	}
-	m.sawFeed = view.Feed != nil
 	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
 	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = m.planTable(ctx, t, infos[t.ID], view) })
 	// A table is admitted only once the feed remembers which of its columns are withheld.

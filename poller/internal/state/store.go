@@ -94,13 +94,16 @@ func (s Store) Update(ctx context.Context, tag string, f func(context.Context, *
 // Change commits what decide makes of the state. It first asks about seen, and
 // takes no lock if that needs no change.
 // The view that decide gets under the locks has seen's time, and no replicas.
+// If the feed has gone since it was seen, nothing is written and the error is [ErrDeleted].
 func (s Store) Change(ctx context.Context, tag string, seen *View, decide func(*View) (Change, error)) error {
 	if c, err := decide(seen); err != nil || c.Empty() {
 		return err
 	}
 	return s.Update(ctx, tag, func(ctx context.Context, tx *Tx) error {
 		v, err := tx.feedRows(ctx, true)
-		if err == nil {
+		if err == nil && seen.Feed != nil && v.Feed == nil {
+			return ErrDeleted
+		} else if err == nil {
 			v.Time = seen.Time
 			v.Units, err = tx.AllUnits(ctx)
 		}
