@@ -198,14 +198,21 @@ func TestAReplicaThatAPauseDidNotSeeTakesNothing(t *testing.T) {
 	equal(t, "events", sink.len(), 0)
 }
 
-func TestAReplicaThatWasAwayDoesNotReviveADeletedFeed(t *testing.T) {
-	t.Parallel()
+// runOnAShortLease returns a replica that has begun its feed and sent a row, and the result of its run.
+func runOnAShortLease(t *testing.T) (stack, *poller.Poller, <-chan error) {
+	t.Helper()
 	s := itemsStack(t, googleSQL)
 	cfg := s.config(new(recorder))
 	cfg.LeaseDuration = 500 * time.Millisecond
 	p, ended := s.poller(cfg), make(chan error, 1)
 	go func() { ended <- p.Run(t.Context()) }()
 	s.awaitPast(p, s.put(0, 1, 1, "a"))
+	return s, p, ended
+}
+
+func TestAReplicaThatWasAwayDoesNotReviveADeletedFeed(t *testing.T) {
+	t.Parallel()
+	s, p, ended := runOnAShortLease(t)
 	back := s.Inject(speztest.Fault{Match: tagged("spez-checkpoint"), Err: status.Error(codes.Internal, "away")})
 	proctest.Eventually(t, "its own progress tells of the outage", func() bool { return strings.Contains(p.Progress()[0].Problem.What, "storing positions") })
 	proctest.Eventually(t, "the lease lapses", func() bool { return p.Feed().Delete(t.Context(), poller.DeleteOptions{}) == nil })
@@ -218,12 +225,7 @@ func TestAReplicaThatWasAwayDoesNotReviveADeletedFeed(t *testing.T) {
 // The monitor stores each table's history, and is the first to look after the deletion here.
 func TestASchemaCheckLeavesNothingOfADeletedFeed(t *testing.T) {
 	t.Parallel()
-	s := itemsStack(t, googleSQL)
-	cfg := s.config(new(recorder))
-	cfg.LeaseDuration = 500 * time.Millisecond
-	p, ended := s.poller(cfg), make(chan error, 1)
-	go func() { ended <- p.Run(t.Context()) }()
-	s.awaitPast(p, s.put(0, 1, 1, "a"))
+	s, p, ended := runOnAShortLease(t)
 	var deleted atomic.Bool
 	look := s.Inject(speztest.Fault{Match: tagged("spez-catalog"), Stall: true})
 	s.Inject(speztest.Fault{Err: status.Error(codes.Internal, "away"), Match: func(c speztest.Call) bool {

@@ -182,7 +182,6 @@ func TestLargestPayload(t *testing.T) {
 	}
 }
 
-// The local stack refuses a commit over Spanner's limits.
 // inOwnGroups returns the messages that take the most mutations.
 func inOwnGroups(keys []string) (msgs []Message) {
 	for _, key := range keys {
@@ -191,6 +190,7 @@ func inOwnGroups(keys []string) (msgs []Message) {
 	return msgs
 }
 
+// The local stack refuses a commit over Spanner's limits.
 func TestALargeSendIsSplit(t *testing.T) {
 	g := plainRig(t)
 	partial, ok := errors.AsType[*PartialSendError](g.Send(g.ctx, inOwnGroups(append(numbered("m", 2100), "m000000"))...))

@@ -62,7 +62,7 @@ func Overlap() {
 }
 
 // Long skips a test that takes several seconds of CPU, unless -run asks for it.
-// CI finds such tests by their names, so it fails one that CI would miss.
+// The test fails unless its name begins with TestLong, which is how CI finds it.
 func Long(t *testing.T) {
 	t.Helper()
 	if !strings.HasPrefix(t.Name(), "TestLong") {
