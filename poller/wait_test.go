@@ -48,6 +48,11 @@ func TestWaitReturnsOnceAWriteIsSent(t *testing.T) {
 			t.Errorf("with no replica, Wait = %v", err)
 		}
 		wantError(t, err, "has not sent "+items)
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+		err = p.Wait(ctx, time.Time{})
+		if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("with no replica and a deadline, Wait = %v", err)
+		}
 	}
 }
 
