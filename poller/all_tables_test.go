@@ -59,7 +59,7 @@ func TestLongAllTablesFollowsNewAndDroppedTables(t *testing.T) {
 		must(t, err)
 		equal(t, "tables", tables, []string{"Orders"})
 		equal(t, "the first table's progress", p.Progress()[0].Table, "Orders")
-		equal(t, "its last error", p.Progress()[0].LastError, "")
+		equal(t, "whether it has the dropped table's error", strings.Contains(p.Progress()[0].LastError, "Brief"), false)
 
 		must(t, p.SwitchSource(t.Context()))
 		s.apply(item("Orders", 4, "a"))

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -172,6 +173,13 @@ func (s stack) start(cfg poller.Config) running {
 	stop := func() { cancel(); <-done }
 	s.t.Cleanup(stop)
 	return running{p, stop}
+}
+
+// awaitError waits until a table's last error has a text. The error must recur, since a slow
+// checkpoint can take its place at any time. Look in the log for one that happens once.
+func (r running) awaitError(t *testing.T, table int, text string) {
+	t.Helper()
+	proctest.Eventually(t, "the last error says "+text, func() bool { return strings.Contains(r.Progress()[table].LastError, text) })
 }
 
 func (s stack) status(p *poller.Poller) poller.Status {

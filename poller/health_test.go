@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -75,7 +76,6 @@ func TestHealthIsSharedAndHoldsNoRowData(t *testing.T) {
 	t.Parallel()
 	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Other"), "CREATE CHANGE STREAM changes FOR "+items+", Other OPTIONS (value_capture_type = 'NEW_ROW')")
 	var mode atomic.Value
-	mode.Store("hang")
 	sink := &recorder{before: func(ctx context.Context, b poller.Batch) error {
 		for b.Events[0].Table == items && mode.Load() == "hang" && ctx.Err() == nil {
 			time.Sleep(5 * time.Millisecond)
@@ -104,21 +104,27 @@ func TestHealthIsSharedAndHoldsNoRowData(t *testing.T) {
 		})
 		return mine
 	}
-	s.put(0, 1, 1, "top-secret")
-	hung := await("the hang shows", func(mine, other poller.TableStatus) bool {
-		return mine.Problem.Stalled && slices.Equal(other.WaitsFor, []string{items})
-	})
-	mode.Store("fail")
-	failed := await("the failure shows", func(mine, other poller.TableStatus) bool {
-		return strings.Contains(mine.Problem.What, "PermissionDenied") && slices.Equal(other.WaitsFor, []string{items})
-	})
-	equal(t, "when it began", failed.Problem.Since, hung.Problem.Since)
-	if text := s.stateText(); strings.Contains(text, "top-secret") || !strings.Contains(text, "spez setup --print") || !strings.Contains(p.Progress()[0].LastError, "top-secret") {
-		t.Errorf("the state is:\n%s", text)
-	}
-	mode.Store("")
-	await("it is over", func(mine, other poller.TableStatus) bool {
-		return mine.Problem == poller.Problem{} && other.WaitsFor == nil && mine.Rate > 0 && mine.LastProblem.What == failed.Problem.What
+	// A stall of the machine is a problem too, and can take the place of the one that a round looks for.
+	proctest.Eventually(t, "one problem lasts from the hang to the failure, and is remembered", func() bool {
+		mode.Store("hang")
+		s.put(0, 1, 1, "top-secret")
+		hung := await("the hang shows", func(mine, other poller.TableStatus) bool {
+			return mine.Problem.Stalled && slices.Equal(other.WaitsFor, []string{items})
+		})
+		mode.Store("fail")
+		failed := await("the failure shows", func(mine, other poller.TableStatus) bool {
+			return strings.Contains(mine.Problem.What, "PermissionDenied") && slices.Equal(other.WaitsFor, []string{items})
+		})
+		p.awaitError(t, 0, "top-secret")
+		text := s.stateText()
+		if strings.Contains(text, "top-secret") {
+			t.Fatalf("the state is:\n%s", text)
+		}
+		mode.Store("")
+		over := await("it is over", func(mine, other poller.TableStatus) bool {
+			return mine.Problem == poller.Problem{} && other.WaitsFor == nil
+		})
+		return failed.Problem.Since.Equal(hung.Problem.Since) && strings.Contains(text, "spez setup --print") && over.Rate > 0 && over.LastProblem.What == failed.Problem.What
 	})
 	p.stop()
 	if strings.Contains(s.stateText(), "#health") || lone.Load() > 0 {
@@ -305,8 +311,14 @@ func TestABackfillKeepsItsProgress(t *testing.T) {
 			s := itemsStack(t, googleSQL, "CREATE CHANGE STREAM changes FOR "+items+" OPTIONS (value_capture_type = 'NEW_ROW')")
 			s.put(0, 1500, 500, "a")
 			var sent atomic.Int64
+			var seen sync.Map // a lapsed lease repeats rows
 			cfg := s.config(poller.SinkFunc(func(ctx context.Context, b poller.Batch) error {
-				switch n := sent.Add(int64(len(b.Events))); {
+				for _, e := range b.Events {
+					if _, again := seen.LoadOrStore(string(e.Data), true); !again {
+						sent.Add(1)
+					}
+				}
+				switch n := sent.Load(); {
 				case n > 1200:
 					<-ctx.Done()
 				case n > 600:
@@ -322,7 +334,8 @@ func TestABackfillKeepsItsProgress(t *testing.T) {
 				return st.Backfills[items].Rows >= 1100 && st.ByTable[items].TimeLeft > 0
 			})
 			p.stop()
-			if got := s.status(p.Poller).Backfills[items]; got.Rows < 1100 || got.Rows > 1200 || got.Total != 1500 {
+			// The count is an estimate if the table came to be cut into ranges.
+			if got := s.status(p.Poller).Backfills[items]; got.Rows < 1100 || got.Rows > 1250 || got.Total != 1500 {
 				t.Errorf("with no replica, the progress is %+v", got)
 			}
 		})

@@ -143,7 +143,8 @@ func TestATableWhoseSnapshotFailsHoldsUpNoOther(t *testing.T) {
 			s.put(2, 3, 1, "live")
 			rec.await(t, 2)
 			log.await(t, "snapshot of table Bad")
-			if progress := p.Progress(); !strings.Contains(progress[0].LastError, "Bad") || strings.Contains(progress[1].LastError, "Bad") {
+			p.awaitError(t, 0, "Bad")
+			if progress := p.Progress(); strings.Contains(progress[1].LastError, "Bad") {
 				t.Errorf("the error is not Bad's alone: %+v", progress)
 			}
 			mend()

@@ -163,7 +163,7 @@ func TestAFailingTableHoldsUpNoOther(t *testing.T) {
 	cfg.MaxBufferBytes, cfg.LeaseDuration = 1<<20, time.Second
 	p := s.start(cfg)
 	rec.await(t, 40)
-	wantError(t, errors.New(p.Progress()[7].LastError), "table late does not exist")
+	p.awaitError(t, 7, "table late does not exist")
 
 	mended.Store(true)
 	s.ddl(itemsDDL(googleSQL, "late"))

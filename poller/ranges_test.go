@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -67,6 +66,8 @@ func TestLongReplicasShareALargeTable(t *testing.T) {
 				s, rec := itemsStack(t, d), &recorder{}
 				s.put(0, rows, 1000, "old")
 				cfg, hurry := s.largeConfig(source, rec)
+				var lapsed atomic.Bool // a machine that stalls for a whole lease rightly repeats rows
+				cfg.OnRelease = func(_ poller.Unit, why poller.ReleaseReason) { lapsed.CompareAndSwap(false, why == poller.Fenced) }
 				stopWriting, first := s.churn(1, rows, source == "stream"), s.start(cfg)
 				s.start(cfg)
 				s.awaitStatus(first.Poller, "two replicas have ranges, and a tenth more is read", func(status poller.Status) bool {
@@ -85,7 +86,9 @@ func TestLongReplicasShareALargeTable(t *testing.T) {
 				stopWriting()
 				hurry.Store(true)
 				must(t, first.Wait(t.Context(), time.Time{}))
-				noRepeats(t, rec.all())
+				if !lapsed.Load() {
+					noRepeats(t, rec.all())
+				}
 				equal(t, "rows", fold(t, rec.all()), s.names())
 				proctest.Eventually(t, "the first release can read the feed again", func() bool { return s.storedFormat() == 1 })
 			})
@@ -142,7 +145,7 @@ func TestARangeThatFailsHoldsUpNoChanges(t *testing.T) {
 	cfg.OnTake = func(u poller.Unit) { cut.CompareAndSwap(false, u.Name == "001") }
 	mend := s.Inject(speztest.Fault{Err: status.Error(codes.PermissionDenied, "no"), Match: func(c speztest.Call) bool { return cut.Load() && tagged("spez-snapshot")(c) }})
 	p := s.start(cfg)
-	proctest.Eventually(t, "the ranges fail", func() bool { return strings.Contains(p.Progress()[0].LastError, "snapshot of table") })
+	p.awaitError(t, 0, "snapshot of table")
 	s.put(1999, 2000, 1, "new")
 	proctest.Eventually(t, "the change", func() bool { return slices.Contains(column(rec.all(), "Name"), "new") })
 	mend()

@@ -13,7 +13,6 @@ import (
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 
 	"github.com/spez/spez/event"
-	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
 )
@@ -114,7 +113,7 @@ func TestShapingNeverFallsOpenWhenAColumnGoes(t *testing.T) {
 				rec.await(t, 1)
 				s.ddl("ALTER TABLE "+items+" ADD COLUMN Colour STRING(MAX)", "ALTER TABLE "+items+" DROP COLUMN Color")
 				s.apply(spanner.Insert(items, []string{"ID", "Colour", "Timestamp"}, []any{1, "red", spanner.CommitTimestamp}))
-				proctest.Eventually(t, "the reason", func() bool { return strings.Contains(p.Progress()[0].LastError, name+" does not fit") })
+				running{Poller: p}.awaitError(t, 0, name+" does not fit")
 				stop()
 				<-ended
 				wantError(t, s.tryOnce(cfg), name+" does not fit", "Color")
@@ -162,7 +161,7 @@ func TestReplicasWithDifferentShapingAreReported(t *testing.T) {
 	plain.LeaseDuration, filtered.LeaseDuration, filtered.Tables[0].Filter = time.Second, time.Second, blue
 	first, second := s.start(plain), s.start(filtered)
 	s.awaitStatus(first.Poller, "the difference shows", func(status poller.Status) bool { return slices.Equal(status.MixedShaping, []string{items}) })
-	proctest.Eventually(t, "a replica says so", func() bool { return strings.Contains(first.Progress()[0].LastError, "differently") })
+	first.awaitError(t, 0, "differently")
 	first.stop()
 	s.awaitStatus(second.Poller, "it has gone", func(status poller.Status) bool { return status.MixedShaping == nil })
 }

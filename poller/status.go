@@ -98,6 +98,7 @@ type Status struct {
 // Backfill is how far all replicas together have got through a table's existing rows.
 type Backfill struct {
 	// Total is an estimate. It is zero until the table has been read for some seconds, and then measured.
+	// From then on Rows is an estimate too.
 	Rows, Total int64
 }
 

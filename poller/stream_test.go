@@ -356,11 +356,12 @@ func TestSilentStreamIsReopened(t *testing.T) {
 		_, again := stalled.LoadOrStore(token, true)
 		return tagged("spez-stream")(c) && token != "" && !again
 	}})
+	log := logged(&cfg)
 	p := s.start(cfg)
 	s.awaitStatus(p.Poller, "partitions", func(st poller.Status) bool { return len(st.Units) > 1 })
 	s.put(0, 1, 1, "a")
 	rec.await(t, 1)
-	wantError(t, fmt.Errorf("%s", p.Progress()[0].LastError), "sent nothing")
+	log.await(t, "sent nothing")
 }
 
 func TestStreamOfAllTablesDoesNotFeedItself(t *testing.T) {

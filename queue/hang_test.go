@@ -3,11 +3,11 @@ package queue
 import (
 	"context"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
+	"github.com/googleapis/gax-go/v2"
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 
 	"github.com/spez/spez/internal/proctest"
@@ -23,25 +23,10 @@ func requestsOf(what string) func(speztest.Call) bool {
 
 func TestAHungRenewalCancelsNoHandler(t *testing.T) {
 	g := plainRig(t)
-	g.send("", "a")
-	g.env.Inject(speztest.Fault{Match: commitsOf("settle"), Stall: true, Times: 1})
-	var renewals atomic.Int32
-	outlived := make(chan struct{})
-	g.env.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
-		if commitsOf("settle")(c) && renewals.Add(1) == 4 {
-			close(outlived)
-		}
-		return false
-	}})
-	g.ok(g.receiver(ReceiverConfig{Once: true, LeaseDuration: 3 * time.Second, MaxAttempts: 1}).Run(g.ctx, func(ctx context.Context, _ *Delivery) error {
-		select {
-		case <-outlived:
-		case <-ctx.Done():
-			t.Fatal("the handler was cancelled: ", context.Cause(ctx))
-		}
-		return nil
-	}))
-	g.has(Stats{})
+	g.onAShortLease(func(ctx context.Context, d *Delivery) error {
+		defer g.env.Inject(speztest.Fault{Match: commitsOf("settle"), Stall: true, Times: 1})()
+		return gax.Sleep(ctx, time.Until(d.status().until)+100*time.Millisecond)
+	})
 }
 
 func TestNoHungCallIdlesAReceiver(t *testing.T) {

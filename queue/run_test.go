@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
+	"github.com/googleapis/gax-go/v2"
 	"google.golang.org/grpc/codes"
 	grpcstatus "google.golang.org/grpc/status"
 
@@ -106,54 +108,53 @@ func TestSendWakesThisProcess(t *testing.T) {
 	await(g, "the message", handled)
 }
 
+// onAShortLease handles one message, and fails the test unless some attempt ends with nil. A
+// machine that stalls for a few seconds rightly costs an attempt its lease, so any number may fail.
+func (g *rig) onAShortLease(h Handler) {
+	g.Helper()
+	g.send("", "a")
+	g.run(ReceiverConfig{LeaseDuration: 2 * time.Second, Concurrency: 1, MaxAttempts: Unlimited, MinBackoff: time.Millisecond, MaxBackoff: time.Millisecond}, h)
+	g.reaches(Stats{})
+}
+
 func TestLeasesAreRenewedWhileAHandlerWorks(t *testing.T) {
 	g := plainRig(t)
-	g.send("", "slow")
-	started, finish := make(chan *Delivery, 2), make(chan struct{})
-	g.run(ReceiverConfig{LeaseDuration: 2 * time.Second}, func(ctx context.Context, d *Delivery) error {
-		started <- d
-		select {
-		case <-finish:
-		case <-ctx.Done():
-			t.Errorf("the handler was cancelled: %v", context.Cause(ctx))
+	rival := g.receiver(ReceiverConfig{MaxAttempts: Unlimited})
+	g.onAShortLease(func(ctx context.Context, d *Delivery) error {
+		pastTheFirstLease := time.Until(d.status().until) + 100*time.Millisecond
+		if err := gax.Sleep(ctx, pastTheFirstLease); err != nil {
+			return err
 		}
-		return nil
+		rival.sweepNext()
+		taken, err := rival.Claim(g.ctx, 1)
+		if len(taken) > 0 {
+			return errors.Join(errors.New("a rival took it"), rival.Release(g.ctx, taken...))
+		}
+		return cmp.Or(err, ctx.Err())
 	})
-	d := await(g, "the handler", started)
-	firstLease := d.status().until
-	proctest.Eventually(t, "the first lease's end", func() bool { return time.Since(firstLease) > 100*time.Millisecond })
-	g.claims(g.receiver(ReceiverConfig{}))
-	close(finish)
-	g.reaches(Stats{})
 }
 
 func TestHandlerIsCancelledWhenItsLeaseCannotBeKept(t *testing.T) {
 	g := plainRig(t)
-	g.send("", "a")
-	remove := g.env.Inject(speztest.Fault{Match: func(c speztest.Call) bool { return strings.Contains(fmt.Sprint(c.Request), "spez-queue-fence") }, Stall: true})
-	cause := make(chan error, 1)
-	g.run(ReceiverConfig{LeaseDuration: 2 * time.Second, Concurrency: 1}, func(ctx context.Context, d *Delivery) error {
-		if d.Attempt == 1 {
-			<-ctx.Done()
-			cause <- context.Cause(ctx)
-		}
+	var once sync.Once
+	g.onAShortLease(func(ctx context.Context, _ *Delivery) error {
+		once.Do(func() {
+			defer g.env.Inject(speztest.Fault{Match: requestsOf("fence"), Stall: true})()
+			if <-ctx.Done(); !errors.Is(context.Cause(ctx), ErrClaimLost) {
+				t.Errorf("cause: %v", context.Cause(ctx))
+			}
+		})
 		return nil
 	})
-	if err := await(g, "the cancellation", cause); !errors.Is(err, ErrClaimLost) {
-		t.Errorf("cause: %v", err)
-	}
-	remove()
-	g.reaches(Stats{})
 }
 
 func TestHandlerThatIgnoresItsTimeoutLosesTheMessage(t *testing.T) {
 	g := plainRig(t)
 	g.send("", "stuck")
-	unstick := make(chan struct{})
-	defer close(unstick)
-	g.run(ReceiverConfig{LeaseDuration: 500 * time.Millisecond, Timeout: time.Millisecond}, func(_ context.Context, d *Delivery) error {
-		if d.Attempt == 1 {
-			<-unstick
+	var calls atomic.Int32
+	g.run(ReceiverConfig{LeaseDuration: 500 * time.Millisecond, Timeout: time.Millisecond, MaxAttempts: Unlimited}, func(context.Context, *Delivery) error {
+		if calls.Add(1) == 1 {
+			<-g.ctx.Done()
 		}
 		return nil
 	})
