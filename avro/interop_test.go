@@ -8,7 +8,6 @@ import (
 	"strconv"
 	"strings"
 	"testing"
-	"time"
 
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"cloud.google.com/go/spanner"
@@ -77,7 +76,7 @@ func TestJavaReadsOurJSON(t *testing.T) {
 func TestPubSubAcceptsOurMessages(t *testing.T) {
 	t.Parallel()
 	env := speztest.New(t, speztest.Config{GooglePubSub: true})
-	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	ctx, cancel := context.WithTimeout(t.Context(), proctest.Patience)
 	defer cancel()
 	project, admin := "projects/"+env.Project, env.PubSub.TopicAdminClient
 	for i, s := range jsonSamples(15) {

@@ -218,7 +218,7 @@ func receive[T any](t testing.TB, what string, c <-chan T) (v T) {
 	t.Helper()
 	select {
 	case v = <-c:
-	case <-time.After(time.Minute):
+	case <-time.After(proctest.Patience):
 		t.Fatalf("waited in vain for %s", what)
 	}
 	return v

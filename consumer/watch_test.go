@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/spez/spez/consumer"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/internal/subscription"
 	"github.com/spez/spez/speztest"
 )
@@ -30,7 +31,7 @@ func TestWatchSeesNewEventsAndDisturbsNobody(t *testing.T) {
 		before := len(subscriptions(f))
 		handled, seen := newLedger(t), newLedger(t)
 		started, sent, undecodable := make(chan struct{}), false, 0
-		deadline := time.Now().Add(time.Minute)
+		deadline := time.Now().Add(proctest.Patience)
 		for e, err := range consumer.Watch(t.Context(), f.cfg.Source, consumer.WatchConfig{MaxWait: time.Millisecond, OnStart: func() { close(started) }}) {
 			switch {
 			case errors.Is(err, consumer.ErrUndecodable):

@@ -141,7 +141,7 @@ func (s stack) poller(cfg poller.Config) *poller.Poller {
 // tryOnce runs until the feed has caught up.
 func (s stack) tryOnce(cfg poller.Config) error {
 	s.t.Helper()
-	ctx, cancel := context.WithTimeout(s.t.Context(), time.Minute)
+	ctx, cancel := context.WithTimeout(s.t.Context(), proctest.Patience)
 	defer cancel()
 	cfg.Once = true
 	err := s.poller(cfg).Run(ctx)

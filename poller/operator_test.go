@@ -101,7 +101,7 @@ func TestARunningReplicaDoesNotUndoTheRemovalOfATable(t *testing.T) {
 	both.Snapshot = true
 	one := both
 	one.Tables = both.Tables[:1]
-	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	ctx, cancel := context.WithTimeout(t.Context(), proctest.Patience)
 	defer cancel()
 	ended := make(chan error, 1)
 	go func() { ended <- s.poller(both).Run(ctx) }()

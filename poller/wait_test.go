@@ -11,6 +11,7 @@ import (
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
 
 	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
 )
@@ -121,7 +122,7 @@ func TestAResendThatFailsOnARowHoldsNothingUp(t *testing.T) {
 		_, err := s.poller(cfg).ResendWhere(t.Context(), items, "CAST(Name AS INT64) = 8")
 		must(t, err)
 		s.put(1, 2, 1, "no number")
-		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		ctx, cancel := context.WithTimeout(t.Context(), proctest.Patience)
 		must(t, s.start(cfg).Wait(ctx, time.Time{}))
 		cancel()
 		equal(t, source, column(rec.all(), "ID"), []string{"0", "1"})

@@ -192,7 +192,7 @@ func await[T any](g *rig, what string, c <-chan T) T {
 	select {
 	case v := <-c:
 		return v
-	case <-time.After(time.Minute):
+	case <-time.After(proctest.Patience):
 		g.Fatalf("gave up waiting for %s", what)
 		panic("unreachable")
 	}

@@ -21,7 +21,7 @@ import (
 // The tests run the command as a real process: this binary, with asCommand set.
 const (
 	asCommand = "SPEZ_TEST_AS_COMMAND"
-	patience  = 90 * time.Second
+	patience  = proctest.Patience
 )
 
 var releaseTests = flag.Bool("release", false, "run the slow tests of a release: upgrades, the image, alerts, the dashboard and the tutorial")

@@ -122,7 +122,7 @@ func TestNodeExample(t *testing.T) {
 	environ := append(env.Environ(), "SPEZ_WEBHOOK_SECRET="+pushSecret, "PORT=0", "METADATA_SERVER_DETECTION=none", "SPANNER_DISABLE_BUILTIN_METRICS=true")
 	handler := proctest.Start(t, environ, "node", dir+"/handle.js")
 	for _, want := range []string{"placed order-1", "already exists"} { // the second fails on the order's key, and must take its job with it
-		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		ctx, cancel := context.WithTimeout(t.Context(), proctest.Patience)
 		checkout := exec.CommandContext(ctx, "node", dir+"/checkout.js", env.Spanner.DatabaseName(), "order-1", "teapot")
 		checkout.Env = environ
 		out, _ := checkout.CombinedOutput()

@@ -24,8 +24,8 @@ import (
 
 const (
 	childVar = "PROCTEST_CHILD"
-	// patience bounds every wait. It only matters to a test that is failing.
-	patience = 2 * time.Minute
+	// Patience bounds every wait. It only matters to a test that is failing.
+	Patience = 2 * time.Minute
 )
 
 // Children holds, by name, the functions that a test binary can run as a process.
@@ -148,8 +148,8 @@ func (p *Process) Wait() int {
 	p.t.Helper()
 	select {
 	case <-p.Done():
-	case <-time.After(patience):
-		p.t.Fatalf("process %d has not ended after %v", p.PID(), patience)
+	case <-time.After(Patience):
+		p.t.Fatalf("process %d has not ended after %v", p.PID(), Patience)
 	}
 	return p.cmd.ProcessState.ExitCode()
 }
@@ -176,10 +176,10 @@ func (p *Process) Await(text string) {
 // Eventually waits until cond holds, and fails the test if it never does.
 func Eventually(t testing.TB, what string, cond func() bool) {
 	t.Helper()
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(Patience)
 	for pause := time.Millisecond; !cond(); pause = min(2*pause, 50*time.Millisecond) {
 		if time.Now().After(deadline) {
-			t.Fatalf("gave up after %v waiting until %s", patience, what)
+			t.Fatalf("gave up after %v waiting until %s", Patience, what)
 		}
 		time.Sleep(pause)
 	}
