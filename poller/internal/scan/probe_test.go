@@ -37,6 +37,7 @@ type feed struct {
 	t       *testing.T
 	readers []*Reader
 	sent    []string // each row's data
+	hangs   bool     // the next probe is to run out of time
 
 	mu     sync.Mutex
 	probes []string // the SQL of the last round's
@@ -124,6 +125,10 @@ func (f *feed) round(readers []*Reader) {
 
 func (f *feed) step(r *Reader) {
 	f.t.Helper()
+	r.idle.roundTrip = proctest.Patience // so that no stall of the machine ends a probe
+	if f.hangs {
+		r.idle.roundTrip = 0
+	}
 	pause, err := r.Step(f.t.Context())
 	if errors.Is(err, reading.ErrAgain) {
 		pause, err = r.Step(f.t.Context())
@@ -256,7 +261,10 @@ func TestOneTableCannotSpoilTheProbesOfOthers(t *testing.T) {
 		"forbidden": func(f *feed) {
 			f.Inject(speztest.Fault{Match: naming("t2"), Err: status.Error(codes.PermissionDenied, "no")})
 		},
-		"hanging": func(f *feed) { f.Inject(speztest.Fault{Match: naming("t2"), Stall: true}) },
+		"hanging": func(f *feed) {
+			f.hangs = true
+			f.Inject(speztest.Fault{Match: naming("t2"), Stall: true})
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -265,6 +273,7 @@ func TestOneTableCannotSpoilTheProbesOfOthers(t *testing.T) {
 			f.expect(f.readers, 1, 0)
 			spoil(f)
 			f.expect(sound, 1, 2, f.put("t0", 0))
+			f.hangs = false
 
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			defer cancel()
