@@ -24,6 +24,10 @@ func requestsOf(what string) func(speztest.Call) bool {
 func TestAHungRenewalCancelsNoHandler(t *testing.T) {
 	g := plainRig(t)
 	g.onAShortLease(func(ctx context.Context, d *Delivery) error {
+		// A renewal's time limit follows the one before, which must not be an earlier attempt's hung one.
+		if err := d.receiver.Extend(ctx, 0, d); err != nil {
+			return err
+		}
 		defer g.env.Inject(speztest.Fault{Match: commitsOf("settle"), Stall: true, Times: 1})()
 		return gax.Sleep(ctx, time.Until(d.status().until)+100*time.Millisecond)
 	})

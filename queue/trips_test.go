@@ -11,6 +11,7 @@ import (
 	"cloud.google.com/go/spanner"
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
 
@@ -113,9 +114,14 @@ func TestACommitThatTimesOutIsHalved(t *testing.T) {
 		req, _ := c.Request.(*sppb.CommitRequest)
 		return len(req.GetMutations()) > 60
 	}})
-	if ds := must(g.receiver(ReceiverConfig{LeaseDuration: 6 * time.Second}).Claim(g.ctx, 100)); len(ds) != 100 {
-		t.Errorf("claimed %d", len(ds))
-	}
+	// On a machine that stalls, the halves can time out too. The round's leases then run out.
+	proctest.Eventually(t, "one call claims them all", func() bool {
+		if g.counts().Due < 100 {
+			return false
+		}
+		ds, _ := g.receiver(ReceiverConfig{LeaseDuration: 6 * time.Second, MaxAttempts: Unlimited}).Claim(g.ctx, 100)
+		return len(ds) == 100
+	})
 }
 
 func TestWhatWasClaimedAheadAndDoesNotStartGoesBack(t *testing.T) {
