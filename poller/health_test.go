@@ -87,7 +87,6 @@ func TestHealthIsSharedAndHoldsNoRowData(t *testing.T) {
 	}}
 	cfg := s.config(sink, items, "Other")
 	cfg.ChangeStream, cfg.LeaseDuration = "changes", 3*time.Second
-	p := s.start(cfg)
 	var lone atomic.Int64
 	s.Inject(speztest.Fault{Method: "Commit", Match: func(c speztest.Call) bool {
 		if text := fmt.Sprint(c.Request.(*spannerpb.CommitRequest).GetMutations()); strings.Contains(text, "#health") && !strings.Contains(text, "spez_replicas") {
@@ -107,9 +106,11 @@ func TestHealthIsSharedAndHoldsNoRowData(t *testing.T) {
 	// A stall of the machine is a problem too, and can take the place of the one that a round looks for.
 	proctest.Eventually(t, "one problem lasts from the hang to the failure, and is remembered", func() bool {
 		mode.Store("hang")
+		p := s.start(cfg)
+		defer p.stop()
 		s.put(0, 1, 1, "top-secret")
 		hung := await("the hang shows", func(mine, other poller.TableStatus) bool {
-			return mine.Problem.Stalled && slices.Equal(other.WaitsFor, []string{items})
+			return mine.Problem.What != "" && slices.Equal(other.WaitsFor, []string{items})
 		})
 		mode.Store("fail")
 		failed := await("the failure shows", func(mine, other poller.TableStatus) bool {
@@ -124,9 +125,9 @@ func TestHealthIsSharedAndHoldsNoRowData(t *testing.T) {
 		over := await("it is over", func(mine, other poller.TableStatus) bool {
 			return mine.Problem == poller.Problem{} && other.WaitsFor == nil
 		})
-		return failed.Problem.Since.Equal(hung.Problem.Since) && strings.Contains(text, "spez setup --print") && over.Rate > 0 && over.LastProblem.What == failed.Problem.What
+		return hung.Problem.Stalled && failed.Problem.Since.Equal(hung.Problem.Since) && strings.Contains(text, "spez setup --print") &&
+			over.Rate > 0 && over.LastProblem.What == failed.Problem.What
 	})
-	p.stop()
 	if strings.Contains(s.stateText(), "#health") || lone.Load() > 0 {
 		t.Errorf("health outlasts its lease, or took %d commits of its own", lone.Load())
 	}

@@ -79,7 +79,7 @@ func TestLongEveryViewTellsOfAReplicasFaults(t *testing.T) {
 	proctest.Long(t)
 	t.Parallel()
 	s := newShop(t, strings.Replace(paintsDDL, "Paints", longName, 1))
-	s.cli = s.with("SPEZ_TABLE_NAME=Paints,"+longName, "SPEZ_LEASE_DURATION=3s", "SPEZ_CHECKPOINT_INTERVAL=300ms", "SPEZ_POLL_RATE=300", "SPEZ_ADMIN_ADDRESS=127.0.0.1:0", "SPEZ_GRACE_PERIOD=5m")
+	s.cli = s.with("SPEZ_TABLE_NAME=Paints,"+longName, "SPEZ_CHECKPOINT_INTERVAL=300ms", "SPEZ_POLL_RATE=300", "SPEZ_ADMIN_ADDRESS=127.0.0.1:0", "SPEZ_GRACE_PERIOD=5m")
 	s.setUp()
 	replicas := map[byte]*process{}
 	for _, name := range []string{"a", "b"} {
