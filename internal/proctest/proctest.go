@@ -25,7 +25,7 @@ import (
 const (
 	childVar = "PROCTEST_CHILD"
 	// Patience bounds every wait. It only matters to a test that is failing.
-	Patience = 2 * time.Minute
+	Patience = 3 * time.Minute
 )
 
 // Children holds, by name, the functions that a test binary can run as a process.
