@@ -97,7 +97,6 @@ linters:
             - {pkg: github.com/spez/spez/speztest, desc: it is for tests}
             - {pkg: github.com/spez/spez/internal/proctest, desc: it is for tests}
             - {pkg: github.com/spez/spez/internal/benchkit, desc: it is for tests}
-            - {pkg: github.com/spez/spez/internal/released, desc: it is for tests}
     revive:
       rules:
         - name: exported
