@@ -21,7 +21,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/spez/spez/cmd/spez/internal/admin/chromium"
+	"github.com/spez/spez/cmd/spez/internal/browsertest"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/queue"
 	"github.com/spez/spez/speztest"
@@ -38,12 +38,12 @@ const (
 )
 
 // looksRight checks the page at a desktop's width and a phone's, in both colour schemes.
-func looksRight(t *testing.T, b *chromium.Browser, name string) {
+func looksRight(t *testing.T, b *browsertest.Tab, name string) {
 	t.Helper()
 	colours := map[string]bool{}
 	for _, look := range []struct {
 		scheme string
-		width  int
+		width  int64
 	}{{"dark", 360}, {"light", 360}, {"dark", 880}, {"light", 1180}} {
 		b.Scheme(look.scheme)
 		b.Size(look.width, 700)
@@ -85,7 +85,7 @@ func TestLongEveryViewTellsOfAReplicasFaults(t *testing.T) {
 	for _, name := range []string{"a", "b"} {
 		replicas[name[0]] = s.with(s.stack.EnvironFor(name)...).start("run", "--replica-name", name+"-capture-7d9f8b6c5d-x2x4q")
 	}
-	b := chromium.Open(t, replicas['a'].adminURL())
+	b := browsertest.Open(t, replicas['a'].adminURL())
 	b.Shows("Healthy", "x2x4q", "b-capture", "a-capture")
 	var owner, other byte
 	proctest.Eventually(t, "each replica has a table", func() bool {
@@ -150,7 +150,7 @@ func TestLongConsoleShowsWaitsAndBackfills(t *testing.T) {
 	s.stack.Inject(speztest.Fault{Match: publishing("Paints"), Delay: 400 * time.Millisecond})
 	s.stack.Inject(speztest.Fault{Match: publishing("Inks"), Stall: true})
 	s.paint("Inks", 1, 1)
-	b := chromium.Open(t, s.with("SPEZ_TABLE_NAME=").start("console", "--admin-address", "127.0.0.1:0").adminURL())
+	b := browsertest.Open(t, s.with("SPEZ_TABLE_NAME=").start("console", "--admin-address", "127.0.0.1:0").adminURL())
 	backfill := scan.start("run")
 	stream.start("run")
 	b.Shows("Notes in live waiting for Inks", "% of about 2,000 rows,", " left")
@@ -182,7 +182,7 @@ func TestLongAnOperatorActsInTheConsole(t *testing.T) {
 	readOnly := s.start("run")
 	console := s.with("SPEZ_ADMIN_TOKEN=" + adminToken).start("console")
 
-	b := chromium.Open(t, readOnly.adminURL()+"#rejects=default")
+	b := browsertest.Open(t, readOnly.adminURL()+"#rejects=default")
 	b.Shows("2 rejected rows", "only once adminToken is set")
 	b.Go(console.adminURL() + "#queue=jobs")
 	b.Shows("Dead 2", "Delayed 2", "@daily", "Sign in to see messages")

@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spez/spez/cmd/spez/internal/admin/chromium"
+	"github.com/spez/spez/cmd/spez/internal/browsertest"
 )
 
 func serve(t *testing.T, cfg Config) (url string) {
@@ -120,7 +120,7 @@ func TestBoardSmoothsRatesAndKeepsTheLastError(t *testing.T) {
 func TestAPageWithNoStoredStateSpeaksOfNone(t *testing.T) {
 	t.Parallel()
 	const markup = `<img src=x onerror="document.title='broken'"><b>down</b>`
-	b := chromium.Open(t, serve(t, Config{Title: "archiver", Local: func() []Table {
+	b := browsertest.Open(t, serve(t, Config{Title: "archiver", Local: func() []Table {
 		tables := []Table{{Name: "Orders", Rows: 1234, Lag: 5 * time.Minute}, {Name: "Users", Problem: Problem{What: markup}}}
 		for i := range 30 {
 			tables = append(tables, Table{Name: fmt.Sprint("Part", 10+i)})

@@ -17,7 +17,7 @@ import (
 	"github.com/googleapis/gax-go/v2"
 
 	"github.com/spez/spez/cmd/spez/internal/admin"
-	"github.com/spez/spez/cmd/spez/internal/admin/chromium"
+	"github.com/spez/spez/cmd/spez/internal/browsertest"
 	"github.com/spez/spez/internal/benchkit"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
@@ -109,7 +109,7 @@ func timed(f func(served)) func(served) float64 {
 
 // loaded returns how long Chromium takes from an address to the first match of a selector.
 func loaded(b *testing.B, place, selector string) func(served) float64 {
-	browser := chromium.Open(b, "about:blank")
+	browser := browsertest.Open(b, "about:blank")
 	browser.OnEachPage(`new MutationObserver(() => window.shown ??= document.querySelector("` + selector + `") ? performance.now() : undefined).observe(document, {subtree: true, childList: true})`)
 	return func(s served) (ms float64) {
 		browser.Go("about:blank")
