@@ -73,12 +73,25 @@ type SchemaChecker interface {
 	CheckSchema(ctx context.Context, s *avro.Schema) error
 }
 
+// Identifier is a [Sink] whose destination goes by several names, as a Kafka cluster does by each of its
+// brokers. A feed is tied to the identity, and [Destination.Name] may then change.
+type Identifier interface {
+	Sink
+	// Identify returns what tells a table's destination from all others, or "" if it has no such thing.
+	Identify(ctx context.Context, table string) (string, error)
+}
+
 // Permanent marks a sink's error as meaning that it took none of the batch, and
 // can never take one or more of its events. The poller finds those events by
 // sending smaller batches, records them as rejected rows, and goes on.
 func Permanent(err error) error { return failure.Permanent(err) }
 
-// IsPermanent reports whether a sink marked err as [Permanent].
+// Unsendable is like [Permanent], for what the sink has judged by the events alone, such as a value
+// that its format cannot spell. No answer of a destination's can be mistaken in it, so the row is
+// rejected at once.
+func Unsendable(err error) error { return failure.Unsendable(err) }
+
+// IsPermanent reports whether a sink marked err as [Permanent] or [Unsendable].
 func IsPermanent(err error) bool { return failure.IsPermanent(err) }
 
 // Describer is a [Sink] that can say what a table's destination is like.
@@ -101,6 +114,9 @@ type Destination struct {
 	// ShareCommits lets up to ten batches of a [TxSink], and 1,300 events, share a commit while there
 	// is a backlog. Their mutations must not depend on the earlier ones having committed.
 	ShareCommits bool
+	// Tombstones says that the destination takes a NULL [Table.PayloadColumn], as a delete with no data.
+	// Elsewhere such a row is rejected.
+	Tombstones bool
 	// Lasting reports whether an error of the sink's will come back until a person mends
 	// its cause, as with a missing topic or a wrong password. A feed keeps trying all the
 	// same, but [Config.Once], a stop and a replay do not wait for it. By default it goes by
@@ -140,6 +156,13 @@ func (w wrapped) Send(ctx context.Context, b Batch) error {
 
 func (w wrapped) Describe(table string) Destination { return Describe(w.sink, table) }
 
+func (w wrapped) Identify(ctx context.Context, table string) (string, error) {
+	if identifier, ok := w.sink.(Identifier); ok {
+		return identifier.Identify(ctx, table)
+	}
+	return "", nil
+}
+
 func (w wrapped) Check(ctx context.Context, table string) error {
 	if checker, ok := w.sink.(Checker); ok {
 		return checker.Check(ctx, table)
@@ -176,7 +199,7 @@ const commitEvents = 1300
 func (t Table) target() *delivery.Target {
 	d := Describe(t.Sink, t.Name)
 	target := &delivery.Target{
-		Table: t.Name, Lasting: d.Lasting, Lanes: t.OrderingLanes, Unordered: t.Unordered,
+		Table: t.Name, Lasting: d.Lasting, Lanes: t.OrderingLanes, Unordered: t.Unordered, Tombstones: d.Tombstones,
 		BatchEvents: min(t.BatchSize, cmp.Or(d.MaxBatchEvents, maxBatchSize)), BatchBytes: d.MaxBatchBytes, EventBytes: d.MaxEventBytes,
 		Send: func(ctx context.Context, b delivery.Batch) error { return t.Sink.Send(ctx, Batch(b)) },
 	}

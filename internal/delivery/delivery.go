@@ -38,6 +38,8 @@ type Target struct {
 	BatchEvents, BatchBytes, EventBytes int
 	// CommitEvents is how many events of several batches may share a commit, if it has Mutations.
 	CommitEvents int
+	// Tombstones is set if it takes a delete that has no data.
+	Tombstones bool
 }
 
 // Item is an event on its way.

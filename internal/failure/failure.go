@@ -29,6 +29,22 @@ type permanentError struct{ error }
 
 func (e permanentError) Unwrap() error { return e.error }
 
+// Unsendable marks err as [Permanent] because of the data alone. A service's refusal is not that:
+// a broken service refuses sound data too. Nil stays nil.
+func Unsendable(err error) error {
+	if err == nil {
+		return nil
+	}
+	return unsendableError{Permanent(err)}
+}
+
+// IsUnsendable reports whether err, or an error that it wraps, is marked [Unsendable].
+func IsUnsendable(err error) bool { return errors.As(err, new(unsendableError)) }
+
+type unsendableError struct{ error }
+
+func (e unsendableError) Unwrap() error { return e.error }
+
 // IsLasting reports whether an error from one of Google's services will come back
 // until a person mends its cause, as with a missing topic or role. Unlike a
 // [Permanent] error, it is no fault of the data that was sent.
