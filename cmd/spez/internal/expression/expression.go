@@ -1,53 +1,60 @@
 // Package expression compiles the CEL of the filter and when settings to a poller's conditions.
+//
+// The CEL library parses an expression, checks its types and supplies its functions. This package evaluates it,
+// because a filter needs three things that the library's interpreter lacks: SQL's unknown, exact decimals, and a
+// cost that is charged before the work is done.
 package expression
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"cel.dev/cel-go/cel"
 	"cel.dev/cel-go/common/ast"
-	"cel.dev/cel-go/common/types"
 	"cel.dev/cel-go/ext"
-	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/avro"
-	"github.com/spez/spez/event"
 	"github.com/spez/spez/poller"
 )
 
 const (
-	// maxLength bounds an expression, in characters.
-	maxLength = 10_000
-	// costLimit bounds the work on one row, in CEL's units of about one operation.
-	costLimit = 1_000_000
+	// maxLength bounds an expression, and maxMessage what an error says of it. Both are in characters.
+	maxLength  = 10_000
+	maxMessage = 200
 )
 
 // Filter returns the condition of an expression over row. Empty text picks all.
-func Filter(text string) (poller.Condition, error) { return parse(text, false) }
+func Filter(text string) (poller.Condition, error) { return expression{text: text}.condition() }
 
 // When returns the condition of an expression over row, old and op. Empty text picks all.
-func When(text string) (poller.Condition, error) { return parse(text, true) }
+func When(text string) (poller.Condition, error) {
+	return expression{text: text, ofChanges: true}.condition()
+}
 
-// expression is parsed, and knows no table.
+// expression knows no table.
 type expression struct {
 	text      string
 	ofChanges bool
 }
 
-func parse(text string, ofChanges bool) (poller.Condition, error) {
-	if text == "" {
+func (e expression) condition() (poller.Condition, error) {
+	if e.text == "" {
 		return poller.Condition{}, nil
 	}
-	e := expression{text, ofChanges}
-	_, _, err := e.parse()
-	return poller.Condition{Text: text, Bind: e.bind}, err
+	if n := utf8.RuneCountInString(e.text); n > maxLength {
+		return poller.Condition{}, fmt.Errorf("at 1:1: it has %d characters, and the most is %d", n, maxLength)
+	}
+	_, parsed, err := e.parse()
+	if err == nil {
+		err = checkNesting(parsed)
+	}
+	return poller.Condition{Text: e.text, Bind: e.bind}, err
 }
 
 func (e expression) parse() (*cel.Env, *cel.Ast, error) {
-	env, err := cel.NewEnv(ext.Strings(), cel.CrossTypeNumericComparisons(true), cel.ParserExpressionSizeLimit(maxLength))
+	env, err := cel.NewEnv(append(mixedArithmetic(), ext.Strings(), cel.CrossTypeNumericComparisons(true))...)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -55,114 +62,93 @@ func (e expression) parse() (*cel.Env, *cel.Ast, error) {
 	return env, parsed, firstIssue(issues)
 }
 
+// bind makes a variable of each row.X and old.X that the expression has, under that whole name.
+// Only those columns are then read, and converted only when they are looked at.
+func (e expression) bind(columns []avro.Column) (poller.Test, error) {
+	env, parsed, err := e.parse()
+	if err != nil {
+		return poller.Test{}, err
+	}
+	variables, err := e.variables(parsed, columns)
+	if err != nil {
+		return poller.Test{}, err
+	}
+	checked, err := e.check(env, parsed, variables)
+	if err != nil {
+		return poller.Test{}, err
+	}
+	p, err := compile(env, checked, variables)
+	if err != nil {
+		return poller.Test{}, err
+	}
+	test := poller.Test{Holds: p.holds}
+	for _, v := range variables {
+		test.Columns = append(test.Columns, v.column.Name)
+		test.UsesOld = test.UsesOld || v.old
+	}
+	return test, nil
+}
+
+// variable is a column of the row, or of the row before.
+type variable struct {
+	name   string
+	column avro.Column
+	place  int
+	old    bool
+}
+
+func (e expression) variables(parsed *cel.Ast, columns []avro.Column) (variables []variable, err error) {
+	for _, node := range nodesOf(parsed, ast.KindMatcher(ast.SelectKind)) {
+		if !isColumn(node) {
+			continue
+		}
+		owner, name := node.AsSelect().Operand().AsIdent(), node.AsSelect().FieldName()
+		i := slices.IndexFunc(columns, func(c avro.Column) bool { return strings.EqualFold(c.Name, name) })
+		switch {
+		case owner == "old" && !e.ofChanges:
+			return nil, errorAt(parsed, node.ID(), "a filter is about rows, so it has no old: use when")
+		case i < 0:
+			return nil, errorAt(parsed, node.ID(), "the table has no column %s", name)
+		case node.AsSelect().IsTestOnly():
+			return nil, errorAt(parsed, node.ID(), "write %s.%s != null", owner, name)
+		}
+		v := variable{name: owner + "." + name, column: columns[i], place: i, old: owner == "old"}
+		if !slices.Contains(variables, v) {
+			variables = append(variables, v)
+		}
+	}
+	return variables, nil
+}
+
+// isColumn reports whether a node that is not yet checked is row.X or old.X.
+func isColumn(node ast.Expr) bool {
+	if node.Kind() != ast.SelectKind {
+		return false
+	}
+	owner := node.AsSelect().Operand().AsIdent()
+	return owner == "row" || owner == "old"
+}
+
+func nodesOf(tree *cel.Ast, match ast.ExprMatcher) []ast.NavigableExpr {
+	return ast.MatchDescendants(ast.NavigateAST(tree.NativeRep()), match)
+}
+
 func firstIssue(issues *cel.Issues) error {
 	for _, issue := range issues.Errors() {
-		return fmt.Errorf("at %d:%d: %s", issue.Location.Line(), issue.Location.Column()+1, strings.TrimSuffix(issue.Message, " (in container '')"))
+		message := strings.TrimSuffix(issue.Message, " (in container '')")
+		return located(issue.Location.Line(), issue.Location.Column(), message)
 	}
 	return nil
 }
 
 func errorAt(tree *cel.Ast, node int64, format string, args ...any) error {
 	at := tree.NativeRep().SourceInfo().GetStartLocation(node)
-	return fmt.Errorf("at %d:%d: %s", max(at.Line(), 1), max(at.Column(), 0)+1, fmt.Sprintf(format, args...))
+	return located(at.Line(), at.Column(), fmt.Sprintf(format, args...))
 }
 
-// bind declares each row.X and old.X that the expression has as a variable of that whole
-// name. Only those columns are then read, and converted only when they are looked at.
-func (e expression) bind(columns []avro.Column) (test poller.Test, err error) {
-	env, parsed, err := e.parse()
-	if err != nil {
-		return test, err
+func located(line, column int, message string) error {
+	if utf8.RuneCountInString(message) > maxMessage {
+		message = fmt.Sprintf("%.*s…", maxMessage, message)
 	}
-	var declarations []cel.EnvOption
-	if e.ofChanges {
-		declarations = append(declarations, cel.Variable("op", cel.StringType))
-	}
-	variables, options := map[string]variable{}, []cel.ProgramOption{cel.EvalOptions(cel.OptOptimize)}
-	for _, node := range ast.MatchDescendants(ast.NavigateAST(parsed.NativeRep()), ast.AllMatcher()) {
-		// Counting makes every operation slower, and only a loop or a search can cost much more than its input's length.
-		if node.Kind() == ast.ComprehensionKind || node.Kind() == ast.CallKind && slices.Contains([]string{"matches", "replace"}, node.AsCall().FunctionName()) {
-			options = append(options, cel.CostLimit(costLimit))
-		}
-		if node.Kind() != ast.SelectKind {
-			continue
-		}
-		owner, name := node.AsSelect().Operand().AsIdent(), node.AsSelect().FieldName()
-		i := slices.IndexFunc(columns, func(c avro.Column) bool { return strings.EqualFold(c.Name, name) })
-		switch {
-		case owner != "row" && owner != "old":
-			continue
-		case owner == "old" && !e.ofChanges:
-			return test, errorAt(parsed, node.ID(), "a filter is about rows, so it has no old: use when")
-		case i < 0:
-			return test, errorAt(parsed, node.ID(), "the table has no column %s", name)
-		case node.AsSelect().IsTestOnly():
-			return test, errorAt(parsed, node.ID(), "write %s.%s != null", owner, name)
-		}
-		v := variable{place: i, old: owner == "old", kind: kindOf(columns[i])}
-		variables[owner+"."+name], declarations = v, append(declarations, cel.Variable(owner+"."+name, v.kind.declared))
-		test.Columns, test.UsesOld = append(test.Columns, columns[i].Name), test.UsesOld || v.old
-	}
-	if env, err = env.Extend(declarations...); err != nil {
-		return test, err
-	}
-	checked, issues := env.Check(parsed)
-	if err := firstIssue(issues); err != nil {
-		return test, err
-	} else if result := checked.OutputType(); result.Kind() != types.BoolKind {
-		return test, errorAt(checked, checked.NativeRep().Expr().ID(), "the result is %s, and must be true or false: compare it with something", cel.FormatCELType(result))
-	}
-	if err := e.checkElements(variables, columns); err != nil {
-		return test, err
-	}
-	program, err := env.Program(checked, options...)
-	test.Holds = func(op event.Op, row, old []*structpb.Value) (bool, error) {
-		result, _, err := program.Eval(&activation{variables, op, row, old})
-		if holds, ok := result.(types.Bool); ok && err == nil {
-			return bool(holds), nil
-		}
-		return false, failure(checked, err)
-	}
-	return test, err
-}
-
-// checkElements refuses to look in an array for a value of another type, which would never be
-// found. The first check cannot, since it has arrays as dyn so that they may be null. This one
-// gives arrays their real types, and has null as dyn instead.
-func (e expression) checkElements(variables map[string]variable, columns []avro.Column) error {
-	env, parsed, err := e.parse()
-	declarations := []cel.EnvOption{cel.Variable("op", cel.StringType), cel.Variable("null", cel.DynType)}
-	for name, v := range variables {
-		declarations = append(declarations, cel.Variable(name, strictType(columns[v.place])))
-	}
-	if err == nil {
-		env, err = env.Extend(declarations...)
-	}
-	if err != nil {
-		return err
-	}
-	ast.PostOrderVisit(parsed.NativeRep().Expr(), ast.NewExprVisitor(func(node ast.Expr) {
-		if node.Kind() == ast.LiteralKind && node.AsLiteral() == types.NullValue {
-			node.SetKindCase(ast.NewExprFactory().NewIdent(node.ID(), "null"))
-		}
-	}))
-	_, issues := env.Check(parsed)
-	return firstIssue(issues)
-}
-
-// failure says where and how an evaluation failed. CEL's own message may quote a value.
-func failure(tree *cel.Ast, err error) error {
-	node, what := tree.NativeRep().Expr().ID(), "a value could not be converted or computed"
-	if e, ok := errors.AsType[*types.Err](err); ok {
-		node = e.NodeID()
-	}
-	switch message := fmt.Sprint(err); {
-	case err == nil, strings.HasPrefix(message, "no such overload"):
-		what = "a value is NULL, or of another type: test for null first"
-	case strings.HasPrefix(message, "no such key"), strings.HasPrefix(message, "index out of"):
-		what = "a key or an index is not there"
-	case strings.HasPrefix(message, "operation cancelled"):
-		what = "the expression passed its cost limit"
-	}
-	return errorAt(tree, node, "%s", what)
+	return fmt.Errorf("at %d:%d: %s", max(line, 1), max(column, 0)+1, message)
 }

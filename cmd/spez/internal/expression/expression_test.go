@@ -13,7 +13,7 @@ import (
 )
 
 var columns = []avro.Column{
-	{Name: "ID", Type: "INT64"}, {Name: "Country", Type: "character varying"}, {Name: "Price", Type: "NUMERIC"}, {Name: "Rate", Type: "FLOAT64"},
+	{Name: "ID", Type: "INT64", Key: true}, {Name: "Country", Type: "character varying"}, {Name: "Price", Type: "NUMERIC"}, {Name: "Rate", Type: "FLOAT64"},
 	{Name: "Paid", Type: "BOOL"}, {Name: "At", Type: "TIMESTAMP"}, {Name: "Day", Type: "DATE"}, {Name: "Doc", Type: "jsonb"},
 	{Name: "Tags", Type: "ARRAY<INT64>"}, {Name: "Blob", Type: "BYTES(MAX)"}, {Name: "Secret", Type: "STRING(MAX)"},
 }
@@ -42,10 +42,10 @@ func TestExpressions(t *testing.T) {
 		{`row.country != "DE"`, "false", "true"},
 		{`row.Country in ["DE", "AT"] && row.ID == 9007199254740993`, "true", "false"},
 		{`row.ID == 9007199254740992`, "false", "false"},
-		{`row.Price > 10`, "true", "rejected at 1:11: a value is NULL"},
+		{`row.Price > 10`, "true", "false"},
 		{`row.Price != null && row.Price > 10`, "true", "false"},
 		{`row.Rate == row.Rate`, "false", "true"},
-		{`row.Paid`, "true", "rejected at 1:4: a value is NULL"},
+		{`row.Paid`, "true", "false"},
 		{`row.At != null && row.At > timestamp("2026-01-02T03:04:05Z") && row.Day >= "2026-01-01"`, "true", "false"},
 		{`row.Doc != null && row.Doc.a[0] == 1 && row.Doc.n == null && has(row.Doc.a)`, "true", "false"},
 		{`row.Tags != null && 1 in row.Tags && row.Tags[1] == null`, "true", "false"},
@@ -56,10 +56,35 @@ func TestExpressions(t *testing.T) {
 		{`row.Blob == b"\x01\x02" && row.Country.lowerAscii().matches("^d")`, "true", "false"},
 		{`op == "update" && old.Country == null`, "true", "true"},
 
-		{`int(row.Secret) > 0`, "rejected at 1:4: a value could not", "rejected"},
-		{`timestamp(row.Secret) > row.At`, "rejected", "rejected"},
-		{`row.Doc[row.Secret] == 1`, "rejected", "rejected"},
-		{strings.Repeat(`[0,1,2,3,4,5,6,7,8,9].all(x, `, 7) + "row.ID != x" + strings.Repeat(")", 7), "rejected at 1:26: the expression passed its cost limit", ""},
+		{`row.Tags.filter(t, t > 0).map(t, t * 2) + [3] == [2, 3] && row.Tags.exists_one(t, t == 1)`, "true", "false"},
+		{`row.Doc.all(k, k in row.Doc) && {"DE": [1]}[row.Country] == row.Doc.a && row.Doc != {"a": 1}`, "true", "false"},
+		{`type(row.Doc.a[0]) == double && type(row.Doc.n) == null_type && type(row.Tags) == list`, "true", "false"},
+		{`"%.2f %s".format([row.Price, row.Country]) == "10.50 DE" && row.At.getHours("+01:00") == 4`, "true", "false"},
+		{`strings.quote(row.Day.split("-").join("/")) == '"2026/01/02"' && row.Day.matches(row.Day)`, "true", "false"},
+
+		// What is unknown is neither true nor false.
+		{`!(row.Price > 100)`, "true", "false"},
+		{`!row.Paid`, "false", "false"},
+		{`row.Price > 100 || row.Secret != "x"`, "true", "true"},
+		{`!(row.Price > 100 && row.Secret == "x")`, "true", "true"},
+		{`!(row.Price > 100 || row.Secret == "x")`, "true", "false"},
+		{`row.ID + 1 != 5`, "true", "false"},
+		{`!row.Country.startsWith("F") && !(7 in row.Tags) && size(row.Blob) < 9`, "true", "false"},
+		{`row.Price > 10 ? row.Paid : row.Paid == null`, "true", "true"},
+		{`row.Doc.kind == "gift" || row.Doc.kind != "gift" || !(row.Doc.kind in ["gift"])`, "false", "false"},
+		{`row.Doc.kind == null && row.Doc.a[3] == null && row.Doc.a.b.c == null && row.ID + 1 != 0`, "true", "false"},
+		{`row.Doc.kind != null || has(row.Doc.kind.x) || row.Doc[row.Secret] == 1`, "false", "false"},
+		{`1 in [row.Doc.kind, row.Doc.a[0]]`, "true", "false"},
+		{`!(2 in [row.Doc.kind, row.Doc.a[0]])`, "false", "false"},
+		{`row.Tags.exists(t, t > 0)`, "true", "false"},
+		{`row.Tags.all(t, t > 0) || !row.Tags.all(t, t > 0)`, "false", "false"},
+		{`!(row.Rate > 0) && !(row.Rate <= 0)`, "true", "false"},
+
+		{`int(row.Secret) > 0`, "rejected at 1:4: a value could not", "false"},
+		{`timestamp(row.Secret) > row.At`, "rejected", "false"},
+		{`row.Doc.a > 1`, "rejected at 1:11: a value is of another type", "false"},
+		{`row.Day.matches(row.Secret + "(")`, "rejected at 1:16: the regular expression is not valid", "false"},
+		{`int(row.Secret) > 0 || row.Paid`, "true", "false"},
 
 		{`row.Country = "DE"`, "refused at 1:13: Syntax error", ""},
 		{"row.Paid &&\n row.Contry == 'DE'", "refused at 2:5: the table has no column Contry", ""},
@@ -72,7 +97,9 @@ func TestExpressions(t *testing.T) {
 		{`row.ID + 1`, "refused at 1:8: the result is int", ""},
 		{`row.Doc.a`, "refused at 1:8: the result is dyn", ""},
 		{`has(row.Country)`, "refused at 1:4: write row.Country != null", ""},
-		{strings.Repeat("true && ", 2000) + "true", "refused", ""},
+		{`row.Price == "10.5"`, "refused at 1:11: row.Price is a number, and does not go with string", ""},
+		{`row.At > timestamp("today")`, "refused at 1:19: a value could not", ""},
+		{`row.Country.matches("(")`, "refused at 1:21: the regular expression is not valid", ""},
 	} {
 		for row, want := range map[*structpb.ListValue]string{full: c.ofFull, nulls: cmp.Or(c.ofNulls, c.ofFull)} {
 			if got := evaluate(c.text, row.Values, nil); !strings.HasPrefix(got, want) || strings.Contains(got, "hunter2") {
@@ -91,6 +118,49 @@ func TestAFilterKnowsOnlyTheRow(t *testing.T) {
 			t.Fatal(err)
 		} else if _, err := condition.Bind(columns); err == nil {
 			t.Errorf("%s was accepted", text)
+		}
+	}
+}
+
+func TestNumericIsExact(t *testing.T) {
+	for _, c := range []struct{ price, text string }{
+		{"100000000.000000001", `row.Price > 100000000 && row.Price != 100000000 && 100000000.0 < row.Price`},
+		{"99999999.999999999", `!(row.Price >= 100000000) && int(row.Price) == 99999999`},
+		{"100000000.000000001", `row.Price == 100000000.000000001 && row.Price < 100000000.000000002`},
+		{"-100000000.000000001", `"é" != "" && row.Price == -100000000.000000001 && -row.Price > 1e8`},
+		{"100000000.000000001", `!(row.Price in [100000000.0, 7.0]) && [row.Price] != [100000000]`},
+		{"100000000.000000001", `string(row.Price) == "100000000.000000001" && double(row.Price) == 1e8`},
+		{"0.1", `row.Price * 3 == 0.3 && row.Price + 0.2 == 0.3 && row.Price / 3 * 3 == row.Price`},
+		{"0.1", `row.Price == row.Rate && row.Rate == 0.1 && row.Rate * 3.0 != 0.3`},
+		{"9007199254740993", `row.Price == row.ID && row.Price - 1 < row.ID && row.Price == row.Doc.n`},
+		{"1" + strings.Repeat("0", 400), `row.Price + 1 > row.Price`},
+		{"NaN", `!(row.Price > 0) && !(row.Price * 2 <= 0)`},
+	} {
+		row, _ := structpb.NewList([]any{
+			"9007199254740993", nil, c.price, 0.1, nil, nil, nil, `{"n":9007199254740993}`, nil, nil, nil,
+		})
+		if got := evaluate(c.text, row.Values, nil); got != "true" {
+			t.Errorf("for %.30s, %s gives %s", c.price, c.text, got)
+		}
+	}
+}
+
+func TestADeleteWhoseRowIsNotKnownIsSentUnlessNoRowWouldBe(t *testing.T) {
+	key, _ := structpb.NewList(append([]any{"7"}, make([]any, len(columns)-1)...))
+	for text, want := range map[string]bool{
+		`row.Price > 1`:                   true,
+		`row.Country == "DE"`:             true,
+		`old.Country != null`:             true,
+		`op != "delete" && row.Price > 1`: false,
+		`row.Price > 1 && row.ID == 8`:    false,
+	} {
+		condition, _ := When(text)
+		test, err := condition.Bind(columns)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got, err := test.Holds(event.Delete, key.Values, nil); got != want || err != nil {
+			t.Errorf("%s gives %v, %v", text, got, err)
 		}
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/base64"
 	"encoding/json"
-	"math"
 	"strconv"
 	"strings"
 	"time"
@@ -12,10 +11,10 @@ import (
 	"cel.dev/cel-go/cel"
 	"cel.dev/cel-go/common/types"
 	"cel.dev/cel-go/common/types/ref"
+	"cel.dev/cel-go/common/types/traits"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/avro"
-	"github.com/spez/spez/event"
 )
 
 // kind is how a column appears in CEL. convert takes a value that is not NULL.
@@ -24,12 +23,15 @@ type kind struct {
 	convert  func(*structpb.Value) ref.Val
 }
 
+// malformed stands for a parser's error, which may quote the value.
+var malformed = types.NewErr("a value is not of its column's type")
+
 // parsed makes a kind of a parser of the text that Spanner sends.
 func parsed[T any](declared *cel.Type, parse func(string) (T, error)) kind {
 	return kind{declared, func(v *structpb.Value) ref.Val {
 		value, err := parse(v.GetStringValue())
 		if err != nil {
-			return types.WrapErr(err)
+			return malformed
 		}
 		return types.DefaultTypeAdapter.NativeToValue(value)
 	}}
@@ -38,53 +40,53 @@ func parsed[T any](declared *cel.Type, parse func(string) (T, error)) kind {
 var (
 	integer = parsed(cel.NullableType(cel.IntType), func(s string) (int64, error) { return strconv.ParseInt(s, 10, 64) })
 	binary  = parsed(cel.NullableType(cel.BytesType), base64.StdEncoding.DecodeString)
-	decimal = parsed(cel.NullableType(cel.DoubleType), func(s string) (float64, error) { return strconv.ParseFloat(s, 64) })
-	float   = kind{decimal.declared, func(v *structpb.Value) ref.Val {
-		if v.GetStringValue() != "" { // NaN or an infinity
-			return decimal.convert(v)
+	float   = kind{cel.NullableType(cel.DoubleType), func(v *structpb.Value) ref.Val {
+		if name := v.GetStringValue(); name != "" { // NaN or an infinity
+			return parseNumber(name)
 		}
 		return types.Double(v.GetNumberValue())
 	}}
-	text = kind{cel.NullableType(cel.StringType), func(v *structpb.Value) ref.Val { return types.String(v.GetStringValue()) }}
+	text = kind{cel.NullableType(cel.StringType), func(v *structpb.Value) ref.Val {
+		return types.String(v.GetStringValue())
+	}}
 
 	kinds = map[string]kind{
-		"INT64": integer, "ENUM": integer, "BYTES": binary, "PROTO": binary, "FLOAT32": float, "FLOAT64": float, "NUMERIC": decimal,
-		"BOOL":      {cel.NullableType(cel.BoolType), func(v *structpb.Value) ref.Val { return types.Bool(v.GetBoolValue()) }},
-		"TIMESTAMP": parsed(cel.TimestampType, func(s string) (time.Time, error) { return time.Parse(time.RFC3339Nano, s) }),
-		"JSON":      parsed(cel.DynType, parseJSON),
+		"INT64": integer, "ENUM": integer, "BYTES": binary, "PROTO": binary, "FLOAT32": float, "FLOAT64": float,
+		"NUMERIC": {cel.DynType, func(v *structpb.Value) ref.Val { return parseNumber(v.GetStringValue()) }},
+		"BOOL":    {cel.NullableType(cel.BoolType), func(v *structpb.Value) ref.Val { return types.Bool(v.GetBoolValue()) }},
+		"JSON":    parsed(cel.DynType, parseJSON),
+		"TIMESTAMP": parsed(cel.TimestampType, func(s string) (time.Time, error) {
+			return time.Parse(time.RFC3339Nano, s)
+		}),
 	}
 )
 
-func parseJSON(s string) (value any, err error) {
+func parseJSON(s string) (ref.Val, error) {
 	decoder := json.NewDecoder(strings.NewReader(s))
 	decoder.UseNumber()
-	err = decoder.Decode(&value)
-	return withNumbers(value), err
+	var document any
+	err := decoder.Decode(&document)
+	return fromJSON(document), err
 }
 
-// withNumbers makes each number a double, but for the integers that a double would take for their neighbours.
-func withNumbers(value any) any {
+func fromJSON(value any) ref.Val {
 	switch v := value.(type) {
 	case map[string]any:
-		for key := range v {
-			v[key] = withNumbers(v[key])
+		members := make(map[ref.Val]ref.Val, len(v))
+		for name, member := range v {
+			members[types.String(name)] = fromJSON(member)
 		}
+		return newMap(members)
 	case []any:
+		list := make([]ref.Val, len(v))
 		for i := range v {
-			v[i] = withNumbers(v[i])
+			list[i] = fromJSON(v[i])
 		}
+		return newList(list)
 	case json.Number:
-		f, _ := v.Float64() // one beyond its range is an infinity
-		if math.Abs(f) < 1<<53 {
-			return f
-		} else if n, err := v.Int64(); err == nil {
-			return n
-		} else if n, err := strconv.ParseUint(v.String(), 10, 64); err == nil {
-			return n
-		}
-		return f
+		return parseNumber(v.String())
 	}
-	return value
+	return types.DefaultTypeAdapter.NativeToValue(value)
 }
 
 func kindOf(c avro.Column) kind {
@@ -101,7 +103,7 @@ func kindOf(c avro.Column) kind {
 		for _, e := range v.GetListValue().GetValues() {
 			list = append(list, element.of(e))
 		}
-		return types.NewRefValList(types.DefaultTypeAdapter, list)
+		return newList(list)
 	}}
 }
 
@@ -120,31 +122,27 @@ func (k kind) of(v *structpb.Value) ref.Val {
 	return k.convert(v)
 }
 
-// variable is a column of the row, or of the row before.
-type variable struct {
-	place int
-	old   bool
-	kind  kind
+// list is a CEL list that shows its elements.
+type list struct {
+	traits.Lister
+	elements []ref.Val
 }
 
-// activation gives an evaluation the values of one change.
-type activation struct {
-	variables map[string]variable
-	op        event.Op
-	row, old  []*structpb.Value
+func newList(elements []ref.Val) ref.Val {
+	return &list{types.NewRefValList(types.DefaultTypeAdapter, elements), elements}
 }
 
-func (a *activation) Parent() cel.Activation { return nil }
+func newMap(members map[ref.Val]ref.Val) ref.Val {
+	return types.NewRefValMap(types.DefaultTypeAdapter, members)
+}
 
-func (a *activation) ResolveName(name string) (any, bool) {
-	switch v, known := a.variables[name]; {
-	case !known:
-		return types.String(a.op), name == "op"
-	case !v.old:
-		return v.kind.of(a.row[v.place]), true
-	case a.old == nil:
-		return types.NullValue, true
-	default:
-		return v.kind.of(a.old[v.place]), true
+// elementsOf returns the elements of a list or the keys of a map.
+func elementsOf(v traits.Iterable) (elements []ref.Val) {
+	if l, ok := v.(*list); ok {
+		return l.elements
 	}
+	for it := v.Iterator(); it.HasNext() == types.True; {
+		elements = append(elements, it.Next())
+	}
+	return elements
 }
