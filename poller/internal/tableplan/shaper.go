@@ -59,7 +59,7 @@ func newShaper(t *Table, columns []avro.Column) (*shaper, error) {
 	}
 	s.filterBeyondKey = beyondKey(s.filter.Columns...)
 	s.updateNeedsBefore = s.when.UsesOld || s.filterBeyondKey
-	s.deleteNeedsBefore = t.Payload == "" && (s.updateNeedsBefore || beyondKey(t.copied()...))
+	s.deleteNeedsBefore = t.Payload == "" && (s.updateNeedsBefore || beyondKey(append(t.copied(), s.when.Columns...)...))
 	for _, c := range columns {
 		s.hashed = append(s.hashed, ContainsFold(t.Hash, c.Name))
 	}
@@ -97,13 +97,24 @@ func (s *shaper) decide(row []*structpb.Value, c *Change) (_ []*structpb.Value, 
 		return nil, nil
 	}
 	if s.when.Holds != nil {
-		if holds, err := s.when.Holds(c.Op, row, c.Before); err != nil {
+		if holds, err := s.picks(row, c); err != nil {
 			return nil, fmt.Errorf("when: %w", err)
 		} else if !holds {
 			return nil, nil
 		}
 	}
 	return row, nil
+}
+
+// picks applies when. A delete is judged by the row before, unless that may be another version's.
+func (s *shaper) picks(row []*structpb.Value, c *Change) (bool, error) {
+	switch {
+	case c.Op != event.Delete:
+		return s.when.Holds(c.Op, row, c.Before)
+	case c.Before == nil || c.Approximate:
+		return s.when.Holds(c.Op, row, nil)
+	}
+	return s.when.Holds(c.Op, c.Before, c.Before)
 }
 
 // filtered makes a change what it is to someone who sees only the rows that match.
