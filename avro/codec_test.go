@@ -24,12 +24,6 @@ func TestAnyRowSurvivesEachFormat(t *testing.T) {
 		reader := must(avro.ParseSchema(s.schema.String()))
 		for _, f := range formats {
 			data, err := s.schema.Append([]byte("kept"), f, s.row)
-			if f == event.JSON && s.hasNaN {
-				if err == nil || string(data) != "kept" {
-					t.Fatalf("NaN in JSON gave %q, %v", data, err)
-				}
-				continue
-			}
 			data = bytes.TrimPrefix(must(data, err), []byte("kept"))
 			if f != event.Binary && !json.Valid(data) {
 				t.Fatalf("%s is not JSON", data)
@@ -63,7 +57,7 @@ func TestGoavroAgrees(t *testing.T) {
 		s := drawSample(t)
 		codec := must(goavro.NewCodec(s.schema.String()))
 		decoders := map[event.Format]func([]byte) (any, []byte, error){event.Binary: codec.NativeFromBinary, event.JSON: codec.NativeFromTextual}
-		if s.hasNaN {
+		if s.hasNaN { // goavro reads no JSON form of it
 			delete(decoders, event.JSON)
 		}
 		for f, decode := range decoders {

@@ -182,7 +182,7 @@ func (r *jsonReader) number() []byte {
 }
 
 func (r *jsonReader) float(k Kind) float64 {
-	if r.plain && r.peek() == '"' {
+	if r.peek() == '"' {
 		x, err := nonFinite(string(r.text()))
 		if err != nil {
 			r.fail(err)

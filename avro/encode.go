@@ -15,12 +15,11 @@ import (
 )
 
 var (
-	errNull    = errors.New("the value is NULL, and the schema does not allow that")
-	errType    = errors.New("the value is not of the column's type")
-	errUTF8    = errors.New("the value is not valid UTF-8")
-	errBase64  = errors.New("the value is not valid base64")
-	errRange   = errors.New("the value is out of the type's range")
-	errJSONNaN = errors.New("the json format cannot hold NaN: use binary or plain")
+	errNull   = errors.New("the value is NULL, and the schema does not allow that")
+	errType   = errors.New("the value is not of the column's type")
+	errUTF8   = errors.New("the value is not valid UTF-8")
+	errBase64 = errors.New("the value is not valid base64")
+	errRange  = errors.New("the value is out of the type's range")
 )
 
 // Append appends a row to dst in format f. It allocates only to grow dst. An

@@ -39,9 +39,6 @@ func appendBareJSON(dst []byte, s shape, v *structpb.Value, plain bool) ([]byte,
 		return strconv.AppendInt(dst, n, 10), err
 	case Float, Double:
 		x, err := wireFloat(v, s.kind)
-		if err == nil && !plain && math.IsNaN(x) {
-			err = errJSONNaN
-		}
 		return appendJSONFloat(dst, x, s.kind, plain), err
 	case String:
 		text, err := wireString(v)
@@ -64,7 +61,8 @@ func appendBareJSON(dst []byte, s shape, v *structpb.Value, plain bool) ([]byte,
 	return append(dst, ']'), err
 }
 
-// Avro's JSON readers take a number too large for a double as infinity.
+// Avro's JSON readers take a number too large for a double as infinity. No number
+// stands for NaN, which is the string that Java's Avro writes.
 const (
 	jsonInfinity      = "1e999"
 	jsonMinusInfinity = "-1e999"
@@ -72,7 +70,7 @@ const (
 
 func appendJSONFloat(dst []byte, x float64, k Kind, plain bool) []byte {
 	switch name := nonFiniteName(x); {
-	case name != "" && plain:
+	case name != "" && plain, math.IsNaN(x):
 		return appendJSONString(dst, name)
 	case name != "" && x < 0:
 		return append(dst, jsonMinusInfinity...)

@@ -26,7 +26,7 @@ import (
 )
 
 // jsonSamples returns the fixtures, the edge cases of floats, and n random rows
-// that Avro's JSON can hold.
+// without NaN, which the JSON reader of these versions of Java's Avro does not take.
 func jsonSamples(n int) (samples []sample) {
 	for _, row := range fixtureRows() {
 		samples = append(samples, sample{schema: fixtureSchema(), row: row})
@@ -155,12 +155,6 @@ func TestEveryTypeFromSpanner(t *testing.T) {
 			for i, row := range rows {
 				for _, f := range formats {
 					data, err := schema.Append(nil, f, row)
-					if hasNaN := i == 1; hasNaN && f == event.JSON {
-						if err == nil {
-							t.Errorf("NaN became %s", data)
-						}
-						continue
-					}
 					if diff := cmp.Diff(row, must(schema.Decode(f, must(data, err))), exactly); diff != "" {
 						t.Errorf("row %d in %s (-Spanner +decoded):\n%s", i, f, diff)
 					}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"math"
 	"os"
 	"path/filepath"
 	"testing"
@@ -57,14 +56,14 @@ func TestResendFlagsOnlyLeaveOutMore(t *testing.T) {
 		"spez { tables { Paints { excludeColumns = [Color] } } }",
 		"spez { tables { Paints { includeColumns = [Name, Score] } } }",
 	} {
-		s := newShop(t, "ALTER TABLE Paints ADD COLUMN Score FLOAT64")
+		s := newShop(t, "ALTER TABLE Paints ADD COLUMN Score BYTES(MAX)")
 		path := filepath.Join(t.TempDir(), "spez.conf")
 		if err := os.WriteFile(path, []byte(conf), 0o600); err != nil {
 			t.Fatal(err)
 		}
 		s.setUp("--config", path)
 		for id := range 2 {
-			s.apply(spanner.Insert("Paints", []string{"ID", "Color", "Name", "Score", "Timestamp"}, []any{id, "secret", "public", math.NaN(), spanner.CommitTimestamp}))
+			s.apply(spanner.Insert("Paints", []string{"ID", "Color", "Name", "Score", "Timestamp"}, []any{id, "secret", "public", tooLargeInJSON, spanner.CommitTimestamp}))
 		}
 		s.fails(1, "run", "--once", "--config", path).says("rejected")
 		// A feed that only an earlier release has run remembers nothing of its columns.

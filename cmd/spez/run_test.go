@@ -2,7 +2,6 @@ package main
 
 import (
 	"encoding/json"
-	"math"
 	"os"
 	"strings"
 	"testing"
@@ -168,14 +167,14 @@ func TestSchemaNeedsNoSetup(t *testing.T) {
 
 func TestRejectedRows(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, "ALTER TABLE Paints ADD COLUMN Price FLOAT64").setUp()
-	row := func(id int, price float64) *spanner.Mutation {
-		return spanner.InsertMap("Paints", map[string]any{"ID": id, "Price": price, "Timestamp": spanner.CommitTimestamp})
+	s := newShop(t, "ALTER TABLE Paints ADD COLUMN Photo BYTES(MAX)").setUp()
+	row := func(id int, photo []byte) *spanner.Mutation {
+		return spanner.InsertMap("Paints", map[string]any{"ID": id, "Photo": photo, "Timestamp": spanner.CommitTimestamp})
 	}
-	s.apply(row(1, 1), row(70707071, math.NaN()), row(70707072, math.NaN()), row(80808080, 1))
+	s.apply(row(1, nil), row(70707071, tooLargeInJSON), row(70707072, tooLargeInJSON), row(80808080, nil))
 	s.fails(1, "run", "--once").says("rejected", "spez status")
 	s.expect(1, 80808080)
-	wantAll(t, s.ok("status"), "70707071", "70707072", "NaN", "spez rejects resend")
+	wantAll(t, s.ok("status"), "70707071", "70707072", " bytes", "spez rejects resend")
 
 	// The page has no login, so it counts the rows and shows no key.
 	p := s.start("run", "--admin-address", "127.0.0.1:0")
@@ -184,13 +183,13 @@ func TestRejectedRows(t *testing.T) {
 	wantNone(t, fetch(t, url)+p.stop().stderr.String(), "70707071", "70707072")
 
 	s.fails(1, "rejects", "dismiss", "nosuchid").says("name no rejected row")
-	s.fails(1, "rejects", "resend", "--all") // JSON still has no NaN
+	s.fails(1, "rejects", "resend", "--all") // they are still too large
 	for _, r := range s.status().Rejects {
 		if strings.Contains(r.Key, "70707071") {
 			wantAll(t, s.ok("rejects", "dismiss", r.ID), "dismissed: 1")
 		}
 	}
-	wantAll(t, s.ok("rejects", "resend", "--table", "Paints", "--exclude-columns", "Price"), "resent: 1")
+	wantAll(t, s.ok("rejects", "resend", "--table", "Paints", "--exclude-columns", "Photo"), "resent: 1")
 	s.ok("run", "--once")
 	s.expect(1, 70707072, 80808080)
 }

@@ -17,11 +17,12 @@ import (
 
 var catalogDDL = []string{
 	`CREATE TABLE Stock (ID INT64 NOT NULL, Units INT64, Timestamp TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`,
-	`CREATE TABLE Reviews (ID INT64 NOT NULL, Stars FLOAT64, Timestamp TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`,
+	`CREATE TABLE Reviews (ID INT64 NOT NULL, Stars FLOAT64, Photo BYTES(MAX), Timestamp TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`,
 }
 
-func review(id int, stars float64) *spanner.Mutation {
-	return spanner.InsertOrUpdate("Reviews", []string{"ID", "Stars", "Timestamp"}, []any{id, stars, spanner.CommitTimestamp})
+func review(id int, stars float64, photo []byte) *spanner.Mutation {
+	return spanner.InsertOrUpdate("Reviews", []string{"ID", "Stars", "Photo", "Timestamp"},
+		[]any{id, stars, photo, spanner.CommitTimestamp})
 }
 
 // keep serves the console, and gives it something to show until ctx ends.
@@ -52,8 +53,8 @@ func (d *demo) serveConsole(ctx context.Context) error {
 	if err := d.Env.ApplyDDL(ctx, catalogDDL...); err != nil {
 		return err
 	}
-	// JSON has no NaN, so this row is rejected.
-	if _, err := d.Env.Spanner.Apply(ctx, []*spanner.Mutation{review(0, math.NaN())}); err != nil {
+	// In JSON this photo is larger than Pub/Sub takes, so its row is rejected.
+	if _, err := d.Env.Spanner.Apply(ctx, []*spanner.Mutation{review(0, 5, make([]byte, 2<<20))}); err != nil {
 		return err
 	}
 	err := d.run(ctx, "setup"+settings)
@@ -107,7 +108,7 @@ func (d *demo) keepCharging(ctx context.Context) (*queue.Typed[payment], error) 
 // trade makes the shop's i-th round of writes, which come in waves.
 func (d *demo) trade(ctx context.Context, i int, charges *queue.Typed[payment]) error {
 	wave := func(most, period float64) int { return 1 + int(most*(1+math.Sin(float64(i)/period))/2) }
-	writes := []*spanner.Mutation{review(1+i%100, float64(1+i%5))}
+	writes := []*spanner.Mutation{review(1+i%100, float64(1+i%5), nil)}
 	for id := range wave(40, 9) {
 		writes = append(writes, spanner.InsertOrUpdate("Stock", []string{"ID", "Units", "Timestamp"}, []any{id, i, spanner.CommitTimestamp}))
 	}
