@@ -117,15 +117,23 @@ func (a *app) queueRetry() *cobra.Command {
 	}, "jobs made due", "no delayed job or dead letter", (*queue.Queue).Retry)
 }
 
-// onKeys makes cmd act on the keys that follow the queue's name, and fail if it did nothing for one.
-func (a *app) onKeys(cmd *cobra.Command, done, missing string, act func(*queue.Queue, context.Context, ...string) (int, error)) *cobra.Command {
-	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
-		var keys []string
-		for _, key := range cmd.Flags().Args()[1:] {
-			if !slices.Contains(keys, key) {
-				keys = append(keys, key)
-			}
+// keysAction acts on some keys, and returns on how many.
+type keysAction func(*queue.Queue, context.Context, ...string) (int, error)
+
+// keysOf returns the arguments that follow the queue's name, without repeats.
+func keysOf(cmd *cobra.Command) (keys []string) {
+	for _, key := range cmd.Flags().Args()[1:] {
+		if !slices.Contains(keys, key) {
+			keys = append(keys, key)
 		}
+	}
+	return keys
+}
+
+// onKeys makes cmd act on the keys that follow the queue's name, and fail if it did nothing for one.
+func (a *app) onKeys(cmd *cobra.Command, done, missing string, act keysAction) *cobra.Command {
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
+		keys := keysOf(cmd)
 		n, err := act(q, ctx, keys...)
 		if err != nil {
 			return err

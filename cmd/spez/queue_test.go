@@ -127,7 +127,10 @@ func TestQueueDeadLetters(t *testing.T) {
 	c.printsUntimed("dead letters redriven: 1\n", "queue", "redrive", "jobs", "c")
 	c.printsUntimed(`{"key":"b","payload":"","attempts":1,"last_error":"declined"}`+"\n", "queue", "dead", "jobs")
 	c.fails(2, "queue", "purge", "jobs", "b", "--all").says("not both")
-	c.start("queue", "purge", "jobs").exits(0).says("dead letters purged: 1", "pass --all")
-	wantNone(t, c.start("queue", "purge", "jobs", "--all").exits(0).String(), "pass --all")
+	for _, verb := range []string{"purge", "redrive"} {
+		c.fails(2, "queue", verb, "jobs").says("--all")
+		c.fails(1, "queue", verb, "jobs", "").says("1 of the keys")
+	}
+	c.start("queue", "purge", "jobs", "--all").exits(0).says("dead letters purged: 1")
 	c.printsUntimed(`{"key":"c","payload":""}`+"\n", "queue", "receive", "jobs", "--once")
 }

@@ -2,6 +2,7 @@ package queueline
 
 import (
 	"bytes"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -44,7 +45,7 @@ func TestBadLinesAreNamed(t *testing.T) {
 		`[{"payload":"a"}]`:                  "not a JSON object",
 		`null`:                               "not a JSON object",
 		`{`:                                  "one whole object on each line",
-		`{"payload":"a"},`:                   "text follows",
+		`{"payload":"a"},`:                   "after top-level value",
 		`{"paylaod":"a"}`:                    `unknown field "paylaod"`,
 		`{"key":7,"payload":"a"}`:            "key has the wrong type",
 		`{"payload":7}`:                      "payload has the wrong type",
@@ -84,6 +85,41 @@ func TestWhatIsPrintedCanBeRead(t *testing.T) {
 		}
 		if got, err := readAll(out.String()); err != nil || len(got) != 1 || string(got[0].Payload) != payload || got[0].Attributes["a"] != "b" {
 			t.Errorf("%s came back as %+v, %v", &out, got, err)
+		}
+	}
+}
+
+func TestTimesAsPeopleWriteThem(t *testing.T) {
+	for _, text := range []string{
+		"2027-01-31 09:00:00Z", "2027-01-31T10:00:00+0100", "2027-01-31 10:00:00.000+01", "2027-01-31t09:00:00z",
+		"2027-01-31 10:00:00 +0100",
+	} {
+		got, err := readAll(`{"payload":"","deliver_at":"` + text + `"}`)
+		if err != nil || !got[0].DeliverAt.Equal(time.Date(2027, 1, 31, 9, 0, 0, 0, time.UTC)) {
+			t.Errorf("%s: %+v, %v", text, got, err)
+		}
+	}
+}
+
+// All that is ever allocated bounds the peak, whenever the collector runs.
+func TestALongLineCostsLittleMemory(t *testing.T) {
+	for want, line := range map[string]string{
+		"":                     `{"payload":"` + strings.Repeat(`\\`, 10<<20) + `"}`,
+		"bytes of payload":     `{"payload":"` + strings.Repeat(`\\`, 30<<20) + `"}`,
+		"attributes are over":  `{"payload":"","attributes":{` + strings.Repeat(`"a":"",`, 2<<20) + `"b":""}}`,
+		"unknown field":        `{"` + strings.Repeat("n", 10<<20) + `":""}`,
+		"exceeded max depth":   `{"payload":` + strings.Repeat("[", 10<<20),
+		"payload or payload_b": `{"errors":[` + strings.Repeat("{},", 3<<20) + `{}]}`,
+	} {
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, err := readAll(line)
+		runtime.ReadMemStats(&after)
+		if (err == nil) != (want == "") || err != nil && (!strings.Contains(err.Error(), want) || len(err.Error()) > 300) {
+			t.Errorf("want %q, got %.400v", want, err)
+		}
+		if used := int(after.TotalAlloc - before.TotalAlloc); used > 5*len(line) {
+			t.Errorf("%q: %d bytes for a line of %d", want, used, len(line))
 		}
 	}
 }
