@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math"
 	"net/http/httptest"
 	"path/filepath"
 	"regexp"
@@ -27,7 +26,7 @@ import (
 )
 
 const (
-	readingsDDL = `CREATE TABLE Readings (ID INT64 NOT NULL, Value FLOAT64, Timestamp TIMESTAMP OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`
+	readingsDDL = `CREATE TABLE Readings (ID INT64 NOT NULL, Value BYTES(MAX), Timestamp TIMESTAMP OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`
 	doomedDDL   = `CREATE TABLE Doomed (ID INT64 NOT NULL, Timestamp TIMESTAMP OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`
 )
 
@@ -116,7 +115,7 @@ func TestReleaseAlertsAndDashboard(t *testing.T) {
 		r.awaitRise("spez_poller_rows_total.*Paints", "spez_archiver_events_total", "spez_consumer_lag_seconds_count", "spez_queue_settled_total")
 	}
 	sendUnsendable := func(id int) {
-		s.apply(spanner.InsertMap("Readings", map[string]any{"ID": id, "Value": math.NaN(), "Timestamp": spanner.CommitTimestamp}))
+		s.apply(spanner.InsertMap("Readings", map[string]any{"ID": id, "Value": tooLargeInJSON, "Timestamp": spanner.CommitTimestamp}))
 		_, err := s.stack.PubSub.TopicAdminClient.Publish(t.Context(), &pubsubpb.PublishRequest{
 			Topic: "projects/" + s.stack.Project + "/topics/Paints", Messages: []*pubsubpb.PubsubMessage{{Data: []byte("no event")}},
 		})

@@ -6,7 +6,6 @@ import (
 	"flag"
 	"fmt"
 	"log/slog"
-	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -34,7 +33,7 @@ const (
 	// markup must be shown as it is, and only to an operator.
 	markup   = `<img src=x onerror=alert(1)><b>s3cret</b>`
 	longName = "InventoryAdjustmentsAwaitingReconciliationByWarehouseAndQuarter"
-	notesDDL = `CREATE TABLE Notes (ID STRING(MAX), Score FLOAT64, Timestamp TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`
+	notesDDL = `CREATE TABLE Notes (ID STRING(MAX), Score BYTES(MAX), Timestamp TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`
 )
 
 // looksRight checks the page at a desktop's width and a phone's, in both colour schemes.
@@ -174,10 +173,10 @@ func TestLongAnOperatorActsInTheConsole(t *testing.T) {
 	s, ctx := newShop(t, notesDDL), t.Context()
 	s.cli = s.with("SPEZ_TABLE_NAME=Notes", "SPEZ_ADMIN_ADDRESS=127.0.0.1:0", "SPEZ_LEASE_DURATION=3s", "SPEZ_CHECKPOINT_INTERVAL=300ms", "SPEZ_POLL_RATE=300")
 	s.ok("setup")
-	note := func(id string, score float64) *spanner.Mutation {
+	note := func(id string, score []byte) *spanner.Mutation {
 		return spanner.InsertOrUpdateMap("Notes", map[string]any{"ID": id, "Score": score, "Timestamp": spanner.CommitTimestamp})
 	}
-	s.apply(note(markup, math.NaN()), note("mended", math.NaN()))
+	s.apply(note(markup, tooLargeInJSON), note("mended", tooLargeInJSON))
 	q := troubledQueue(t, s)
 	readOnly := s.start("run")
 	console := s.with("SPEZ_ADMIN_TOKEN=" + adminToken).start("console")
@@ -219,9 +218,9 @@ func TestLongAnOperatorActsInTheConsole(t *testing.T) {
 	b.Use("Pause feed")
 	b.Use("Pause")
 	b.Shows("Notes paused")
-	s.apply(note("mended", 1))
+	s.apply(note("mended", nil))
 	b.Use("2 rejected rows")
-	b.Shows(markup, "mended", "cannot hold NaN")
+	b.Shows(markup, "mended", " bytes")
 	looksRight(t, b, "rejects")
 	b.Use("Resend all")
 	b.Use("Resend")

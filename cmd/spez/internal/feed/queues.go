@@ -47,6 +47,14 @@ func Depth(name string, s queue.Stats) admin.Queue {
 		InFlight: s.InFlight, Dead: s.Dead, OldestDueSeconds: s.OldestDue.Seconds(), Capped: s.Capped}
 }
 
+// WithControls adds a queue's pause and limits to its counts.
+func WithControls(d admin.Queue, c queue.Controls) admin.Queue {
+	d.Paused = c.Paused
+	d.RateLimit = float64(c.Rate) / cmp.Or(c.Per, time.Second).Seconds()
+	d.InFlightLimit, d.KeepSeconds = c.InFlight, c.Keep.Seconds()
+	return d
+}
+
 // cappedStats is for the console, which counts every few seconds.
 func cappedStats(q *queue.Queue, ctx context.Context) (queue.Stats, error) { //nolint:revive // It stands in for the method Stats.
 	return q.StatsUpTo(ctx, countCap)
@@ -63,9 +71,7 @@ func depths(ctx context.Context, queues []*queue.Queue, count func(*queue.Queue,
 		if err != nil {
 			return admin.Queue{Name: q.Name(), Error: err.Error()}
 		}
-		d := Depth(q.Name(), stats)
-		d.Paused, d.RateLimit, d.InFlightLimit, d.KeepSeconds = c.Paused, float64(c.Rate)/cmp.Or(c.Per, time.Second).Seconds(), c.InFlight, c.Keep.Seconds()
-		return d
+		return WithControls(Depth(q.Name(), stats), c)
 	})
 }
 
