@@ -36,11 +36,12 @@ const (
 
 	// emulatorVersion is the Spanner emulator that the tests are known to pass on.
 	emulatorVersion = "1.5.28"
+	// startTimeout bounds each step of a start, other than fetching the emulator.
+	startTimeout = 2 * time.Minute
 )
 
 var (
-	errNoSpannerEmulator = errors.New("no Spanner emulator found. " + emulatorAdvice(runtime.GOOS, runtime.GOARCH))
-	errNoPubSubEmulator  = errors.New("no Pub/Sub emulator found: install Java and run `gcloud components install pubsub-emulator`, or set " + pubsubEmulatorVar + " to its jar")
+	errNoPubSubEmulator = errors.New("no Pub/Sub emulator found: install Java and run `gcloud components install pubsub-emulator`, or set " + pubsubEmulatorVar + " to its jar")
 
 	spannerReady   = regexp.MustCompile(`Server address: \S*:(\d+)\s`)
 	pubsubReady    = regexp.MustCompile(`listening on (\d+)\s`)
@@ -63,14 +64,16 @@ func (e *Env) startSpanner(ctx context.Context, cfg Config) error {
 	if err != nil {
 		return err
 	}
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
+	defer cancel()
 	instances := instancepb.NewInstanceAdminClient(conn)
 	_, err = instances.CreateInstance(ctx, &instancepb.CreateInstanceRequest{
 		Parent: "projects/" + e.Project, InstanceId: e.Instance,
 		Instance: &instancepb.Instance{Config: "emulator-config", NodeCount: 1},
-	})
+	}, grpc.WaitForReady(addr != runningEmulator())) // a container's port may open a moment late
 	switch code := status.Code(err); {
 	case code == codes.Unavailable && addr == runningEmulator():
-		return fmt.Errorf("no Spanner emulator answers at %s, which SPANNER_EMULATOR_HOST names: start it, or unset that to see how to get one", addr)
+		return fmt.Errorf("no Spanner emulator answers at %s, which SPANNER_EMULATOR_HOST names: start it, or unset that and Spez fetches one", addr)
 	case code == codes.AlreadyExists:
 		return fmt.Errorf("the Spanner emulator at %s already has %s, from a stack that runs or was killed: choose another project, or restart the emulator", addr, e.instanceName())
 	case err != nil:
@@ -86,58 +89,77 @@ func (e *Env) startSpanner(ctx context.Context, cfg Config) error {
 	return nil
 }
 
-// emulatorAdvice says, in two lines, how to get the Spanner emulator on a platform.
-func emulatorAdvice(goos, goarch string) string {
-	const (
-		tarball   = "https://storage.googleapis.com/cloud-spanner-emulator/releases/" + emulatorVersion + "/cloud-spanner-emulator_linux_amd64-" + emulatorVersion + ".tar.gz"
-		container = "`docker run -d -p 127.0.0.1:9010:9010 gcr.io/cloud-spanner-emulator/emulator:" + emulatorVersion + "` and `export SPANNER_EMULATOR_HOST=127.0.0.1:9010`"
-	)
-	if goos != "linux" || goarch != "amd64" {
-		return "Run " + container + ".\n" +
-			"Google's download and `gcloud components install cloud-spanner-emulator` are only for Linux on x86-64. See docs/testing.md."
-	}
-	return "Run `curl -fL " + tarball + " | tar -xz && chmod +x emulator_main && export " + spannerEmulatorVar + "=$PWD/emulator_main`.\n" +
-		"Or run `gcloud components install cloud-spanner-emulator` (if gcloud came from apt or dnf, install google-cloud-cli-spanner-emulator); or " + container + ". See docs/testing.md."
-}
+// emulatorAdvice says how else to get the Spanner emulator.
+const emulatorAdvice = "Let Spez fetch it (" + emulatorURLVar + " can name a mirror), which outside Linux on x86-64 " +
+	"takes Docker or Podman; or name one in " + spannerEmulatorVar + " or SPANNER_EMULATOR_HOST. See docs/testing.md."
 
-// spannerEmulator starts an emulator if one is installed, and otherwise falls
-// back on one that is running. It returns the address.
+// spannerEmulator returns the address of an emulator. It starts one that is installed, or else
+// takes one that is running, or else fetches one.
 func (e *Env) spannerEmulator(ctx context.Context, cfg Config) (string, error) {
-	args := []string{"--host_port=127.0.0.1:0"}
-	if cfg.PartitionLifetime > 0 {
-		args = append(args, fmt.Sprintf("--override_change_stream_partition_token_alive_seconds=%.0f", math.Ceil(cfg.PartitionLifetime.Seconds())))
+	flags := cfg.emulatorFlags()
+	start := func(program string) (string, error) {
+		return e.launch(ctx, spannerReady, program, append([]string{"--host_port=127.0.0.1:0"}, flags...)...)
 	}
-	args = append(args, cfg.EmulatorFlags...)
 	if program := os.Getenv(spannerEmulatorVar); program != "" {
-		addr, err := e.launch(ctx, spannerReady, program, args...)
+		addr, err := start(program)
 		if err != nil {
-			err = fmt.Errorf("%w\n%s must be the full path of an emulator_main that runs here: see docs/testing.md", err, spannerEmulatorVar)
+			err = fmt.Errorf("%w\n%s must be the full path of an emulator_main that runs here: see docs/testing.md",
+				err, spannerEmulatorVar)
 		}
 		return addr, err
 	}
 
-	program := findInSDK("bin/cloud_spanner_emulator/emulator_main")
-	if program == "" {
-		program, _ = exec.LookPath("emulator_main")
-	}
-	err := errNoSpannerEmulator
-	if program != "" {
-		var addr string
-		if addr, err = e.launch(ctx, spannerReady, program, args...); err == nil || !unusable(err) {
+	var failures []error
+	if program := installedEmulator(); program != "" {
+		addr, err := start(program)
+		if !unusable(err) {
 			return addr, err
 		}
-		err = fmt.Errorf("%w\nThat emulator cannot run on this system. %s", err, emulatorAdvice(runtime.GOOS, runtime.GOARCH))
+		failures = append(failures, fmt.Errorf("an installed one cannot run on this system: %w", err))
 	}
 	if running := runningEmulator(); running != "" {
 		return running, nil
 	}
-	return "", err
+	if runtime.GOOS == "linux" && runtime.GOARCH == "amd64" {
+		program, err := downloadedEmulator(ctx)
+		if err != nil {
+			return "", noEmulator(append(failures, err))
+		}
+		addr, err := start(program)
+		if !unusable(err) {
+			return addr, err
+		}
+		failures = append(failures, fmt.Errorf("the download cannot run on this system: %w", err))
+	}
+	addr, err := e.startContainer(ctx, flags)
+	if err != nil {
+		return "", noEmulator(append(failures, err))
+	}
+	return addr, nil
+}
+
+func noEmulator(failures []error) error {
+	return fmt.Errorf("no Spanner emulator found: %w\n%s", errors.Join(failures...), emulatorAdvice)
+}
+
+func (c Config) emulatorFlags() (flags []string) {
+	if c.PartitionLifetime > 0 {
+		seconds := math.Ceil(c.PartitionLifetime.Seconds())
+		flags = append(flags, fmt.Sprintf("--override_change_stream_partition_token_alive_seconds=%.0f", seconds))
+	}
+	return append(flags, c.EmulatorFlags...)
+}
+
+// installedEmulator returns the path of an emulator on this machine, or "".
+func installedEmulator() string {
+	onPath, _ := exec.LookPath(emulatorProgram)
+	return cmp.Or(findInSDK("bin/cloud_spanner_emulator/"+emulatorProgram), onPath, cachedEmulator())
 }
 
 // unusable reports whether a program failed to start whatever its arguments. Newer
 // emulators need a newer C++ library than some supported systems have.
 func unusable(err error) bool {
-	return errors.As(err, new(*fs.PathError)) || missingLibrary.MatchString(err.Error())
+	return err != nil && (errors.As(err, new(*fs.PathError)) || missingLibrary.MatchString(err.Error()))
 }
 
 // useCloudSpanner sends Spanner calls to a real instance, with the machine's
@@ -203,6 +225,8 @@ func findInSDK(pattern string) string {
 
 // launch starts a server, and returns its address once it has printed its port.
 func (e *Env) launch(ctx context.Context, ready *regexp.Regexp, program string, args ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
+	defer cancel()
 	out := &child.Output{Limit: 4 << 10}
 	cmd := exec.Command(program, args...) //nolint:noctx // It outlives ctx; Close ends it.
 	cmd.Stdout, cmd.Stderr = out, out

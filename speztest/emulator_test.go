@@ -35,15 +35,14 @@ func TestWhereTheEmulatorIsFound(t *testing.T) {
 
 	closed := "127.0.0.1:" + proctest.FreePort(t)
 	start := func(environ string) *proctest.Process {
-		bare := "PATH= SPEZ_SPANNER_EMULATOR= SPEZ_TEST_CLOUD_INSTANCE= SPANNER_EMULATOR_HOST= "
-		return proctest.StartChild(t, strings.Fields(strings.ReplaceAll(bare+environ, "~", root)), "stack")
+		return proctest.StartChild(t, append(freshMachine(t), strings.Fields(strings.ReplaceAll(environ, "~", root))...), "stack")
 	}
 	for environ, want := range map[string]string{
 		"PATH=~/tarball:~/sdk/bin":  "from the component",
 		"PATH=~/bare/bin:~":         "from the package",
 		"PATH=~/bare/bin:~/tarball": "from the tarball",
 		"PATH=~/bare/bin":           "no Spanner emulator found",
-		"PATH=~/new/bin":            "cannot run on this system. Run `",
+		"PATH=~/new/bin":            "cannot run on this system",
 		"PATH=~/sdk/bin SPEZ_SPANNER_EMULATOR=~/tarball/emulator_main":  "from the tarball",
 		"PATH=~/sdk/bin SPEZ_SPANNER_EMULATOR=~/unpacked/emulator_main": "permission denied\nSPEZ_SPANNER_EMULATOR must be",
 		"SPANNER_EMULATOR_HOST=" + closed:                               "no Spanner emulator answers at",

@@ -107,9 +107,9 @@ func TestEmulatorDiesWithItsParent(t *testing.T) {
 
 func TestWithoutAnInstalledEmulator(t *testing.T) {
 	t.Parallel()
-	bare := []string{"PATH=", "SPEZ_SPANNER_EMULATOR=", "SPEZ_TEST_CLOUD_INSTANCE="}
-	p := proctest.StartChild(t, append(bare, "SPANNER_EMULATOR_HOST="), "stack")
-	if code := p.Wait(); code != 1 || strings.Count(p.Stderr(), "\n") != 2 || !strings.Contains(p.Stderr(), "gcloud components install") {
+	bare := freshMachine(t)
+	p := proctest.StartChild(t, bare, "stack")
+	if code := p.Wait(); code != 1 || strings.Count(p.Stderr(), "\n") != 2 || !strings.Contains(p.Stderr(), "SPEZ_EMULATOR_URL") {
 		t.Errorf("exit code %d, want 1 and two lines of advice", code)
 	}
 

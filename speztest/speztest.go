@@ -1,7 +1,8 @@
 // Package speztest gives a test its own Spanner database, Pub/Sub and Cloud
 // Storage on loopback, with the official clients.
 //
-// Spanner is Google's emulator; Pub/Sub and Storage run in this process. Every
+// Spanner is Google's emulator, which is fetched if it is not installed, unless
+// SPEZ_EMULATOR_URL is off. Pub/Sub and Storage run in this process. Every
 // call passes through a relay that refuses what production refuses, counts
 // calls, and can fail, delay or stall them: see [Env.Inject].
 //
@@ -83,8 +84,8 @@ type Env struct {
 	cleanups  []func() error
 }
 
-// New starts an environment that ends with the test. It fails the test if the
-// Spanner emulator is missing. If only Java or Google's Pub/Sub emulator is, it
+// New starts an environment that ends with the test. It fails the test if the Spanner
+// emulator cannot be had. If only Java or Google's Pub/Sub emulator is missing, it
 // skips the test, unless the variable CI is set.
 func New(t testing.TB, cfg Config) *Env {
 	t.Helper()
@@ -106,15 +107,18 @@ func New(t testing.TB, cfg Config) *Env {
 // Start starts an environment, which the caller must close. The context bounds
 // only the start.
 func Start(ctx context.Context, cfg Config) (*Env, error) {
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
-	defer cancel()
 	e := &Env{
 		Project:   cmp.Or(cfg.Project, randomID("project")),
 		Instance:  cmp.Or(cfg.Instance, "local"),
 		Database:  cmp.Or(cfg.Database, randomID("db")),
 		endpoints: map[string]*endpoint{},
 	}
-	for _, step := range []func(context.Context, Config) error{e.startSpanner, e.startPubSub, e.startStorage, e.connect} {
+	if err := e.startSpanner(ctx, cfg); err != nil {
+		return nil, errors.Join(err, e.Close())
+	}
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
+	defer cancel()
+	for _, step := range []func(context.Context, Config) error{e.startPubSub, e.startStorage, e.connect} {
 		if err := step(ctx, cfg); err != nil {
 			return nil, errors.Join(err, e.Close())
 		}

@@ -2,11 +2,13 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"flag"
 	"io"
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -16,6 +18,7 @@ import (
 
 	"github.com/spez/spez/internal/child"
 	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/speztest"
 )
 
 // The tests run the command as a real process: this binary, with asCommand set.
@@ -84,13 +87,27 @@ func newCLI(t *testing.T, environ ...string) cli {
 }
 
 // emulatorEnviron lets a process that starts a stack of its own find the emulator as this one does.
+// If that has to be fetched, this process does it.
 func emulatorEnviron() []string {
-	environ := []string{"SPEZ_SPANNER_EMULATOR=" + os.Getenv("SPEZ_SPANNER_EMULATOR")}
-	if runningEmulator != "" {
-		environ = append(environ, "SPANNER_EMULATOR_HOST="+runningEmulator)
+	fetchEmulator()
+	environ := []string{"SPANNER_EMULATOR_HOST=" + runningEmulator, "SPEZ_EMULATOR_URL=off"}
+	if cache, err := os.UserCacheDir(); err == nil {
+		environ = append(environ, "XDG_CACHE_HOME="+cache)
+	}
+	if home, err := os.UserHomeDir(); err == nil {
+		environ = append(environ, "DOCKER_CONFIG="+cmp.Or(os.Getenv("DOCKER_CONFIG"), filepath.Join(home, ".docker")))
+	}
+	for _, name := range []string{"SPEZ_SPANNER_EMULATOR", "DOCKER_HOST"} {
+		environ = append(environ, name+"="+os.Getenv(name))
 	}
 	return environ
 }
+
+var fetchEmulator = sync.OnceFunc(func() {
+	if env, err := speztest.Start(context.Background(), speztest.Config{}); err == nil { // else the process says why
+		_ = env.Close()
+	}
+})
 
 // with returns a cli that also sets these variables.
 func (c cli) with(environ ...string) cli {
