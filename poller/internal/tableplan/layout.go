@@ -149,6 +149,10 @@ func (l *Layout) Encode(buf []byte, row []*structpb.Value, c Change) (it deliver
 	if it.Refusal != nil {
 		return it, buf, true
 	}
+	if t.Payload != "" && it.Target != nil && it.Target.Tombstones && isNull(row[0]) {
+		it.Event.Op = event.Delete // a tombstone has no data
+		return it, buf, true
+	}
 	grown, err := l.Schema.AppendChange(buf, t.Format, row, c.Before)
 	if it.Refusal = err; err == nil {
 		it.Event.Data = grown[len(buf):len(grown):len(grown)]

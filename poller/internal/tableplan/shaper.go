@@ -156,6 +156,11 @@ func (s *shaper) filtered(row []*structpb.Value, c *Change) (_ []*structpb.Value
 
 var null = structpb.NewNullValue()
 
+func isNull(v *structpb.Value) bool {
+	_, null := v.GetKind().(*structpb.Value_NullValue)
+	return null
+}
+
 // value returns a column as it may leave the process.
 func (s *shaper) value(row []*structpb.Value, i int) *structpb.Value {
 	if s.hashed[i] {
