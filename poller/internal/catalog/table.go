@@ -35,6 +35,8 @@ type Column struct {
 	Expression string
 	// Virtual marks a generated column that is computed when it is queried.
 	Virtual bool
+	// Default is set if the column has a default value.
+	Default bool
 }
 
 // KeyPart is one column of a primary key or an index key.
@@ -146,7 +148,9 @@ func (r *reader) columns(ctx context.Context, names []string) map[string]*Table 
 	for _, name := range names {
 		wanted[Fold(name)] = &Table{}
 	}
-	r.perTable(ctx, wanted, "column_name, spanner_type, is_nullable, generation_expression, is_stored, spanner_state", "columns", "ORDER BY ordinal_position", func(t *Table, f row) {
+	const columns = "column_name, spanner_type, is_nullable, generation_expression, is_stored, spanner_state, " +
+		"column_default IS NOT NULL AS has_default"
+	r.perTable(ctx, wanted, columns, "columns", "ORDER BY ordinal_position", func(t *Table, f row) {
 		t.Name = r.tableName(f)
 		found[Fold(t.Name)] = t
 		t.addColumn(f)
@@ -173,9 +177,11 @@ func (r *reader) perTable(ctx context.Context, tables map[string]*Table, columns
 
 func (t *Table) addColumn(f row) {
 	c := Column{Name: f.text("column_name"), Type: f.text("spanner_type"), Expression: f.text("generation_expression")}
-	if t.Unknown.oneOf("the state of column "+c.Name, f.text("spanner_state"), "COMMITTED", "WRITE_ONLY", "") == "WRITE_ONLY" {
-		return // it is being backfilled, and cannot be read yet
+	state := t.Unknown.oneOf("the state of column "+c.Name, f.text("spanner_state"), "COMMITTED", "WRITE_ONLY", "NO_WRITE", "")
+	if state == "WRITE_ONLY" || state == "NO_WRITE" {
+		return // it is being added or dropped, and cannot be read
 	}
+	c.Default = f.text("has_default") == "true"
 	c.Nullable = t.Unknown.flag("is_nullable of column "+c.Name, f.text("is_nullable"))
 	c.Virtual = c.Expression != "" && !t.Unknown.flag("is_stored of column "+c.Name, f.text("is_stored"))
 	if t.Columns = append(t.Columns, c); strings.EqualFold(c.Type, "spanner.commit_timestamp") {

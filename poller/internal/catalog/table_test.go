@@ -70,3 +70,13 @@ func TestAnUnknownValueMarksItsTableOrStream(t *testing.T) {
 		t.Error("a primary key of an unknown order is trusted")
 	}
 }
+
+func TestAColumnThatCannotBeReadYetIsLeftOut(t *testing.T) {
+	for _, state := range []string{"WRITE_ONLY", "NO_WRITE"} {
+		var table Table
+		table.addColumn(newRow(t, map[string]any{"column_name": "x", "spanner_state": state, "is_nullable": "YES"}))
+		if table.Unknown != "" || table.Columns != nil {
+			t.Errorf("%s gives %+v", state, table)
+		}
+	}
+}

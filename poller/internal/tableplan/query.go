@@ -72,8 +72,9 @@ func (q *Query) InShards(shardColumn string, numbers []int64, null, except bool)
 	test := "(" + strings.Join(tests, " OR ") + ")"
 	if except {
 		test = "NOT COALESCE(" + test + ", FALSE)"
-	} else if index != nil && index.Key[0].Column == shardColumn && !strings.Contains(index.Name, ".") {
-		q.hint = fmt.Sprintf(d.Pick("@{FORCE_INDEX=%s}", " /*@ FORCE_INDEX = %s */"), d.Quote(index.Name))
+	} else if index != nil && index.Key[0].Column == shardColumn {
+		name := index.Name[strings.IndexByte(index.Name, '.')+1:] // a hint finds it in its table's schema
+		q.hint = fmt.Sprintf(d.Pick("@{FORCE_INDEX=%s}", " /*@ FORCE_INDEX = %s */"), d.Quote(name))
 	}
 	q.terms = append(q.terms, test)
 	return q
