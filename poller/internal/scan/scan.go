@@ -245,11 +245,9 @@ func (r *Reader) newPass(ctx context.Context, w window, until time.Time, open re
 			return r.checkColumns(ctx, w.plan, txn)
 		},
 		Classify: func(row []*structpb.Value) (c tableplan.Change, send bool, err error) {
-			if next := row[w.plan.Timestamp].GetStringValue(); next == "" {
-				return c, false, nil // NULL
-			} else if next != text {
-				if ts, err = time.Parse(time.RFC3339Nano, next); err != nil {
-					return c, false, fmt.Errorf("column %s no longer holds timestamps", w.plan.Columns[w.plan.Timestamp])
+			if next := row[w.plan.Timestamp].GetStringValue(); next != text || next == "" {
+				if ts, err = w.plan.CommitTime(row); err != nil {
+					return c, false, err
 				}
 				text = next
 			}

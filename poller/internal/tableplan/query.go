@@ -23,6 +23,8 @@ type Query struct {
 	hint  string
 	terms []string
 	args  []any
+	// commitTime is the expression by which Between has picked the rows.
+	commitTime string
 }
 
 // Query starts a query for all rows.
@@ -46,12 +48,37 @@ func (p *Plan) Bound(t time.Time) time.Time {
 	return t
 }
 
-// Between picks rows in (after, until], or after after if until is zero. The
-// test stays outside any OR, which would cost Spanner's recent-data optimisation.
+// Unstamped stands for a NULL timestamp, which the rows have that are older than the column. A first read starts
+// at the zero time or at the Unix epoch, so it sends them, and before any version that has a real timestamp.
+var Unstamped = time.UnixMicro(1).UTC()
+
+// CommitTime returns the time that a scan's row has in its timestamp column.
+func (p *Plan) CommitTime(row []*structpb.Value) (time.Time, error) {
+	if isNull(row[p.Timestamp]) {
+		return Unstamped, nil
+	}
+	at, err := time.Parse(time.RFC3339Nano, row[p.Timestamp].GetStringValue())
+	if err != nil {
+		return at, fmt.Errorf("column %s no longer holds timestamps", p.Columns[p.Timestamp])
+	}
+	return at, nil
+}
+
+// MayBeUnstamped reports whether the rows after a time can include one whose timestamp is NULL.
+func (p *Plan) MayBeUnstamped(after time.Time) bool {
+	c, _ := p.Info.Column(p.Columns[p.Timestamp])
+	return c.Nullable && after.Before(Unstamped)
+}
+
+// Between picks rows in (after, until], or after after if until is zero. Past a first read the test
+// is of the bare column, and stays outside any OR, as Spanner's recent-data optimisation needs.
 func (q *Query) Between(after, until time.Time) *Query {
-	q.terms = append(q.terms, q.timestampColumn()+" > "+q.bind(q.plan.Bound(after)))
+	if q.commitTime = q.timestampColumn(); q.plan.MayBeUnstamped(after) {
+		q.commitTime = fmt.Sprintf("COALESCE(%s, %s)", q.commitTime, q.bind(Unstamped))
+	}
+	q.terms = append(q.terms, q.commitTime+" > "+q.bind(q.plan.Bound(after)))
 	if !until.IsZero() {
-		q.terms = append(q.terms, q.timestampColumn()+" <= "+q.bind(q.plan.Bound(until)))
+		q.terms = append(q.terms, q.commitTime+" <= "+q.bind(q.plan.Bound(until)))
 	}
 	return q
 }
@@ -154,8 +181,8 @@ func (q *Query) compare(k catalog.KeyPart, v *structpb.Value) (equal, after stri
 // InKeyOrder selects the rows by key.
 func (q *Query) InKeyOrder() spanner.Statement { return q.rows(nil) }
 
-// InCommitOrder selects the rows by timestamp, and then by key.
-func (q *Query) InCommitOrder() spanner.Statement { return q.rows([]string{q.timestampColumn()}) }
+// InCommitOrder selects the rows of [Query.Between] by timestamp, and then by key.
+func (q *Query) InCommitOrder() spanner.Statement { return q.rows([]string{q.commitTime}) }
 
 func (q *Query) rows(order []string) spanner.Statement {
 	list := make([]string, len(q.plan.Columns))
@@ -200,9 +227,9 @@ func (q *Query) Sample(n int) spanner.Statement {
 	return stmt
 }
 
-// Span selects the earliest and the latest timestamp.
+// Span selects the earliest and the latest timestamp among the rows of [Query.Between].
 func (q *Query) Span() spanner.Statement {
-	return q.statement(fmt.Sprintf("MIN(%[1]s), MAX(%[1]s)", q.timestampColumn()), "")
+	return q.statement(fmt.Sprintf("MIN(%[1]s), MAX(%[1]s)", q.commitTime), "")
 }
 
 // Question asks whether a table has a row after a time.
@@ -221,7 +248,7 @@ func Probe(questions []Question) spanner.Statement {
 	for i, question := range questions {
 		limit := int64(1)
 		if question.Off {
-			limit = 0
+			limit, question.After = 0, Unstamped
 		}
 		q.plan, q.terms = question.Plan, nil
 		q.Between(question.After, time.Time{})
