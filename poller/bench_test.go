@@ -37,7 +37,7 @@ import (
 // benchStack has the example table and a topic that nobody subscribes to.
 func benchStack(b *testing.B) (stack, job, *atomic.Int64) {
 	s := itemsStack(b, googleSQL)
-	_, err := s.PubSub.TopicAdminClient.CreateTopic(b.Context(), &pubsubpb.Topic{Name: "projects/" + s.Project + "/topics/" + items})
+	_, err := s.PubSub.TopicAdminClient.CreateTopic(b.Context(), benchkit.Topic(s.Project, items))
 	must(b, err)
 	published := &atomic.Int64{}
 	s.Inject(speztest.Fault{Method: "Publish", Match: func(c speztest.Call) bool {

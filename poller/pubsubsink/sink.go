@@ -4,6 +4,9 @@
 // It stores each schema as a Pub/Sub schema resource before the first event that
 // names it. Order holds only within one region, so give the client a regional
 // endpoint if replicas run in several.
+//
+// It publishes nothing while it can see that a topic has neither a subscription nor
+// retention. Seeing that takes the permission pubsub.topics.get.
 package pubsubsink
 
 import (
@@ -13,10 +16,10 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"cloud.google.com/go/iam/apiv1/iampb"
 	"cloud.google.com/go/pubsub/v2"
-	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc/codes"
@@ -39,9 +42,10 @@ type Config struct {
 
 // Sink is a [poller.Sink]. It is safe for concurrent use.
 type Sink struct {
-	cfg     Config
-	project string
-	schemas *schemastore.Store
+	cfg      Config
+	project  string
+	schemas  *schemastore.Store
+	audience audience
 }
 
 // New returns a Sink. It makes no calls.
@@ -49,7 +53,7 @@ func New(cfg Config) (*Sink, error) {
 	if cfg.Client == nil {
 		return nil, errors.New("pubsubsink: Config.Client is required")
 	}
-	s := &Sink{cfg: cfg, project: cfg.Client.Project()}
+	s := &Sink{cfg: cfg, project: cfg.Client.Project(), audience: audience{trusted: map[string]time.Time{}}}
 	if parts := strings.Split(cfg.Topic, "/"); len(parts) == 4 && parts[0] == "projects" && parts[2] == "topics" {
 		s.project, s.cfg.Topic = parts[1], parts[3]
 	} else if len(parts) > 1 {
@@ -84,7 +88,7 @@ func (s *Sink) topic(table string) string {
 func (s *Sink) Describe(table string) poller.Destination {
 	return poller.Destination{Name: s.topic(table), Lasting: func(err error) bool {
 		// Pub/Sub answers so for a disabled key or a region that the topic's policy forbids.
-		return failure.IsLasting(err) || status.Code(err) == codes.FailedPrecondition
+		return failure.IsLasting(err) || failure.IsRefusal(err) || status.Code(err) == codes.FailedPrecondition
 	}}
 }
 
@@ -97,6 +101,10 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 	if len(b.Events) == 0 {
 		return nil
 	}
+	topic := s.topic(b.Events[0].Table)
+	if err := s.requireReader(ctx, topic); err != nil {
+		return err
+	}
 	if err := s.schemas.Put(ctx, b.Schema); err != nil {
 		return err
 	}
@@ -104,12 +112,11 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 	if trace.SpanContextFromContext(ctx).IsSampled() {
 		propagation.TraceContext{}.Inject(ctx, carrier)
 	}
-	topic := s.topic(b.Events[0].Table)
 	space, _ := spaces.Get().(*[]byte)
 	defer spaces.Put(space) // gRPC has made its own copy by the time Publish returns
 	requests, err := marshal(space, topic, b, carrier.Get(traceAttribute))
 	if err != nil {
-		return poller.Permanent(err)
+		return poller.Unsendable(err)
 	}
 	for _, req := range requests {
 		if _, err := s.cfg.Client.TopicAdminClient.Publish(ctx, req, failure.NoRetry); err != nil {
@@ -119,16 +126,11 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 	return nil
 }
 
-// Check returns an error, with its fix, if a table's topic is missing or this
-// account may not publish to it.
+// Check returns an error, with its fix, if a table's topic is missing, this
+// account may not publish to it, or it would drop what is published.
 func (s *Sink) Check(ctx context.Context, table string) error {
 	const publish = "pubsub.topics.publish"
 	topic, admin := s.topic(table), s.cfg.Client.TopicAdminClient
-	// A publisher need not be allowed to look at its topic.
-	_, err := admin.GetTopic(ctx, &pubsubpb.GetTopicRequest{Topic: topic}, failure.NoRetry)
-	if err != nil && status.Code(err) != codes.PermissionDenied {
-		return explain(topic, err)
-	}
 	// An emulator cannot answer this, so only a clear no counts.
 	granted, err := admin.TestIamPermissions(ctx, &iampb.TestIamPermissionsRequest{Resource: topic, Permissions: []string{publish}}, failure.NoRetry)
 	if err == nil && !slices.Contains(granted.GetPermissions(), publish) {
@@ -137,7 +139,7 @@ func (s *Sink) Check(ctx context.Context, table string) error {
 	if code := status.Code(err); code == codes.PermissionDenied || code == codes.NotFound {
 		return explain(topic, err)
 	}
-	return nil
+	return s.requireReader(ctx, topic)
 }
 
 func explain(topic string, err error) error {
