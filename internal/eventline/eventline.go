@@ -7,6 +7,7 @@ import (
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/cache"
 )
 
 type head struct {
@@ -21,6 +22,11 @@ type head struct {
 // Append appends e, written with schema s, and a newline. The row, and any row
 // before, is in the plain format. On an error dst keeps its length.
 func Append(dst []byte, e *event.Event, s *avro.Schema) ([]byte, error) {
+	return appendAs(dst, e, s, s.WithoutBefore())
+}
+
+// appendAs writes the event's rows by the schema out.
+func appendAs(dst []byte, e *event.Event, s, out *avro.Schema) ([]byte, error) {
 	extra := map[string]string{}
 	for _, a := range e.Extra {
 		extra[a.Name] = a.Value
@@ -33,9 +39,9 @@ func Append(dst []byte, e *event.Event, s *avro.Schema) ([]byte, error) {
 	if err != nil {
 		return dst, err
 	}
-	line, err := s.WithoutBefore().Append(append(append(dst, h[:len(h)-1]...), `,"row":`...), event.Plain, row)
+	line, err := out.Append(append(append(dst, h[:len(h)-1]...), `,"row":`...), event.Plain, row)
 	if err == nil && before != nil {
-		line, err = s.WithoutBefore().Append(append(line, `,"before":`...), event.Plain, before)
+		line, err = out.Append(append(line, `,"before":`...), event.Plain, before)
 	} else if s.HasBefore() {
 		line = append(line, `,"before":null`...)
 	}
@@ -43,4 +49,30 @@ func Append(dst []byte, e *event.Event, s *avro.Schema) ([]byte, error) {
 		return dst, err
 	}
 	return append(line, "}\n"...), nil
+}
+
+// textSchemas holds, by the name of each schema, its like with strings for integers.
+var textSchemas cache.Cache[string, *avro.Schema]
+
+// AppendWithTextIntegers is [Append], but writes each integer as a string.
+func AppendWithTextIntegers(dst []byte, e *event.Event, s *avro.Schema) (_ []byte, err error) {
+	out := textSchemas.Get(s.Name())
+	if out == nil {
+		// Spanner's API spells an integer as a string, so the same values fit both schemas.
+		columns := s.Columns()
+		for i, c := range columns {
+			switch base, array := c.Base(); {
+			case base != "INT64" && base != "ENUM":
+			case array:
+				columns[i].Type = "ARRAY<STRING>"
+			default:
+				columns[i].Type = "STRING"
+			}
+		}
+		if out, err = avro.NewSchema("", s.Table(), columns); err != nil {
+			return dst, err
+		}
+		textSchemas.Put(s.Name(), out, len(out.String()))
+	}
+	return appendAs(dst, e, s, out)
 }

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/url"
 	"strconv"
@@ -20,14 +21,14 @@ import (
 	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 
 	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/internal/httperr"
 )
 
 const (
 	timeout = 30 * time.Second
-	// maxReply bounds what is read of an answer, which is read only to keep its connection.
-	maxReply = 64 << 10
-	// maxPause bounds a Retry-After, so that a wrong one cannot stop a feed for good.
-	maxPause = time.Hour
+	// An answer's body is read only to keep its connection, which is worth no more than this.
+	maxReply     = 64 << 10
+	maxReplyWait = 20 * time.Millisecond
 )
 
 // The answers by which a receiver refuses what it was sent. Every other failure is an outage.
@@ -36,13 +37,15 @@ var (
 	ErrTooLarge = errors.New("the receiver finds it too large, with status 413")
 )
 
-// Config configures an [Endpoint]. It needs Secrets, a Token, or both.
+// Config configures an [Endpoint]. It needs at least one of Secrets, Token and Header.
 type Config struct {
 	URL string
 	// Secrets each give a signature. They are in base64, perhaps after whsec_.
 	Secrets []string
 	// Token, if set, returns a bearer token.
 	Token func(context.Context) (string, error)
+	// Header is added to each request.
+	Header http.Header
 	// Transport may be nil.
 	Transport http.RoundTripper
 }
@@ -65,8 +68,12 @@ func New(cfg Config) (_ *Endpoint, err error) {
 	}}
 	if e.url, err = url.Parse(cfg.URL); err != nil || e.url.Host == "" || e.url.Scheme != "http" && e.url.Scheme != "https" {
 		return nil, errors.New("a webhook needs a URL of the form https://HOST/PATH")
-	} else if len(cfg.Secrets) == 0 && cfg.Token == nil {
-		return nil, errors.New("a webhook needs a secret or a token, or its receiver cannot tell who calls: set webhookSecret, as to whsec_$(openssl rand -base64 32)")
+	} else if len(cfg.Secrets) == 0 && cfg.Token == nil && len(cfg.Header) == 0 {
+		return nil, errors.New("a webhook needs a secret, a token or a header, or its receiver cannot tell who calls: " +
+			"set webhookSecret, as to whsec_$(openssl rand -base64 32)")
+	}
+	if e.cfg.Header, err = checkHeaders(cfg); err != nil {
+		return nil, err
 	}
 	for _, secret := range cfg.Secrets {
 		signer, err := standardwebhooks.NewWebhook(secret)
@@ -113,19 +120,19 @@ func (e *Endpoint) Post(ctx context.Context, id string, header http.Header, body
 }
 
 // Try makes one attempt now, for as long as ctx lasts. It leaves any Retry-After to its caller.
-func (e *Endpoint) Try(ctx context.Context, id string, header http.Header, body []byte) (retryAfter time.Duration, err error) {
+func (e *Endpoint) Try(ctx context.Context, id string, header http.Header, body []byte) (time.Duration, error) {
+	ctx, hangUp := context.WithCancel(ctx)
+	defer hangUp()
 	req, err := e.request(ctx, id, header, body)
 	if err != nil {
 		return 0, err
 	}
 	reply, err := e.client.Do(req)
-	if withURL, ok := errors.AsType[*url.Error](err); ok {
-		err = withURL.Err
-	}
 	if err != nil {
-		return 0, failure.Outage(fmt.Errorf("post to webhook %s: %w", e, err))
+		return 0, failure.Outage(fmt.Errorf("post to webhook %s: %w", e, httperr.Cause(err)))
 	}
 	defer reply.Body.Close()
+	defer time.AfterFunc(maxReplyWait, hangUp).Stop()
 	_, _ = io.CopyN(io.Discard, reply.Body, maxReply) // the status says all
 	return e.judge(reply)
 }
@@ -138,6 +145,7 @@ func (e *Endpoint) request(ctx context.Context, id string, header http.Header, b
 	}
 	req.Header = header.Clone()
 	req.Header.Set("User-Agent", "spez")
+	maps.Copy(req.Header, e.cfg.Header)
 	req.Header.Set("webhook-id", id)
 	req.Header.Set("webhook-timestamp", strconv.FormatInt(now.Unix(), 10))
 	if len(signatures) > 0 {
@@ -153,27 +161,23 @@ func (e *Endpoint) request(ctx context.Context, id string, header http.Header, b
 	return req, nil
 }
 
-func (e *Endpoint) judge(reply *http.Response) (pause time.Duration, err error) {
-	code, after := reply.StatusCode, reply.Header.Get("Retry-After")
-	switch {
-	case code/100 == 2:
+func (e *Endpoint) judge(reply *http.Response) (time.Duration, error) {
+	code := reply.StatusCode
+	if code/100 == 2 {
 		return 0, nil
+	}
+	pause, onlyForNow := retryAfter(reply.Header, time.Now())
+	err := fmt.Errorf("webhook %s answers %d %s", e, code, http.StatusText(code))
+	switch {
 	case code == http.StatusUnprocessableEntity:
 		return 0, ErrRefused
-	case code == http.StatusRequestEntityTooLarge && after == "": // with it, the refusal is only for now
-		return 0, ErrTooLarge
-	}
-	if seconds, err := strconv.ParseUint(after, 10, 32); err == nil {
-		pause = time.Duration(seconds) * time.Second
-	} else if at, err := http.ParseTime(after); err == nil {
-		pause = time.Until(at)
-	}
-	pause, err = min(pause, maxPause), fmt.Errorf("webhook %s answers %d %s", e, code, http.StatusText(code))
-	switch {
 	case code/100 == 3:
 		return pause, misconfigured{fmt.Errorf("%w, and Spez follows no redirect: give it the final URL", err)}
-	case code/100 == 4 && after == "" && code != http.StatusRequestTimeout && code != http.StatusTooManyRequests:
-		return pause, misconfigured{fmt.Errorf("%w: check its URL, and the secret or audience that it expects", err)}
+	case onlyForNow, code == http.StatusRequestTimeout, code == http.StatusTooManyRequests:
+	case code == http.StatusRequestEntityTooLarge:
+		return 0, ErrTooLarge
+	case code/100 == 4:
+		return 0, misconfigured{fmt.Errorf("%w: check its URL, and the secret, headers or audience that it expects", err)}
 	}
 	return pause, failure.Outage(err)
 }

@@ -16,6 +16,8 @@ import (
 
 	"go.opentelemetry.io/otel/propagation"
 
+	"github.com/spez/spez/avro"
+	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/eventline"
 	"github.com/spez/spez/internal/webhook"
 	"github.com/spez/spez/poller"
@@ -24,7 +26,7 @@ import (
 // maxBodyBytes bounds a request of several events, until the receiver asks for less.
 const maxBodyBytes = 1 << 20
 
-// Config configures a [Sink]. It needs Secrets, a Token, or both.
+// Config configures a [Sink]. It needs at least one of Secrets, Token and Header.
 type Config struct {
 	// URL is the receiver's. It is required.
 	URL string
@@ -33,6 +35,10 @@ type Config struct {
 	Secrets []string
 	// Token, if set, returns a bearer token for each request.
 	Token func(context.Context) (string, error)
+	// Header is added to each request, as for an API key. No error shows it.
+	Header http.Header
+	// Int64AsText sends integers as strings, since JavaScript rounds numbers above 2^53.
+	Int64AsText bool
 	// Transport makes the requests. The default is like that of package http.
 	Transport http.RoundTripper
 }
@@ -40,51 +46,52 @@ type Config struct {
 // Sink is a [poller.Sink]. It is safe for concurrent use.
 type Sink struct {
 	endpoint *webhook.Endpoint
+	encode   func([]byte, *event.Event, *avro.Schema) ([]byte, error)
 	maxBytes atomic.Int64
 }
 
 // New returns a Sink. It makes no calls.
 func New(cfg Config) (*Sink, error) {
-	endpoint, err := webhook.New(webhook.Config(cfg))
+	endpoint, err := webhook.New(webhook.Config{
+		URL: cfg.URL, Secrets: cfg.Secrets, Token: cfg.Token, Header: cfg.Header, Transport: cfg.Transport,
+	})
 	if err != nil {
 		return nil, fmt.Errorf("webhooksink: %w", err)
 	}
-	s := &Sink{endpoint: endpoint}
+	s := &Sink{endpoint: endpoint, encode: eventline.Append}
+	if cfg.Int64AsText {
+		s.encode = eventline.AppendWithTextIntegers
+	}
 	s.maxBytes.Store(maxBodyBytes)
 	return s, nil
 }
 
 // Describe names the receiver by its host and a hash of its path, which may be a secret.
 func (s *Sink) Describe(string) poller.Destination {
-	return poller.Destination{Name: s.endpoint.String(), Lasting: webhook.Lasting}
+	return poller.Destination{Name: s.endpoint.String(), MaxBatchBytes: maxBodyBytes / 2, Lasting: webhook.Lasting}
 }
 
-// Send posts a batch, in as many requests as the receiver's limit on size needs. It gives a
-// [poller.Permanent] error for an answer of 422, and for an event that is too large by itself.
+// Send posts a batch in one request, so that the receiver takes all of it or none. It gives a
+// [poller.Permanent] error for an answer of 422, and for a batch over the receiver's limit on size.
+// The poller then sends smaller batches, and repeats none that was confirmed.
 func (s *Sink) Send(ctx context.Context, b poller.Batch) (err error) {
-	lines := make([][]byte, len(b.Events))
+	lines, size := make([][]byte, len(b.Events)), int64(0)
 	for i := range b.Events {
-		if lines[i], err = eventline.Append(nil, &b.Events[i], b.Schema); err != nil {
-			return poller.Permanent(err)
+		if lines[i], err = s.encode(nil, &b.Events[i], b.Schema); err != nil {
+			return poller.Unsendable(err)
+		}
+		if size += int64(len(lines[i])); i > 0 && size > s.maxBytes.Load() {
+			return poller.Unsendable(errors.New("the batch is too large for one request"))
 		}
 	}
-	for len(lines) > 0 {
-		n, size := 1, int64(len(lines[0]))
-		for ; n < len(lines) && size+int64(len(lines[n])) <= s.maxBytes.Load(); n++ {
-			size += int64(len(lines[n]))
-		}
-		switch err := s.post(ctx, lines[:n]); {
-		case err == nil:
-			lines = lines[n:]
-		case errors.Is(err, webhook.ErrTooLarge) && n > 1:
-			s.maxBytes.Store(min(s.maxBytes.Load(), size/2))
-		case errors.Is(err, webhook.ErrTooLarge), errors.Is(err, webhook.ErrRefused):
-			return poller.Permanent(err)
-		default:
-			return err
-		}
+	err = s.post(ctx, lines)
+	if errors.Is(err, webhook.ErrTooLarge) && len(lines) > 1 {
+		s.maxBytes.Store(min(s.maxBytes.Load(), size*3/4))
 	}
-	return nil
+	if errors.Is(err, webhook.ErrTooLarge) || errors.Is(err, webhook.ErrRefused) {
+		return poller.Permanent(err)
+	}
+	return err
 }
 
 // Probe posts a batch of no events, to see whether the receiver takes it.

@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -121,15 +120,6 @@ func TestOnlyARefusalRejects(t *testing.T) {
 				t.Errorf("%d is %s: %s", status, got, text)
 			}
 		}
-	}
-}
-
-func TestABatchShrinksToFit(t *testing.T) {
-	t.Parallel()
-	rc := &receiver{limit: 1000}
-	must(0, serve(t, rc).Send(t.Context(), batch(100)))
-	if got := rc.take(); len(got) != 100 || !slices.IsSortedFunc(got, func(a, b event.Event) int { return strings.Compare(a.ID, b.ID) }) {
-		t.Errorf("%d events arrived, or out of order", len(got))
 	}
 }
 
