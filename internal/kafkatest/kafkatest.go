@@ -2,9 +2,11 @@
 package kafkatest
 
 import (
+	"strconv"
 	"sync/atomic"
 	"testing"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -83,4 +85,39 @@ func (c *Cluster) TakeEvents(topic string) (events []event.Event) {
 		events = append(events, e)
 	}
 	return events
+}
+
+// HideConfigs refuses to describe any topic's configuration, as to a user who may only write.
+func (c *Cluster) HideConfigs() {
+	c.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.DescribeConfigs}, Err: kerr.TopicAuthorizationFailed, Count: -1})
+}
+
+// RefuseCompression refuses compressed records, as the Standard tier of Event Hubs does.
+func (c *Cluster) RefuseCompression() {
+	const codecBits = 0b111
+	compressed := func(r kmsg.Request) bool {
+		for _, topic := range r.(*kmsg.ProduceRequest).Topics {
+			for _, partition := range topic.Partitions {
+				var batch kmsg.RecordBatch
+				if batch.ReadFrom(partition.Records) == nil && batch.Attributes&codecBits != 0 {
+					return true
+				}
+			}
+		}
+		return false
+	}
+	c.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Err: kerr.UnsupportedForMessageFormat, Count: -1, When: compressed})
+}
+
+// CapMessages refuses to create a topic whose max.message.bytes is higher, as hosted clusters do.
+func (c *Cluster) CapMessages(most int) {
+	above := func(r kmsg.Request) bool {
+		for _, config := range r.(*kmsg.CreateTopicsRequest).Topics[0].Configs {
+			if n, _ := strconv.Atoi(*config.Value); config.Name == "max.message.bytes" && n > most {
+				return true
+			}
+		}
+		return false
+	}
+	c.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.CreateTopics}, Err: kerr.PolicyViolation, Count: -1, When: above})
 }

@@ -23,6 +23,27 @@ type Debezium struct {
 	Database, ChangeStream string
 	// Schemas wraps each key and value with its schema, as Kafka Connect's JsonConverter expects by default.
 	Schemas bool
+	// ExcludedColumns is how many of a table's columns its events leave out. The order of the
+	// fields in the connector's keys depends on how many columns it sees.
+	ExcludedColumns int
+}
+
+// sortAsConnector sorts the places of key columns into the order that the connector gives a key's fields. A
+// key's bytes choose its partition, so they must be the same. The connector puts all of a table's columns into
+// a java.util.HashMap by name, and takes them as that lists them: by bucket, and within one as they were put in.
+func sortAsConnector(places []int, columns []avro.Column, tableColumns int) {
+	buckets := uint32(16)
+	for int(buckets/4*3) < tableColumns {
+		buckets *= 2
+	}
+	bucket := func(place int) uint32 {
+		var hash uint32
+		for _, c := range []byte(columns[place].Name) { // a column's name is ASCII
+			hash = 31*hash + uint32(c)
+		}
+		return (hash ^ hash>>16) % buckets
+	}
+	slices.SortStableFunc(places, func(a, b int) int { return cmp.Compare(bucket(a), bucket(b)) })
 }
 
 var debeziumOps = map[event.Op]string{event.Insert: "c", event.Update: "u", event.Upsert: "u", event.Delete: "d", event.Snapshot: "r"}
@@ -57,7 +78,7 @@ type source struct {
 	System       *bool   `json:"system_transaction"`
 	CaptureType  *string `json:"value_capture_type"`
 	Partition    *string `json:"partition_token"`
-	Mod          int64   `json:"mod_number"`
+	Mod          int32   `json:"mod_number"`
 	Last         *bool   `json:"is_last_record_in_transaction_in_partition"`
 	Partitions   *int64  `json:"number_of_partitions_in_transaction"`
 }
@@ -78,6 +99,7 @@ type connectSchema struct {
 	Items    *connectSchema  `json:"items,omitempty"`
 	Optional bool            `json:"optional"`
 	Name     string          `json:"name,omitempty"`
+	Version  int             `json:"version,omitempty"`
 	Field    string          `json:"field,omitempty"`
 }
 
@@ -88,10 +110,13 @@ func connectColumns(name, field string, s *avro.Schema) connectSchema {
 	for _, c := range s.Columns() {
 		base, array := c.Base()
 		f := connectSchema{Type: cmp.Or(connectTypes[base], "string"), Optional: true}
+		if base == "UUID" {
+			f.Name, f.Version = "io.debezium.data.Uuid", 1
+		}
 		if array {
 			f = connectSchema{Type: "array", Items: new(f)}
 		}
-		f.Field, f.Optional = c.Name, c.Nullable
+		f.Field, f.Optional = c.Name, c.Nullable || !c.Key
 		record.Fields = append(record.Fields, f)
 	}
 	return record
@@ -122,13 +147,14 @@ type envelope struct {
 func newEnvelope(d *Debezium, enc *encoder) *envelope {
 	table, path := enc.schema.Table(), append(strings.Split(d.Database, "/"), make([]string, 6)...)
 	env := &envelope{schema: enc.schema, source: source{
-		Version: "spez", Connector: "spanner", Name: d.Name, Project: path[1], Instance: path[3], Database: path[5], Stream: d.ChangeStream, Table: table,
+		Version: "spez", Connector: "spanner", Name: d.Name, DB: path[5],
+		Project: path[1], Instance: path[3], Database: path[5], Stream: d.ChangeStream, Table: table,
 	}}
 	if d.Schemas {
 		env.keySchema, _ = json.Marshal(connectColumns(table+".Key", "", enc.key)) // strings always encode
 		env.valueSchema, _ = json.Marshal(connectSchema{Type: "struct", Name: enc.topic + ".Envelope", Fields: slices.Concat([]connectSchema{
 			connectColumns(table+".Value", "before", enc.schema), connectColumns(table+".Value", "after", enc.schema),
-			{Type: "struct", Field: "source", Fields: connectFields(reflect.TypeFor[source]())},
+			{Type: "struct", Name: "com.google.spanner.connector.Source", Field: "source", Fields: connectFields(reflect.TypeFor[source]())},
 			{Type: "string", Field: "op"},
 		}, connectFields(reflect.TypeFor[times]()), []connectSchema{
 			{Type: "struct", Field: "transaction", Optional: true, Fields: []connectSchema{{Type: "string", Field: "id"}}},
@@ -148,7 +174,7 @@ func (env *envelope) value(e *event.Event) ([]byte, error) {
 	p := payload{Source: env.source, Op: debeziumOps[e.Op], times: timesOf(time.Now())}
 	s := &p.Source
 	s.times, s.Snapshot, s.Transaction, s.Tag = timesOf(e.CommitTime), strconv.FormatBool(e.Op == event.Snapshot), e.TransactionID, e.TransactionTag
-	s.Sequence, s.Records, s.Mod = strconv.Itoa(e.Record.Number), int64(e.Record.Of), int64(e.Row.Number)
+	s.Sequence, s.Records, s.Mod = strconv.Itoa(e.Record.Number), int64(e.Record.Of), int32(e.Row.Number)
 	row, before, err := env.schema.DecodeChange(e.Format, e.Data)
 	if e.Op == event.Delete {
 		if before == nil {

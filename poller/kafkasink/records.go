@@ -2,13 +2,10 @@ package kafkasink
 
 import (
 	"context"
-	"encoding/binary"
-	"errors"
 	"fmt"
-	"net/http"
+	"slices"
 
 	"github.com/twmb/franz-go/pkg/kgo"
-	"github.com/twmb/franz-go/pkg/sr"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/avro"
@@ -24,6 +21,8 @@ type encoder struct {
 	// key is the schema of the key columns, which are at keyPlaces. It is nil if there are none.
 	key       *avro.Schema
 	keyPlaces []int
+	// keysCollide is set if another table's row can have the same key.
+	keysCollide bool
 	// keyLead and valueLead go before Avro data, if there is a registry.
 	keyLead, valueLead []byte
 	envelope           *envelope
@@ -33,27 +32,18 @@ func (s *Sink) encoder(ctx context.Context, schema *avro.Schema) (enc *encoder, 
 	if enc = s.encoders.Get(schema.Name()); enc != nil {
 		return enc, nil
 	}
-	enc = &encoder{topic: s.Topic(schema.Table()), schema: schema}
-	var key []avro.Column
-	for i, c := range schema.Columns() {
-		// A longer key column must not give another schema, whose ID would move every row to another partition.
-		if c.Type, _ = c.Base(); c.Key {
-			key, enc.keyPlaces = append(key, c), append(enc.keyPlaces, i)
-		}
+	enc = &encoder{topic: s.Topic(schema.Table()), schema: schema, keysCollide: s.keysCollide(schema)}
+	if err := enc.findKey(s.cfg.Debezium); err != nil {
+		return nil, err
 	}
-	if key != nil {
-		if enc.key, err = avro.NewSchema("spez.key", schema.Table(), key); err != nil {
-			return nil, err
-		}
-	}
-	if s.cfg.Debezium != nil && key == nil {
+	if s.cfg.Debezium != nil && enc.key == nil {
 		return nil, failure.Refuse("the events of %s have no key, which Debezium's format needs", schema.Table())
 	} else if s.cfg.Debezium != nil {
 		enc.envelope = newEnvelope(s.cfg.Debezium, enc)
 	}
 	if s.cfg.Registry != nil {
-		if enc.valueLead, err = s.register(ctx, enc.topic+"-value", schema); err == nil && enc.key != nil {
-			enc.keyLead, err = s.register(ctx, enc.topic+"-key", enc.key)
+		if enc.valueLead, err = s.register(ctx, "value", schema); err == nil && enc.key != nil {
+			enc.keyLead, err = s.register(ctx, "key", enc.key)
 		}
 	}
 	if err == nil {
@@ -62,76 +52,150 @@ func (s *Sink) encoder(ctx context.Context, schema *avro.Schema) (enc *encoder, 
 	return enc, err
 }
 
-// register returns the start of Confluent's wire format for a schema.
-func (s *Sink) register(ctx context.Context, subject string, schema *avro.Schema) ([]byte, error) {
-	id, err := s.cfg.Registry.RegisterSchema(ctx, subject, sr.Schema{Schema: schema.String()}, -1, -1)
-	return binary.BigEndian.AppendUint32([]byte{0}, uint32(id)), explainRegistry(subject, err)
-}
-
-func explainRegistry(subject string, err error) error {
-	if e, ok := errors.AsType[*sr.ResponseError](err); ok && e.StatusCode < http.StatusInternalServerError && e.StatusCode != http.StatusTooManyRequests {
-		return failure.Refuse("the schema registry refuses the schema for %s: check its URL, the login and the subject's compatibility level: %d %.500s", subject, e.StatusCode, e.Message)
-	} else if err != nil {
-		return failure.Outage(fmt.Errorf("ask the schema registry about %s: %w", subject, err))
+func (enc *encoder) findKey(d *Debezium) (err error) {
+	columns := enc.schema.Columns()
+	for i, c := range columns {
+		if c.Key {
+			enc.keyPlaces = append(enc.keyPlaces, i)
+		}
 	}
-	return nil
+	if d != nil {
+		sortAsConnector(enc.keyPlaces, columns, len(columns)+d.ExcludedColumns)
+	}
+	var key []avro.Column
+	for _, i := range enc.keyPlaces {
+		// A longer key column must not give another schema, whose ID would move every row to another partition.
+		c := columns[i]
+		c.Type, _ = c.Base()
+		key = append(key, c)
+	}
+	if key != nil {
+		enc.key, err = avro.NewSchema("spez.key", enc.schema.Table(), key)
+	}
+	return err
 }
 
-// records returns a record for each event, and in Debezium's form a tombstone after each delete.
-func (enc *encoder) records(events []event.Event, maxBytes int) (records []*kgo.Record, err error) {
-	// All keys and headers share two arrays, which is most of what a record would cost.
-	text, headers := make([]byte, 0, 192*len(events)), make([]kgo.RecordHeader, 0, 8*len(events))
-	made, row, key := make([]kgo.Record, len(events)), []avro.Value(nil), make([]*structpb.Value, len(enc.keyPlaces))
+// keysCollide reports whether a table's keys could equal another's. With a registry a key
+// begins with its schema's ID, and with no key columns it is a hash that covers the table.
+func (s *Sink) keysCollide(schema *avro.Schema) bool {
+	isKey := func(c avro.Column) bool { return c.Key }
+	return s.cfg.SharedTopic && s.cfg.Registry == nil && slices.ContainsFunc(schema.Columns(), isKey)
+}
+
+func errSharedKeys(topic string) error {
+	return failure.Refuse("topic %s is compacted, and different rows would have one key, of which Kafka keeps only the last: "+
+		"give each table a topic of its own and no orderingColumns, or set the topic's cleanup.policy to delete", topic)
+}
+
+// keyedByGroup reports whether an event's key is its group, in place of its key columns.
+func (enc *encoder) keyedByGroup(e *event.Event) bool {
+	return enc.key == nil || enc.envelope == nil && e.Attribute(event.AttrGroup) != ""
+}
+
+// records returns a record for each event, and a tombstone after each delete that needs one.
+func (enc *encoder) records(events []event.Event, topic topicSettings) ([]*kgo.Record, error) {
+	b := recordBuilder{
+		encoder: enc, maxBytes: topic.maxBytes - batchOverhead, keyValues: make([]*structpb.Value, len(enc.keyPlaces)),
+		text: make([]byte, 0, 192*len(events)), headers: make([]kgo.RecordHeader, 0, 8*len(events)),
+	}
+	made, records := make([]kgo.Record, len(events)), make([]*kgo.Record, 0, len(events))
 	for i := range events {
-		e, r, start, first := &events[i], &made[i], len(text), len(headers)
-		if enc.valueLead != nil && e.Format != event.Binary { // as from an archive
-			converted := *e
-			if converted.Data, err = enc.schema.Convert(nil, event.Binary, e.Format, e.Data); err != nil {
-				return nil, poller.Permanent(err)
-			}
-			converted.Format, e = event.Binary, &converted
+		e, r := &events[i], &made[i]
+		// An outbox's messages share keys by design: the last one of a group is its state.
+		sharesKey := enc.key != nil && (enc.keysCollide || enc.keyedByGroup(e))
+		if sharesKey && topic.compacted {
+			return nil, errSharedKeys(enc.topic)
 		}
-		if row, err = enc.schema.Values(row, e.Format, e.Data); err == nil {
-			text, err = enc.appendKey(text, e, row, key)
+		if err := b.build(r, e); err != nil {
+			return nil, poller.Unsendable(err)
 		}
-		*r = kgo.Record{Topic: enc.topic, Key: text[start:len(text):len(text)], Value: e.Data}
-		if enc.envelope != nil && err == nil {
-			r.Key = enc.envelope.wrap(enc.envelope.keySchema, r.Key)
-			r.Value, err = enc.envelope.value(e)
-		} else if enc.valueLead != nil {
-			r.Value = append(enc.valueLead[:5:5], e.Data...)
-		} else if r.Value == nil {
-			r.Value = []byte{} // nil would be a tombstone
-		}
-		size := len(r.Key) + len(r.Value)
-		for name, value := range e.AllAttributes() {
-			text, size = append(text, value...), size+len(name)+len(value)+4
-			headers = append(headers, kgo.RecordHeader{Key: name, Value: text[len(text)-len(value) : len(text) : len(text)]})
-		}
-		if err == nil && size > maxBytes {
-			err = fmt.Errorf("its record takes %d bytes, and the most is %d: raise kafkaMaxBytes and the topic's max.message.bytes, or leave out the large columns", size, maxBytes)
-		}
-		if err != nil {
-			return nil, poller.Permanent(err)
-		}
-		r.Headers = headers[first:len(headers):len(headers)]
-		if records = append(records, r); enc.envelope != nil && e.Op == event.Delete {
+		records = append(records, r)
+		mayCompact := (topic.compacted || !topic.known) && !sharesKey
+		if e.Op == event.Delete && r.Value != nil && (mayCompact || enc.envelope != nil) {
 			records = append(records, &kgo.Record{Topic: r.Topic, Key: r.Key, Headers: r.Headers})
 		}
 	}
 	return records, nil
 }
 
-// appendKey appends the key columns, or the event's group if it has ordering columns or no key.
-func (enc *encoder) appendKey(dst []byte, e *event.Event, row []avro.Value, key []*structpb.Value) ([]byte, error) {
-	if enc.key == nil || e.Attribute(event.AttrGroup) != "" && enc.envelope == nil {
-		return append(dst, e.Group()...), nil
+// recordBuilder makes the records of one batch. All their keys and headers share two
+// arrays, which is most of what a record would cost.
+type recordBuilder struct {
+	*encoder
+	maxBytes int
+
+	text      []byte
+	headers   []kgo.RecordHeader
+	row       []avro.Value
+	keyValues []*structpb.Value
+}
+
+func (b *recordBuilder) build(r *kgo.Record, e *event.Event) (err error) {
+	if b.valueLead != nil && e.Format != event.Binary { // as from an archive
+		converted := *e
+		if converted.Data, err = b.schema.Convert(nil, event.Binary, e.Format, e.Data); err != nil {
+			return err
+		}
+		converted.Format, e = event.Binary, &converted
 	}
-	for n, i := range enc.keyPlaces {
-		key[n] = row[i].Proto()
+	r.Topic = b.topic
+	if r.Key, err = b.buildKey(e); err != nil {
+		return err
 	}
-	if enc.keyLead != nil {
-		return enc.key.Append(append(dst, enc.keyLead...), event.Binary, key)
+	if r.Value, err = b.buildValue(e); err != nil {
+		return err
 	}
-	return enc.key.Append(dst, event.Plain, key)
+	size, first := len(r.Key)+len(r.Value), len(b.headers)
+	for name, value := range e.AllAttributes() {
+		start := len(b.text)
+		b.text = append(b.text, value...)
+		b.headers = append(b.headers, kgo.RecordHeader{Key: name, Value: slices.Clip(b.text[start:])})
+		size += len(name) + len(value) + 4
+	}
+	r.Headers = slices.Clip(b.headers[first:])
+	if size > b.maxBytes {
+		return fmt.Errorf("its record takes %d bytes, and the most is %d: raise kafkaMaxBytes and the topic's "+
+			"max.message.bytes, or leave out the large columns", size, b.maxBytes)
+	}
+	return nil
+}
+
+func (b *recordBuilder) buildKey(e *event.Event) (key []byte, err error) {
+	start := len(b.text)
+	if b.keyedByGroup(e) {
+		b.text = append(b.text, e.Group()...)
+		return slices.Clip(b.text[start:]), nil
+	}
+	if b.row, err = b.schema.Values(b.row, e.Format, e.Data); err != nil {
+		return nil, err
+	}
+	for n, i := range b.keyPlaces {
+		b.keyValues[n] = b.row[i].Proto()
+	}
+	format := event.Plain
+	if b.keyLead != nil {
+		format = event.Binary
+	}
+	if b.text, err = b.key.Append(append(b.text, b.keyLead...), format, b.keyValues); err != nil {
+		return nil, err
+	}
+	if key = slices.Clip(b.text[start:]); b.envelope != nil {
+		key = b.envelope.wrap(b.envelope.keySchema, key)
+	}
+	return key, nil
+}
+
+// buildValue returns nil, which is a tombstone, only for a NULL payload.
+func (b *recordBuilder) buildValue(e *event.Event) ([]byte, error) {
+	switch {
+	case b.envelope != nil:
+		return b.envelope.value(e)
+	case b.valueLead != nil:
+		return slices.Concat(b.valueLead, e.Data), nil
+	case e.Format == event.Raw && e.Op == event.Delete:
+		return nil, nil
+	case e.Data == nil:
+		return []byte{}, nil
+	}
+	return e.Data, nil
 }
