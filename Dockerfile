@@ -7,7 +7,7 @@ COPY . .
 RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -trimpath -ldflags="-s -w" -o spez ./cmd/spez
 
 # Root certificates and time zones, and no shell.
-FROM gcr.io/distroless/static-debian12:nonroot
+FROM gcr.io/distroless/static-debian13:nonroot
 COPY --from=build /src/spez /usr/local/bin/spez
 # A number, so that Kubernetes can tell that it is not root.
 USER 65532:65532

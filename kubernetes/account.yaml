@@ -5,3 +5,6 @@ metadata:
   name: spez
   labels:
     app.kubernetes.io/name: spez
+  annotations:
+    # Google's managed Kafka needs the pod to know its principal's whole name.
+    iam.gke.io/return-principal-id-as-email: "true"

@@ -45,6 +45,7 @@ spec:
         - name: spez
           image: spez:local # Kustomization replaces it; see docs/deploying.md
           args: [run]
+          workingDir: /etc/spez # where spez.conf is read, if there is one
           envFrom:
             - configMapRef: {name: spez-config}
             - secretRef: {name: spez-secrets, optional: true}
@@ -73,6 +74,9 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: service-account, mountPath: /var/run/secret/cloud.google.com, readOnly: true}
+            - {name: files, mountPath: /etc/spez, readOnly: true}
       volumes:
+        - name: files
+          secret: {secretName: spez-files, optional: true}
         - name: service-account
           secret: {secretName: service-account, optional: true}

@@ -2,6 +2,8 @@ package main
 
 import (
 	"encoding/json"
+	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -15,9 +17,11 @@ import (
 type probe struct{ HTTPGet struct{ Path, Port string } }
 
 type container struct {
-	Args  []string
-	Env   []struct{ Name, Value string }
-	Ports []struct {
+	Args         []string
+	WorkingDir   string
+	VolumeMounts []struct{ Name, MountPath string }
+	Env          []struct{ Name, Value string }
+	Ports        []struct {
 		Name          string
 		ContainerPort int
 	}
@@ -103,5 +107,42 @@ func TestDeploymentCapturesRows(t *testing.T) {
 		if err := json.Unmarshal([]byte(line), &entry); err != nil || entry.Severity == "" || entry.Message == "" {
 			t.Errorf("Cloud Logging would not understand %s", line)
 		}
+	}
+}
+
+func TestTheStepsOfTheFirstDeployAreWhole(t *testing.T) {
+	t.Parallel()
+	s, page := newShop(t), readFile(t, "../../docs/deploying.md")
+	for name, value := range readManifest(t, "configmap.yaml").Data {
+		s.cli = s.with(name + "=" + value)
+	}
+	script := s.ok("setup", "--print")
+	enabled := strings.Split(regexp.MustCompile(`services enable .*\{(.*)\}`).FindStringSubmatch(page)[1], ",")
+	for _, api := range gcloudCalls(t, script)[0] {
+		if name, ok := strings.CutSuffix(api, ".googleapis.com"); ok && !slices.Contains(enabled, name) {
+			t.Errorf("the steps do not enable %s", api)
+		}
+	}
+	// The steps run parts of the script, each from a heading to the next blank line.
+	var calls []string
+	for _, part := range regexp.MustCompile(`sed -n '/\^(.*)/,/\^\$/p' setup.sh`).FindAllStringSubmatch(page, -1) {
+		_, block, _ := strings.Cut(script, "\n"+part[1])
+		block, _, _ = strings.Cut(block, "\n\n")
+		for _, call := range gcloudCalls(t, "#"+block) {
+			calls = append(calls, strings.Join(call, " "))
+		}
+	}
+	wantAll(t, strings.Join(calls, "\n"), "roles/spanner.databaseUser", "roles/pubsub.publisher", "run deploy archiver", "eventarc triggers create")
+	wantAll(t, page, "--role=roles/artifactregistry.reader")
+}
+
+func TestThePodsHaveTheirFilesAndAreScraped(t *testing.T) {
+	t.Parallel()
+	for _, file := range []string{"deployment.yaml", "extras/archiver.yaml"} {
+		pod := readManifest(t, file).Spec.Template.Spec.Containers[0]
+		if !slices.Contains(pod.VolumeMounts, struct{ Name, MountPath string }{"files", pod.WorkingDir}) {
+			t.Errorf("%s: no files are mounted at %q, where spez.conf is read", file, pod.WorkingDir)
+		}
+		wantAll(t, readFile(t, "../../kubernetes/extras/podmonitoring.yaml"), "{port: "+pod.Ports[0].Name+", path: /metrics,")
 	}
 }
