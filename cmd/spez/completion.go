@@ -17,7 +17,8 @@ import (
 var flagChoices = map[string][]string{
 	"format":             {"json", "binary", "plain", "debezium", "debezium-schema"},
 	"sink":               {config.PubSub, config.Queue, config.KafkaSink, config.Webhook, config.Postgres, config.BigQuery},
-	"kafka-mechanism":    {"plain", "scram-sha-256", "scram-sha-512"},
+	"kafka-mechanism":    {"plain", "scram-sha-256", "scram-sha-512", "oauthbearer"},
+	"kafka-compression":  {"none", "gzip", "snappy", "lz4", "zstd"},
 	"missing-columns":    {"exact", "latest"},
 	"priority":           {"low", "medium", "high"},
 	"log-level":          {"debug", "info", "warn", "error"},

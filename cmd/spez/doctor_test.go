@@ -76,10 +76,8 @@ func TestDoctorWarnsAndItsFixesWork(t *testing.T) {
 	s.ok("setup")
 	wantFindings(t, s.ok("doctor", "--table-name", "Paints,Loose"),
 		"warning: Paints|ByTime|hot spot",
-		"warning: Loose|may be NULL|NOT NULL",
-		"warning|topics/Paints|no subscription|gcloud pubsub subscriptions create")
+		"warning: Loose|may be NULL|NOT NULL")
 
-	s.subscribe("Paints")
 	if err := s.stack.ApplyDDL(t.Context(), "DROP INDEX ByTime"); err != nil {
 		t.Fatal(err)
 	}
@@ -125,7 +123,7 @@ func TestDoctorPassesNoCheckThatDidNotFinish(t *testing.T) {
 	report := s.fails(1, "doctor", "--bucket-name", "some-bucket", "--subscription", "test").stdout.String()
 	wantFindings(t, report,
 		"problem: Paints|schema|not now",
-		"problem: the subscriptions of|could not be checked|not now",
+		"problem: Paints|look for a subscription|not now",
 		"problem|subscriptions/test|could not be checked|not now",
 		"problem: gs://some-bucket|could not be checked")
 	wantNone(t, report, "role")
@@ -146,7 +144,7 @@ func TestDoctorOverlapsItsCalls(t *testing.T) {
 			return s.stack.Count(method) >= before+4 || p.stdout.String() != ""
 		})
 		release()
-		p.exits(0).says("Ready to run. Warnings: 3")
+		p.exits(0).says("Ready to run. Warnings: 0")
 	}
 }
 

@@ -12,7 +12,8 @@ func (a *app) setupCommand() *cobra.Command {
 		Use:   "setup",
 		Short: "Create what the settings need",
 		Long: `Create what the settings need: the state database and its tables, topics or
-queues, the change stream, and the archive's bucket and subscription.
+queues, the change stream, and the archive's bucket and subscription. A Pub/Sub
+topic that would have no subscription gets an ordered one of its own name.
 
 It is safe to repeat and to run twice at once. It never alters your tables.`,
 		Example: `  spez setup --table-name Orders

@@ -92,6 +92,7 @@ func TestPrintGivesTheLeastRoles(t *testing.T) {
 	db, project := s.stack.Database, s.stack.Project
 	for args, want := range map[string]string{
 		"": "roles/spanner.databaseUser on " + db + ", roles/pubsub.publisher on projects/" + project + "/topics/Paints, " +
+			"roles/pubsub.viewer on projects/" + project + "/topics/Paints, " +
 			"projects/" + project + "/roles/spezSchemaWriter on " + project,
 		"--publish-to-pubsub=false --state-database positions": "roles/spanner.databaseReader on " + db + ", roles/spanner.databaseUser on positions",
 		"--publish-to-pubsub=false --google-telemetry --db-name absent": "roles/spanner.databaseUser on absent, roles/telemetry.tracesWriter on " + project +

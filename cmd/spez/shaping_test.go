@@ -27,7 +27,7 @@ func TestPreviewAndDoctorTryTheSettings(t *testing.T) {
 	wantAll(t, want, `"op":"upsert"`, `"ID":"f69cf4852626eee19b92af564b9413e44aa526cc9e726ab9b8972af1d3b39092"`) // printf 7 | openssl dgst -sha256 -hmac 0123456789abcdef
 	file := filepath.Join(t.TempDir(), "key")
 	s.cli = s.with("SPEZ_HASH_KEY_FILE=" + file)
-	s.fails(2, "preview").says("gives no key")
+	s.fails(2, "preview").says("hashKeyFile", "cannot be read")
 	for _, content := range []string{key, "\ufeff" + key + "\r\n", "\xff\xfe" + strings.Join(strings.Split(key+"\n", ""), "\x00") + "\x00"} {
 		if err := os.WriteFile(file, []byte(content), 0o600); err != nil {
 			t.Fatal(err)

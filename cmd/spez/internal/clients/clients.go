@@ -11,8 +11,8 @@ import (
 	"strings"
 	"sync"
 
+	"cloud.google.com/go/auth"
 	"cloud.google.com/go/auth/credentials"
-	"cloud.google.com/go/auth/credentials/idtoken"
 	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/spanner"
 	database "cloud.google.com/go/spanner/admin/database/apiv1"
@@ -41,6 +41,8 @@ const streamChannels = 16
 type Set struct {
 	// Project is projectId, or else the project of the credentials.
 	Project func() (string, error)
+	// Credentials are Google's default ones, for the sinks that take its tokens.
+	Credentials func() (*auth.Credentials, error)
 	// Source is the database that is captured.
 	Source func() (*spanner.Client, error)
 	// State is the database of positions and queues. Without stateDatabase that is Source's.
@@ -65,7 +67,7 @@ type Set struct {
 // clean stop still needs them.
 func New(ctx context.Context, settings *config.Settings) *Set {
 	ctx = context.WithoutCancel(ctx)
-	s := &Set{settings: settings}
+	s := &Set{settings: settings, Credentials: sync.OnceValues(findCredentials)}
 	s.Project = sync.OnceValues(func() (string, error) { return s.findProject(ctx) })
 	s.Source = sync.OnceValues(func() (*spanner.Client, error) {
 		if settings.ChangeStream != "" {
@@ -82,7 +84,10 @@ func New(ctx context.Context, settings *config.Settings) *Set {
 		}
 		return s.Source()
 	})
-	s.Admin = once(s, "Spanner", func() (*database.DatabaseAdminClient, error) { return database.NewDatabaseAdminClient(ctx) })
+	s.Admin = once(s, "Spanner", func() (*database.DatabaseAdminClient, error) {
+		cfg, opts := s.spannerConfig()
+		return database.NewDatabaseAdminClientWithConfig(ctx, cfg, opts...)
+	})
 	s.Storage = once(s, "Cloud Storage", func() (*storage.Client, error) { return storage.NewClient(ctx) })
 	s.BigQuery = sync.OnceValues(func() (*bigquery.Service, error) {
 		if host := os.Getenv(bigQueryHost); host != "" {
@@ -93,6 +98,9 @@ func New(ctx context.Context, settings *config.Settings) *Set {
 		return bigquery.NewService(ctx)
 	})
 	s.PubSub = once(s, "Pub/Sub", func() (*pubsub.Client, error) {
+		if settings.Spanner.Omni() && settings.ProjectID == "" {
+			return nil, config.Missing("projectId") // Omni's own is no project of Google Cloud's
+		}
 		project, err := s.Project()
 		if err != nil {
 			return nil, err
@@ -121,24 +129,6 @@ func Shared[C any](s *Set, key any, open func() (C, error)) (C, error) {
 // Settings returns the settings that the Set was made with.
 func (s *Set) Settings() *config.Settings { return s.settings }
 
-// IDToken returns a function that gives a Google ID token for an audience.
-func IDToken(audience string) (func(context.Context) (string, error), error) {
-	if Emulated() {
-		return nil, errors.New("webhookAudience needs Google credentials, which Spez does not look for on a local stack: use webhookSecret")
-	}
-	creds, err := idtoken.NewCredentials(&idtoken.Options{Audience: audience})
-	if err != nil {
-		return nil, fmt.Errorf("webhookAudience needs a service account's credentials: %w", err)
-	}
-	return func(ctx context.Context) (string, error) {
-		token, err := creds.Token(ctx)
-		if err != nil {
-			return "", err
-		}
-		return token.Value, nil
-	}, nil
-}
-
 func once[C interface{ Close() error }](s *Set, service string, open func() (C, error)) func() (C, error) {
 	return sync.OnceValues(func() (C, error) {
 		c, err := open()
@@ -153,6 +143,9 @@ func once[C interface{ Close() error }](s *Set, service string, open func() (C, 
 func (s *Set) findProject(ctx context.Context) (string, error) {
 	if s.settings.ProjectID != "" {
 		return s.settings.ProjectID, nil
+	}
+	if s.settings.Spanner.Omni() {
+		return config.OmniName, nil
 	}
 	if Emulated() {
 		return "", config.Missing("projectId")
@@ -191,13 +184,36 @@ func (s *Set) openDatabase(ctx context.Context, db, role string, opts ...option.
 	if err != nil {
 		return nil, err
 	}
-	// The client's own metrics would go to Cloud Monitoring unasked.
-	client, err := spanner.NewClientWithConfig(ctx, name, spanner.ClientConfig{DatabaseRole: role, DisableNativeMetrics: true}, opts...)
+	cfg, endpoint := s.spannerConfig()
+	cfg.DatabaseRole = role
+	client, err := spanner.NewClientWithConfig(ctx, name, cfg, append(endpoint, opts...)...)
 	if err != nil {
 		return nil, fmt.Errorf("connect to %s: %w", name, err)
 	}
 	s.onClose(client.Close)
 	return client, nil
+}
+
+// spannerConfig says how to reach Spanner. An emulator takes the place of any endpoint.
+func (s *Set) spannerConfig() (spanner.ClientConfig, []option.ClientOption) {
+	if os.Getenv("SPANNER_EMULATOR_HOST") != "" {
+		return endpointConfig(config.Spanner{})
+	}
+	return endpointConfig(s.settings.Spanner)
+}
+
+func endpointConfig(to config.Spanner) (spanner.ClientConfig, []option.ClientOption) {
+	// The client's own metrics would go to Cloud Monitoring unasked.
+	cfg := spanner.ClientConfig{DisableNativeMetrics: true}
+	if to.Endpoint == "" {
+		return cfg, nil
+	}
+	if to.Omni() {
+		cfg.Type, cfg.UsePlainText = spanner.OMNI, to.PlainText
+		cfg.CaCertificateFile, cfg.ClientCertificateFile, cfg.ClientKeyFile = to.CAFile, to.CertFile, to.KeyFile
+		cfg.Username, cfg.Password = to.User, []byte(to.Password)
+	}
+	return cfg, []option.ClientOption{option.WithEndpoint(to.Endpoint)}
 }
 
 func (s *Set) onClose(f func()) {

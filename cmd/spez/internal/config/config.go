@@ -5,12 +5,14 @@ package config
 import (
 	"fmt"
 	"log/slog"
+	"net/http"
 	"slices"
 	"strings"
 	"time"
 
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
 
+	"github.com/spez/spez/cmd/spez/internal/brief"
 	"github.com/spez/spez/event"
 )
 
@@ -30,6 +32,7 @@ type Settings struct {
 	DBName        string
 	StateDatabase string // empty for the source; else an ID or a full name
 	DatabaseRole  string
+	Spanner       Spanner
 
 	// Tables has an entry for each table of tableName, with the tables block applied.
 	Tables []Table
@@ -83,11 +86,14 @@ type Table struct {
 	Topic           string // empty for one named after the table
 	Queue           string // likewise
 
-	SinkURL         string // it may hold a password
-	RoundTimestamps bool
-	Kafka           Kafka
-	WebhookSecrets  []string
-	WebhookAudience string
+	SinkURL               string // it may hold a password
+	RoundTimestamps       bool
+	Kafka                 Kafka
+	WebhookSecrets        []string
+	WebhookHeaders        http.Header
+	WebhookAudience       string
+	WebhookServiceAccount string
+	WebhookInt64AsText    bool
 
 	Filter, When                      string // CEL
 	HashColumns                       []string
@@ -111,6 +117,9 @@ func asError(problems []string) error {
 	}
 	if len(problems) > maxProblems {
 		problems = append(problems[:maxProblems], "and more: mend these first")
+	}
+	for i, problem := range problems {
+		problems[i] = brief.Message(problem)
 	}
 	return &Error{problems}
 }
@@ -168,17 +177,18 @@ func (s *Settings) Table(name string) Table {
 
 // conflicts finds settings that are each valid and do not go together.
 func (s *Settings) conflicts() (problems []string) {
+	problems = s.Spanner.conflicts()
 	if s.Snapshot && s.ChangeStream == "" {
 		problems = append(problems, "snapshot needs changeStream: a scan already sends the rows that exist")
 	}
-	if problems = append(problems, s.sharedTopicConflicts()...); len(s.Tables) == 0 {
+	if len(s.Tables) == 0 {
 		problems = append(problems, s.Defaults.topicConflicts()...)
 	}
 	for _, t := range s.Tables {
 		if len(t.IncludeColumns) > 0 && len(t.ExcludeColumns) > 0 {
 			problems = append(problems, fmt.Sprintf("table %s has both includeColumns and excludeColumns: keep one", t.Name))
 		}
-		problems = slices.Concat(problems, t.shapingConflicts(), t.sinkConflicts(), t.topicConflicts())
+		problems = slices.Concat(problems, t.shapingConflicts(), t.sinkConflicts(), s.kafkaConflicts(t), t.topicConflicts())
 		switch {
 		case t.Name != AllTables:
 		case len(t.IncludeColumns)+len(t.ExcludeColumns) > 0:

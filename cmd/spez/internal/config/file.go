@@ -173,7 +173,7 @@ func (f *file) entry(name string, v *hocon.Value) (entry, bool) {
 		}
 		texts = append(texts, item.Text)
 	}
-	return entry{strings.Join(texts, ","), f.origin(v)}, true
+	return entry{k.join(texts), f.origin(v)}, true
 }
 
 // tableNames returns the tables that the file by itself would capture.

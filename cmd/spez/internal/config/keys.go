@@ -2,7 +2,9 @@ package config
 
 import (
 	"log/slog"
+	"net/http"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -17,6 +19,8 @@ type key struct {
 	// alias is a second, weaker variable: mostly the Java Spez's.
 	alias        string
 	isBool, list bool
+	// lines marks a list whose items may hold commas. Its text has one item on each line.
+	lines bool
 	// secret keeps a refused value out of the error.
 	secret bool
 	// One of these checks the text and stores it.
@@ -32,7 +36,7 @@ func field[S, T any](parse func(string) (T, error), place func(*S) *T) func(*S, 
 	}
 }
 
-var keys = []key{
+var keys = slices.Concat([]key{
 	{name: "projectId", alias: "GOOGLE_CLOUD_PROJECT", help: "Google Cloud project `ID`, if not that of the credentials",
 		set: field(resourceID, func(s *Settings) *string { return &s.ProjectID })},
 	{name: "instanceName", alias: "INSTANCE_NAME", help: "Spanner instance `ID`",
@@ -45,7 +49,7 @@ var keys = []key{
 		set: field(databaseName, func(s *Settings) *string { return &s.StateDatabase })},
 	{name: "databaseRole", help: "`ROLE` for fine-grained access to the source",
 		set: field(sqlName, func(s *Settings) *string { return &s.DatabaseRole })},
-
+}, spannerKeys, []key{
 	{name: "avroNamespace", alias: "AVRO_NAMESPACE", initial: "spez", help: "`NAMESPACE` of the Avro record",
 		setTable: field(namespace, func(t *Table) *string { return &t.AvroNamespace })},
 	{name: "format", initial: "json", help: "`FORMAT` of events: json, binary or plain; for Kafka also debezium or debezium-schema",
@@ -79,20 +83,17 @@ var keys = []key{
 
 	{name: "roundTimestamps", initial: "false", isBool: true, help: "cut nanoseconds for PostgreSQL and BigQuery, where such a row is otherwise rejected",
 		setTable: field(boolean, func(t *Table) *bool { return &t.RoundTimestamps })},
-	{name: "kafkaTLS", initial: "false", isBool: true, help: "reach Kafka over TLS",
-		setTable: field(boolean, func(t *Table) *bool { return &t.Kafka.TLS })},
-	{name: "kafkaMechanism", initial: "plain", help: "SASL `MECHANISM` for kafkaUser: plain, scram-sha-256 or scram-sha-512",
-		setTable: field(oneOf(map[string]int{"plain": 0, "scram-sha-256": 256, "scram-sha-512": 512}), func(t *Table) *int { return &t.Kafka.SCRAMBits })},
-	{name: "kafkaUser", help: "`USER` to log in to Kafka as",
-		setTable: field(verbatim, func(t *Table) *string { return &t.Kafka.User })},
-	{name: "kafkaPassword", help: "its `PASSWORD`; better given as a variable",
-		setTable: field(verbatim, func(t *Table) *string { return &t.Kafka.Password })},
-	{name: "kafkaMaxBytes", help: "largest `SIZE` that the Kafka topics take, if not 1MB",
-		setTable: field(size(1<<10, 1<<30), func(t *Table) *int { return &t.Kafka.MaxBytes })},
-	{name: "schemaRegistry", help: "`URL` of a schema registry for Kafka, with any USER:PASSWORD@",
-		setTable: field(verbatim, func(t *Table) *string { return &t.Kafka.Registry })},
+}, kafkaKeys, []key{
 	{name: "webhookSecret", list: true, help: "`SECRETS` that sign a webhook's requests; better given as a variable",
 		setTable: field(secrets, func(t *Table) *[]string { return &t.WebhookSecrets })},
+	{name: "webhookHeaders", list: true, lines: true, secret: true,
+		help:     "`HEADERS` for a webhook's requests, each as Name: value; better given as a variable",
+		setTable: field(headers, func(t *Table) *http.Header { return &t.WebhookHeaders })},
+	{name: "webhookInt64AsText", initial: "false", isBool: true,
+		help:     "send a webhook integers as strings, which JavaScript does not round",
+		setTable: field(boolean, func(t *Table) *bool { return &t.WebhookInt64AsText })},
+	{name: "webhookServiceAccount", help: "`EMAIL` of the service account whose ID token goes to webhookAudience",
+		setTable: field(email, func(t *Table) *string { return &t.WebhookServiceAccount })},
 	{name: "webhookAudience", help: "send a Google ID token for this `AUDIENCE` with a webhook's requests",
 		setTable: field(verbatim, func(t *Table) *string { return &t.WebhookAudience })},
 
@@ -161,7 +162,7 @@ var keys = []key{
 		set: field(oneOf(levels), func(s *Settings) *slog.Level { return &s.LogLevel })},
 	{name: "logFormat", initial: "auto", help: "log `FORMAT`: text, json, or auto for text on a terminal",
 		set: field(oneOf(map[string]string{"auto": "auto", "text": "text", "json": "json"}), func(s *Settings) *string { return &s.LogFormat })},
-}
+})
 
 var (
 	priorities = map[string]spannerpb.RequestOptions_Priority{
@@ -176,14 +177,22 @@ var (
 
 func setPublish(t *Table, text string) error {
 	publish, err := boolean(text)
-	if t.Sink = PubSub; !publish {
+	if t.Sink, t.SinkURL = PubSub, ""; !publish {
 		t.Sink = Queue
 	}
 	return err
 }
 
 func (k *key) flag() string {
-	return strings.ToLower(wordStart.ReplaceAllString(strings.NewReplacer("PubSub", "Pubsub", "TLS", "Tls").Replace(k.name), "-$0"))
+	return strings.ToLower(wordStart.ReplaceAllString(strings.NewReplacer("PubSub", "Pubsub", "TLS", "Tls", "CAFile", "CaFile").Replace(k.name), "-$0"))
+}
+
+// join returns the text of a list.
+func (k *key) join(items []string) string {
+	if k.lines {
+		return strings.Join(items, "\n")
+	}
+	return strings.Join(items, ",")
 }
 
 func (k *key) variable() string {

@@ -67,7 +67,7 @@ func Load(flags *pflag.FlagSet, environ []string) (*Settings, error) {
 	path, _ := flags.GetString("config")
 	file, err := readFile(path, environ)
 	if err != nil {
-		return nil, &Error{[]string{err.Error()}}
+		return nil, asError([]string{err.Error()})
 	}
 	layers := koanf.New(".")
 	if err := errors.Join(
@@ -84,11 +84,9 @@ func Load(flags *pflag.FlagSet, environ []string) (*Settings, error) {
 		e, _ := layers.Get(keys[i].name).(entry)
 		problems = append(problems, keys[i].apply(s, &s.Defaults, e)...)
 	}
-	if e, _ := layers.Get("publishToPubSub").(entry); e.Text != "" && s.Defaults.Sink != Queue {
-		if publish, err := boolean(strings.TrimSpace(e.Text)); err == nil && !publish {
-			problems = append(problems, fmt.Sprintf("%s: publishToPubSub=false means the queue, but sink is %s: keep one", e.Origin, s.Defaults.Sink))
-		}
-	}
+	publish, _ := layers.Get("publishToPubSub").(entry)
+	problems = append(problems, s.Defaults.publishConflict(publish)...)
+	problems = append(problems, checkFileVariables(environ)...)
 	problems = append(problems, s.resolveTables(file)...)
 	if err := asError(append(problems, s.conflicts()...)); err != nil {
 		return nil, err
@@ -111,6 +109,9 @@ func variables(environ []string, name func(*key) string) koanf.Provider {
 		TransformFunc: func(variable, text string) (string, any) {
 			if strings.TrimSpace(text) == "" {
 				return "", nil
+			}
+			if k := keyNamed(known[variable]); k != nil && k.lines && !strings.Contains(text, "\n") {
+				text = nextHeader.ReplaceAllString(text, "\n$1")
 			}
 			return known[variable], entry{text, variable}
 		},
@@ -136,7 +137,7 @@ func keyOfFlag(f *pflag.Flag) *key {
 
 func flagEntry(f *pflag.Flag) entry {
 	if list, ok := f.Value.(pflag.SliceValue); ok {
-		return entry{strings.Join(list.GetSlice(), ","), "--" + f.Name}
+		return entry{keyOfFlag(f).join(list.GetSlice()), "--" + f.Name}
 	}
 	return entry{f.Value.String(), "--" + f.Name}
 }
@@ -166,6 +167,7 @@ func (s *Settings) resolveTables(f *file) (problems []string) {
 		for _, name := range slices.Sorted(maps.Keys(b.settings)) {
 			problems = append(problems, keyNamed(name).apply(s, &t, b.settings[name])...)
 		}
+		problems = append(problems, t.publishConflict(b.settings["publishToPubSub"])...)
 		s.blocks[strings.ToLower(b.name)] = t
 	}
 	// Among all tables, one that has a block must exist, or a misspelt name would lose its settings.

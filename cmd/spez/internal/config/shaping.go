@@ -1,14 +1,8 @@
 package config
 
 import (
-	"cmp"
-	"errors"
+	"bytes"
 	"fmt"
-	"os"
-	"strings"
-
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 )
 
 // Routes returns the table as it is for each of its topics, by the name that a row
@@ -35,12 +29,11 @@ func (t Table) ReadHashKey() ([]byte, error) {
 	case t.HashKeyFile == "":
 		return nil, &Error{[]string{fmt.Sprintf("table %s has hashColumns and no key: set SPEZ_HASH_KEY or hashKeyFile, as to the output of `openssl rand -hex 32`", t.Name)}}
 	}
-	content, err := os.ReadFile(t.HashKeyFile)
-	text, _, _ := transform.String(unicode.BOMOverride(transform.Nop), string(content)) // neither decoder fails
-	if text = strings.TrimSpace(text); err != nil || text == "" {
-		return nil, &Error{[]string{fmt.Sprintf("hashKeyFile %s gives no key: %v", t.HashKeyFile, cmp.Or(err, errors.New("it is empty")))}}
+	text, err := ReadFile("hashKeyFile", t.HashKeyFile)
+	if text = bytes.TrimSpace(text); err == nil && len(text) == 0 {
+		err = &Error{[]string{fmt.Sprintf("hashKeyFile %.200q gives no key: it is empty", t.HashKeyFile)}}
 	}
-	return []byte(text), nil
+	return text, err
 }
 
 func (t Table) shapingConflicts() (problems []string) {

@@ -19,28 +19,30 @@ const (
 	BigQuery  = "bigquery://"
 )
 
-// Kafka holds the settings of a Kafka sink besides its brokers.
-type Kafka struct {
-	TLS            bool
-	SCRAMBits      int // zero for PLAIN
-	User, Password string
-	MaxBytes       int
-	Registry       string
-	// Debezium is set by either of its formats, and Schemas by debezium-schema.
-	Debezium, Schemas bool
-}
-
 func setSink(t *Table, text string) error {
 	if text == "" {
 		return nil
 	}
-	t.Sink, t.SinkURL = strings.ToLower(text), ""
-	if scheme, _, isURL := strings.Cut(t.Sink, "://"); isURL {
-		t.Sink, t.SinkURL = cmp.Or(map[string]string{"http": Webhook, "postgresql": Postgres}[scheme], scheme+"://"), scheme+text[strings.Index(text, "://"):]
-	} else if t.Sink != PubSub && t.Sink != Queue {
-		t.Sink = "unknown" // it may be a connection string, with a password
+	scheme, rest, isURL := strings.Cut(text, "://")
+	scheme = strings.ToLower(scheme)
+	sink, address := scheme, ""
+	if isURL {
+		sink = cmp.Or(map[string]string{"http": Webhook, "postgresql": Postgres}[scheme], scheme+"://")
+		address = scheme + "://" + rest
+	} else if sink != PubSub && sink != Queue {
+		sink = "unknown" // it may be a connection string, with a password
 	}
+	t.WebhookHeaders = t.HeadersFor(address)
+	t.Sink, t.SinkURL = sink, address
 	return nil
+}
+
+// publishConflict finds a publishToPubSub of false beside another sink than the queue.
+func (t Table) publishConflict(publish entry) []string {
+	if on, err := boolean(strings.TrimSpace(publish.Text)); err != nil || on || t.Sink == Queue {
+		return nil
+	}
+	return []string{fmt.Sprintf("%s: publishToPubSub=false means the queue, but sink is %s: keep one", publish.Origin, t.Sink)}
 }
 
 func setFormat(t *Table, text string) (err error) {
@@ -89,25 +91,12 @@ func (t Table) topicConflicts() (problems []string) {
 	return problems
 }
 
-// sharedTopicConflicts finds tables whose Debezium tombstones would delete each other's rows.
-func (s *Settings) sharedTopicConflicts() (problems []string) {
-	for i, t := range s.Tables {
-		shares := func(other Table) bool { return other.SinkURL == t.SinkURL && other.Topic == t.Topic }
-		if t.Kafka.Debezium && t.Topic != "" && (t.Name == AllTables || slices.ContainsFunc(s.Tables[:i], shares)) {
-			problems = append(problems, fmt.Sprintf("table %s shares topic %s, where Debezium's keys would not tell the tables' rows apart: give each its own", t.Name, t.Topic))
-		}
-	}
-	return problems
-}
-
 func (t Table) sinkConflicts() (problems []string) {
 	for _, c := range []struct {
 		holds   bool
 		problem string
 	}{
-		{t.Kafka.Debezium && t.Sink != KafkaSink, "the debezium formats are for Kafka: choose another format"},
-		{t.Sink == KafkaSink && t.PayloadColumn != "" && (t.Kafka.Debezium || t.Kafka.Registry != ""), "payloadColumn goes with neither schemaRegistry nor a debezium format"},
-		{t.Sink == KafkaSink && (t.Kafka.User == "") != (t.Kafka.Password == ""), "kafkaUser and kafkaPassword go together: set both"},
+		{t.WebhookServiceAccount != "" && t.WebhookAudience == "", "webhookServiceAccount needs webhookAudience"},
 		{t.TopicColumn != "" && slices.Contains([]string{Webhook, Postgres, BigQuery}, t.Sink), "topicColumn needs Pub/Sub, queues or Kafka"},
 	} {
 		if c.holds {

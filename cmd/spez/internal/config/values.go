@@ -20,6 +20,7 @@ var (
 	databaseName = matching(`(projects/[\w.:-]+/instances/[\w-]+/databases/)?[\w-]+`, "use a database ID, or projects/P/instances/I/databases/D")
 	sqlName      = matching("[^\\s,;'\"`]+", "use one name, with no quotes or spaces")
 	namespace    = matching(`[A-Za-z_]\w*(\.[A-Za-z_]\w*)*`, "use names of letters, digits and _, joined by dots")
+	email        = matching(`[\w.+-]+@[\w.-]+`, "use an address such as NAME@PROJECT.iam.gserviceaccount.com")
 	label        = matching(`[A-Za-z0-9][\w.+-]{0,127}`, "use up to 128 letters, digits, dots, - and _")
 
 	boolean = oneOf(map[string]bool{"true": true, "yes": true, "on": true, "1": true, "false": false, "no": false, "off": false, "0": false})
@@ -76,7 +77,7 @@ func sqlNames(s string) (names []string, err error) {
 			return nil, errors.New("use names with commas between, and no quotes")
 		}
 		if seen[strings.ToLower(name)] {
-			return nil, fmt.Errorf("name %s only once", name)
+			return nil, fmt.Errorf("name %.80s only once", name)
 		}
 		if name != "" {
 			seen[strings.ToLower(name)] = true
@@ -103,6 +104,16 @@ func integer(least, most int) func(string) (int, error) {
 			return 0, fmt.Errorf("use a whole number from %d to %d", least, most)
 		}
 		return n, nil
+	}
+}
+
+// optional gives the zero value for the empty text.
+func optional[T any](parse func(string) (T, error)) func(string) (T, error) {
+	return func(s string) (zero T, _ error) {
+		if s == "" {
+			return zero, nil
+		}
+		return parse(s)
 	}
 }
 

@@ -13,7 +13,6 @@ import (
 
 	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
-	"google.golang.org/api/iterator"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -131,24 +130,19 @@ func (c Config) checkTopics(ctx context.Context) findings {
 		})
 	}
 	for _, topic := range topics {
-		checks = append(checks, func(ctx context.Context) findings { return checkHeard(ctx, client, topic) })
+		checks = append(checks, func(ctx context.Context) findings { return checkVisible(ctx, client, topic) })
 	}
 	return runChecks(ctx, "topics", checks)
 }
 
-func checkHeard(ctx context.Context, client *pubsub.Client, topic string) findings {
+// checkVisible warns if this account cannot list a topic's subscriptions. The sink reports that there are none.
+func checkVisible(ctx context.Context, client *pubsub.Client, topic string) findings {
 	_, err := client.TopicAdminClient.ListTopicSubscriptions(ctx, &pubsubpb.ListTopicSubscriptionsRequest{Topic: topic}).Next()
-	if err == iterator.Done { //nolint:errorlint // iterators return it bare
-		// The emulators list nothing for a topic that is missing, which is the sink's to report.
-		if _, err = client.TopicAdminClient.GetTopic(ctx, &pubsubpb.GetTopicRequest{Topic: topic}); err == nil {
-			return warning(topic, "create one before Spez runs: gcloud pubsub subscriptions create NAME --topic="+topic+" --enable-message-ordering --expiration-period=never",
-				"the topic has no subscription, so nobody will receive what is published now")
-		}
-	}
-	if err == nil || status.Code(err) == codes.NotFound {
+	if !denied(err) {
 		return nil
 	}
-	return unchecked("the subscriptions of "+topic, "roles/pubsub.viewer", err)
+	return warning(topic, "grant the account of `spez run` roles/pubsub.viewer on the topic",
+		"its subscriptions could not be checked, so a run would publish even if there were none")
 }
 
 func checkSubscription(ctx context.Context, client *pubsub.Client, name string, topics []string) findings {

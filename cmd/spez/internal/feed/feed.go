@@ -4,6 +4,7 @@ package feed
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"log/slog"
 
@@ -26,6 +27,8 @@ type Config struct {
 	Sinks bool
 	// HashKeys reads the keys for hashColumns, as Sinks does too.
 	HashKeys bool
+	// NoRows promises that no row will be read, so that a check needs no key for hashColumns.
+	NoRows bool
 	// Once is as in [poller.Config].
 	Once bool
 
@@ -97,10 +100,8 @@ func (c Config) table(t config.Table) (table poller.Table, err error) {
 	if table.When, err = expression.When(t.When); err != nil {
 		return table, &config.Error{Problems: []string{fmt.Sprintf("when of table %s is wrong %v", t.Name, err)}}
 	}
-	if c.Sinks || c.HashKeys {
-		if table.HashKey, err = t.ReadHashKey(); err != nil {
-			return table, err
-		}
+	if table.HashKey, err = c.hashKey(t); err != nil {
+		return table, err
 	}
 	sinks := map[string]poller.Sink{}
 	for topic := range t.Routes() {
@@ -113,6 +114,18 @@ func (c Config) table(t config.Table) (table poller.Table, err error) {
 		table.Topics = sinks
 	}
 	return table, err
+}
+
+func (c Config) hashKey(t config.Table) ([]byte, error) {
+	type source struct{ hashKey, hashKeyFile string }
+	switch {
+	case len(t.HashColumns) == 0:
+	case c.Sinks, c.HashKeys: // a file is read once for all tables, since it may be a pipe
+		return clients.Shared(c.Clients, source{t.HashKey, t.HashKeyFile}, t.ReadHashKey)
+	case c.NoRows:
+		return []byte(rand.Text()), nil
+	}
+	return nil, nil
 }
 
 func pollerTable(t config.Table) poller.Table {

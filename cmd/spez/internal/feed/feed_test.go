@@ -63,7 +63,7 @@ func TestBackfillLine(t *testing.T) {
 
 func TestARegistrysSecretStaysOutOfErrors(t *testing.T) {
 	for _, address := range []string{"http://localhost?token=hunter2", "http://u:123?hunter2@localhost", "http://u:123#hunter2@localhost", "http://u:123/hunter2@localhost"} {
-		if _, err := newRegistry(address); err == nil || strings.Contains(err.Error(), "hunter2") {
+		if _, err := registryOptions(nil, config.Kafka{Registry: address}); err == nil || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%s: got %v", address, err)
 		}
 	}

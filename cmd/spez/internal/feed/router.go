@@ -23,7 +23,7 @@ func (r router) Send(ctx context.Context, b poller.Batch) error {
 	for _, e := range b.Events {
 		topic := e.Attribute(event.AttrTopic)
 		if r[topic] == nil {
-			return poller.Permanent(errors.New("it names none of the table's topics"))
+			return poller.Unsendable(errors.New("it names none of the table's topics"))
 		}
 		byTopic[topic] = append(byTopic[topic], e)
 	}

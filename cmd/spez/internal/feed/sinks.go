@@ -75,7 +75,8 @@ func newPubSubSink(c *clients.Set, t config.Table) (poller.Sink, error) {
 	if err != nil {
 		return nil, err
 	}
-	return pubsubsink.New(pubsubsink.Config{Client: client, Topic: t.Topic})
+	cfg := pubsubsink.Config{Client: client, Topic: t.Topic}
+	return clients.Shared(c, cfg, func() (*pubsubsink.Sink, error) { return pubsubsink.New(cfg) })
 }
 
 func newQueueSink(c *clients.Set, t config.Table) (poller.Sink, error) {

@@ -44,7 +44,7 @@ func (p *parser) document() (*Value, error) {
 		if first, _, _ := strings.Cut(s.name, "."); root.Fields[first] == nil {
 			continue
 		}
-		reason := fmt.Sprintf("${%s} refers to another setting, and only environment variables are supported: write the value out", s.name)
+		reason := fmt.Sprintf("${%.80s} refers to another setting, and only environment variables are supported: write the value out", s.name)
 		if s.value == nil {
 			return nil, &Error{p.file, s.line, reason}
 		}
@@ -97,7 +97,7 @@ func (p *parser) field(o *Value, depth int) error {
 		// HOCON lets a value start on a later line, so that "a =" swallows the
 		// next setting. Allow it only where it cannot be a slip.
 		if p.skipLines(); p.line > line && !p.at("{") && !p.at("[") && !p.at(`"`) {
-			return &Error{p.file, line, fmt.Sprintf(`%s has no value: write "" for an empty one`, strings.Join(path, "."))}
+			return &Error{p.file, line, fmt.Sprintf(`%.80s has no value: write "" for an empty one`, strings.Join(path, "."))}
 		}
 	case p.at("{"):
 	case path[0] == "include":
@@ -215,7 +215,7 @@ func (p *parser) variable(v *Value) (text string, defined bool, err error) {
 		return "", false, p.errorf("variables add more than 1 MiB to the file")
 	}
 	if !defined && !optional {
-		v.Kind, v.Text = Unresolved, fmt.Sprintf("environment variable %s is not set: set it, or write ${?%[1]s} to make it optional", name)
+		v.Kind, v.Text = Unresolved, fmt.Sprintf("environment variable %.80s is not set: set it, or write ${?%.80[1]s} to make it optional", name)
 		defined = true
 	}
 	return text, defined, nil

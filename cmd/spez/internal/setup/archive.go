@@ -55,8 +55,8 @@ func (p *planner) archive() (Plan, error) {
 			return nil, &config.Error{Problems: []string{"function must be a Cloud Run name: up to 49 lower-case letters, digits and dashes"}}
 		}
 		plan = append(plan, p.function(location, region))
-		if s.Subscription == "" {
-			return plan, nil // a subscription that nobody reads would only pile up
+		if !p.subscribesArchiver() {
+			return plan, nil
 		}
 	}
 	if s.Subscription != "" && len(p.topics) > 1 {
@@ -71,6 +71,12 @@ func (p *planner) archive() (Plan, error) {
 		plan, subscriptions = append(plan, p.archiveSubscription(name, topic)), append(subscriptions, name)
 	}
 	return append(plan, p.archiverRoles(location, subscriptions)), nil
+}
+
+// subscribesArchiver reports whether the settings give each topic a subscription for the rolling archiver.
+func (p *planner) subscribesArchiver() bool {
+	s := p.Settings
+	return s.BucketName != "" && (s.Function == "" || s.Subscription != "")
 }
 
 func (p *planner) bucket(name, region string) Step {
@@ -112,9 +118,8 @@ func (p *planner) bucket(name, region string) Step {
 // subscription one redelivery would repeat all that followed it.
 func (p *planner) archiveSubscription(name, topic string) Step {
 	return Step{
-		What: "subscription " + name,
-		Commands: []string{Command("gcloud", "pubsub", "subscriptions", "create", name, "--topic="+topic,
-			"--ack-deadline=60", "--expiration-period=never", "--min-retry-delay=1s", "--max-retry-delay=60s")},
+		What:     "subscription " + name,
+		Commands: []string{createSubscription(name, topic)},
 		Apply: func(ctx context.Context) error {
 			client, err := p.Clients.PubSub()
 			if err != nil {

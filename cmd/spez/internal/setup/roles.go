@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/spez/spez/cmd/spez/internal/config"
 )
 
 const bind = "add-iam-policy-binding"
@@ -72,11 +74,36 @@ func (p *planner) roles() Step {
 	}
 	for _, topic := range p.topics {
 		add(Command("gcloud", "pubsub", "topics", bind, topic), "roles/pubsub.publisher")
+		// With this, run can see that a topic has no subscription.
+		add(Command("gcloud", "pubsub", "topics", bind, topic), "roles/pubsub.viewer")
+	}
+	for _, account := range p.tokenAccounts() {
+		add(Command("gcloud", "iam", "service-accounts", bind, account, unconditional), "roles/iam.serviceAccountOpenIdTokenCreator")
+	}
+	if p.logsInToKafka() {
+		add(onProject(p.project), "roles/managedkafka.client")
 	}
 	// The least predefined role that creates schemas can also delete every topic.
 	step.Commands = append(step.Commands, p.customRole("spezSchemaWriter", "pubsub.schemas.create,pubsub.schemas.get", variable)...)
 	step.Commands = append(step.Commands, p.telemetryRoles(variable)...)
 	return step
+}
+
+// tokenAccounts returns the service accounts whose ID tokens go to webhooks.
+func (p *planner) tokenAccounts() (accounts []string) {
+	for _, t := range p.Settings.Tables {
+		if t.WebhookServiceAccount != "" && !slices.Contains(accounts, t.WebhookServiceAccount) {
+			accounts = append(accounts, t.WebhookServiceAccount)
+		}
+	}
+	return accounts
+}
+
+// logsInToKafka reports whether a table goes to Kafka with Google's credentials.
+func (p *planner) logsInToKafka() bool {
+	return slices.ContainsFunc(p.Settings.Tables, func(t config.Table) bool {
+		return t.Sink == config.KafkaSink && t.Kafka.Mechanism == config.OAuthBearer
+	})
 }
 
 func (p *planner) telemetryRoles(variable string) (commands []string) {

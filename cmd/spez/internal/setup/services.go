@@ -33,6 +33,12 @@ func (p *planner) services() Step {
 	if p.Settings.Function != "" && len(p.topics) > 0 {
 		need(p.project, "run", "cloudbuild", "artifactregistry", "eventarc", "logging", "iam", "cloudresourcemanager")
 	}
+	if len(p.tokenAccounts()) > 0 {
+		need(p.project, "iam", "iamcredentials")
+	}
+	if p.logsInToKafka() {
+		need(p.project, "managedkafka", "cloudresourcemanager")
+	}
 	if p.Settings.GoogleTelemetry {
 		need(p.project, "telemetry", "cloudtrace", "monitoring", "cloudresourcemanager")
 	}

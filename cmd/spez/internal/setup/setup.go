@@ -120,7 +120,7 @@ func Print(ctx context.Context, cfg Config, w io.Writer) error {
 }
 
 func newPlanner(cfg Config) (*planner, error) {
-	f, err := feed.New(feed.Config{Settings: cfg.Settings, Clients: cfg.Clients, Logger: cfg.Logger})
+	f, err := feed.New(feed.Config{Settings: cfg.Settings, Clients: cfg.Clients, NoRows: true, Logger: cfg.Logger})
 	if err != nil {
 		return nil, err
 	}
@@ -213,6 +213,9 @@ func (p *planner) rest() (plan Plan, err error) {
 		}
 		p.topics = append(p.topics, name)
 		plan = append(plan, p.topic(name))
+		if !p.subscribesArchiver() {
+			plan = append(plan, p.reader(name))
+		}
 	}
 	archiving, err := p.archive()
 	if err != nil {

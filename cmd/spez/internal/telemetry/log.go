@@ -4,9 +4,12 @@ import (
 	"context"
 	"io"
 	"log/slog"
+	"strings"
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
+
+	"github.com/spez/spez/cmd/spez/internal/brief"
 )
 
 // TextLogger returns a logger for a person at a terminal.
@@ -16,7 +19,7 @@ func TextLogger(w io.Writer, level slog.Level) *slog.Logger {
 			if len(groups) == 0 && a.Key == slog.TimeKey && a.Value.Kind() == slog.KindTime {
 				a.Value = slog.StringValue(a.Value.Time().Format(time.TimeOnly))
 			}
-			return a
+			return shorten(a)
 		}}))
 }
 
@@ -30,8 +33,24 @@ func JSONLogger(w io.Writer, level slog.Level, project string) *slog.Logger {
 	return slog.New(h)
 }
 
+// unsolicited begins a line of package http's own, which goes on to quote what a server
+// sent after its answer. That may be an echo of the request.
+const unsolicited = "Unsolicited response received on idle HTTP channel"
+
+// shorten bounds a record's message and its errors.
+func shorten(a slog.Attr) slog.Attr {
+	_, isError := a.Value.Any().(error)
+	switch {
+	case a.Key == slog.MessageKey && strings.HasPrefix(a.Value.String(), unsolicited):
+		a.Value = slog.StringValue(unsolicited)
+	case a.Key == slog.MessageKey, isError:
+		a.Value = slog.StringValue(brief.Message(a.Value.String()))
+	}
+	return a
+}
+
 func cloudLoggingNames(groups []string, a slog.Attr) slog.Attr {
-	if len(groups) > 0 {
+	if a = shorten(a); len(groups) > 0 {
 		return a
 	}
 	switch a.Key {
