@@ -33,6 +33,10 @@ const (
 	spannerEmulatorVar = "SPEZ_SPANNER_EMULATOR"
 	pubsubEmulatorVar  = "SPEZ_PUBSUB_EMULATOR"
 	cloudInstanceVar   = "SPEZ_TEST_CLOUD_INSTANCE"
+	endpointVar        = "SPEZ_TEST_SPANNER_ENDPOINT"
+
+	// omniInstance is the one instance that Spanner Omni has.
+	omniInstance = "projects/default/instances/default"
 
 	// emulatorVersion is the Spanner emulator that the tests are known to pass on.
 	emulatorVersion = "1.5.28"
@@ -53,8 +57,8 @@ var (
 )
 
 func (e *Env) startSpanner(ctx context.Context, cfg Config) error {
-	if name := os.Getenv(cloudInstanceVar); name != "" {
-		return e.useCloudSpanner(ctx, name)
+	if name, endpoint := os.Getenv(cloudInstanceVar), os.Getenv(endpointVar); name != "" || endpoint != "" {
+		return e.useRealSpanner(ctx, cmp.Or(name, omniInstance), endpoint)
 	}
 	addr, err := e.spannerEmulator(ctx, cfg)
 	if err != nil {
@@ -162,12 +166,18 @@ func unusable(err error) bool {
 	return err != nil && (errors.As(err, new(*fs.PathError)) || missingLibrary.MatchString(err.Error()))
 }
 
-// useCloudSpanner sends Spanner calls to a real instance, with the machine's
-// default credentials. Faults and counts work as before.
-func (e *Env) useCloudSpanner(ctx context.Context, name string) error {
+// useRealSpanner sends Spanner calls to a real instance: at an endpoint with no TLS and no credentials, or
+// else Google Cloud's, with the machine's default credentials. Faults and counts work as before.
+func (e *Env) useRealSpanner(ctx context.Context, name, endpoint string) error {
 	ids := instancePath.FindStringSubmatch(name)
 	if ids == nil {
 		return fmt.Errorf("%s is %q: write it as projects/PROJECT/instances/INSTANCE", cloudInstanceVar, name)
+	}
+	e.Project, e.Instance, e.cloud = ids[1], ids[2], true
+	if endpoint != "" {
+		conn, err := e.dial(endpoint)
+		e.spanner = forwardTo(conn)
+		return err
 	}
 	conn, err := gtransport.Dial(context.WithoutCancel(ctx), option.WithEndpoint("spanner.googleapis.com:443"),
 		option.WithScopes(spanner.Scope, spanner.AdminScope))
@@ -175,7 +185,7 @@ func (e *Env) useCloudSpanner(ctx context.Context, name string) error {
 		return fmt.Errorf("connect to %s: %w", name, err)
 	}
 	e.onClose(conn.Close)
-	e.Project, e.Instance, e.cloud, e.spanner = ids[1], ids[2], true, forwardTo(conn)
+	e.spanner = forwardTo(conn)
 	return nil
 }
 

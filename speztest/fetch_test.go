@@ -27,7 +27,7 @@ func freshMachine(t *testing.T) []string {
 	home := t.TempDir()
 	return []string{
 		"PATH=", "SPEZ_SPANNER_EMULATOR=", "SPEZ_TEST_CLOUD_INSTANCE=", "SPANNER_EMULATOR_HOST=",
-		"SPEZ_EMULATOR_URL=off", "HOME=" + home, "XDG_CACHE_HOME=" + home,
+		"SPEZ_TEST_SPANNER_ENDPOINT=", "SPEZ_EMULATOR_URL=off", "HOME=" + home, "XDG_CACHE_HOME=" + home,
 	}
 }
 
@@ -37,14 +37,18 @@ func needDownloads(t *testing.T) {
 	}
 }
 
-// standIn returns a script that passes for an emulator, by naming the port of a real one.
-func standIn(t *testing.T) string {
-	for _, pair := range speztest.New(t, speztest.Config{}).Environ() {
+func spannerAddress(env *speztest.Env) string {
+	for _, pair := range env.Environ() {
 		if addr, ok := strings.CutPrefix(pair, "SPANNER_EMULATOR_HOST="); ok {
-			return "echo 'Server address: " + addr + "'; exec /bin/sleep 600"
+			return addr
 		}
 	}
-	panic("no address")
+	return ""
+}
+
+// standIn returns a script that passes for an emulator, by naming the port of a real one.
+func standIn(t *testing.T) string {
+	return "echo 'Server address: " + spannerAddress(speztest.New(t, speztest.Config{})) + "'; exec /bin/sleep 600"
 }
 
 // archiveOf returns a .tar.gz with one script, which is not marked as a program.
@@ -203,5 +207,15 @@ esac
 	p := proctest.StartChild(t, append(machine, "SPEZ_EMULATOR_URL=off"), "stack")
 	if p.Wait() != 1 || !strings.Contains(p.Stderr(), "is off") {
 		t.Errorf("with fetching off: %s", p.Stderr())
+	}
+}
+
+func TestASpannerAtAnEndpointNeedsNoEmulator(t *testing.T) {
+	t.Parallel()
+	omni := speztest.New(t, speztest.Config{Project: "default", Instance: "default"})
+	p := proctest.StartChild(t, append(freshMachine(t), "SPEZ_TEST_SPANNER_ENDPOINT="+spannerAddress(omni)), "stack")
+	p.Await("ready")
+	if code := p.Stop(); code != 0 || omni.Count("Commit") != 1 || omni.Count("DropDatabase") != 1 {
+		t.Errorf("exit code %d, %d commits and %d databases dropped", code, omni.Count("Commit"), omni.Count("DropDatabase"))
 	}
 }

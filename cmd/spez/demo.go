@@ -26,8 +26,8 @@ all settings, and leaves nothing behind.`,
 			if err != nil {
 				return err
 			}
-			// A developer's variable for tests must not take the demo to a real instance.
-			if err := os.Unsetenv("SPEZ_TEST_CLOUD_INSTANCE"); err != nil {
+			// A developer's variables for tests must not take the demo to a real instance.
+			if err := cmp.Or(os.Unsetenv("SPEZ_TEST_CLOUD_INSTANCE"), os.Unsetenv("SPEZ_TEST_SPANNER_ENDPOINT")); err != nil {
 				return err
 			}
 			env, err := speztest.Start(cmd.Context(), speztest.Config{})

@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"cloud.google.com/go/pubsub/v2"
-	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/internal/benchkit"
@@ -38,7 +37,7 @@ func drain(ctx context.Context, args []string) error {
 
 func BenchmarkReachFilter(b *testing.B) {
 	env, rows := speztest.New(b, speztest.Config{DDL: append(poller.DDL(0), benchkit.TableDDL)}), 100_000*benchkit.Scale()
-	if _, err := env.PubSub.TopicAdminClient.CreateTopic(b.Context(), &pubsubpb.Topic{Name: "projects/" + env.Project + "/topics/" + benchkit.Table}); err != nil {
+	if _, err := env.PubSub.TopicAdminClient.CreateTopic(b.Context(), benchkit.Topic(env.Project, benchkit.Table)); err != nil {
 		b.Fatal(err)
 	}
 	benchkit.Fill(b, env.Spanner, rows)
