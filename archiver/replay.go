@@ -104,5 +104,6 @@ func target(table string, destination func(string) (Destination, error)) (*deliv
 		Table: table, Lanes: cmp.Or(d.OrderingLanes, event.DefaultLanes), Unordered: d.Unordered,
 		BatchEvents: min(replayBatchSize, cmp.Or(described.MaxBatchEvents, replayBatchSize)), BatchBytes: described.MaxBatchBytes, EventBytes: described.MaxEventBytes,
 		Send: func(ctx context.Context, b delivery.Batch) error { return d.Sink.Send(ctx, poller.Batch(b)) }, Lasting: described.Lasting,
+		Rows: described.Rows,
 	}, nil
 }

@@ -61,7 +61,7 @@ func TestLongAllTablesFollowsNewAndDroppedTables(t *testing.T) {
 		equal(t, "the first table's progress", p.Progress()[0].Table, "Orders")
 		equal(t, "whether it has the dropped table's error", strings.Contains(p.Progress()[0].LastError, "Brief"), false)
 
-		must(t, p.SwitchSource(t.Context()))
+		must(t, p.Feed().SwitchSource(t.Context()))
 		s.apply(item("Orders", 4, "a"))
 		must(t, p.Wait(t.Context(), time.Time{}))
 		status := s.status(p.Poller)
@@ -120,7 +120,7 @@ func TestAllTablesStopsAtAChangeThatCannotBeDescribed(t *testing.T) {
 	if err := s.tryOnce(cfg); err == nil || !strings.Contains(err.Error(), "run `spez switch-source` to do without") {
 		t.Fatalf("got %v", err)
 	}
-	must(t, s.poller(cfg).SwitchSource(t.Context()))
+	must(t, s.poller(cfg).Feed().SwitchSource(t.Context()))
 	s.once(cfg)
 	equal(t, "changes", changesOf(rec.all()), []string{items + " insert 2"})
 }
@@ -131,13 +131,13 @@ func TestARemovedTableThatComesBackGetsAGap(t *testing.T) {
 	cfg := s.streamConfig(&recorder{}, poller.AllTables)
 	s.once(cfg)
 	s.ddl("DROP TABLE Cards")
-	must(t, s.poller(cfg).SwitchSource(t.Context()))
+	must(t, s.poller(cfg).Feed().SwitchSource(t.Context()))
 	s.once(cfg)
 	s.ddl(itemsDDL(googleSQL, "Cards"))
 	written, err := s.Spanner.Apply(t.Context(), []*spanner.Mutation{item("Cards", 1, "a")})
 	must(t, err)
 	wantError(t, s.tryOnce(cfg), "no longer reads cards")
-	must(t, s.poller(cfg).SwitchSource(t.Context()))
+	must(t, s.poller(cfg).Feed().SwitchSource(t.Context()))
 	_ = s.tryOnce(cfg) // it may end by telling of the gap
 	if gaps := s.status(s.poller(cfg)).Gaps; len(gaps) == 0 || gaps[0].From.IsZero() || gaps[0].From.After(written) || gaps[0].To.Before(written) {
 		t.Errorf("got %+v, want a gap around %v", gaps, written)

@@ -23,41 +23,54 @@ type Finding struct {
 // Check tries all that Run needs, the sinks and the right to write the state
 // included, and returns everything that is wrong. It changes nothing.
 func (p *Poller) Check(ctx context.Context) []Finding {
-	p, err := p.expanded(ctx)
+	feed, err := p.wiring.whole(ctx)
 	if err != nil {
 		return []Finding{{Subject: "source", Problem: err.Error()}}
 	}
 	var found []Finding
-	for _, t := range p.entries() {
+	for _, t := range p.wiring.entries() {
 		if err := t.requireHashKey(); err != nil {
 			found = append(found, Finding{Subject: t.Name, Problem: err.Error()})
 		}
 	}
-	for _, f := range p.feed.Check(ctx) {
+	for _, f := range feed.Check(ctx) {
 		found = append(found, Finding(f))
 	}
 	return found
 }
 
+// Tables returns the names of the feed's tables. For [AllTables] it asks the
+// database which ones the stream now watches. Otherwise it makes no calls.
+func (p *Poller) Tables(ctx context.Context) (names []string, err error) {
+	f, err := p.wiring.present(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, t := range f.Tables {
+		names = append(names, t.Name)
+	}
+	return names, nil
+}
+
 // Schema returns the schema that a configured table's events would have now.
 // It needs neither the state tables nor a sink.
 func (p *Poller) Schema(ctx context.Context, table string) (*avro.Schema, error) {
-	plan, err := p.plan(ctx, table)
+	_, plan, err := p.plan(ctx, table)
 	if err != nil {
 		return nil, err
 	}
 	return plan.Schema, nil
 }
 
-func (p *Poller) plan(ctx context.Context, table string) (*tableplan.Plan, error) {
-	if p.all != nil && p.feed.Tables.Find(table) == nil { // spare each of many tables a listing
-		p = p.with(monitor.Discovery{Live: []string{table}})
-	}
-	chosen, err := p.choose(table)
+// plan plans one table as it is now. It spares each of many tables a listing of them all.
+func (p *Poller) plan(ctx context.Context, table string) (*monitor.Feed, *tableplan.Plan, error) {
+	f := p.wiring.with(monitor.Discovery{Live: []string{table}})
+	chosen, err := choose(f, table)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return p.feed.Plan(ctx, chosen[0])
+	plan, err := f.Plan(ctx, chosen[0])
+	return f, plan, err
 }
 
 // SourceDDL holds schema changes for the source database.
@@ -72,6 +85,7 @@ type SourceDDL struct {
 
 // SourceDDL returns the schema changes that the source needs or would gain by.
 func (p *Poller) SourceDDL(ctx context.Context) (SourceDDL, error) {
-	stream, shards, err := p.feed.SourceDDL(ctx, slices.ContainsFunc(p.entries(), func(t Table) bool { return t.OldValues }))
+	oldValues := slices.ContainsFunc(p.wiring.entries(), func(t Table) bool { return t.OldValues })
+	stream, shards, err := p.wiring.named().SourceDDL(ctx, oldValues)
 	return SourceDDL{Stream: stream, Shards: shards}, err
 }

@@ -3,7 +3,6 @@ package poller_test
 import (
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 	"testing"
 	"time"
@@ -11,7 +10,6 @@ import (
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/poller"
-	"github.com/spez/spez/speztest"
 )
 
 func TestBadConfigIsRefusedByName(t *testing.T) {
@@ -78,65 +76,4 @@ func TestOnceFinishesTheTablesThatItCan(t *testing.T) {
 	rec := &recorder{}
 	wantError(t, s.tryOnce(s.config(rec, "nope", items)), "table nope does not exist")
 	exactlyOnce(t, rec.all(), 3)
-}
-
-// The fixture is state as the first release stored it. Never edit it.
-func TestStateOfFormat1(t *testing.T) {
-	t.Parallel()
-	script, err := os.ReadFile("testdata/state-v1.sql")
-	must(t, err)
-	var ddl, dml []string
-	for statement := range strings.SplitSeq(strings.TrimSpace(string(script)), ";\n") {
-		if strings.HasPrefix(statement, "CREATE") {
-			ddl = append(ddl, statement)
-		} else {
-			dml = append(dml, strings.TrimSuffix(statement, ";"))
-		}
-	}
-	s := stack{speztest.New(t, speztest.Config{DDL: ddl}), t}
-	s.exec(dml...)
-	must(t, poller.Create(t.Context(), s.Admin, s.Spanner))
-
-	rec := &recorder{}
-	cfg := s.config(rec, "backfilling", "sharded")
-	if err := s.tryOnce(cfg); !errors.Is(err, poller.ErrRejected) {
-		t.Fatalf("Run = %v, want ErrRejected", err)
-	}
-	exactlyOnce(t, rec.all(), 4) // rows 0 to 3 lie after the stored positions, and 10 and up before
-	equal(t, "rejected key", s.status(s.poller(cfg)).Rejects[0].Key, "ID=10")
-
-	cfg.Feed, cfg.ChangeStream = "streaming", "changes"
-	at := time.Date(2026, 1, 2, 0, 0, 0, 0, time.UTC)
-	units := s.status(s.poller(cfg)).Units
-	for i := range units {
-		units[i].Lag = 0
-	}
-	equal(t, "stream units", units, []poller.UnitStatus{
-		{Unit: poller.Unit{Kind: poller.KindPartition, Name: "child"}, Position: at, Waiting: true},
-		{Unit: poller.Unit{Kind: poller.KindPartition, Name: "parent"}, Position: at},
-		{Unit: poller.Unit{Kind: poller.KindSnapshot}, Position: at, Backfilling: true},
-	})
-
-	s.exec("UPDATE spez_feeds SET format_version = 3 WHERE TRUE")
-	wantError(t, s.tryOnce(s.config(rec, "sharded")), "a newer Spez", "format 3")
-}
-
-// The fixture is a feed's ties and history as they were first stored. Never edit it.
-func TestTiesAndHistoryOfFormat1(t *testing.T) {
-	t.Parallel()
-	script, err := os.ReadFile("testdata/state-v1-history.sql")
-	must(t, err)
-	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "more"))
-	s.exec(string(script))
-	cfg := s.streamConfig(s.topicSink("here"), items, "more")
-	wantError(t, s.tryOnce(cfg), "no longer reads more")
-	cfg.Tables, cfg.Tables[0].ExcludeColumns = cfg.Tables[:1], []string{"Pan"}
-	wantError(t, s.tryOnce(cfg), "projects/p/topics/elsewhere")
-	_, err = s.poller(cfg).Schema(t.Context(), items)
-	must(t, err)
-	day := func(n, hour int) time.Time { return time.Date(2026, 1, n, hour, 0, 0, 0, time.UTC) }
-	equal(t, "gaps", s.status(s.poller(cfg)).Gaps, []poller.Gap{
-		{Table: items, From: day(1, 0), To: day(1, 1), Reason: "it did not exist", Unsure: true},
-		{Table: items, From: day(2, 0), Reason: "change stream changes did not watch it"},
-	})
 }

@@ -15,11 +15,14 @@ import (
 // Condition picks rows or changes, for [Table.Filter] and [Table.When]. [Where] and [When]
 // make one of a function. The zero value picks all.
 type Condition struct {
-	// Text stands for the condition when replicas compare their settings.
+	// Text stands for the condition when settings are compared. Change it when a function's meaning changes.
 	Text string
 	// Bind fits the condition to a table, and is called again whenever its columns
 	// may have changed. An error stops the table.
 	Bind func(columns []avro.Column) (Test, error) `json:"-"`
+	// Parse, if set, returns the condition that another Text stood for. After a change of [Table.Filter], that is how a
+	// feed finds the rows to delete. Without it, the feed sends the rows that match now, and records a [Gap].
+	Parse func(text string) (Condition, error) `json:"-"`
 }
 
 // Test is a [Condition] that is bound to some columns.
@@ -124,8 +127,15 @@ func (c Condition) internal() tableplan.Condition {
 	if c.Bind == nil {
 		return tableplan.Condition{}
 	}
-	return tableplan.Condition{Text: c.Text, Bind: func(columns []avro.Column) (tableplan.Test, error) {
+	internal := tableplan.Condition{Text: c.Text, Bind: func(columns []avro.Column) (tableplan.Test, error) {
 		test, err := c.Bind(columns)
 		return tableplan.Test(test), err
 	}}
+	if c.Parse != nil {
+		internal.Parse = func(text string) (tableplan.Condition, error) {
+			other, err := c.Parse(text)
+			return other.internal(), err
+		}
+	}
+	return internal
 }

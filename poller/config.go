@@ -17,7 +17,7 @@ import (
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/poller/internal/catalog"
-	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
 )
 
 // Config configures a [Poller]. A zero field takes its default.
@@ -120,11 +120,12 @@ type Table struct {
 
 	// Filter picks the rows to send. From a stream, a row that comes to match is an insert,
 	// and one that stops matching is a delete. A scan sends nothing for the second.
+	// When its Text changes, a stream's feed brings the consumer to the new set of rows.
 	Filter Condition
 	// When picks among the changes that Filter leaves, and rewrites none.
 	When Condition
 	// HashColumns are sent as their HMAC-SHA256 under HashKey, in hex. A feed is tied to its
-	// key until [Poller.SwitchSink]. Only Run, Resend, Check, SwitchSink and Preview need it.
+	// key until [Feed.SwitchSink]. Only Run, Resend, Check, SwitchSink and Preview need it.
 	HashColumns []string
 	HashKey     []byte
 	// AttributeColumns are copied to attributes of the same names. See [event.Event.Extra].
@@ -206,13 +207,14 @@ func (c Config) withDefaults() Config {
 		t.PollInterval = cmp.Or(t.PollInterval, time.Second)
 		t.BatchSize = min(cmp.Or(t.BatchSize, 200), maxBatchSize)
 		t.OrderingLanes = cmp.Or(t.OrderingLanes, event.DefaultLanes)
-		if t.PayloadColumn != "" {
-			t.Format = event.Raw
-		}
 		if len(t.Topics) > 0 {
 			t.Sink = t.sinks()[0] // it stands for the kind of them all
 		} else if t.Sink == nil {
 			t.Sink = c.Sink
+		}
+		t.Format = cmp.Or(Describe(t.Sink, t.Name).Format, t.Format)
+		if t.PayloadColumn != "" {
+			t.Format = event.Raw
 		}
 		tables[i] = t
 	}
@@ -269,7 +271,7 @@ func (t Table) validate() error {
 		return errors.New("a list of columns is for one table: give that table an entry of its own")
 	case t.Name != AllTables && !tableName.MatchString(t.Name):
 		return errors.New("Table.Name must be letters, digits and underscores, after a schema and a dot if there is one")
-	case state.IsTable(t.Name):
+	case store.IsTable(t.Name):
 		return errors.New("it is one of Spez's own tables, and capturing it would feed on itself")
 	case len(t.IncludeColumns) > 0 && len(t.ExcludeColumns) > 0:
 		return errors.New("set Table.IncludeColumns or Table.ExcludeColumns, not both")

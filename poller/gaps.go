@@ -9,13 +9,13 @@ import (
 
 // Gap is a span in which a table's changes may have been missed, because the table did
 // not exist or the change stream left them out. The feed goes on, and the gap stays on
-// record until [Poller.ResendGaps] or [Poller.DismissGaps].
+// record until [Feed.ResendGaps] or [Feed.DismissGaps].
 type Gap struct {
 	Table string
 	// To is zero while the cause lasts.
 	From, To time.Time
 	Reason   string
-	// Unsure marks a span of which Spez knows only that the schema changed in it.
+	// Unsure marks a span in which Spez cannot tell whether anything was missed.
 	Unsure bool
 }
 
@@ -27,29 +27,22 @@ func (g Gap) String() string {
 // ResendGaps mends the ended gaps of the named tables, or of all, and returns how many.
 // The feed sends every row that such a table now has: a scan starts again, and a stream
 // takes a snapshot. Rows that were deleted in a gap are not found.
-func (p *Poller) ResendGaps(ctx context.Context, tables ...string) (int, error) {
-	return p.closeGaps(ctx, tables, true)
+func (f Feed) ResendGaps(ctx context.Context, tables ...string) (int, error) {
+	return f.closeGaps(ctx, tables, true)
 }
 
 // DismissGaps forgets the gaps of the named tables, or of all, and returns how many.
-func (p *Poller) DismissGaps(ctx context.Context, tables ...string) (int, error) {
-	return p.closeGaps(ctx, tables, false)
+func (f Feed) DismissGaps(ctx context.Context, tables ...string) (int, error) {
+	return f.closeGaps(ctx, tables, false)
 }
 
-func (p *Poller) closeGaps(ctx context.Context, tables []string, resend bool) (closed int, err error) {
-	if p, err = p.expanded(ctx); err != nil {
-		return 0, err
-	}
-	chosen, err := p.choose(tables...)
+func (f Feed) closeGaps(ctx context.Context, tables []string, resend bool) (closed int, err error) {
+	feed, chosen, view, err := f.open(ctx, tables...)
 	if err != nil {
 		return 0, err
 	}
-	view, err := p.feed.Store.View(ctx)
-	if err != nil {
-		return 0, err
-	}
-	err = p.feed.Store.Change(ctx, "spez-gaps", view, func(v *state.View) (c state.Change, err error) {
-		c, closed, err = p.feed.Settings.CloseGaps(v, chosen.IDs(), resend)
+	err = feed.Store.Change(ctx, "spez-gaps", view, func(v *state.View) (c state.Change, err error) {
+		c, closed, err = feed.Settings.CloseGaps(v, chosen.IDs(), resend)
 		return c, err
 	})
 	if err != nil {

@@ -184,7 +184,7 @@ func (r running) awaitError(t *testing.T, table int, text string) {
 
 func (s stack) status(p *poller.Poller) poller.Status {
 	s.t.Helper()
-	status, err := p.Status(s.t.Context())
+	status, err := p.Feed().Status(s.t.Context())
 	must(s.t, err)
 	return status
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/health"
+	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/state"
 )
 
@@ -28,16 +29,12 @@ type TableStatus struct {
 	Columns []avro.Column
 }
 
-// Problem is a run of failures, or a batch that gets no answer. Its words are Spez's own and hold
-// no row data: the error itself, which might, is only in the replica's log.
-type Problem struct {
-	What, Fix string
-	// Since is when Replica first met it, by that replica's clock.
-	Since   time.Time
-	Replica string
-	// Stalled is set if nothing has failed yet.
-	Stalled bool
-}
+// Problem is what keeps rows from flowing: a run of failures, or a call that gets no answer.
+//
+// What says what is wrong, and Fix what to do. They are Spez's own words and hold no row data: the error
+// itself, which might, is only in the log of the Replica that has met it, Since a time by that replica's clock.
+// Table is empty if it concerns all. Stalled is set if nothing has failed yet.
+type Problem = problem.Problem
 
 // ReplicaStatus is what a live replica says of itself.
 type ReplicaStatus struct {
@@ -47,24 +44,11 @@ type ReplicaStatus struct {
 	Stopping bool
 	// Paused is set once it has seen a pause, and holds no unit.
 	Paused bool
-	// EarlierRelease marks a replica of a release that stores no health and knows no pause.
-	// LaterRelease marks one whose health this release cannot read. Neither's problems are known.
-	EarlierRelease, LaterRelease bool
-}
-
-func problemOf(t state.Trouble, replica string) Problem {
-	return Problem{What: t.What, Fix: t.Fix, Since: t.Since, Replica: replica, Stalled: t.Stalled}
-}
-
-// reported is a trouble, with the replica that has it.
-type reported struct {
-	state.Trouble
-	replica string
 }
 
 // addHealth adds what the replicas have stored. The rest of s is complete.
 func (s *Status) addHealth(view *state.View) {
-	var troubles, past []reported
+	var problems, past []Problem
 	rates, owns, scanOwner := map[string]state.Rate{}, map[string]bool{}, map[string]string{}
 	for _, u := range s.Units {
 		if owns[u.Owner] = true; u.Kind == KindScan {
@@ -75,40 +59,38 @@ func (s *Status) addHealth(view *state.View) {
 		if !r.LiveAt(view.Time) {
 			continue
 		}
-		h, stored := view.Health[r.ID]
-		s.ByReplica[r.ID] = ReplicaStatus{Renewed: r.Renewed, Stopping: h.Stopping, Paused: h.Paused && !owns[r.ID], EarlierRelease: !stored, LaterRelease: h.Unreadable}
+		h := r.Health
+		s.ByReplica[r.ID] = ReplicaStatus{Renewed: r.Renewed, Stopping: h.Stopping, Paused: h.Paused && !owns[r.ID]}
 		for id, rate := range h.Rates {
 			rates[id] = state.Rate{Sent: rates[id].Sent + rate.Sent, Dropped: rates[id].Dropped + rate.Dropped}
 		}
-		for _, t := range h.Troubles {
+		for _, t := range h.Problems {
+			t.Replica = r.ID
 			// A table that one replica cannot capture is in no trouble while another does.
-			if t.Activity != state.Planning || cmp.Or(scanOwner[catalog.Fold(t.Table)], r.ID) == r.ID {
-				troubles = append(troubles, reported{t, r.ID})
+			if t.Activity != problem.Planning || cmp.Or(scanOwner[catalog.Fold(t.Table)], r.ID) == r.ID {
+				problems = append(problems, t)
 			}
 		}
 		for _, t := range h.Past {
-			past = append(past, reported{t, r.ID})
+			t.Replica = r.ID
+			past = append(past, t)
 		}
 	}
-	for id, h := range view.Health {
-		if h.Exit == nil || len(s.Replicas) > 0 || h.Exit.Since.Before(s.Exit.Since) {
-			continue
-		}
-		// A position well past the fault shows that other replicas went on without that one.
-		if !slices.ContainsFunc(s.Units, func(u UnitStatus) bool { return u.Position.Sub(h.Exit.Since) > 10*time.Second }) {
-			s.Exit = problemOf(*h.Exit, id)
-		}
+	// A position well past the fault shows that other replicas went on without that one.
+	wentOn := func(u UnitStatus) bool { return u.Position.Sub(view.Exit.Since) > 10*time.Second }
+	if len(s.Replicas) == 0 && !slices.ContainsFunc(s.Units, wentOn) {
+		s.Exit = view.Exit
 	}
-	slices.SortFunc(troubles, func(a, b reported) int { return health.Graver(a.Trouble, b.Trouble) })
-	slices.SortFunc(past, func(a, b reported) int { return b.Since.Compare(a.Since) })
-	s.addTables(view, rates, troubles, past)
+	slices.SortFunc(problems, health.Graver)
+	slices.SortFunc(past, func(a, b Problem) int { return b.Since.Compare(a.Since) })
+	s.addTables(view, rates, problems, past)
 }
 
-// addTables takes the troubles gravest first, and the past ones latest first.
-func (s *Status) addTables(view *state.View, rates map[string]state.Rate, troubles, past []reported) {
+// addTables takes the problems gravest first, and the past ones latest first.
+func (s *Status) addTables(view *state.View, rates map[string]state.Rate, problems, past []Problem) {
 	names := map[string]string{}
 	var holding []string
-	for _, t := range troubles { // a table that has never been fit has no unit
+	for _, t := range problems { // a table that has never been fit has no unit
 		if t.Table != "" {
 			names[catalog.Fold(t.Table)] = t.Table
 		}
@@ -119,10 +101,10 @@ func (s *Status) addTables(view *state.View, rates map[string]state.Rate, troubl
 	for _, name := range s.Tables {
 		names[catalog.Fold(name)] = name
 	}
-	problem, last := firstByTable(troubles), firstByTable(past)
+	gravest, last := firstByTable(problems), firstByTable(past)
 	for id, name := range names {
 		outline := view.History[id].Outline
-		t := TableStatus{Problem: cmp.Or(problem[id], problem[""]), LastProblem: last[id], Rate: rates[id].Sent, Schema: outline.Schema}
+		t := TableStatus{Problem: cmp.Or(gravest[id], gravest[""]), LastProblem: last[id], Rate: rates[id].Sent, Schema: outline.Schema}
 		if last[""].Since.After(t.LastProblem.Since) {
 			t.LastProblem = last[""]
 		}
@@ -139,10 +121,10 @@ func (s *Status) addTables(view *state.View, rates map[string]state.Rate, troubl
 	}
 }
 
-func firstByTable(troubles []reported) map[string]Problem {
+func firstByTable(problems []Problem) map[string]Problem {
 	first := map[string]Problem{}
-	for _, t := range slices.Backward(troubles) {
-		first[catalog.Fold(t.Table)] = problemOf(t.Trouble, t.replica)
+	for _, t := range slices.Backward(problems) {
+		first[catalog.Fold(t.Table)] = t
 	}
 	return first
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -18,7 +17,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/spez/spez/avro"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
@@ -27,7 +25,10 @@ import (
 // stateText returns the keys and texts of the state tables.
 func (s stack) stateText() string {
 	var all strings.Builder
-	for table, columns := range map[string][]string{"spez_feeds": {"feed", "source"}, "spez_replicas": {"feed"}, "spez_units": {"feed"}, "spez_rejects": {"feed"}} {
+	for table, columns := range map[string][]string{
+		"spez_feeds": {"feed", "source", "bindings", "last_exit"}, "spez_tables": {"feed", "history"},
+		"spez_replicas": {"feed", "health"}, "spez_units": {"feed"}, "spez_rejects": {"feed"},
+	} {
 		must(s.t, s.Spanner.Single().Read(s.t.Context(), table, spanner.AllKeys(), columns).Do(func(r *spanner.Row) error {
 			for i := range columns {
 				all.WriteString(r.ColumnValue(i).GetStringValue() + "\n")
@@ -36,40 +37,6 @@ func (s stack) stateText() string {
 		}))
 	}
 	return all.String()
-}
-
-// The fixture is health, a pause and an outline as they were first stored. Never edit it.
-func TestStoredHealth(t *testing.T) {
-	t.Parallel()
-	script, err := os.ReadFile("testdata/state-v2-health.sql")
-	must(t, err)
-	s := itemsStack(t, googleSQL)
-	s.exec(strings.Split(string(script), ";\n")...)
-	feeds, err := poller.Feeds(t.Context(), s.Spanner)
-	must(t, err)
-	equal(t, "feeds", fmt.Sprint(feeds), "[default other@projects/p/instances/i/databases/d]")
-	got, err := feeds[0].Status(t.Context())
-	must(t, err)
-	day := func(n int) time.Time { return time.Date(2026, 1, n, 0, 0, 0, 0, time.UTC) }
-	equal(t, "paused", got.PausedSince, day(3))
-	equal(t, "backfills", got.Backfills, map[string]poller.Backfill{"A": {Rows: 30, Total: 50}})
-	equal(t, "tables", got.ByTable, map[string]poller.TableStatus{"A": {
-		Problem: poller.Problem{What: "w", Fix: "f", Since: day(2), Replica: "r1", Stalled: true}, LastProblem: poller.Problem{What: "p", Since: day(1), Replica: "r1"},
-		Rate: 1.5, TimeLeft: 10 * time.Second, Schema: "a-1",
-		Columns: []avro.Column{{Name: "ID", Type: "INT64", Key: true}, {Name: "Note", Type: "STRING(MAX)", Nullable: true}},
-	}})
-	equal(t, "replicas", got.ByReplica, map[string]poller.ReplicaStatus{
-		"r1": {Renewed: day(1), Stopping: true, Paused: true}, "later": {Renewed: day(1), LaterRelease: true}, "earlier": {Renewed: day(1), EarlierRelease: true},
-	})
-	got, err = feeds[1].Status(t.Context())
-	must(t, err)
-	equal(t, "exit", got.Exit, poller.Problem{What: "w", Fix: "f", Since: day(1), Replica: "r2"})
-
-	s.start(s.config(new(recorder)))
-	proctest.Eventually(t, "a new replica clears the health that has no lease", func() bool { return !strings.Contains(s.stateText(), "left behind") })
-	if text := s.stateText(); !strings.Contains(text, "#health:default#later") || !strings.Contains(text, "#r2") {
-		t.Errorf("it cleared more: %s", text)
-	}
 }
 
 func TestHealthIsSharedAndHoldsNoRowData(t *testing.T) {
@@ -141,7 +108,7 @@ func TestAFatalFaultIsOnRecord(t *testing.T) {
 	go func() { ended <- p.Run(t.Context()) }()
 	s.awaitPast(p, s.put(0, 1, 1, "a"))
 	cfg.ChangeStream = "changes"
-	must(t, s.poller(cfg).SwitchSource(t.Context()))
+	must(t, s.poller(cfg).Feed().SwitchSource(t.Context()))
 	if err, exit := <-ended, s.status(p).Exit; err == nil || !strings.Contains(err.Error(), exit.What+": "+exit.Fix) || exit.What == "" {
 		t.Errorf("the run ended with %v, and the record has %+v", err, exit)
 	}
@@ -238,7 +205,7 @@ func TestASchemaCheckLeavesNothingOfADeletedFeed(t *testing.T) {
 	s.Inject(speztest.Fault{Err: status.Error(codes.Internal, "away"), Match: func(c speztest.Call) bool {
 		deleted.CompareAndSwap(false, c.Method == "Commit" && tagged("spez-delete")(c))
 		read, _ := c.Request.(*spannerpb.ReadRequest)
-		ofATick := read.GetTable() == "spez_feeds" && len(read.KeySet.Keys) > 1 // the monitor reads a range
+		ofATick := read.GetTable() == "spez_feeds"
 		return tagged("spez-checkpoint")(c) || deleted.Load() && ofATick
 	}})
 	proctest.Eventually(t, "the lease lapses", func() bool { return p.Feed().Delete(t.Context(), poller.DeleteOptions{}) == nil })
@@ -257,7 +224,7 @@ func TestAChangeThatRacesADeletionStoresNothing(t *testing.T) {
 	release := s.Inject(speztest.Fault{Match: tagged("spez-rewind"), Stall: true})
 	p, ended := s.poller(cfg), make(chan error, 1)
 	go func() {
-		_, err := p.Rewind(t.Context(), time.Now().Add(-time.Minute))
+		_, err := p.Feed().Rewind(t.Context(), time.Now().Add(-time.Minute))
 		ended <- err
 	}()
 	proctest.Eventually(t, "the rewind has read the feed, and begins to change it", func() bool { return begun.Load() > 0 })

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -45,7 +44,7 @@ func TestAFeedIsTiedToItsDestination(t *testing.T) {
 	s.put(0, 3, 3, "a")
 	wantError(t, s.tryOnce(scratch), "topics/real", "topics/scratch", "spez switch-sink", "feedName")
 	wantError(t, s.findings(scratch), "spez switch-sink")
-	_, err := s.poller(scratch).Resend(t.Context(), poller.RejectFilter{All: true})
+	_, err := s.poller(scratch).Feed().Resend(t.Context(), poller.RejectFilter{All: true})
 	wantError(t, err, "spez switch-sink")
 	s.once(real)
 	equal(t, "messages", []int{s.drained("real"), s.drained("scratch")}, []int{3, 0})
@@ -54,7 +53,7 @@ func TestAFeedIsTiedToItsDestination(t *testing.T) {
 	ended := make(chan error, 1)
 	go func() { ended <- s.poller(real).Run(t.Context()) }()
 	s.awaitPast(s.poller(real), s.put(3, 4, 1, "a"))
-	must(t, s.poller(scratch).SwitchSink(t.Context()))
+	must(t, s.poller(scratch).Feed().SwitchSink(t.Context()))
 	wantError(t, <-ended, "spez switch-sink")
 	s.put(4, 6, 2, "a")
 	s.once(scratch)
@@ -72,11 +71,11 @@ func TestSwitchingStreamsKeepsUnsentDeletes(t *testing.T) {
 	s.ddl("CREATE CHANGE STREAM fresh FOR " + items + " OPTIONS (value_capture_type = 'NEW_ROW')")
 	fresh := old
 	fresh.ChangeStream, fresh.Snapshot = "fresh", true
-	wantError(t, s.poller(fresh).SwitchSource(t.Context()), "old source", "has no records from")
+	wantError(t, s.poller(fresh).Feed().SwitchSource(t.Context()), "old source", "has no records from")
 
 	s.once(old)
 	s.apply(spanner.Delete(items, spanner.Key{1}))
-	must(t, s.poller(fresh).SwitchSource(t.Context()))
+	must(t, s.poller(fresh).Feed().SwitchSource(t.Context()))
 	s.once(fresh)
 	equal(t, "history", history(rec.all()[3:]), []string{"delete 0 /", "delete 1 /", "snapshot 2 blue/a"})
 }
@@ -88,7 +87,7 @@ func TestSwitchingFromADroppedStreamReportsTheGap(t *testing.T) {
 	s.once(cfg)
 	s.ddl("DROP CHANGE STREAM changes", "CREATE CHANGE STREAM fresh FOR "+items+" OPTIONS (value_capture_type = 'NEW_ROW')")
 	cfg.ChangeStream, cfg.Snapshot = "fresh", true
-	must(t, s.poller(cfg).SwitchSource(t.Context()))
+	must(t, s.poller(cfg).Feed().SwitchSource(t.Context()))
 	wantError(t, s.tryOnce(cfg), "may have missed changes to "+items, "deletes")
 }
 
@@ -108,13 +107,13 @@ func TestARunningReplicaDoesNotUndoTheRemovalOfATable(t *testing.T) {
 	rec.await(t, 2)
 	s.awaitPast(s.poller(both), rec.all()[1].CommitTime)
 
-	must(t, s.poller(one).SwitchSource(t.Context()))
+	must(t, s.poller(one).Feed().SwitchSource(t.Context()))
 	wantError(t, <-ended, "no longer reads more", "switch-source")
 	wantError(t, s.tryOnce(both), "no longer reads more") // its pod is started again
 	s.once(one)
 	equal(t, "events", rec.len(), 2)
 
-	must(t, s.poller(both).SwitchSource(t.Context()))
+	must(t, s.poller(both).Feed().SwitchSource(t.Context()))
 	s.once(both)
 	equal(t, "history", history(rec.all()[2:]), []string{"snapshot 1 blue/b"})
 }
@@ -221,20 +220,30 @@ func TestAQueueSinkHiddenInAFunctionIsWarnedOf(t *testing.T) {
 	equal(t, "its destination", poller.Describe(cfg.Sink, items).Name, poller.Describe(out.sink, items).Name)
 }
 
-// rejectRows writes n rows that the json format cannot hold, and runs the feed over them.
+// small is a sink that takes no event of over 1,000 bytes.
+type small struct{ poller.Sink }
+
+func (s small) Describe(table string) poller.Destination {
+	d := poller.Describe(s.Sink, table)
+	d.MaxEventBytes = 1000
+	return d
+}
+
+// rejectRows writes n rows, and has the feed reject them as too large.
 func (s stack) rejectRows(cfg poller.Config, n int) {
 	s.t.Helper()
 	var mutations []*spanner.Mutation
 	for id := range n {
-		mutations = append(mutations, spanner.Insert(items, []string{"ID", "Color", "Name", "Score", "Timestamp"}, []any{id, "blue", "a", math.NaN(), spanner.CommitTimestamp}))
+		mutations = append(mutations, spanner.Insert(items, []string{"ID", "Color", "Name", "Score", "Timestamp"}, []any{id, "blue", "a", make([]byte, 1000), spanner.CommitTimestamp}))
 	}
 	s.apply(mutations...)
+	cfg.Sink = small{cfg.Sink}
 	if err := s.tryOnce(cfg); !errors.Is(err, poller.ErrRejected) {
 		s.t.Fatalf("Run = %v, want ErrRejected", err)
 	}
 }
 
-const addScore = "ALTER TABLE " + items + " ADD COLUMN Score FLOAT64"
+const addScore = "ALTER TABLE " + items + " ADD COLUMN Score BYTES(MAX)"
 
 func TestAResendOnlyEverLeavesOutMore(t *testing.T) {
 	t.Parallel()
@@ -244,7 +253,7 @@ func TestAResendOnlyEverLeavesOutMore(t *testing.T) {
 	cfg.Tables[0].ExcludeColumns = []string{"Color"}
 	s.rejectRows(cfg, 1)
 	cfg.Tables[0].ExcludeColumns = []string{"Score"}
-	_, err := s.poller(cfg).Resend(t.Context(), poller.RejectFilter{All: true})
+	_, err := s.poller(cfg).Feed().Resend(t.Context(), poller.RejectFilter{All: true})
 	must(t, err)
 	equal(t, "history", history(rec.all()), []string{"upsert 0 /a"})
 }
@@ -258,7 +267,7 @@ func TestResendingManyRowsTakesFewCalls(t *testing.T) {
 		s.rejectRows(cfg, 300)
 		cfg.Tables[0].Format = event.Binary
 		calls := s.counter(func(speztest.Call) bool { return true })
-		n, err := s.poller(cfg).Resend(t.Context(), poller.RejectFilter{All: true})
+		n, err := cleared(s.poller(cfg).Feed().Resend(t.Context(), poller.RejectFilter{All: true}))
 		if must(t, err); n != 300 || calls.Load() > 80 {
 			t.Errorf("%s: %d rows took %d calls", kind, n, calls.Load())
 		}
@@ -272,7 +281,7 @@ func TestAStreamResendsADeletedRowAsADelete(t *testing.T) {
 	var refuse atomic.Bool
 	rec := &recorder{before: func(context.Context, poller.Batch) error {
 		if refuse.Load() {
-			return poller.Permanent(errors.New("no"))
+			return poller.Unsendable(errors.New("no"))
 		}
 		return nil
 	}}
@@ -281,9 +290,9 @@ func TestAStreamResendsADeletedRowAsADelete(t *testing.T) {
 	s.once(cfg)
 	refuse.Store(true)
 	s.apply(spanner.Delete(items, spanner.Key{0}))
-	wantError(t, s.tryOnce(cfg), "rejected")
+	wantError(t, s.tryOnce(cfg), "some rows were rejected")
 	refuse.Store(false)
-	_, err := s.poller(cfg).Resend(t.Context(), poller.RejectFilter{All: true})
+	_, err := s.poller(cfg).Feed().Resend(t.Context(), poller.RejectFilter{All: true})
 	must(t, err)
 	equal(t, "history", history(rec.all()), []string{"insert 0 blue/a", "delete 0 /"})
 }

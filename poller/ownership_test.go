@@ -204,7 +204,7 @@ func TestRewindUnderLiveReplicas(t *testing.T) {
 				return tagged("spez-checkpoint")(c)
 			}})
 			<-held
-			moves, err := p.Rewind(t.Context(), to)
+			moves, err := p.Feed().Rewind(t.Context(), to)
 			must(t, err)
 			release()
 			if len(moves) != 1 || moves[0].From.Before(last) || !moves[0].To.Equal(to) {
@@ -214,7 +214,7 @@ func TestRewindUnderLiveReplicas(t *testing.T) {
 			s.awaitPast(p.Poller, last)
 			equal(t, "sent again", slices.Compact(slices.Sorted(slices.Values(column(rec.all()[before:], "ID")))), []string{"3", "4", "5"})
 
-			_, err = p.Rewind(t.Context(), last.Add(time.Hour))
+			_, err = p.Feed().Rewind(t.Context(), last.Add(time.Hour))
 			wantError(t, err, "in the future")
 		})
 	}

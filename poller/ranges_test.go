@@ -2,7 +2,6 @@ package poller_test
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -49,13 +48,6 @@ func cutEarly(cfg poller.Config) {
 	}
 }
 
-func (s stack) storedFormat() (format int64) {
-	row, err := s.Spanner.Single().ReadRow(s.t.Context(), "spez_feeds", spanner.Key{"default"}, []string{"format_version"})
-	must(s.t, err)
-	must(s.t, row.Column(0, &format))
-	return format
-}
-
 func TestLongReplicasShareALargeTable(t *testing.T) {
 	proctest.Long(t)
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
@@ -81,7 +73,6 @@ func TestLongReplicasShareALargeTable(t *testing.T) {
 					}
 					return len(status.Replicas) == 2 && owners[status.Replicas[0]] && owners[status.Replicas[1]] && b.Total > 0 && b.Rows > rows*0.4
 				})
-				equal(t, "the format while there are ranges", s.storedFormat(), 2)
 				first.stop()
 				stopWriting()
 				hurry.Store(true)
@@ -90,7 +81,6 @@ func TestLongReplicasShareALargeTable(t *testing.T) {
 					noRepeats(t, rec.all())
 				}
 				equal(t, "rows", fold(t, rec.all()), s.names())
-				proctest.Eventually(t, "the first release can read the feed again", func() bool { return s.storedFormat() == 1 })
 			})
 		}
 	})
@@ -152,15 +142,4 @@ func TestARangeThatFailsHoldsUpNoChanges(t *testing.T) {
 	hurry.Store(true)
 	must(t, p.Wait(t.Context(), time.Time{}))
 	equal(t, "rows", fold(t, rec.all()), s.names())
-}
-
-func TestNoTableIsCutBesideTheFirstRelease(t *testing.T) {
-	t.Parallel()
-	s, rec := itemsStack(t, googleSQL), &recorder{}
-	s.put(0, 1500, 500, "old")
-	s.apply(spanner.Insert("spez_replicas", []string{"feed", "replica", "scope", "renewed_at", "lease_ms"}, []any{"default", "old", "0123456789abcdef", spanner.CommitTimestamp, 3_600_000}))
-	cfg, _ := s.largeConfig("scan", rec)
-	cfg.OnTake = func(u poller.Unit) { equal(t, fmt.Sprint("the kind of ", u), u.Kind, poller.KindScan) }
-	s.once(cfg)
-	exactlyOnce(t, rec.all(), 1500)
 }

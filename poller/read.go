@@ -10,6 +10,7 @@ import (
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/monitor"
 	"github.com/spez/spez/poller/internal/resend"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
@@ -34,12 +35,13 @@ type Preview struct {
 // Preview returns up to limit of the events that a snapshot or a backfill of a table would send
 // now. It sends nothing, and needs neither the state tables nor a sink.
 func (p *Poller) Preview(ctx context.Context, table string, limit int) (Preview, error) {
-	plan, err := p.planToEncode(ctx, table)
+	f, plan, err := p.planToEncode(ctx, table)
 	if err != nil {
 		return Preview{}, err
 	}
+	plan.Table.Target.Rows = false // the table is this call's own
 	v := Preview{Schema: plan.Schema}
-	err = p.feed.Rows(ctx, plan, catalog.Latest, func(it delivery.Item, keep bool) error {
+	err = f.Rows(ctx, plan, catalog.Latest, func(it delivery.Item, keep bool) error {
 		switch v.Rows++; {
 		case !keep:
 		case it.Refusal == nil:
@@ -68,21 +70,21 @@ func (p *Poller) Preview(ctx context.Context, table string, limit int) (Preview,
 // It refuses settings that shape the table otherwise than the feed does, and a table with a [Table.When],
 // whose copy depends on its history.
 func (p *Poller) Read(ctx context.Context, table string, at time.Time, each func(Batch) error) error {
-	plan, err := p.planToEncode(ctx, table)
+	f, plan, err := p.planToEncode(ctx, table)
 	if err != nil {
 		return err
 	} else if plan.Table.When.Bind != nil {
 		return fmt.Errorf("table %s has a condition on its changes, so its rows do not tell what a copy should hold", table)
 	}
-	if p, err = p.expanded(ctx); err != nil {
+	if f, err = p.wiring.whole(ctx); err != nil {
 		return err
 	}
-	view, err := p.feed.Store.View(ctx)
+	view, err := f.Open(ctx)
 	if err == nil {
-		err = p.feed.Settings.Check(view)
+		err = f.Settings.Check(view)
 	}
 	if err == nil {
-		plan, err = resend.Plan(ctx, plan.Table, view.History[plan.Table.ID], at)
+		plan, err = resend.Plan(ctx, plan.Table, view, at)
 	}
 	if err != nil {
 		return err
@@ -90,8 +92,9 @@ func (p *Poller) Read(ctx context.Context, table string, at time.Time, each func
 	if plan.Table.Format != event.Raw {
 		plan.Table.Format = event.Binary // JSON cannot hold every value. The table is this call's own.
 	}
+	plan.Table.Target.Rows = false
 	b, bytes := Batch{Schema: plan.Schema}, 0
-	err = p.feed.Rows(ctx, plan, at, func(it delivery.Item, keep bool) (err error) {
+	err = f.Rows(ctx, plan, at, func(it delivery.Item, keep bool) (err error) {
 		if keep && it.Refusal == nil {
 			b.Events, bytes = append(b.Events, it.Event), bytes+len(it.Event.Data)
 		}
@@ -107,11 +110,9 @@ func (p *Poller) Read(ctx context.Context, table string, at time.Time, each func
 	return each(b)
 }
 
-func (p *Poller) planToEncode(ctx context.Context, table string) (*tableplan.Plan, error) {
-	for _, t := range p.entries() {
-		if err := t.requireHashKey(); err != nil {
-			return nil, err
-		}
+func (p *Poller) planToEncode(ctx context.Context, table string) (*monitor.Feed, *tableplan.Plan, error) {
+	if err := p.wiring.requireHashKeys(); err != nil {
+		return nil, nil, err
 	}
 	return p.plan(ctx, table)
 }

@@ -26,39 +26,32 @@ type Move struct {
 // It is safe while replicas run: the units get new tokens, so no checkpoint from
 // before can undo it. A change stream's tables move only together, and if the
 // feed takes snapshots, moving it forward takes a new one, since changes are skipped.
-func (p *Poller) Rewind(ctx context.Context, to time.Time, tables ...string) (_ []Move, err error) {
-	if p, err = p.expanded(ctx); err != nil {
-		return nil, err
-	}
-	f := p.feed
-	chosen, err := p.choose(tables...)
+func (f Feed) Rewind(ctx context.Context, to time.Time, tables ...string) (_ []Move, err error) {
+	feed, chosen, view, err := f.open(ctx, tables...)
 	if err != nil {
 		return nil, err
 	}
-	if f.Stream != nil && len(chosen) < len(f.Tables) {
-		return nil, errors.New("the tables of a change stream share its positions: rewind them all, or replay one from the archive")
-	}
-	view, err := f.Store.View(ctx)
-	if err != nil {
-		return nil, err
+	if feed.Stream != nil && len(chosen) < len(feed.Tables) {
+		return nil, errors.New("the tables of a change stream share its positions: " +
+			"rewind them all, or replay one from the archive")
 	}
 	if to = to.UTC(); to.After(view.Time.Add(clockSlack)) {
 		return nil, fmt.Errorf("%s is in the future, and changes until then would be skipped: give an earlier time", to.Format(time.RFC3339))
 	} else if to.After(view.Time) {
 		to = view.Time
 	}
-	if f.Stream != nil {
-		if err := f.Stream.CheckRetained(ctx, to); err != nil {
+	if feed.Stream != nil {
+		if err := feed.Stream.CheckRetained(ctx, to); err != nil {
 			return nil, err
 		}
 	}
 	moves := make([]Move, len(chosen))
-	err = f.Store.Change(ctx, "spez-rewind", view, func(v *state.View) (state.Change, error) {
+	err = feed.Store.Change(ctx, "spez-rewind", view, func(v *state.View) (state.Change, error) {
 		for i, t := range chosen {
 			from, _ := v.Watermark(t.ID)
 			moves[i] = Move{Table: t.Name, From: from, To: to}
 		}
-		return f.Settings.Rewind(v, to, chosen.IDs())
+		return feed.Settings.Rewind(v, to, chosen.IDs())
 	})
 	if err != nil {
 		return nil, err
@@ -76,45 +69,79 @@ func (p *Poller) Rewind(ctx context.Context, to time.Time, tables ...string) (_ 
 // where it can, and the span between is a [Gap]. Replicas that still have the old settings
 // stop with an error. If the feed already reads the configured source, nothing changes.
 // With [AllTables], it also takes out of the feed the tables that are gone.
-func (p *Poller) SwitchSource(ctx context.Context) error {
-	p, err := p.live(ctx)
+func (f Feed) SwitchSource(ctx context.Context) error {
+	if f.wiring == nil {
+		return errNoSettings
+	}
+	feed, err := f.wiring.present(ctx)
 	if err != nil {
 		return err
 	}
-	f := p.feed
-	view, err := f.Store.View(ctx)
-	if err != nil || f.Settings.CheckSource(view) == nil {
+	view, err := feed.Store.View(ctx)
+	if err != nil || feed.Settings.CheckSource(view) == nil {
 		return err
 	}
 	var earliest time.Time
-	if f.Stream != nil && view.Feed.Stream != f.Settings.Stream {
-		earliest, err = f.Stream.Succeed(ctx, view.Feed.Stream, f.Settings.SwitchPoint(view), f.Settings.Snapshot)
+	if feed.Stream != nil && view.Feed.Stream != feed.Settings.Stream {
+		earliest, err = feed.Stream.Succeed(ctx, view.Feed.Stream, feed.Settings.SwitchPoint(view), feed.Settings.Snapshot)
 	}
 	if problem.Is(err) {
 		return fmt.Errorf("let the feed run on its old source until it has passed the stream's creation (after scans, snapshot=true will do instead): %w", err)
 	} else if err != nil {
 		return err
 	}
-	return f.Store.Change(ctx, "spez-switch", view, func(v *state.View) (state.Change, error) {
-		return f.Settings.SwitchSource(v, earliest), nil
+	return feed.Store.Change(ctx, "spez-switch", view, func(v *state.View) (state.Change, error) {
+		return feed.Settings.SwitchSource(v, earliest), nil
 	})
 }
 
-// SwitchSink ties a feed to the configured destinations and hash keys, in place of those that it
-// had before. Run refuses to do that by itself, since the old ones would silently
-// miss rows. The positions stay, so the new destinations get only what follows: to
+// SwitchSink ties a feed to the configured destinations, hash keys and hashed columns, in place of those that
+// it had before. Run refuses to do that by itself, since the old destinations would silently miss rows, and a
+// column that is no longer hashed is sent in the clear. The positions stay, so the new destinations get only what follows: to
 // fill them, rewind. Replicas that still have the old settings stop with an error.
-func (p *Poller) SwitchSink(ctx context.Context) error {
-	if err := p.requireSinks(); err != nil {
-		return err
-	}
-	p, err := p.expanded(ctx)
+func (f Feed) SwitchSink(ctx context.Context) error {
+	feed, view, err := f.openToSend(ctx)
 	if err != nil {
 		return err
 	}
-	view, err := p.feed.Store.View(ctx)
-	if err == nil {
-		err = p.feed.Store.Change(ctx, "spez-switch", view, p.feed.Settings.SwitchSink)
+	return feed.Store.Change(ctx, "spez-switch", view, feed.Settings.SwitchSink)
+}
+
+// Resync has the feed send all present rows of the named tables again, or of all, now or when it next runs.
+// A stream takes a snapshot, and a scan starts over.
+func (f Feed) Resync(ctx context.Context, tables ...string) error {
+	feed, chosen, view, err := f.open(ctx, tables...)
+	if err != nil {
+		return err
 	}
-	return err
+	if view.Feed == nil {
+		return fmt.Errorf("feed %s has never run, and so has nothing to send again", f)
+	}
+	return feed.Store.Change(ctx, "spez-resync", view, func(v *state.View) (state.Change, error) {
+		return feed.Settings.Resync(v, chosen.IDs(), "an operator asked for it")
+	})
+}
+
+// ResendWhere has the feed send a table's rows that meet an SQL condition again, now or
+// when it next runs, and returns how many meet it at present. A stream sends them as a
+// snapshot. A scan sends them as upserts, under the IDs that they had.
+//
+// The condition is run as it is, in a read-only query: it must come from an operator,
+// never from a user. A table takes one such request at a time.
+func (f Feed) ResendWhere(ctx context.Context, table, condition string) (int64, error) {
+	feed, chosen, _, err := f.open(ctx, table)
+	if err != nil {
+		return 0, err
+	}
+	rows, err := feed.Count(ctx, chosen[0], condition)
+	if err != nil {
+		return 0, err
+	}
+	view, err := feed.Store.View(ctx) // the count may have taken long, and a snapshot begins at the view's time
+	if err != nil {
+		return 0, err
+	}
+	return rows, feed.Store.Change(ctx, "spez-resend", view, func(v *state.View) (state.Change, error) {
+		return feed.Settings.ResendWhere(v, chosen[0].ID, condition)
+	})
 }

@@ -123,7 +123,7 @@ func TestChangesMissedWhileUnwatchedAreReported(t *testing.T) {
 		if gaps := s.status(p).Gaps; len(gaps) != 1 || !gaps[0].From.Before(missed) || !gaps[0].To.After(missed) {
 			t.Fatalf("gaps %v do not span the change at %v", gaps, missed)
 		}
-		n, err := p.ResendGaps(t.Context())
+		n, err := p.Feed().ResendGaps(t.Context())
 		must(t, err)
 		equal(t, "gaps mended", n, 1)
 		s.once(cfg)
@@ -153,7 +153,7 @@ func TestATableReplacedUnderARunningFeedIsReported(t *testing.T) {
 			wantError(t, s.findings(cfg), "did not exist")
 			proctest.Eventually(t, "the gap has ended", func() bool { return !s.status(p.Poller).Gaps[0].To.IsZero() })
 			equal(t, "gaps in the progress", p.Progress()[0].Gaps, 1)
-			_, err := p.DismissGaps(t.Context(), items)
+			_, err := p.Feed().DismissGaps(t.Context(), items)
 			must(t, err)
 			proctest.Eventually(t, "the replica forgets the gap", func() bool { return p.Progress()[0].Gaps == 0 })
 		})
@@ -210,7 +210,7 @@ func TestAnExcludedColumnStaysOutAfterItIsDropped(t *testing.T) {
 		s.once(cfg)
 
 		cfg.Tables[0].ExcludeColumns = nil // tidying the list must not let the old records' values out
-		_, err := s.poller(cfg).Rewind(t.Context(), before)
+		_, err := s.poller(cfg).Feed().Rewind(t.Context(), before)
 		must(t, err)
 		s.once(cfg)
 		equal(t, "history", history(rec.all()), []string{"insert 0 /a", "insert 0 /a"})

@@ -68,9 +68,11 @@ func (t Table) sinks() (sinks []Sink) {
 	return sinks
 }
 
-// destination names what the table is tied to. Where rows name their topics, the list of those may grow.
-func (t Table) destination() string {
-	name := Describe(t.Sink, t.Name).Name
+// destination names what the table is tied to.
+func (t Table) destination() string { return t.anyTopic(Describe(t.Sink, t.Name).Name) }
+
+// anyTopic leaves the topic out of a destination's name where rows name their topics, since the list of those may grow.
+func (t Table) anyTopic(name string) string {
 	if t.TopicColumn == "" || name == "" {
 		return name
 	}

@@ -67,8 +67,8 @@ func TestFilterAndWhenFromAStream(t *testing.T) {
 func TestAScanMovesOverDroppedRowsAndRejectsThoseThatFail(t *testing.T) {
 	t.Parallel()
 	s, rec := itemsStack(t, googleSQL), &recorder{}
-	cfg := s.config(rec)
-	cfg.Tables[0].Filter, cfg.Tables[0].AttributeColumns, cfg.Tables[0].ExcludeColumns = blue, []string{"Name"}, []string{"Color"}
+	cfg, namedBlue := s.config(rec), poller.Where(func(row painted) bool { return row.Color == "blue" })
+	cfg.Tables[0].Filter, cfg.Tables[0].AttributeColumns, cfg.Tables[0].ExcludeColumns = namedBlue, []string{"Name"}, []string{"Color"}
 	cfg.Tables[0].HashColumns, cfg.Tables[0].HashKey = []string{"ID"}, hashKey
 	s.apply(paint(1, "blue", "a"), paint(2, nil, "b"), paint(3, "blue", strings.Repeat("c", 1025)))
 	s.apply(paint(4, "red", "d"))
@@ -88,10 +88,10 @@ func TestAScanMovesOverDroppedRowsAndRejectsThoseThatFail(t *testing.T) {
 
 	cfg.Tables[0].Filter, cfg.Tables[0].AttributeColumns = poller.Where(func(row struct{ Color *string }) bool { return row.Color != nil }), nil
 	p = s.poller(cfg)
-	_, err := p.Resend(t.Context(), poller.RejectFilter{All: true})
+	_, err := p.Feed().Resend(t.Context(), poller.RejectFilter{All: true})
 	wantError(t, err, "otherwise than these settings")
 	_ = p.Run(t.Context())
-	resent, err := p.ResendReport(t.Context(), poller.RejectFilter{All: true})
+	resent, err := p.Feed().Resend(t.Context(), poller.RejectFilter{All: true})
 	must(t, err)
 	equal(t, "resent", resent, poller.Resent{Sent: 1, Outdated: 1})
 	equal(t, "rows", column(rec.all(), "ID"), []string{hashOf("1"), hashOf("3")})
@@ -149,21 +149,9 @@ func TestAFeedIsTiedToItsHashKey(t *testing.T) {
 	cfg.Tables[0].HashKey = []byte("another key of enough bytes")
 	wantError(t, s.tryOnce(cfg), "a key that these settings do not use")
 	equal(t, "events", rec.len(), 0)
-	must(t, s.poller(cfg).SwitchSink(t.Context()))
+	must(t, s.poller(cfg).Feed().SwitchSink(t.Context()))
 	s.once(cfg)
 	equal(t, "events", rec.len(), 1)
-}
-
-func TestReplicasWithDifferentShapingAreReported(t *testing.T) {
-	t.Parallel()
-	s := itemsStack(t, googleSQL)
-	plain, filtered := s.config(&recorder{}), s.config(&recorder{})
-	plain.LeaseDuration, filtered.LeaseDuration, filtered.Tables[0].Filter = time.Second, time.Second, blue
-	first, second := s.start(plain), s.start(filtered)
-	s.awaitStatus(first.Poller, "the difference shows", func(status poller.Status) bool { return slices.Equal(status.MixedShaping, []string{items}) })
-	first.awaitError(t, 0, "differently")
-	first.stop()
-	s.awaitStatus(second.Poller, "it has gone", func(status poller.Status) bool { return status.MixedShaping == nil })
 }
 
 func TestOrderingColumnsKeepCommitOrderThroughABackfill(t *testing.T) {
@@ -245,7 +233,7 @@ func TestARejectIsResentOnceItsKeyIsHashed(t *testing.T) {
 		wantError(t, s.tryOnce(cfg), "rejected")
 		cfg.Tables[0].AttributeColumns, cfg.Tables[0].HashColumns, cfg.Tables[0].HashKey = nil, []string{"ID"}, hashKey
 		wantError(t, s.tryOnce(cfg), "rejected")
-		resent, err := s.poller(cfg).ResendReport(t.Context(), poller.RejectFilter{All: true})
+		resent, err := s.poller(cfg).Feed().Resend(t.Context(), poller.RejectFilter{All: true})
 		must(t, err)
 		equal(t, source+": resent", resent, poller.Resent{Sent: 1})
 		equal(t, source+": rows", column(rec.all(), "ID"), []string{hashOf("1")})

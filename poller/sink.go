@@ -6,15 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 
 	"cloud.google.com/go/spanner"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/internal/failure"
-	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
@@ -25,6 +24,9 @@ type Batch struct {
 	Schema *avro.Schema
 	// Events holds at least one event. The sink may keep them.
 	Events []event.Event
+	// Rows has each event's values, in place of its Data, if the sink's [Destination.Rows] asks for that.
+	// They are as Spanner's API sends them, in the order of the schema's columns. A delete has only its key.
+	Rows [][]*structpb.Value
 	// OrderingKey names the lane that the events belong to. It is empty for an
 	// unordered table and for a [TxSink].
 	OrderingKey string
@@ -83,7 +85,8 @@ type Identifier interface {
 
 // Permanent marks a sink's error as meaning that it took none of the batch, and
 // can never take one or more of its events. The poller finds those events by
-// sending smaller batches, records them as rejected rows, and goes on.
+// sending smaller batches, records them as rejected rows, and goes on. It believes that of
+// an event only once the sink has taken another: while it takes none, the table waits.
 func Permanent(err error) error { return failure.Permanent(err) }
 
 // Unsendable is like [Permanent], for what the sink has judged by the events alone, such as a value
@@ -104,7 +107,7 @@ type Describer interface {
 // Destination describes where a table's events go. Every field may be zero.
 type Destination struct {
 	// Name identifies the destination, as a topic's full name does. A feed is tied to
-	// it: under another name the feed does not run until [Poller.SwitchSink]. It is
+	// it: under another name the feed does not run until [Feed.SwitchSink]. It is
 	// stored and logged, so it must hold no secret.
 	Name string
 	// MaxBatchEvents and MaxBatchBytes bound a [Batch], the second by its events' data.
@@ -117,6 +120,12 @@ type Destination struct {
 	// Tombstones says that the destination takes a NULL [Table.PayloadColumn], as a delete with no data.
 	// Elsewhere such a row is rejected.
 	Tombstones bool
+	// ExcludeFromStreams keeps the commits of a [TxSink] out of the change streams that allow it.
+	ExcludeFromStreams bool
+	// Format, if set, is the encoding that the sink wants, whatever [Table.Format] says.
+	Format event.Format
+	// Rows asks for [Batch.Rows], and spares the encoding.
+	Rows bool
 	// Lasting reports whether an error of the sink's will come back until a person mends
 	// its cause, as with a missing topic or a wrong password. A feed keeps trying all the
 	// same, but [Config.Once], a stop and a replay do not wait for it. By default it goes by
@@ -199,8 +208,10 @@ const commitEvents = 1300
 func (t Table) target() *delivery.Target {
 	d := Describe(t.Sink, t.Name)
 	target := &delivery.Target{
-		Table: t.Name, Lasting: d.Lasting, Lanes: t.OrderingLanes, Unordered: t.Unordered, Tombstones: d.Tombstones,
-		BatchEvents: min(t.BatchSize, cmp.Or(d.MaxBatchEvents, maxBatchSize)), BatchBytes: d.MaxBatchBytes, EventBytes: d.MaxEventBytes,
+		Table: t.Name, Lasting: d.Lasting, Lanes: t.OrderingLanes, Unordered: t.Unordered,
+		Tombstones: d.Tombstones, Rows: d.Rows, ExcludeFromStreams: d.ExcludeFromStreams,
+		BatchEvents: min(t.BatchSize, cmp.Or(d.MaxBatchEvents, maxBatchSize)),
+		BatchBytes:  d.MaxBatchBytes, EventBytes: d.MaxEventBytes,
 		Send: func(ctx context.Context, b delivery.Batch) error { return t.Sink.Send(ctx, Batch(b)) },
 	}
 	if d.ShareCommits {
@@ -214,12 +225,15 @@ func (t Table) target() *delivery.Target {
 	return target
 }
 
-// checkSink asks a sink whether a table's destination is ready. A refusal is a
+// identify returns the identity of the table's destination, if it has one.
+func (t Table) identify(ctx context.Context) (string, error) {
+	identity, err := wrapped{sink: t.Sink}.Identify(ctx, t.Name)
+	return t.anyTopic(identity), err
+}
+
+// checkSinks asks the table's sinks whether their destinations are ready. A refusal is a
 // problem in the sink's own words, which name the fix. The plan may be nil.
-func (p *Poller) checkSink(ctx context.Context, id string, plan *tableplan.Plan) error {
-	t := p.cfg.Tables[slices.IndexFunc(p.cfg.Tables, func(t Table) bool { return catalog.Fold(t.Name) == id })]
-	ctx, cancel := context.WithTimeout(ctx, p.cfg.callTimeout())
-	defer cancel()
+func (t Table) checkSinks(ctx context.Context, plan *tableplan.Plan) error {
 	var outage error
 	for _, sink := range t.sinks() {
 		checker := wrapped{sink: sink}
@@ -228,7 +242,7 @@ func (p *Poller) checkSink(ctx context.Context, id string, plan *tableplan.Plan)
 			err = checker.CheckSchema(ctx, plan.Schema)
 		}
 		if err != nil && (Describe(sink, t.Name).Lasting(err) || !failure.IsOutage(err) && !errors.As(err, new(net.Error))) {
-			return &problem.Error{What: fmt.Sprintf("the events of table %s have nowhere to go", t.Name), Fix: err.Error()}
+			return &problem.Problem{What: fmt.Sprintf("the events of table %s have nowhere to go", t.Name), Fix: err.Error()}
 		}
 		outage = cmp.Or(outage, err)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/spez/spez/poller/internal/health"
 	"github.com/spez/spez/poller/internal/replica"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
 
@@ -47,10 +48,6 @@ func (u Unit) String() string {
 	return s
 }
 
-func (p *Poller) unitOf(id state.UnitID) Unit {
-	return Unit{Kind: UnitKind(id.Kind), Table: p.feed.Tables.Name(id.Table), Name: id.Part}
-}
-
 // ReleaseReason says why a replica gave up a unit.
 type ReleaseReason string
 
@@ -61,6 +58,7 @@ const (
 	Finished   = ReleaseReason(replica.Finished)   // the unit ended, or was split or merged
 	Fenced     = ReleaseReason(replica.Fenced)     // a rewind, or a takeover after the lease lapsed
 	Paused     = ReleaseReason(replica.Paused)     // see [Feed.Pause]
+	Disputed   = ReleaseReason(replica.Disputed)   // see [Status.MixedShaping]
 )
 
 // Status is a feed's stored state, as any replica would see it.
@@ -82,7 +80,7 @@ type Status struct {
 	Gaps []Gap
 	// Destinations has the name of what each table is tied to, if its sink has one.
 	Destinations map[string]string
-	// MixedShaping lists the tables that live replicas filter, hash or route in different ways.
+	// MixedShaping lists the tables of which live replicas would send different rows or columns. None sends them.
 	MixedShaping []string
 	// Backfills has the tables whose existing rows are yet to be sent, by a scan or a snapshot.
 	Backfills map[string]Backfill
@@ -123,15 +121,15 @@ const maxListedRejects = 1000
 
 // Status reads the feed's state. It covers the whole feed, with any tables that
 // other replicas are configured for.
-func (p *Poller) Status(ctx context.Context) (Status, error) {
-	return readStatus(ctx, p.feed.Store, p.feed.Tables)
+func (f Feed) Status(ctx context.Context) (Status, error) {
+	if f.wiring == nil {
+		return readStatus(ctx, f.store(), nil)
+	}
+	return readStatus(ctx, f.store(), f.wiring.named().Tables)
 }
 
-// Status reads the feed's state. A table that only earlier releases have captured is named in lower case.
-func (f Feed) Status(ctx context.Context) (Status, error) { return readStatus(ctx, f.store(), nil) }
-
 // readStatus takes the spelling and the pause between polls from the configured tables, and those of others from their history.
-func readStatus(ctx context.Context, store state.Store, configured tableplan.Tables) (Status, error) {
+func readStatus(ctx context.Context, store store.Store, configured tableplan.Tables) (Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, store.Timeout)
 	defer cancel()
 	view, err := store.Whole(ctx)
@@ -167,13 +165,20 @@ func statusOf(view *state.View) Status {
 	for _, id := range view.StreamTables() {
 		s.Tables = append(s.Tables, view.Name(id))
 	}
-	for id, name := range view.Ties.Destinations {
-		s.Destinations[view.Name(id)] = name
+	for id, b := range view.Bindings {
+		if b.Destination != "" {
+			s.Destinations[view.Name(id)] = b.Destination
+		}
 	}
+	disputed := map[string]state.Replica{}
 	for _, r := range view.Replicas {
 		if r.LiveAt(view.Time) {
 			s.Replicas = append(s.Replicas, r.ID)
+			maps.Copy(disputed, view.Rivals(r.Shaping))
 		}
+	}
+	for _, id := range slices.Sorted(maps.Keys(disputed)) {
+		s.MixedShaping = append(s.MixedShaping, view.Name(id))
 	}
 	s.addUnits(view)
 	for _, name := range s.Tables {
@@ -183,9 +188,6 @@ func statusOf(view *state.View) Status {
 		}
 	}
 	for _, id := range slices.Sorted(maps.Keys(view.History)) {
-		if view.History[id].Shaping.Mixed(view) {
-			s.MixedShaping = append(s.MixedShaping, view.Name(id))
-		}
 		for _, g := range view.History[id].Gaps {
 			s.Gaps = append(s.Gaps, Gap{Table: view.Name(id), From: g.From, To: g.To, Reason: g.Reason, Unsure: g.Unsure})
 		}
@@ -244,18 +246,18 @@ type Progress struct {
 // Progress returns the progress of each configured table, and of those that
 // [AllTables] last stood for in a run. It makes no calls.
 func (p *Poller) Progress() []Progress {
-	p = p.current.Load()
+	tables := p.last.Load().Tables
 	var gauges map[string]health.Gauges
 	problems := map[string]Problem{}
 	if run := p.running.Load(); run != nil {
 		gauges = run.Gauges()
-		for _, t := range run.Troubles() {
-			problems[t.Table] = problemOf(t, run.ID())
+		for _, t := range run.Problems() {
+			problems[t.Table] = t
 		}
 	}
-	all := make([]Progress, len(p.feed.Tables))
-	for i, t := range p.feed.Tables {
-		c, g := p.health.Counts(t.ID), gauges[t.ID]
+	all := make([]Progress, len(tables))
+	for i, t := range tables {
+		c, g := p.wiring.health.Counts(t.ID), gauges[t.ID]
 		all[i] = Progress{
 			Table: t.Name, Rows: c.Rows, Bytes: c.Bytes, Filtered: t.Dropped.Load(), LastError: c.LastError, LastErrorTime: c.LastErrorTime,
 			Units: g.Units, Lag: g.Lag, Backfilling: g.Backfilling, Backfill: Backfill{g.BackfillRows, g.BackfillTotal}, Gaps: g.Gaps,

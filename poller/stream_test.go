@@ -256,7 +256,7 @@ func TestAddingATableToAStream(t *testing.T) {
 	s.once(both)
 	equal(t, "history", history(rec.all()), []string{"snapshot 0 blue/a", "snapshot 1 blue/b"})
 	wantError(t, s.tryOnce(one), "also reads more", "switch-source")
-	must(t, s.poller(one).SwitchSource(t.Context()))
+	must(t, s.poller(one).Feed().SwitchSource(t.Context()))
 	s.apply(item(items, 0, "c"), item("more", 1, "d"))
 	s.once(one)
 	equal(t, "history", history(rec.all()[2:]), []string{"update 0 blue/c"})
@@ -270,17 +270,17 @@ func TestSwitchingSourceLosesNothing(t *testing.T) {
 	s.put(0, 1, 1, "a")
 	s.once(scan)
 	stream := s.streamConfig(rec)
-	wantError(t, s.poller(stream).SwitchSource(t.Context()), "has no records from", "old source")
+	wantError(t, s.poller(stream).Feed().SwitchSource(t.Context()), "has no records from", "old source")
 	s.once(scan)
 
 	s.put(1, 2, 1, "b")
 	wantError(t, s.tryOnce(stream), "reads table scans", "change stream changes", "switch-source")
-	must(t, s.poller(stream).SwitchSource(t.Context()))
+	must(t, s.poller(stream).Feed().SwitchSource(t.Context()))
 	s.once(stream)
 
 	s.put(2, 3, 1, "c")
 	wantError(t, s.tryOnce(scan), "switch-source")
-	must(t, s.poller(scan).SwitchSource(t.Context()))
+	must(t, s.poller(scan).Feed().SwitchSource(t.Context()))
 	s.once(scan)
 	equal(t, "history", history(rec.all()), []string{"upsert 0 blue/a", "insert 1 blue/b", "upsert 2 blue/c"})
 }
@@ -339,7 +339,7 @@ func TestGapInTheStreamStopsTheFeed(t *testing.T) {
 	cfg := s.streamConfig(&recorder{})
 	cfg.Tables[0].Start = time.Date(2019, 3, 6, 1, 29, 25, 0, time.UTC)
 	wantError(t, s.poller(cfg).Run(t.Context()), "has no records from 2019-03-06T01:29:25Z to 20", "snapshot=true", "spez rewind")
-	_, err := s.poller(cfg).Rewind(t.Context(), time.Now().Add(-time.Hour))
+	_, err := s.poller(cfg).Feed().Rewind(t.Context(), time.Now().Add(-time.Hour))
 	wantError(t, err, "has no records from")
 }
 

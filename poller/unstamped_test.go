@@ -57,7 +57,7 @@ func TestAFirstReadSendsRowsOlderThanTheTimestampColumn(t *testing.T) {
 				equal(t, "the last in commit order", column(rec.all(), "ID")[rows-1], "0")
 			}
 
-			_, err := s.poller(cfg).Rewind(t.Context(), time.Time{})
+			_, err := s.poller(cfg).Feed().Rewind(t.Context(), time.Time{})
 			must(t, err)
 			s.once(cfg)
 			exactlyOnce(t, rec.all()[rows:], rows)

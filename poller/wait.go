@@ -10,6 +10,8 @@ import (
 	"github.com/googleapis/gax-go/v2"
 
 	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/internal/capture"
+	"github.com/spez/spez/poller/internal/monitor"
 	"github.com/spez/spez/poller/internal/state"
 )
 
@@ -23,32 +25,34 @@ const waitPoll = 50 * time.Millisecond
 // It asks the running replicas to hurry, if this account may write the state. If ctx
 // ends first, the error names the tables that are behind.
 func (p *Poller) Wait(ctx context.Context, until time.Time) error {
-	return p.following(ctx, func(p *Poller) error { return p.wait(ctx, &until) })
+	return p.wiring.follow(ctx, func(f *monitor.Feed) (capture.Outcome, error) {
+		return capture.Outcome{}, wait(ctx, f, &until)
+	})
 }
 
 // wait sets a zero until to the present.
-func (p *Poller) wait(ctx context.Context, until *time.Time) error {
+func wait(ctx context.Context, f *monitor.Feed, until *time.Time) error {
 	var behind []string
 	for began, asked := time.Now(), false; ; {
-		view, err := p.feed.Store.Brief(ctx)
+		view, err := f.Store.Brief(ctx)
 		if err == nil {
-			err = p.feed.Settings.CheckSource(view)
+			err = f.Settings.CheckSource(view)
 		}
 		if err == nil {
 			if until.IsZero() {
 				*until = view.Time
 			}
 			behind = nil
-			for _, t := range p.feed.Tables {
+			for _, t := range f.Tables {
 				if !view.HasSent(t.ID, *until) {
 					behind = append(behind, t.Name)
 				}
 			}
 			if len(behind) == 0 {
 				return nil
-			} else if !asked && !until.After(view.Time) {
+			} else if !asked && view.Feed != nil && !until.After(view.Time) {
 				asked = true
-				_ = p.feed.Store.Change(ctx, "spez-wait", view, state.Hurry(*until)) // without it the wait is only longer
+				_ = f.Store.Change(ctx, "spez-wait", view, state.Hurry(*until)) // without it the wait is only longer
 			}
 		} else if !failure.IsOutage(err) {
 			return err
@@ -57,34 +61,7 @@ func (p *Poller) wait(ctx context.Context, until *time.Time) error {
 			return errors.Join(ended, err)
 		} else if ended != nil {
 			return fmt.Errorf("feed %s has not sent %s up to %s, and `spez status` says how far it is: %w",
-				p.cfg.Feed, strings.Join(behind, ", "), until.UTC().Format(time.RFC3339Nano), ended)
+				f.Settings.Name, strings.Join(behind, ", "), until.UTC().Format(time.RFC3339Nano), ended)
 		}
 	}
-}
-
-// ResendWhere has the feed send a table's rows that meet an SQL condition again, now or
-// when it next runs, and returns how many meet it at present. A stream sends them as a
-// snapshot. A scan sends them as upserts, under the IDs that they had.
-//
-// The condition is run as it is, in a read-only query: it must come from an operator,
-// never from a user. A table takes one such request at a time.
-func (p *Poller) ResendWhere(ctx context.Context, table, condition string) (_ int64, err error) {
-	if p, err = p.expanded(ctx); err != nil {
-		return 0, err
-	}
-	chosen, err := p.choose(table)
-	if err != nil {
-		return 0, err
-	}
-	rows, err := p.feed.Count(ctx, chosen[0], condition)
-	if err != nil {
-		return 0, err
-	}
-	view, err := p.feed.Store.View(ctx)
-	if err != nil {
-		return 0, err
-	}
-	return rows, p.feed.Store.Change(ctx, "spez-resend", view, func(v *state.View) (state.Change, error) {
-		return p.feed.Settings.ResendWhere(v, chosen[0].ID, condition)
-	})
 }

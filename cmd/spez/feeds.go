@@ -95,11 +95,6 @@ func pauseFeed(ctx context.Context, out io.Writer, f poller.Feed) error {
 			return fmt.Errorf("feed %s was resumed meanwhile", f)
 		}
 		maps.DeleteFunc(s.ByReplica, func(_ string, r poller.ReplicaStatus) bool { return r.Paused })
-		for name, r := range s.ByReplica {
-			if r.EarlierRelease || r.LaterRelease {
-				return fmt.Errorf("the pause is stored, but replica %s is of another release, and may go on sending: stop it, or run one release on all", name)
-			}
-		}
 		if len(s.ByReplica) == 0 {
 			fmt.Fprintf(out, "feed %s is paused\n", f)
 			return nil

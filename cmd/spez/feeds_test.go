@@ -48,14 +48,6 @@ func TestFeedsArePausedResumedAndDeleted(t *testing.T) {
 	wantNone(t, bare.ok("feeds", "list"), "default")
 	s.ok("run", "--once")
 	s.expect(1, 1, 2, 2)
-
-	// A lease with no health is what an earlier release stores.
-	s = newShop(t).setUp()
-	s.ok("run", "--once")
-	s.apply(spanner.InsertMap("spez_replicas", map[string]any{"feed": "default", "replica": "old", "scope": "2:x", "renewed_at": spanner.CommitTimestamp, "lease_ms": 3_600_000}))
-	s.fails(1, "feeds", "delete", "default#ties").says("has never run")
-	s.fails(1, "feeds", "pause").says("replica old", "may go on sending")
-	wantAll(t, s.ok("status"), "earlier release")
 }
 
 func TestAMissingQueueIsMarkedAndHidesNothingElse(t *testing.T) {

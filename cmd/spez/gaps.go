@@ -24,26 +24,33 @@ out. The feed goes on, and "spez status" lists the gap until you close it here.`
 			Short: "Have the feed send all present rows of the tables whose gaps have ended",
 			Long: `Have the feed send all present rows of the tables whose gaps have ended. That
 mends missed inserts and updates. A row that was deleted in a gap is not found.`,
-			Example: "  spez gaps resend\n  spez gaps resend Orders",
-		}, "gaps whose tables are to be sent again", (*poller.Poller).ResendGaps),
+			Example: "  spez gaps resend --all\n  spez gaps resend Orders",
+		}, "gaps whose tables are to be sent again", poller.Feed.ResendGaps),
 		a.gapsAction(&cobra.Command{
 			Use:     "dismiss [TABLE...]",
 			Short:   "Forget gaps, and accept what was missed",
 			Example: "  spez gaps dismiss Orders",
-		}, "gaps dismissed", (*poller.Poller).DismissGaps))
+		}, "gaps dismissed", poller.Feed.DismissGaps))
 	return cmd
 }
 
-func (a *app) gapsAction(cmd *cobra.Command, done string, act func(*poller.Poller, context.Context, ...string) (int, error)) *cobra.Command {
-	cmd.Args, cmd.Annotations = cobra.ArbitraryArgs, map[string]string{mustFinish: ""}
+func (a *app) gapsAction(cmd *cobra.Command, done string, act func(poller.Feed, context.Context, ...string) (int, error)) *cobra.Command {
+	all := cmd.Flags().Bool("all", false, "the gaps of all the feed's tables")
+	cmd.Annotations = map[string]string{mustFinish: ""}
+	cmd.Args = func(_ *cobra.Command, tables []string) error {
+		if *all == (len(tables) > 0) {
+			return usagef("name the tables, or else pass --all")
+		}
+		return nil
+	}
 	cmd.RunE = func(cmd *cobra.Command, tables []string) error {
 		return a.withFeed(cmd.Context(), func(ctx context.Context, f *feed.Feed) error {
-			n, err := act(f.Poller, ctx, tables...)
+			n, err := act(f.Feed(), ctx, tables...)
 			if err != nil {
 				return err
 			}
 			fmt.Fprintf(cmd.OutOrStdout(), "%s: %d\n", done, n)
-			s, err := f.Status(ctx)
+			s, err := f.Feed().Status(ctx)
 			for _, g := range s.Gaps {
 				fmt.Fprintln(cmd.OutOrStdout(), "still on record:", g)
 			}

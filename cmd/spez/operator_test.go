@@ -43,7 +43,8 @@ func TestStatusShowsGapsAndTablesThatAreNotCaptured(t *testing.T) {
 	ddl("ALTER CHANGE STREAM changes SET FOR Paints")
 	s.fails(1, "run", "--once").says("may have missed changes to Paints", "spez gaps resend")
 	wantAll(t, s.ok("status"), "incomplete", "did not watch it", "spez gaps resend")
-	wantAll(t, s.ok("gaps", "resend"), "sent again: 1")
+	s.fails(2, "gaps", "resend").says("--all")
+	wantAll(t, s.ok("gaps", "resend", "--all"), "sent again: 1")
 	s.ok("run", "--once")
 	s.expect(1)
 	wantNone(t, s.ok("status"), "incomplete")
@@ -66,8 +67,8 @@ func TestResendFlagsOnlyLeaveOutMore(t *testing.T) {
 			s.apply(spanner.Insert("Paints", []string{"ID", "Color", "Name", "Score", "Timestamp"}, []any{id, "secret", "public", tooLargeInJSON, spanner.CommitTimestamp}))
 		}
 		s.fails(1, "run", "--once", "--config", path).says("rejected")
-		// A feed that only an earlier release has run remembers nothing of its columns.
-		s.apply(spanner.Delete("Paints", spanner.Key{1}), spanner.Delete("spez_feeds", spanner.Key{"default#table:paints"}))
+		// A feed that only the first release has run remembers nothing of its columns.
+		s.apply(spanner.Delete("Paints", spanner.Key{1}), spanner.Delete("spez_tables", spanner.Key{"default", "paints"}))
 		wantAll(t, s.ok("rejects", "resend", "--all", "--exclude-columns", "Score", "--config", path), "resent: 1", "nothing to send")
 		s.expect(0)
 		wantAll(t, string(s.received()[0].Data), "public")

@@ -33,7 +33,7 @@ apply on top of the feed's own lists: a resend can only leave out more.`,
 			Example: `  spez rejects resend --all
   spez rejects resend --table Orders --exclude-columns Scan`,
 		}, true, func(ctx context.Context, out io.Writer, f *feed.Feed, filter poller.RejectFilter) (int, error) {
-			r, err := f.ResendReport(ctx, filter)
+			r, err := f.Feed().Resend(ctx, filter)
 			if fmt.Fprintln(out, "rejected rows resent:", r.Sent); r.Outdated > 0 {
 				fmt.Fprintln(out, "cleared with nothing to send, since the row was deleted or written again:", r.Outdated)
 			}
@@ -44,7 +44,7 @@ apply on top of the feed's own lists: a resend can only leave out more.`,
 			Short:   "Forget rejected rows without sending them",
 			Example: "  spez rejects dismiss --table Orders",
 		}, false, func(ctx context.Context, out io.Writer, f *feed.Feed, filter poller.RejectFilter) (int, error) {
-			n, err := f.Dismiss(ctx, filter)
+			n, err := f.Feed().Dismiss(ctx, filter)
 			fmt.Fprintln(out, "rejected rows dismissed:", n)
 			return n, err
 		}))

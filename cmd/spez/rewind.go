@@ -28,14 +28,17 @@ TIME is RFC 3339, a date (midnight UTC), now, or a span before now.`,
 			if _, err := config.ParseTime(to, time.Now()); err != nil {
 				return usagef("--to: %w", err)
 			}
+			if cmd.Flags().Changed("table") && len(tables) == 0 {
+				return usagef("--table is empty: name a table, or leave the flag out to move all")
+			}
 			return a.withFeed(cmd.Context(), func(ctx context.Context, f *feed.Feed) error {
 				// Commit times are Spanner's, so "now" must be too.
-				before, err := f.Status(ctx)
+				before, err := f.Feed().Status(ctx)
 				if err != nil {
 					return err
 				}
 				target, _ := config.ParseTime(to, before.Time)
-				moves, err := f.Rewind(ctx, target, tables...)
+				moves, err := f.Feed().Rewind(ctx, target, tables...)
 				for _, m := range moves {
 					effect := "what follows is sent again"
 					if m.To.After(m.From) {

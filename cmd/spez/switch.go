@@ -24,7 +24,7 @@ settings, so that a slip in them cannot skip or repeat changes.`,
   spez run           --change-stream changes`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return a.withFeed(cmd.Context(), func(ctx context.Context, f *feed.Feed) error {
-				if err := f.SwitchSource(ctx); err != nil {
+				if err := f.Feed().SwitchSource(ctx); err != nil {
 					return err
 				}
 				s, err := f.Report(ctx)
@@ -45,7 +45,7 @@ func (a *app) switchSinkCommand() *cobra.Command {
 "spez run" refuses them, since the old ones would silently miss rows. Positions
 stay, so the new ones get only what follows, unless you rewind. To send to both,
 give the new settings a feedName of their own instead. It also accepts another
-hashKey.`,
+hashKey, and a column that has left hashColumns and is then sent in the clear.`,
 		Example: `  spez setup       --topic orders-v2
   spez switch-sink --topic orders-v2
   spez run         --topic orders-v2`,
@@ -53,7 +53,7 @@ hashKey.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: true, Logger: a.log})
 			if err == nil {
-				err = f.SwitchSink(cmd.Context())
+				err = f.Feed().SwitchSink(cmd.Context())
 			}
 			if err != nil {
 				return err

@@ -35,7 +35,7 @@ ended. A replica must be running. If the timeout comes first, the exit code is 1
 		var configured *feed.Feed
 		var target time.Time
 		err := a.withFeed(ctx, func(ctx context.Context, f *feed.Feed) error {
-			s, err := f.Status(ctx) // commit times are Spanner's, so "now" must be too
+			s, err := f.Feed().Status(ctx) // commit times are Spanner's, so "now" must be too
 			configured = f
 			target, _ = config.ParseTime(*until, s.Time)
 			return err
@@ -65,7 +65,7 @@ when it next runs. Other feeds get nothing. "spez wait" returns once they are se
 	_, _ = cmd.MarkFlagRequired("table"), cmd.MarkFlagRequired("where")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		return a.withFeed(cmd.Context(), func(ctx context.Context, f *feed.Feed) error {
-			rows, err := f.ResendWhere(ctx, *table, *where)
+			rows, err := f.Feed().ResendWhere(ctx, *table, *where)
 			if err == nil {
 				fmt.Fprintln(cmd.OutOrStdout(), "rows that the feed is to send again:", rows)
 			}

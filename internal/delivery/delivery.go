@@ -7,10 +7,12 @@ package delivery
 import (
 	"context"
 	"log/slog"
+	"sync"
 	"time"
 
 	"cloud.google.com/go/spanner"
 	"go.opentelemetry.io/otel/trace"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
@@ -20,6 +22,7 @@ import (
 type Batch struct {
 	Schema      *avro.Schema
 	Events      []event.Event
+	Rows        [][]*structpb.Value
 	OrderingKey string
 }
 
@@ -40,24 +43,15 @@ type Target struct {
 	CommitEvents int
 	// Tombstones is set if it takes a delete that has no data.
 	Tombstones bool
+	// Rows is set if it wants each event's values in place of its data.
+	Rows bool
+	// ExcludeFromStreams is set if no change stream need record its Mutations.
+	ExcludeFromStreams bool
+
+	mu sync.Mutex
+	// accepted is when the latest request began that it has taken.
+	accepted time.Time
 }
-
-// Item is an event on its way.
-type Item struct {
-	Event  event.Event
-	Schema *avro.Schema
-	Target *Target
-	// Key is the row's key, for the record of a refusal.
-	Key []byte
-	// Refusal says why the event can never be sent, if so.
-	Refusal error
-
-	chunk *progress
-	done  bool
-}
-
-// ItemOverhead is what an [Item] occupies besides its data and key.
-const ItemOverhead = 300
 
 // Chunk is a run of items, and the position that holds once they and all earlier
 // ones are confirmed. It may have no items.
@@ -103,7 +97,9 @@ type Config[P any] struct {
 	// Patience is how long Push waits for room. If it is zero the items cannot be read
 	// again: Push then waits as long as it takes, and the pipeline never lets go.
 	Patience time.Duration
-	Log      *slog.Logger
+	// Doubt blames a row for a target's refusal only if the target takes other rows.
+	Doubt bool
+	Log   *slog.Logger
 
 	// Record makes one attempt to store a receipt.
 	Record func(context.Context, Receipt[P]) error

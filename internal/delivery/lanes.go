@@ -25,7 +25,7 @@ type lane struct {
 	busy        bool
 }
 
-func (l *lane) add(it *Item) { l.queue, l.bytes = append(l.queue, it), l.bytes+len(it.Event.Data) }
+func (l *lane) add(it *Item) { l.queue, l.bytes = append(l.queue, it), l.bytes+it.Bytes() }
 
 // cut takes the next batch off the queue, in whole chunks if asked.
 func (l *lane) cut(wholeChunks bool, size int) []*Item {
@@ -47,7 +47,7 @@ func (l *lane) cut(wholeChunks bool, size int) []*Item {
 
 func dataBytes(items []*Item) (n int) {
 	for _, it := range items {
-		n += len(it.Event.Data)
+		n += it.Bytes()
 	}
 	return n
 }
@@ -101,7 +101,7 @@ func (p *Pipeline[P]) ready(l *lane) bool {
 func (p *Pipeline[P]) send(l *lane) {
 	var batch []*Item
 	var mark *Mark[P]
-	for err := error(nil); ; err = p.deliver(l.orderingKey, batch, mark) {
+	for err := error(nil); ; err = p.deliver(l, batch, mark) {
 		if batch, mark = p.next(l, batch, err); batch == nil {
 			return
 		}

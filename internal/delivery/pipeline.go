@@ -3,11 +3,11 @@ package delivery
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
 	"sync"
 	"time"
 
+	"github.com/googleapis/gax-go/v2"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/spez/spez/internal/cond"
@@ -49,6 +49,8 @@ type Pipeline[P any] struct {
 	confirmed Mark[P]
 	changed   cond.Signal
 
+	// doubts counts the lanes that have a suspect.
+	doubts int
 	// proven is set once a batch gets through. Until then the pipeline holds one chunk.
 	proven bool
 	// stuck is the failure that made it let go, until Resume. retrying stays set from
@@ -121,7 +123,7 @@ func (p *Pipeline[P]) admit(ctx context.Context, c Chunk[P]) (retry <-chan struc
 		return nil, 0, context.Cause(p.ctx)
 	case p.stuck != nil:
 		return nil, 0, ErrStalled
-	case !p.proven && len(p.pending) > 0 && c.Size > 0:
+	case !p.proven && p.doubts == 0 && len(p.pending) > 0 && c.Size > 0:
 		return p.changed.Next(), patience, nil
 	}
 	if retry = p.cfg.Budget.take(&p.account, c.Size, p.proven, false); retry == nil {
@@ -144,9 +146,7 @@ func (p *Pipeline[P]) add(ctx context.Context, c Chunk[P]) {
 			delete(p.delivered, it.Event.ID)
 			continue
 		}
-		if size, limit := len(it.Event.Data), it.Target.EventBytes; limit > 0 && size > limit {
-			it.Refusal = fmt.Errorf("the event is %d bytes, and its destination takes at most %d: exclude a large column", size, limit)
-		}
+		it.prepare()
 		chunk.left++
 		p.laneOf(it).add(it)
 	}
@@ -177,14 +177,19 @@ func (p *Pipeline[P]) advance() {
 
 // Drain waits until everything pushed has been confirmed.
 func (p *Pipeline[P]) Drain(ctx context.Context) error {
+	return p.await(ctx, func() bool { return len(p.pending) == 0 })
+}
+
+// await waits for a condition, which is asked under the lock.
+func (p *Pipeline[P]) await(ctx context.Context, holds func() bool) error {
 	p.flush()
 	for {
 		p.mu.Lock()
-		stuck, empty, changed := p.stuck, len(p.pending) == 0, p.changed.Next()
+		stuck, held, changed := p.stuck, holds(), p.changed.Next()
 		p.mu.Unlock()
 		if stuck != nil {
 			return ErrStalled
-		} else if empty {
+		} else if held {
 			return nil
 		}
 		select {
@@ -200,7 +205,16 @@ func (p *Pipeline[P]) Drain(ctx context.Context) error {
 // Resume waits until a pipeline that stalled or got stuck can take a chunk again,
 // and returns the position to read on from. It fails only if sending or ctx ends.
 func (p *Pipeline[P]) Resume(ctx context.Context) (P, error) {
-	err := p.Drain(ctx)
+	var last *P
+	err := p.await(ctx, func() bool {
+		if n := len(p.pending); n > 0 && p.doubts > 0 {
+			last = new(p.pending[n-1].position)
+		}
+		return len(p.pending) == 0 || last != nil
+	})
+	if err == nil && last != nil { // a suspect waits for the rows that follow
+		return *last, gax.Sleep(ctx, p.cfg.Patience)
+	}
 	if errors.Is(err, ErrStalled) {
 		var recovered <-chan struct{}
 		wait, wasProven := p.letGo(ctx)
@@ -259,7 +273,7 @@ func (p *Pipeline[P]) letGo(ctx context.Context) (pause time.Duration, wasProven
 	}
 	for _, c := range p.pending {
 		for _, it := range c.items {
-			if it.done {
+			if it.done || it.sent {
 				p.delivered[it.Event.ID] = true
 			}
 		}

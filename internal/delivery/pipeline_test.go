@@ -26,6 +26,7 @@ type source struct {
 	target   *Target
 	n, size  int
 	chunkLen func() int
+	edit     func(*Item)  // may be nil
 	reads    atomic.Int64 // of chunks
 }
 
@@ -51,6 +52,9 @@ func (s *source) run(ctx context.Context, cfg Config[int]) {
 			c := Chunk[int]{Position: min(at+s.chunkLen(), s.n), Linger: time.Duration(at%3) * time.Millisecond}
 			for ; at < c.Position; at++ {
 				c.Items, c.Size = append(c.Items, numbered(at+1, s.target)), c.Size+int64(s.size)
+				if s.edit != nil {
+					s.edit(&c.Items[len(c.Items)-1])
+				}
 			}
 			s.reads.Add(1)
 			err = p.Push(step, c)
@@ -112,7 +116,7 @@ func TestPositionNeverPassesAnUndeliveredItem(t *testing.T) {
 			}
 			budget := NewBudget(4 * smallChunk)
 			(&source{target: target, n: rows, size: smallChunk / 10, chunkLen: func() int { return draw(6) }}).run(t.Context(), Config[int]{
-				Budget: budget, Serial: serial,
+				Budget: budget, Serial: serial, Doubt: true,
 				Record: func(_ context.Context, r Receipt[int]) error {
 					lostReply := draw(4) == 0
 					mu.Lock()

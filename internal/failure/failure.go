@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"strings"
 	"time"
 
 	"github.com/googleapis/gax-go/v2"
@@ -51,9 +52,21 @@ func (e unsendableError) Unwrap() error { return e.error }
 func IsLasting(err error) bool {
 	switch status.Code(err) {
 	case codes.NotFound, codes.PermissionDenied, codes.Unauthenticated, codes.InvalidArgument, codes.Unimplemented:
-		return true
+		return !IsTransactionLost(err)
 	}
 	return false
+}
+
+// IsSessionLost reports whether Spanner no longer has a client's session. Google's client keeps
+// to its one session for days, so each later call fails alike.
+func IsSessionLost(err error) bool { return isNotFound(err, "Session not found") }
+
+// IsTransactionLost reports whether Spanner has forgotten a transaction. Another will do.
+func IsTransactionLost(err error) bool { return isNotFound(err, "Transaction not found") }
+
+// isNotFound goes by the words, since Spanner gives a missing table the same code, and details only sometimes.
+func isNotFound(err error, words string) bool {
+	return status.Code(err) == codes.NotFound && strings.Contains(err.Error(), words)
 }
 
 // Refuse returns a sink's own lasting error: a fault of the set-up, such as a table of
@@ -78,7 +91,7 @@ func (e outageError) Unwrap() error { return e.error }
 
 // IsOutage reports whether an error is marked so, or is from one of Google's services and says only that it is away or busy.
 func IsOutage(err error) bool {
-	if errors.As(err, new(outageError)) {
+	if errors.As(err, new(outageError)) || IsTransactionLost(err) {
 		return true
 	}
 	s, isStatus := status.FromError(err)

@@ -104,13 +104,13 @@ func unfitValues(t *testing.T, server *pgtest.Server) {
 	}
 	r.expect(`SELECT k FROM "T"`, "good")
 	reasons := ""
-	for _, reject := range must(must(poller.New(r.cfg)).Status(t.Context())).Rejects {
+	for _, reject := range must(must(poller.New(r.cfg)).Feed().Status(t.Context())).Rejects {
 		reasons += reject.Reason + "\n"
 	}
 	wantError(t, errors.New(reasons), "k has the character NUL", "k is NULL", "too long", "kt has nanoseconds", "ts has nanoseconds")
 
 	r.cfg.Sink = must(postgressink.New(postgressink.Config{Pool: r.pool, RoundTimestamps: true}))
-	if n, _ := must(poller.New(r.cfg)).Resend(t.Context(), poller.RejectFilter{All: true}); n != 1 {
+	if n, _ := must(poller.New(r.cfg)).Feed().Resend(t.Context(), poller.RejectFilter{All: true}); n.Sent+n.Outdated != 1 {
 		t.Errorf("%d rows went with rounding", n)
 	}
 	r.expect(`SELECT extract(epoch FROM ts) FROM "T" WHERE k = 'value'`, "0.000001")

@@ -101,10 +101,10 @@ func settled(ctx context.Context, cfg VerifyConfig) (_ time.Time, err error) {
 			err = fmt.Errorf("waited %v for the feed to send %s: run the feed, or raise the timeout: %w", timeout, cfg.Table, err)
 		}
 	}()
-	status, err := cfg.Feed.Status(ctx)
+	status, err := cfg.Feed.Feed().Status(ctx)
 	if err == nil && (len(status.Backfills) > 0 || !slices.ContainsFunc(status.Tables, func(name string) bool { return strings.EqualFold(name, cfg.Table) })) {
 		if err = cfg.Feed.Wait(ctx, time.Time{}); err == nil {
-			status, err = cfg.Feed.Status(ctx)
+			status, err = cfg.Feed.Feed().Status(ctx)
 		}
 	}
 	if err != nil {

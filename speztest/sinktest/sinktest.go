@@ -92,7 +92,7 @@ func (r *rig) poll(sink poller.Sink) ([]poller.Reject, error) {
 	if err = p.Run(ctx); err == nil {
 		err = ctx.Err()
 	}
-	status, statusErr := p.Status(r.t.Context())
+	status, statusErr := p.Feed().Status(r.t.Context())
 	if statusErr != nil {
 		r.t.Fatal(statusErr)
 	}

@@ -69,19 +69,38 @@ type Capture struct {
 	started time.Time     // by this process's clock
 	probes  scan.Probes
 
+	shaping map[string]string
+	// disputed has the tables that another live replica shapes otherwise. It belongs to the replica's loop.
+	disputed map[string]state.Replica
+	disputes *health.Watch
+
 	began time.Time               // by Spanner's clock
-	fail  context.CancelCauseFunc // ends the run with an error
+	fail  context.CancelCauseFunc // ends the run, with an error or nil
+
+	mu      sync.Mutex
+	outcome Outcome
+}
+
+// Outcome says how a run without an error has ended.
+type Outcome struct {
+	// Outdated is set if the feed must be made anew from its settings, and run again.
+	Outdated bool
+	// Met are the tables that a feed of all tables found changes of, and did not know.
+	Met []stream.NewTable
 }
 
 // New returns a Capture. It makes no calls.
 func New(cfg Config) *Capture {
 	c := &Capture{cfg: cfg, budget: delivery.NewBudget(cfg.BufferBytes), started: time.Now()}
-	c.watch = cfg.Health.Watch(func(state.Activity) bool { return false })
+	c.watch = cfg.Health.Watch(func(problem.Activity) bool { return false })
+	c.disputes = cfg.Health.Watch(func(problem.Activity) bool { return cfg.Feed.Stream != nil })
+	c.shaping = cfg.Feed.Shaping()
 	c.gate = reading.NewGate(cfg.patience(), c.budget.Tight)
-	c.ranges = reading.NewRanges(cfg.Lease/4, func() bool { return c.replica.View().FirstRelease() == "" }, cfg.Log)
+	c.ranges = reading.NewRanges(cfg.Lease/4, cfg.Log)
 	member := replica.Config{
-		Store: cfg.Feed.Store, Name: cfg.Replica, Lease: cfg.Lease, Checkpoint: cfg.Checkpoint, GracePeriod: cfg.GracePeriod, Log: cfg.Log,
-		Scope:  c.scope,
+		Store: cfg.Feed.Store, Name: cfg.Replica, Log: cfg.Log,
+		Lease: cfg.Lease, Checkpoint: cfg.Checkpoint, GracePeriod: cfg.GracePeriod,
+		Scope: c.scope, Shaping: c.shaping, Outdated: c.outdated,
 		CanRun: func(id state.UnitID) bool { return id.Kind != state.Ended && (id.Table == "" || c.fit(id.Table)) },
 		Adopt:  c.adopt, Work: c.work, Ticked: c.ticked, Health: c.report,
 	}
@@ -90,13 +109,15 @@ func New(cfg Config) *Capture {
 	}
 	c.replica = replica.New(member)
 	c.monitor = monitor.New(monitor.Config{
-		Feed: cfg.Feed, Replica: c.replica.ID(), Interval: 3 * cfg.Lease, Once: cfg.Once, Log: cfg.Log,
+		Feed: cfg.Feed, Interval: 3 * cfg.Lease, Once: cfg.Once, Log: cfg.Log,
 		Begun: func() bool { v := c.replica.View(); return v != nil && v.Feed != nil },
 		Failed: func(ctx context.Context, table string, err error) {
 			cfg.Health.Failed(ctx, table, err)
-			c.watch.Failed(table, state.Planning, err)
+			c.watch.Failed(table, problem.Planning, err)
 		},
-		Fit: func(fit string) { c.watch.Ended(func(table string, _ state.Activity) bool { return table == fit }) },
+		Fit: func(fit string) {
+			c.watch.Ended(func(table string, _ problem.Activity) bool { return table == fit })
+		},
 	})
 	return c
 }
@@ -105,43 +126,78 @@ func (c *Capture) adopt(v *state.View) (state.Change, error) {
 	if c.cfg.Once && !v.Paused.IsZero() {
 		return state.Change{}, ErrPaused
 	}
-	return c.cfg.Feed.Settings.Adopt(v, c.fit)
+	rivals := v.Rivals(c.shaping)
+	return c.cfg.Feed.Settings.Adopt(v, func(table string) bool {
+		_, disputed := rivals[table]
+		return c.fit(table) && !disputed
+	})
+}
+
+func (c *Capture) outdated(v *state.View) bool {
+	outdated := c.cfg.Feed.Settings.Outdated(v)
+	if outdated {
+		c.restart()
+	}
+	return outdated
+}
+
+// restart ends the run cleanly, so that the next can be planned by what this one has learnt.
+func (c *Capture) restart(met ...stream.NewTable) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.outcome = Outcome{Outdated: true, Met: append(c.outcome.Met, met...)}
+	c.fail(nil)
+}
+
+// reportDisputes says why the tables are held that live replicas shape differently.
+func (c *Capture) reportDisputes(ctx context.Context, v *state.View) {
+	rivals := v.Rivals(c.shaping)
+	c.disputes.Ended(func(table string, _ problem.Activity) bool { return rivals[table].ID == "" })
+	for table, rival := range rivals {
+		name := c.cfg.Feed.Tables.Name(table)
+		err := problem.New("finish the rollout, or give all replicas the same settings",
+			"replicas %s and %s would send different rows or columns of table %s, so none sends it",
+			c.replica.ID(), rival.ID, name)
+		if c.disputed[table].ID == "" {
+			c.cfg.Log.WarnContext(ctx, err.Error(), "table", name)
+			c.cfg.Health.Failed(ctx, table, err)
+			c.disputes.Failed(table, problem.Sending, err)
+		}
+		// The lease of a replica that has crashed is worth waiting out.
+		if c.cfg.Once && rival.Renewed.After(c.began) {
+			c.fail(err)
+		}
+	}
+	c.disputed = rivals
 }
 
 func (c *Capture) ticked(ctx context.Context, err error) {
 	if err == nil {
-		c.watch.Ended(func(table string, _ state.Activity) bool { return table == "" })
+		c.watch.Ended(func(table string, _ problem.Activity) bool { return table == "" })
+		c.reportDisputes(ctx, c.replica.View())
 		return
 	}
 	c.cfg.Health.Failed(ctx, "", err)
-	c.watch.Failed("", state.Checkpointing, err)
+	c.watch.Failed("", problem.Checkpointing, err)
 }
 
-// report returns the health to store.
-func (c *Capture) report(exit error) state.Health {
-	h := c.cfg.Health.Report(time.Now(), c.cfg.stallAfter())
-	if exit != nil && !errors.Is(exit, ErrPaused) && !errors.As(exit, new(*stream.NewTable)) {
-		h.Exit = &state.Trouble{Activity: state.Planning, Since: time.Now()}
-		h.Exit.What, h.Exit.Fix = health.Describe(state.Planning, exit)
+// Run captures changes until ctx ends, the feed is outdated, or with [Config.Once] it has caught up.
+func (c *Capture) Run(ctx context.Context) (Outcome, error) {
+	err := c.run(ctx)
+	c.storeExit(ctx, err)
+	if c.outcome.Outdated && errors.Is(err, context.Canceled) {
+		err = nil
 	}
-	return h
+	return c.outcome, err
 }
 
-// Troubles returns this replica's troubles, also those that it cannot store. It makes no calls.
-func (c *Capture) Troubles() []state.Trouble {
-	return c.cfg.Health.Troubles(time.Now(), c.cfg.stallAfter())
-}
-
-// ID returns the replica's name as an owner.
-func (c *Capture) ID() string { return c.replica.ID() }
-
-// Run captures changes until ctx ends, or with [Config.Once] until it has caught up.
-func (c *Capture) Run(ctx context.Context) error {
+func (c *Capture) run(ctx context.Context) error {
 	ctx, c.fail = context.WithCancelCause(health.WithWarnings(ctx, c.cfg.Log))
 	var monitoring sync.WaitGroup
 	defer monitoring.Wait()
 	defer c.fail(nil)
 	defer c.watch.Close()
+	defer c.disputes.Close()
 	stopObserving, err := c.cfg.Health.Observe(c.Gauges)
 	if err != nil {
 		return err
@@ -150,7 +206,13 @@ func (c *Capture) Run(ctx context.Context) error {
 	if err := c.prepare(ctx); err != nil {
 		return err
 	}
-	monitoring.Go(func() { c.fail(c.monitor.Run(ctx)) })
+	monitoring.Go(func() {
+		outdated, err := c.monitor.Run(ctx)
+		if outdated {
+			c.restart()
+		}
+		c.fail(err)
+	})
 	return c.replica.Run(ctx)
 }
 
@@ -158,7 +220,7 @@ func (c *Capture) Run(ctx context.Context) error {
 func (c *Capture) prepare(ctx context.Context) error {
 	tracker := outage.New(c.cfg.Log, "start")
 	for {
-		err := c.monitor.Refresh(ctx)
+		err := c.monitor.Start(ctx)
 		if err == nil {
 			c.began, err = c.cfg.Feed.Catalog.Now(ctx)
 		}
@@ -171,7 +233,7 @@ func (c *Capture) prepare(ctx context.Context) error {
 			return err
 		}
 		c.cfg.Health.Failed(ctx, "", err)
-		c.watch.Failed("", state.Planning, err)
+		c.watch.Failed("", problem.Planning, err)
 		if err := tracker.Wait(ctx, err); err != nil {
 			return err
 		}
@@ -190,7 +252,7 @@ func (c *Capture) fit(table string) bool {
 func (c *Capture) scope() string {
 	tables := slices.DeleteFunc(c.cfg.Feed.Settings.IDs(), func(id string) bool { return c.Unfit(id) != nil })
 	slices.Sort(tables)
-	return fmt.Sprintf(state.ScopeMark+"%.8x", sha256.Sum256([]byte(c.cfg.Feed.Settings.Stream+","+strings.Join(tables, ","))))
+	return fmt.Sprintf("%.8x", sha256.Sum256([]byte(c.cfg.Feed.Settings.Stream+","+strings.Join(tables, ","))))
 }
 
 // caughtUp reports whether every position has passed the start of the run.
@@ -208,61 +270,13 @@ func (c *Capture) caughtUp(view *state.View) bool {
 
 // failed notes an error of a table, or of all tables if there is no name.
 func (c *Capture) failed(ctx context.Context, table string, err error, lasting bool) {
-	if !errors.As(err, new(*stream.NewTable)) {
-		c.cfg.Health.Failed(ctx, table, err)
-	}
+	c.cfg.Health.Failed(ctx, table, err)
 	switch {
-	case problem.IsFatal(err), lasting && c.cfg.Once && c.cfg.Feed.Stream != nil:
+	case problem.IsFatal(err), failure.IsSessionLost(err), lasting && c.cfg.Once && c.cfg.Feed.Stream != nil:
 		c.fail(err)
 	case lasting && c.cfg.Once:
 		t := c.cfg.Feed.Tables.Find(table)
 		c.monitor.SetUnfit(t.ID, fmt.Errorf("table %s: %w", t.Name, err))
-		c.replica.Nudge()
+		c.replica.Wake()
 	}
-}
-
-// Gauges returns where each table stands, by ID. It makes no calls.
-func (c *Capture) Gauges() map[string]health.Gauges {
-	units, now := c.replica.Units()
-	uptime, all := time.Since(c.started), map[string]health.Gauges{}
-	for _, t := range c.cfg.Feed.Tables {
-		g, read := health.Gauges{Gaps: len(c.monitor.Gaps(t.ID))}, false
-		for i := range units {
-			if u := &units[i]; u.Reads(t.ID) && u.Kind != state.Ended {
-				g.Lag, read = max(g.Lag, Lag(u, t.PollInterval, now.Add(-uptime), now)), true
-				g.Backfilling = g.Backfilling || u.Backfills(t.ID)
-				if u.Owner != "" {
-					g.Units++
-				}
-			}
-		}
-		if g.Backfilling {
-			g.BackfillRows, g.BackfillTotal = (&state.View{Units: units}).Progress(t.ID)
-		}
-		if !read {
-			g.Lag = uptime
-		}
-		all[t.ID] = g
-	}
-	return all
-}
-
-// Lag returns how far a unit is behind, not counting the pause between a table's polls, if
-// that is known. One that is at the beginning with no window open has been behind since start.
-func Lag(u *state.Unit, poll time.Duration, start, now time.Time) time.Duration {
-	since, pause := u.Position.Time, stream.Heartbeat
-	switch {
-	case u.Kind == state.Snapshot:
-		since = u.Position.Barrier
-	case u.Position.Backfill:
-		since = u.Position.Until
-	case u.Kind == state.Range:
-		return 0 // its snapshot's lag stands for it
-	case since.IsZero():
-		since = start
-	}
-	if poll > 0 && u.Table != "" {
-		pause = poll
-	}
-	return max(now.Sub(since)-pause, 0)
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/spez/spez/poller/internal/replica"
 	"github.com/spez/spez/poller/internal/scan"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
 	"github.com/spez/spez/poller/internal/stream"
 )
 
@@ -32,6 +33,7 @@ type unit struct {
 	watch      *health.Watch
 	totals     totals
 	commitSize pace.Size      // for a transactional sink
+	watched    bool           // its commits write a user's tables
 	hurriedTo  time.Time      // the last wanted time that cut a pause short
 	confirmed  state.Position // belongs to the pipeline's lock
 }
@@ -46,15 +48,15 @@ func (c *Capture) work(task *replica.Task) {
 	u := &unit{run: c, task: task, readOutage: outage.New(log, "read"), confirmed: task.Unit.Position}
 	u.totals = totals{table: id.Table, pushed: task.Unit.Position, rows: map[string]int64{}}
 	// A snapshot puts a table that it cannot read last. Any other trouble in a stream holds up all its tables.
-	u.watch = c.cfg.Health.Watch(func(a state.Activity) bool {
-		return c.cfg.Feed.Stream != nil && (a == state.Sending || id.Kind == state.Partition)
+	u.watch = c.cfg.Health.Watch(func(a problem.Activity) bool {
+		return c.cfg.Feed.Stream != nil && (a == problem.Sending || id.Kind == state.Partition)
 	})
 	defer u.watch.Close()
 	cursor := &reading.Cursor{Output: u, Gate: c.gate, ChunkRows: math.MaxInt, Position: task.Unit.Position}
 	cfg := delivery.Config[state.Position]{
 		Budget: c.budget, Start: task.Unit.Position, Timeout: c.cfg.Timeout, Patience: c.cfg.patience(), Log: log,
 		Record: u.record, Guard: task.WhileLeased, Failed: u.sendFailed, Confirmed: u.confirm,
-		Trace: u.sending, Delivered: c.cfg.Health.Delivered,
+		Doubt: true, Trace: u.sending, Delivered: c.cfg.Health.Delivered,
 	}
 	commitEvents := math.MaxInt
 	for _, t := range c.cfg.Feed.Tables {
@@ -65,6 +67,7 @@ func (c *Capture) work(task *replica.Task) {
 			commitEvents = min(commitEvents, t.Target.CommitEvents, 10*cursor.ChunkRows)
 			u.commitSize.Least, u.commitSize.Most = cursor.ChunkRows, commitEvents
 			cfg.Serial, cfg.SerialBacklog = cursor.ChunkRows, u.commitSize.Get
+			u.watched = u.watched || !t.Target.ExcludeFromStreams
 			task.SelfFenced()
 		}
 	}
@@ -80,7 +83,11 @@ func (c *Capture) newReader(id state.UnitID, cursor *reading.Cursor, log *slog.L
 	feed, turn := c.cfg.Feed, min(2*c.cfg.Lease, 10*time.Minute)
 	switch t := feed.Tables.Find(id.Table); {
 	case id.Kind == state.Partition:
-		return &stream.Partition{Unit: id, Stream: feed.Stream, Tables: feed.Tables, Cursor: cursor, Silence: max(3*stream.Heartbeat, c.cfg.Lease/2), Window: 12 * c.cfg.Lease}
+		return &stream.Partition{
+			Unit: id, Stream: feed.Stream, Tables: feed.Tables, Cursor: cursor,
+			Silence: max(3*stream.Heartbeat, c.cfg.Lease/2), Window: 12 * c.cfg.Lease,
+			Met: func(t stream.NewTable) { c.restart(t) },
+		}
 	case id.Kind == state.Snapshot:
 		return &stream.Snapshot{Tables: feed.Tables, Catalog: feed.Catalog, Cursor: cursor, Ranges: c.ranges, Turn: turn}
 	case feed.Stream != nil:
@@ -134,9 +141,7 @@ func (u *unit) readFailed(ctx context.Context, err error) (fatal bool) {
 	if e, ok := errors.AsType[*reading.TableError](err); ok {
 		table = e.Table
 	}
-	if !errors.As(err, new(*stream.NewTable)) {
-		u.watch.Failed(table, state.Reading, err)
-	}
+	u.watch.Failed(table, problem.Reading, err)
 	u.run.failed(ctx, table, err, problem.IsLasting(err))
 	return problem.IsFatal(err)
 }
@@ -150,12 +155,18 @@ func (u *unit) sending(ctx context.Context, t *delivery.Target, items int) (cont
 	}
 }
 
+const refusalFix = "mend the destination, whose answer is in the log; nothing is lost meanwhile. " +
+	"If the rows are at fault, they are rejected as soon as it takes another, or `spez rewind` skips them"
+
 func (u *unit) sendFailed(ctx context.Context, t *delivery.Target, err error) (giveUp bool) {
-	lasting := t.Lasting(err)
+	if errors.Is(err, delivery.ErrRefusesAll) {
+		err = fmt.Errorf("%w: %w", problem.New(refusalFix, "the destination of table %s refuses every row", t.Table), err)
+	}
+	lasting := t.Lasting(err) || errors.Is(err, delivery.ErrRefusesAll)
 	if e, ok := errors.AsType[stateError](err); ok {
 		lasting = problem.IsLasting(e.error)
 	}
-	u.watch.Failed(t.Table, state.Sending, err)
+	u.watch.Failed(t.Table, problem.Sending, err)
 	u.run.failed(ctx, t.Table, err, lasting)
 	u.run.cfg.Health.Retried(ctx, t.Table)
 	return lasting && u.run.replica.Leaving() // waiting out the grace period cannot help
@@ -173,7 +184,7 @@ func (u *unit) record(ctx context.Context, r delivery.Receipt[state.Position]) e
 		tag = "spez-send"
 	}
 	began := time.Now()
-	err := u.task.Commit(ctx, tag, func(_ context.Context, tx *state.Tx, stored state.Unit) error {
+	err := u.task.Commit(ctx, tag, u.watched, func(_ context.Context, tx *store.Tx, stored state.Unit) error {
 		if r.Mark != nil {
 			if stored.Seq >= r.Mark.Seq {
 				return nil // this commit is a repeat of one whose reply was lost
@@ -204,14 +215,14 @@ func (u *unit) confirm(m delivery.Mark[state.Position]) {
 	u.confirmed = after
 	u.task.Confirm(m.Seq, u.totals.in(after))
 	// Only a position that moves ends a trouble: one lane may work while another does not.
-	u.watch.Ended(func(table string, a state.Activity) bool {
+	u.watch.Ended(func(table string, a problem.Activity) bool {
 		putLast := slices.Index(after.Tables, table) > 0 || slices.Index(before.Tables, table) > 0
-		return after.Beyond(before) && (a != state.Reading || !putLast)
+		return after.Beyond(before) && (a != problem.Reading || !putLast)
 	})
 	crossed := func(t time.Time) bool { return before.Time.Before(t) && !after.Time.Before(t) }
 	view := u.run.replica.View()
 	if u.run.cfg.Once && crossed(u.run.began) || crossed(view.Barrier()) || crossed(view.Wanted) || !after.Barrier.Equal(before.Barrier) || after.MovingIn && !before.MovingIn {
-		u.run.replica.Nudge()
+		u.run.replica.Wake()
 	}
 }
 

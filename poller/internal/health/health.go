@@ -19,7 +19,7 @@ import (
 
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/poller/internal/catalog"
-	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/problem"
 )
 
 const scope = "github.com/spez/spez/poller"
@@ -51,7 +51,7 @@ type table struct {
 	// The rest is guarded by the board's lock.
 	Counts
 	counts []count
-	past   state.Trouble // the last failure
+	past   problem.Problem // the last failure
 }
 
 // Counts is what this process has done for a table.
@@ -174,7 +174,7 @@ func (b *Board) Delivered(ctx context.Context, items []*delivery.Item) {
 		t := b.table(target.Table)
 		for ; len(items) > 0 && items[0].Target == target; items = items[1:] {
 			if it := items[0]; it.Refusal == nil {
-				rows, bytes = rows+1, bytes+int64(len(it.Event.Data))
+				rows, bytes = rows+1, bytes+int64(it.Bytes())
 			} else {
 				b.rejects.Add(ctx, 1, t.labels)
 				b.log.WarnContext(ctx, "a row was rejected: see `spez status`", "table", t.name,

@@ -14,8 +14,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller/internal/problem"
-	"github.com/spez/spez/poller/internal/state"
 )
 
 const (
@@ -31,20 +31,25 @@ var (
 )
 
 // Describe words an error for the stored health and for pages with no login. A service's or a sink's error
-// may quote a key or a value, so none of its text is passed on: only its kind. A [problem.Error] is in
+// may quote a key or a value, so none of its text is passed on: only its kind. A [problem.Problem] is in
 // Spez's own words, or those of a sink that was shown no row.
-func Describe(activity state.Activity, err error) (what, fix string) {
-	if p, ok := errors.AsType[*problem.Error](err); ok {
-		return clip(p.What), clip(p.Fix)
+func Describe(activity problem.Activity, err error) problem.Problem {
+	if p, ok := errors.AsType[*problem.Problem](err); ok {
+		return problem.Problem{Activity: activity, What: clip(p.What), Fix: clip(p.Fix)}
 	}
-	subject := map[state.Activity]string{
-		state.Planning: "reading the schema", state.Reading: "reading from Spanner", state.Sending: "sending", state.Checkpointing: "storing positions",
-	}[activity]
 	kind, fix := classify(err)
-	return subject + " fails" + kind, fix
+	return problem.Problem{Activity: activity, What: subjects[activity] + " fails" + kind, Fix: fix}
+}
+
+var subjects = map[problem.Activity]string{
+	problem.Planning: "reading the schema", problem.Reading: "reading from Spanner",
+	problem.Sending: "sending", problem.Checkpointing: "storing positions",
 }
 
 func classify(err error) (kind, fix string) {
+	if failure.IsTransactionLost(err) {
+		return ", since Spanner has dropped the transaction", waitFix
+	}
 	switch code := status.Code(err); code {
 	case codes.Unknown:
 	case codes.PermissionDenied, codes.Unauthenticated:

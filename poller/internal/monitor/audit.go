@@ -55,12 +55,12 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 	for i, t := range f.Tables {
 		from, audited := since[t.ID]
 		for n, v := range versions {
-			o := state.Observation{From: v.effective, At: v.effective, Blind: f.blindness(v, t, cmp.Or(plans[i], t.Plan())), Expired: expired && n == 0 && t.Streaming}
+			o := state.Observation{From: v.effective, At: v.effective, Unwatched: f.unwatched(v, t, cmp.Or(plans[i], t.Plan())), Expired: expired && n == 0 && t.Streaming}
 			switch h := view.History[t.ID]; {
 			case !audited, n+1 < len(versions) && !versions[n+1].effective.After(from):
 			case !v.effective.IsZero():
 				observations[t.ID] = append(observations[t.ID], o)
-			case h.Checked.IsZero() || !slices.Equal(o.Blind, h.Blind):
+			case h.Checked.IsZero() || !slices.Equal(o.Unwatched, h.Unwatched):
 				o.From, o.At = lastLook, now
 				observations[t.ID] = append(observations[t.ID], o)
 			}
@@ -92,9 +92,9 @@ func (f *Feed) versions(ctx context.Context, effective, at, since time.Time) (fo
 	}
 }
 
-// blindness returns the reasons why a table's changes could pass unseen in a version.
+// unwatched returns the reasons why a table's changes could pass unseen in a version.
 // They are stored and compared, so their wording must stay. The plan may be nil.
-func (f *Feed) blindness(v version, t *tableplan.Table, p *tableplan.Plan) (reasons []string) {
+func (f *Feed) unwatched(v version, t *tableplan.Table, p *tableplan.Plan) (reasons []string) {
 	info := v.tables[t.ID]
 	if info == nil {
 		return []string{"it did not exist"}

@@ -15,6 +15,7 @@ import (
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
 	"github.com/spez/spez/poller/internal/stream"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
@@ -36,7 +37,7 @@ func (f *findings) add(subject string, err error) {
 		for _, err := range joined.Unwrap() {
 			f.add(subject, err)
 		}
-	} else if p, ok := errors.AsType[*problem.Error](err); ok {
+	} else if p, ok := errors.AsType[*problem.Problem](err); ok {
 		*f = append(*f, Finding{Subject: subject, Problem: p.What, Fix: p.Fix})
 	} else if err != nil {
 		*f = append(*f, Finding{Subject: subject, Problem: err.Error()})
@@ -89,7 +90,7 @@ func (f *Feed) checkState(ctx context.Context, found *findings) *state.View {
 		return nil
 	}
 	// No replica has an empty ID, so this tries the right to write and nothing else.
-	found.add("state", f.Store.Update(ctx, "spez-check", func(_ context.Context, tx *state.Tx) error {
+	found.add("state", f.Store.Update(ctx, "spez-check", func(_ context.Context, tx *store.Tx) error {
 		tx.DeleteReplica("")
 		return nil
 	}))
@@ -97,7 +98,7 @@ func (f *Feed) checkState(ctx context.Context, found *findings) *state.View {
 	if found.add("state", err); len(rejects) > 0 {
 		found.warn("state", "list them with `spez status`, then resend or dismiss them with `spez rejects`", "some rows were rejected and have not been sent")
 	}
-	if err := f.Settings.Check(view); err != nil {
+	if err := cmp.Or(f.identify(ctx, view), f.Settings.Check(view)); err != nil {
 		found.add("state", err)
 		return nil
 	}

@@ -9,12 +9,13 @@ import (
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
 	"github.com/spez/spez/poller/internal/stream"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
 
 // A feed of all tables runs with a fixed list, like any other. When it learns of a table
-// that is not on the list, the run ends with a [stream.NewTable] and begins again.
+// that is not on the list, the run ends and begins again.
 
 // queueMark begins the name of a column in every queue's table.
 const queueMark = "spez_format_"
@@ -34,7 +35,7 @@ type Discovery struct {
 
 // Discover lists the tables. Those that were met count too, even if they no longer exist.
 // A stream that is missing stands for one that watches all, which is what setup would create.
-func (f *Feed) Discover(ctx context.Context, met []*stream.NewTable) (d Discovery, err error) {
+func (f *Feed) Discover(ctx context.Context, met []stream.NewTable) (d Discovery, err error) {
 	view, err := f.Store.View(ctx)
 	if failure.IsOutage(err) {
 		return d, err
@@ -49,7 +50,7 @@ func (f *Feed) Discover(ctx context.Context, met []*stream.NewTable) (d Discover
 			*list = append(*list, name)
 		}
 	}
-	for _, id := range view.Ties.Removed {
+	for _, id := range view.RemovedTables() {
 		note(&d.Passed, id)
 	}
 	for _, id := range view.StreamTables() {
@@ -78,7 +79,7 @@ func (f *Feed) watched(ctx context.Context, at time.Time) (tables, own []string,
 	}
 	s, err := f.Catalog.Stream(ctx, at, f.Stream.Name)
 	for _, name := range names {
-		if queues[name] || state.IsTable(name) || tableplan.ContainsFold(otherOwnTables, name) {
+		if queues[name] || store.IsTable(name) || tableplan.ContainsFold(otherOwnTables, name) {
 			own = append(own, name)
 		} else if _, watched := cmp.Or(s, &catalog.Stream{All: true}).Watches(name); watched {
 			tables = append(tables, name)
@@ -87,16 +88,15 @@ func (f *Feed) watched(ctx context.Context, at time.Time) (tables, own []string,
 	return tables, own, err
 }
 
-// newTable returns a [stream.NewTable] if the feed is of all tables, and one has appeared or come back.
-func (f *Feed) newTable(ctx context.Context) error {
+// hasNewTable reports whether the feed is of all tables, and one has appeared or come back.
+func (f *Feed) hasNewTable(ctx context.Context) (bool, error) {
 	if f.Settings.All == nil {
-		return nil
+		return false, nil
 	}
 	live, _, err := f.watched(ctx, catalog.Latest)
-	for _, name := range live {
-		if err == nil && !slices.ContainsFunc(f.Settings.Tables, func(t state.Table) bool { return t.ID == catalog.Fold(name) && !t.Gone }) {
-			return &stream.NewTable{Name: name}
-		}
-	}
-	return err
+	return err == nil && slices.ContainsFunc(live, func(name string) bool {
+		return !slices.ContainsFunc(f.Settings.Tables, func(t state.Table) bool {
+			return t.ID == catalog.Fold(name) && !t.Gone
+		})
+	}), err
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
 	"github.com/spez/spez/poller/internal/stream"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
@@ -33,10 +34,12 @@ type Feed struct {
 	Catalog  *catalog.Catalog
 	// Stream is nil if the feed scans.
 	Stream *stream.Stream
-	Store  state.Store
-	// CheckSink returns a [problem.Error] if a table's destination is not ready, and
+	Store  store.Store
+	// CheckSink returns a [problem.Problem] if a table's destination is not ready, and
 	// any other error if it cannot be reached. The plan is nil if the table has none.
 	CheckSink func(ctx context.Context, table string, p *tableplan.Plan) error
+	// Identify returns the identity of a table's destination, or "" if it has none.
+	Identify func(ctx context.Context, table string) (string, error)
 }
 
 // eachTable calls do for every table, several at once.

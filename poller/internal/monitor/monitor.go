@@ -23,9 +23,7 @@ var errUnplanned = errors.New("the table has not been looked at yet")
 
 // Config configures a [Monitor].
 type Config struct {
-	Feed *Feed
-	// Replica is this run's ID.
-	Replica  string
+	Feed     *Feed
 	Interval time.Duration
 	// Once makes a table's lasting fault final.
 	Once bool
@@ -57,21 +55,41 @@ func New(cfg Config) *Monitor {
 	return m
 }
 
-// Run refreshes until ctx ends or it finds a fatal problem.
-func (m *Monitor) Run(ctx context.Context) error {
+// Start readies the stored state and the tables for a run. It may be called again after an error.
+func (m *Monitor) Start(ctx context.Context) error {
+	f := m.cfg.Feed
+	if err := f.Store.Migrate(ctx); err != nil {
+		return err
+	}
+	view, err := f.Open(ctx)
+	if err != nil {
+		return err
+	}
+	if err := f.recallFilters(ctx, view); err != nil {
+		return err
+	}
+	if err := m.Refresh(ctx); err != nil || view.Exit.What == "" {
+		return err
+	}
+	return f.Store.SetExit(ctx, problem.Problem{})
+}
+
+// Run refreshes until ctx ends, it finds a fatal problem, or the feed's tables or destinations are outdated.
+func (m *Monitor) Run(ctx context.Context) (outdated bool, err error) {
 	for gax.Sleep(ctx, m.cfg.Interval) == nil {
-		// The reads and ticks themselves report an outage.
-		err := m.Refresh(ctx)
-		if err == nil {
-			err = m.cfg.Feed.newTable(ctx)
+		if err = m.Refresh(ctx); err == nil {
+			outdated, err = m.cfg.Feed.hasNewTable(ctx)
 		}
-		if problem.IsFatal(err) {
-			return err
-		} else if err != nil && !failure.IsOutage(err) {
+		switch {
+		case problem.IsFatal(err):
+			return false, err
+		case outdated || m.cfg.Feed.identityChanged(ctx):
+			return true, nil
+		case err != nil && !failure.IsOutage(err): // the reads and ticks themselves report an outage
 			m.cfg.Log.ErrorContext(ctx, "could not check the schema for changes", "error", err)
 		}
 	}
-	return nil
+	return false, nil
 }
 
 // Refresh plans every table afresh, admits those that have become fit, and brings the
@@ -121,7 +139,7 @@ func (m *Monitor) planTable(ctx context.Context, t *tableplan.Table, info *catal
 	if info != nil || t.Discovered {
 		t.Remember(columnHistory(view.History[t.ID].Columns, cmp.Or(info, &catalog.Table{})))
 	}
-	if stored := view.History[t.ID].Shaping.Digest; info == nil && t.Discovered && stored != "" && stored != t.Digest() {
+	if stored := view.Bindings[t.ID].Shaping; info == nil && t.Discovered && stored != "" && stored != t.Digest() {
 		return nil, problem.New("run `spez switch-source` to do without them", "table %s is gone, and its last changes would not be filtered, hashed or routed as before", t.Name)
 	} else if info == nil && t.Discovered {
 		return nil, nil //nolint:nilnil // it is gone, which its gap reports
@@ -179,7 +197,6 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 			}
 			if plans[i] != nil {
 				h.Name, h.Outline = t.Name, outline(plans[i])
-				h.Shaping = h.Shaping.Seen(view, m.cfg.Replica, t.Digest())
 				h.Columns, started[i] = columnsAfter(h.Columns, plans[i], now)
 			}
 			if !reflect.DeepEqual(h, v.History[t.ID]) {
@@ -201,11 +218,6 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 		}
 		for _, name := range started[i] {
 			m.cfg.Log.InfoContext(ctx, "events now have another column", "table", t.Name, "column", name)
-		}
-		if s := after.History[t.ID].Shaping; s.Rival != "" {
-			err := mixedShaping(t, s.Replica, s.Rival)
-			m.cfg.Failed(ctx, t.ID, err)
-			m.cfg.Log.ErrorContext(ctx, err.Error(), "table", t.Name)
 		}
 		for _, gap := range after.History[t.ID].Gaps {
 			m.cfg.Log.ErrorContext(ctx, gap.Describe(t.Name), "table", t.Name, "fix", state.GapFix)

@@ -10,16 +10,10 @@ import (
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/poller/internal/catalog"
-	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
-
-func mixedShaping(t *tableplan.Table, replica, rival string) error {
-	return problem.New("give all replicas the same settings; until then, what is sent depends on which of them reads a row",
-		"replicas %s and %s filter, hash or route table %s differently", replica, rival, t.Name)
-}
 
 // checkShaping warns of what a table's shaping cannot promise. The view may be nil.
 func checkShaping(t *tableplan.Table, view *state.View, found *findings) {
@@ -33,8 +27,9 @@ func checkShaping(t *tableplan.Table, view *state.View, found *findings) {
 	if view == nil {
 		return
 	}
-	if s := view.History[t.ID].Shaping; view.Live(s.Replica) && s.Digest != t.Digest() {
-		found.warn(t.Name, "give all replicas the same settings", "replica %s filters, hashes or routes the table otherwise than these settings do", s.Replica)
+	if rival, ok := view.Rivals(map[string]string{t.ID: t.Fingerprint()})[t.ID]; ok {
+		found.warn(t.Name, "give all replicas the same settings",
+			"replica %s would send other rows or columns than these settings, and beside it none sends the table", rival.ID)
 	}
 }
 

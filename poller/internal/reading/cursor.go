@@ -63,9 +63,10 @@ type Cursor struct {
 	// rows that were added and not pushed may be dropped at any time.
 	Position state.Position
 
-	items   []delivery.Item
-	buf     []byte // never used again once pushed, so a sink may keep its events
-	dropped int
+	items    []delivery.Item
+	buf      []byte // never used again once pushed, so a sink may keep its events
+	rowBytes int    // what items keep alive besides
+	dropped  int
 	// The next chunk is likely to be the size of the last.
 	lastItems, lastBytes int
 
@@ -86,8 +87,8 @@ func (c *Cursor) Add(l *tableplan.Layout, row []*structpb.Value, change tablepla
 		c.dropped++
 		return c.dropped >= dropsPerChunk
 	}
-	c.items = append(c.items, it)
-	return len(c.items) >= c.ChunkRows || len(c.buf) >= maxChunkBytes
+	c.items, c.rowBytes = append(c.items, it), c.rowBytes+it.RowMemory()
+	return len(c.items) >= c.ChunkRows || len(c.buf)+c.rowBytes >= maxChunkBytes
 }
 
 // Empty reports whether no row has been added since the last flush.
@@ -97,7 +98,7 @@ func (c *Cursor) Empty() bool { return len(c.items)+c.dropped == 0 }
 func (c *Cursor) Flush(ctx context.Context, pos state.Position, linger time.Duration) error {
 	chunk := delivery.Chunk[state.Position]{Items: c.items, Position: pos, Linger: linger}
 	if len(c.items) > 0 {
-		chunk.Size = int64(cap(c.buf) + cap(c.items)*delivery.ItemOverhead)
+		chunk.Size = int64(cap(c.buf) + c.rowBytes + cap(c.items)*delivery.ItemOverhead)
 		c.lastItems, c.lastBytes = len(c.items), min(len(c.buf), 2*maxChunkBytes)
 	}
 	c.offered += chunk.Size
@@ -110,7 +111,7 @@ func (c *Cursor) Flush(ctx context.Context, pos state.Position, linger time.Dura
 }
 
 // Drop forgets the rows added since the last flush.
-func (c *Cursor) Drop() { c.items, c.buf, c.dropped = nil, nil, 0 }
+func (c *Cursor) Drop() { c.items, c.buf, c.rowBytes, c.dropped = nil, nil, 0, 0 }
 
 // Pass is one read of a table's rows.
 type Pass struct {

@@ -32,7 +32,6 @@ var ErrLarge = fmt.Errorf("the table is to be cut into ranges: %w", ErrAgain)
 // Ranges is what one replica's snapshots and backfills share.
 type Ranges struct {
 	alone time.Duration
-	may   func() bool
 	log   *slog.Logger
 	slots chan struct{}
 
@@ -40,14 +39,14 @@ type Ranges struct {
 	barrier, turnBegan time.Time
 }
 
-// NewRanges returns Ranges under which a read goes on alone for a time, and for as long as may is false.
-func NewRanges(alone time.Duration, may func() bool, log *slog.Logger) *Ranges {
-	return &Ranges{alone: alone, may: may, log: log, slots: make(chan struct{}, rangeSlots)}
+// NewRanges returns Ranges under which a read goes on alone for a time.
+func NewRanges(alone time.Duration, log *slog.Logger) *Ranges {
+	return &Ranges{alone: alone, log: log, slots: make(chan struct{}, rangeSlots)}
 }
 
 // Large reports whether a read that began at a time, and has come to so many rows, is to be shared.
 func (r *Ranges) Large(began time.Time, rows int64) bool {
-	return rows >= minRangeRows && time.Since(began) > r.alone && r.may()
+	return rows >= minRangeRows && time.Since(began) > r.alone
 }
 
 // Enter waits for a slot in which to read a range.

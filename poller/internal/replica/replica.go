@@ -5,7 +5,6 @@ package replica
 import (
 	"context"
 	"crypto/rand"
-	"errors"
 	"log/slog"
 	"slices"
 	"strings"
@@ -19,11 +18,12 @@ import (
 	"github.com/spez/spez/internal/pace"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
 )
 
 // Config configures a [Replica].
 type Config struct {
-	Store state.Store
+	Store store.Store
 	// Name is how the replica appears as an owner, before a suffix that is new for each run.
 	Name                           string
 	Lease, Checkpoint, GracePeriod time.Duration
@@ -32,6 +32,10 @@ type Config struct {
 	// Scope returns a text that is equal among replicas for which CanRun is.
 	Scope  func() string
 	CanRun func(state.UnitID) bool
+	// Shaping is stored with the lease. A table that a live replica shapes otherwise is sent by none.
+	Shaping map[string]string
+	// Outdated ends the run, before it takes a unit, when it is true of the state.
+	Outdated func(*state.View) bool
 	// Adopt returns what the stored state lacks, or refuses it.
 	Adopt func(*state.View) (state.Change, error)
 	// Work does a task until it is stopped, on a goroutine of its own.
@@ -40,8 +44,8 @@ type Config struct {
 	Done func(*state.View) bool
 	// Ticked is told how each tick ended.
 	Ticked func(context.Context, error)
-	// Health returns what to store beside the lease. It is given the fault that ends the run, if any.
-	Health func(exit error) state.Health
+	// Health returns what to store beside the lease.
+	Health func() state.Health
 }
 
 // Replica is one run's membership of a feed.
@@ -51,10 +55,8 @@ type Replica struct {
 	lease lease
 	// reads and commits set the time limits of a tick.
 	reads, commits pace.Pace
-	nudges         chan struct{}
+	wakes          chan struct{}
 	leaving        atomic.Bool
-	// tidy is set once a commit has cleared the health that earlier replicas left behind. It belongs to the loop.
-	tidy bool
 
 	mu     sync.Mutex
 	view   *state.View // the last that the loop has seen
@@ -69,19 +71,19 @@ func New(cfg Config) *Replica {
 	return &Replica{
 		reads: pace.Pace{Least: least, Most: most}, commits: pace.Pace{Least: least, Most: most},
 		cfg: cfg, id: cfg.Name + "-" + strings.ToLower(rand.Text()[:8]),
-		nudges: make(chan struct{}, 1), tasks: map[state.UnitID]*Task{},
+		wakes: make(chan struct{}, 1), tasks: map[state.UnitID]*Task{},
 	}
 }
 
 // ID returns the name under which the replica owns units.
 func (r *Replica) ID() string { return r.id }
 
-// Run keeps the lease and a fair share of the units until ctx ends or [Config.Done]
-// holds. It then stops its tasks, stores their positions and hands the units back.
-func (r *Replica) Run(ctx context.Context) (exit error) {
+// Run keeps the lease and a fair share of the units until ctx ends, or [Config.Done] or
+// [Config.Outdated] holds. It then stops its tasks, stores their positions and hands the units back.
+func (r *Replica) Run(ctx context.Context) error {
 	// A tick is never cut short, so that a stop finds no commit in doubt.
 	lasting := context.WithoutCancel(ctx)
-	defer func() { r.leave(lasting, exit) }()
+	defer r.leave(lasting)
 	tracker := outage.New(r.cfg.Log, "checkpoint")
 	for settled := false; ; {
 		began := time.Now()
@@ -90,10 +92,10 @@ func (r *Replica) Run(ctx context.Context) (exit error) {
 		switch {
 		case problem.IsFatal(err), problem.IsLasting(err) && (!settled || r.cfg.Done != nil):
 			return err
-		case err != nil:
+		case err != nil && !r.Leaving():
 			r.cfg.Ticked(ctx, err)
 			pause = min(tracker.Failed(ctx, err), r.cfg.Checkpoint)
-		case r.cfg.Done != nil && r.cfg.Done(r.View()):
+		case r.Leaving(), r.cfg.Done != nil && r.cfg.Done(r.View()):
 			return nil
 		default:
 			settled = true
@@ -102,7 +104,7 @@ func (r *Replica) Run(ctx context.Context) (exit error) {
 		}
 		select {
 		case <-ctx.Done():
-		case <-r.nudges:
+		case <-r.wakes:
 		case <-time.After(pause):
 		}
 		if ctx.Err() != nil {
@@ -114,10 +116,10 @@ func (r *Replica) Run(ctx context.Context) (exit error) {
 // QuickestCommit returns about what a commit with nothing in it takes.
 func (r *Replica) QuickestCommit() time.Duration { return r.commits.Quickest() }
 
-// Nudge asks for a tick now.
-func (r *Replica) Nudge() {
+// Wake asks for a tick now.
+func (r *Replica) Wake() {
 	select {
-	case r.nudges <- struct{}{}:
+	case r.wakes <- struct{}{}:
 	default:
 	}
 }
@@ -127,14 +129,14 @@ func (r *Replica) Leaving() bool { return r.leaving.Load() }
 
 // leave stops the tasks, keeping the lease while they drain, and hands back
 // their units. If Spanner is away, the lease is left to lapse.
-func (r *Replica) leave(ctx context.Context, exit error) {
+func (r *Replica) leave(ctx context.Context) {
 	r.leaving.Store(true)
 	for _, t := range r.tasks {
 		t.stop(Stopped)
 	}
 	for slices.ContainsFunc(r.reports(), func(rp report) bool { return !rp.ended }) {
 		select {
-		case <-r.nudges:
+		case <-r.wakes:
 		case <-time.After(r.cfg.Checkpoint):
 			_ = r.tick(ctx) // a failure shows below, or as the end of the grace period
 		}
@@ -144,12 +146,8 @@ func (r *Replica) leave(ctx context.Context, exit error) {
 		return
 	}
 	// Ending the lease frees every unit that still names this replica.
-	var health state.Health
-	if problem.IsFatal(exit) && !errors.Is(exit, state.ErrDeleted) {
-		health.Exit = r.cfg.Health(exit).Exit
-	}
 	handBack := func(ctx context.Context) error {
-		return r.commit(ctx, &round{reports: r.reports(), last: true, health: health})
+		return r.commit(ctx, &round{reports: r.reports(), last: true})
 	}
 	err := r.commits.Try(ctx, handBack)
 	if failure.IsOutage(err) {

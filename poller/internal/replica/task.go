@@ -9,6 +9,7 @@ import (
 
 	"github.com/spez/spez/internal/grace"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
 )
 
 // Reason says why a replica gave up a unit.
@@ -21,6 +22,7 @@ const (
 	Finished   Reason = "finished"
 	Fenced     Reason = "fenced"
 	Paused     Reason = "paused"
+	Disputed   Reason = "disputed"
 )
 
 var errFenced = errors.New("the unit has a new token")
@@ -63,7 +65,7 @@ func (r *Replica) start(ctx context.Context, u state.Unit) *Task {
 		r.cfg.Work(t)
 		t.abort()
 		t.update(func(s *report) { s.ended = true })
-		r.Nudge()
+		r.Wake()
 	}()
 	return t
 }
@@ -122,10 +124,16 @@ func (t *Task) WhileLeased(ctx context.Context, f func(context.Context) error) e
 	return t.replica.lease.do(ctx, f)
 }
 
-// Commit runs f in a transaction that first checks the task's token. If the token
-// has changed, it ends Sending.
-func (t *Task) Commit(ctx context.Context, tag string, f func(context.Context, *state.Tx, state.Unit) error) error {
-	err := t.replica.cfg.Store.Update(ctx, tag, func(ctx context.Context, tx *state.Tx) error {
+// Commit runs f in a transaction that first checks the task's token. If the token has changed, it ends
+// Sending. With watched set, change streams record the commit: see [store.Store.UpdateWatched].
+func (t *Task) Commit(
+	ctx context.Context, tag string, watched bool, f func(context.Context, *store.Tx, state.Unit) error,
+) error {
+	update := t.replica.cfg.Store.Update
+	if watched {
+		update = t.replica.cfg.Store.UpdateWatched
+	}
+	err := update(ctx, tag, func(ctx context.Context, tx *store.Tx) error {
 		stored, err := tx.Units(ctx, t.Unit.UnitID)
 		if err != nil {
 			return err
@@ -146,7 +154,7 @@ func (t *Task) HandOver(ctx context.Context, h state.Handover) error {
 	t.mu.Lock()
 	t.finishing = true
 	t.mu.Unlock()
-	err := t.Commit(ctx, "spez-restructure", func(ctx context.Context, tx *state.Tx, self state.Unit) error {
+	err := t.Commit(ctx, "spez-restructure", false, func(ctx context.Context, tx *store.Tx, self state.Unit) error {
 		byID, err := tx.Units(ctx, h.Reads...)
 		others := slices.Collect(maps.Values(byID))
 		if h.All {

@@ -2,10 +2,12 @@ package replica
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"time"
 
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
 )
 
 // round is the work of one commit.
@@ -17,9 +19,6 @@ type round struct {
 	// disown are units stored as ours that we neither run nor want.
 	disown []state.Unit
 	lapsed []string
-	// left are replicas that have health on record, and no lease.
-	left   []string
-	health state.Health
 	// last ends the lease in place of renewing it.
 	last bool
 
@@ -44,19 +43,19 @@ func (r *Replica) tick(ctx context.Context) error {
 	if rd.idle() && r.lease.remaining() > rd.self.Lease*3/4 {
 		return nil
 	}
-	rd.health = r.cfg.Health(nil)
-	rd.health.Stopping, rd.health.Paused = r.Leaving(), !view.Paused.IsZero()
+	rd.self.Health = r.cfg.Health()
+	rd.self.Health.Stopping, rd.self.Health.Paused = r.Leaving(), !view.Paused.IsZero()
 	// A commit that fails may still store a lease shorter than the one that we count on.
 	if r.lease.remaining() > rd.self.Lease {
 		r.lease.extend(time.Now().Add(rd.self.Lease))
 	}
 	err = r.commits.Try(ctx, func(ctx context.Context) error { return r.commit(ctx, rd) })
 	if lease := r.leaseDuration(); rd.self.Lease == r.cfg.Lease && lease > r.cfg.Lease {
-		r.cfg.Log.WarnContext(ctx, "commits are slow, so this replica takes a longer lease, and a takeover from it will take longer too",
+		r.cfg.Log.WarnContext(ctx,
+			"commits are slow, so this replica takes a longer lease, and a takeover from it will take longer too",
 			"took", r.commits.Usual().Round(time.Millisecond).String(), "lease", lease.Round(time.Millisecond).String())
 	}
 	if err == nil {
-		r.tidy = true
 		r.apply(ctx, rd, view)
 	}
 	return err
@@ -69,13 +68,9 @@ func (r *Replica) leaseDuration() time.Duration {
 
 // currentView reads the state, and first brings it into line with the settings.
 func (r *Replica) currentView(ctx context.Context) (view *state.View, err error) {
-	read := r.cfg.Store.Brief
-	if !r.tidy {
-		read = r.cfg.Store.Whole
-	}
 	for {
 		err = r.reads.Try(ctx, func(ctx context.Context) (err error) {
-			view, err = read(ctx)
+			view, err = r.cfg.Store.Brief(ctx)
 			return err
 		})
 		if err != nil || r.Leaving() {
@@ -83,10 +78,16 @@ func (r *Replica) currentView(ctx context.Context) (view *state.View, err error)
 		} else if seen := r.View(); seen != nil && seen.Feed != nil && view.Feed == nil {
 			return nil, state.ErrDeleted
 		}
+		if r.cfg.Outdated(view) {
+			r.leaving.Store(true)
+			return view, nil
+		}
 		if c, err := r.cfg.Adopt(view); err != nil || c.Empty() {
 			return view, err
 		}
-		err = r.commits.Try(ctx, func(ctx context.Context) error { return r.cfg.Store.Change(ctx, "spez-adopt", view, r.cfg.Adopt) })
+		err = r.commits.Try(ctx, func(ctx context.Context) error {
+			return r.cfg.Store.Change(ctx, "spez-adopt", view, r.cfg.Adopt)
+		})
 		if err != nil {
 			return nil, err
 		}
@@ -102,19 +103,26 @@ func (r *Replica) reports() (reports []report) {
 
 // plan stops the tasks that this replica is to give up or has lost, and returns what to commit.
 func (r *Replica) plan(view *state.View) *round {
+	disputed := slices.Collect(maps.Keys(view.Rivals(r.cfg.Shaping)))
 	tokens := make(map[state.UnitID]int64, len(view.Units))
 	var eligible []state.Unit
 	for _, u := range view.Units {
-		if tokens[u.UnitID] = u.Token; r.cfg.CanRun(u.UnitID) {
+		tokens[u.UnitID] = u.Token
+		if r.cfg.CanRun(u.UnitID) && !slices.ContainsFunc(disputed, u.Reads) {
 			eligible = append(eligible, u)
 		}
 	}
 	for id, t := range r.tasks {
-		if token, ok := tokens[id]; !ok || token != t.Unit.Token {
+		if slices.ContainsFunc(disputed, id.Reads) {
+			// What it has read may be just what the other replica is set to withhold.
+			t.stop(Disputed)
+			t.abort()
+		} else if token, ok := tokens[id]; !ok || token != t.Unit.Token {
 			t.abort()
 		}
 	}
-	rd := &round{self: state.Replica{ID: r.id, Scope: r.cfg.Scope(), Lease: r.leaseDuration()}, now: view.Time, reports: r.reports(), left: view.LeftHealth()}
+	self := state.Replica{ID: r.id, Scope: r.cfg.Scope(), Shaping: r.cfg.Shaping, Lease: r.leaseDuration()}
+	rd := &round{self: self, now: view.Time, reports: r.reports()}
 	for _, peer := range view.Replicas {
 		if peer.ID != r.id && !peer.LiveAt(view.Time) {
 			rd.lapsed = append(rd.lapsed, peer.ID)
@@ -145,10 +153,8 @@ func (r *Replica) plan(view *state.View) *round {
 	return rd
 }
 
-// standDown gives up every unit of a paused feed. The replica takes a scope of its own, so that one of
-// an earlier release, which knows no pause, runs the whole feed and does not wait for a part of it.
+// standDown gives up every unit of a paused feed.
 func (r *Replica) standDown(rd *round, view *state.View) {
-	rd.self.Scope = state.ScopeMark + "paused"
 	for _, t := range r.tasks {
 		t.stop(Paused)
 	}
@@ -174,7 +180,7 @@ func (r *Replica) commit(ctx context.Context, rd *round) error {
 	for _, u := range slices.Concat(rd.take, rd.disown) {
 		ids = append(ids, u.UnitID)
 	}
-	return r.cfg.Store.Update(ctx, "spez-checkpoint", func(ctx context.Context, tx *state.Tx) (err error) {
+	return r.cfg.Store.Update(ctx, "spez-checkpoint", func(ctx context.Context, tx *store.Tx) (err error) {
 		if rd.stored, err = tx.Units(ctx, ids...); err != nil {
 			return err
 		}
@@ -192,19 +198,13 @@ func (r *Replica) commit(ctx context.Context, rd *round) error {
 		} else {
 			tx.Renew(rd.self)
 		}
-		for _, id := range rd.left {
-			tx.DeleteHealth(id)
-		}
-		if !rd.last || rd.health.Exit != nil {
-			tx.PutHealth(r.id, rd.health)
-		}
 		return nil
 	})
 }
 
 // checkpoint stores the positions of the units whose tokens we still hold, and
 // frees those that we are done with.
-func (rd *round) checkpoint(tx *state.Tx) {
+func (rd *round) checkpoint(tx *store.Tx) {
 	put := func(u state.Unit, free bool) {
 		if free {
 			u.Owner = ""
@@ -235,7 +235,7 @@ func (rd *round) checkpoint(tx *state.Tx) {
 
 // claim takes the planned units. It reads their owners' leases in the
 // transaction, so a renewal and a takeover cannot both succeed unseen.
-func (rd *round) claim(ctx context.Context, tx *state.Tx) error {
+func (rd *round) claim(ctx context.Context, tx *store.Tx) error {
 	ids := slices.Clone(rd.lapsed)
 	for _, u := range rd.take {
 		if owner := rd.stored[u.UnitID].Owner; owner != "" && !slices.Contains(ids, owner) {
@@ -295,7 +295,7 @@ func (r *Replica) apply(ctx context.Context, rd *round, before *state.View) {
 	for _, rp := range rd.reports {
 		if rp.task.Saved(rp.seq); rp.ended {
 			delete(r.tasks, rp.task.Unit.UnitID)
-			r.Nudge()
+			r.Wake()
 		}
 	}
 	for _, u := range rd.granted {

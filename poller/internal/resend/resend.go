@@ -18,6 +18,7 @@ import (
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
 
@@ -34,7 +35,7 @@ var errRoundFull = errors.New("the round is full")
 
 // Resender resends the rejected rows of one table.
 type Resender struct {
-	Store state.Store
+	Store store.Store
 	Plan  *tableplan.Plan
 	Log   *slog.Logger
 }
@@ -108,7 +109,11 @@ func (r *Resender) round(ctx context.Context, rejects []state.Reject) (recorded 
 			return nil, nil, err
 		}
 	}
-	err = r.Store.Update(ctx, "spez-resend", func(txCtx context.Context, tx *state.Tx) (err error) {
+	update := r.Store.Update
+	if transactional && !r.Plan.Table.Target.ExcludeFromStreams {
+		update = r.Store.UpdateWatched
+	}
+	err = update(ctx, "spez-resend", func(txCtx context.Context, tx *store.Tx) (err error) {
 		if recorded, err = tx.StillRejected(txCtx, rejects); err != nil || len(recorded) == 0 {
 			return err
 		}
@@ -211,13 +216,13 @@ func committedAfter(timestamp *structpb.Value, t time.Time) bool {
 
 // Plan plans a table, as it was at a time, for a resend. Whatever its settings say, it leaves out the
 // columns that the feed withholds: a resend may only ever leave out more.
-func Plan(ctx context.Context, t *tableplan.Table, history state.History, at time.Time) (*tableplan.Plan, error) {
-	if history.Shaping.Digest != t.Digest() {
+func Plan(ctx context.Context, t *tableplan.Table, view *state.View, at time.Time) (*tableplan.Plan, error) {
+	if view.Bindings[t.ID].Shaping != t.Digest() {
 		return nil, problem.New("use the feed's own settings, or run it with these first", "the feed filters, hashes or routes table %s otherwise than these settings do", t.Name)
 	}
 	narrowed := tableplan.New(t.Settings, t.Target, t.Catalog)
 	var h tableplan.ColumnHistory
-	for name, c := range history.Columns {
+	for name, c := range view.History[t.ID].Columns {
 		if c.Withheld && !tableplan.ContainsFold(t.Hash, name) {
 			h.Withheld = append(h.Withheld, name)
 		}

@@ -1,7 +1,6 @@
 package state
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -9,12 +8,10 @@ import (
 
 // Change is the writes that a decision comes to.
 type Change struct {
-	// Feed and Ties are nil if they stay.
-	Feed *Feed
-	Ties *Ties
-	// Wanted and Format are zero if they stay. With a new Feed, the format is the one that the units need.
-	Wanted time.Time
-	Format int64
+	// Feed and Bindings are nil if they stay, and Wanted is zero.
+	Feed     *Feed
+	Bindings map[string]Binding
+	Wanted   time.Time
 	// History has the tables whose history changes.
 	History map[string]History
 	// Delete comes first. Reset then writes units under new tokens, which stops
@@ -25,7 +22,7 @@ type Change struct {
 
 // Empty reports whether the change writes nothing.
 func (c Change) Empty() bool {
-	return c.Feed == nil && c.Ties == nil && c.Wanted.IsZero() && c.Format == 0 && len(c.History)+len(c.Delete)+len(c.Reset) == 0
+	return c.Feed == nil && c.Bindings == nil && c.Wanted.IsZero() && len(c.History)+len(c.Delete)+len(c.Reset) == 0
 }
 
 // editHistory changes a table's history, as v and c leave it so far.
@@ -40,15 +37,18 @@ func (c *Change) editHistory(v *View, table string, edit func(History) History) 
 	c.History[table] = edit(h)
 }
 
+func (c *Change) addGap(v *View, table string, g Gap) {
+	c.editHistory(v, table, func(h History) History { return h.withGap(g) })
+}
+
 // With returns the state as it would be after a change.
 func (v *View) With(c Change) *View {
 	after := *v
 	if c.Feed != nil {
 		after.Feed = c.Feed
 	}
-	after.Format = cmp.Or(c.Format, after.Format)
-	if c.Ties != nil {
-		after.Ties = *c.Ties
+	if c.Bindings != nil {
+		after.Bindings = c.Bindings
 	}
 	after.Wanted = Later(v.Wanted, c.Wanted)
 	after.History = map[string]History{}
@@ -69,9 +69,6 @@ func (v *View) With(c Change) *View {
 		if !replaced[u.UnitID] {
 			after.Units = append(after.Units, u)
 		}
-	}
-	if c.Feed != nil {
-		after.Format = after.neededFormat()
 	}
 	return &after
 }

@@ -19,15 +19,15 @@ type History struct {
 	Name string `json:"name,omitempty"`
 	// Checked is when the last version of the schema that was looked at took effect.
 	Checked time.Time `json:"checked,omitzero"`
-	// Blind gives the reasons why, in that version, changes could pass unseen.
-	Blind []string `json:"blind,omitempty"`
+	// Unwatched gives the reasons why, in that version, changes could pass unseen.
+	Unwatched []string `json:"blind,omitempty"`
 	// Gaps stay until an operator closes them.
 	Gaps    []Gap   `json:"gaps,omitempty"`
 	Columns Columns `json:"columns,omitempty"`
-	Shaping Shaping `json:"shaping,omitzero"`
+	Resync  Resync  `json:"resync,omitzero"`
 	// Removed is when an operator took the table out of the feed, until it is let in again.
 	Removed time.Time `json:"removed,omitzero"`
-	// Outline is only for people to read. An earlier release drops it, and the next look restores it.
+	// Outline is only for people to read.
 	Outline Outline `json:"outline,omitzero"`
 }
 
@@ -54,29 +54,33 @@ type Gap struct {
 	// To is zero while the cause lasts.
 	To     time.Time `json:"to,omitzero"`
 	Reason string    `json:"reason"`
-	// Unsure marks a gap whose only cause is that Spez could not look.
+	// Unsure marks a gap in which Spez cannot tell whether anything was missed.
 	Unsure bool `json:"unsure,omitempty"`
 }
 
 func (g Gap) closed() bool { return !g.To.IsZero() }
 
 // GapFix says what to do about a gap.
-const GapFix = "once the cause is mended, run `spez gaps resend` to send the table's present rows, or `spez gaps dismiss` to accept the loss"
+const GapFix = "once the cause is mended, run `spez gaps resend TABLE` to send the table's present rows, " +
+	"or `spez gaps dismiss TABLE` to accept the loss"
 
 // Describe words the gap for an operator.
 func (g Gap) Describe(table string) string {
-	end := "now"
-	if g.closed() {
-		end = g.To.UTC().Format(time.RFC3339Nano)
+	from, to := "its beginning", "now"
+	if !g.From.IsZero() {
+		from = g.From.UTC().Format(time.RFC3339Nano)
 	}
-	return fmt.Sprintf("the feed may have missed changes to %s from %s to %s, because %s", table, g.From.UTC().Format(time.RFC3339Nano), end, g.Reason)
+	if g.closed() {
+		to = g.To.UTC().Format(time.RFC3339Nano)
+	}
+	return fmt.Sprintf("the feed may have missed changes to %s from %s to %s, because %s", table, from, to, g.Reason)
 }
 
 // Observation is what one version of the schema meant for a table.
 type Observation struct {
 	// At is when the version was first known to hold. It took effect after From.
-	From, At time.Time
-	Blind    []string
+	From, At  time.Time
+	Unwatched []string
 	// Expired is set if Spanner no longer has the versions just before this one.
 	Expired bool
 }
@@ -97,7 +101,7 @@ func (h History) observe(o Observation) History {
 	if !h.Checked.IsZero() {
 		h.Gaps = slices.Clone(h.Gaps)
 		for i, g := range h.Gaps {
-			if !g.closed() && !slices.Contains(o.Blind, g.Reason) {
+			if !g.closed() && !slices.Contains(o.Unwatched, g.Reason) {
 				h.Gaps[i].To = o.At
 			}
 		}
@@ -105,11 +109,11 @@ func (h History) observe(o Observation) History {
 			h = h.withGap(Gap{From: h.Checked, To: o.At, Unsure: true, Reason: "the schema changed while no replica was looking, " +
 				"and Spanner no longer has the versions that would tell how (a longer version_retention_period keeps them)"})
 		}
-		for _, reason := range without(o.Blind, h.Blind...) {
+		for _, reason := range without(o.Unwatched, h.Unwatched...) {
 			h = h.withGap(Gap{From: Later(o.From, h.Checked), Reason: reason})
 		}
 	}
-	h.Checked, h.Blind = o.At, o.Blind
+	h.Checked, h.Unwatched = o.At, o.Unwatched
 	return h
 }
 
@@ -124,7 +128,7 @@ func (h History) withGap(g Gap) History {
 
 // restarted returns the history of a table whose next look is to be a first one.
 func (h History) restarted() History {
-	h.Checked, h.Blind = time.Time{}, nil
+	h.Checked, h.Unwatched = time.Time{}, nil
 	return h
 }
 

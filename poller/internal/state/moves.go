@@ -25,6 +25,7 @@ func (s Settings) Rewind(v *View, to time.Time, tables []string) (c Change, err 
 	}
 	from, _ := v.Watermark("")
 	c = s.restartStream(v, to, s.Snapshot && to.After(from))
+	c.Feed.Removed = v.RemovedTables()
 	if to.After(from) { // what the schema did in the span that is skipped no longer matters
 		for _, id := range s.IDs() {
 			c.editHistory(v, id, func(h History) History {
@@ -56,7 +57,7 @@ func (s Settings) restartStream(v *View, start time.Time, newSnapshot bool) Chan
 	c := Change{Feed: &Feed{Stream: s.Stream, Tables: s.IDs()}, Reset: []Unit{{UnitID: FirstPartition, Position: Position{Time: start}}}}
 	keep := v.Feed != nil && v.Feed.Stream != "" && !newSnapshot
 	if keep {
-		c.Feed.Snapshotted = without(v.Feed.Snapshotted, without(v.Feed.Snapshotted, c.Feed.Tables...)...)
+		c.Feed.Snapshotted = within(v.Feed.Snapshotted, c.Feed.Tables)
 	}
 	for _, u := range v.Units {
 		if u.UnitID == SnapshotID && keep {
@@ -120,7 +121,6 @@ func (s Settings) SwitchSource(v *View, earliest time.Time) (c Change) {
 	default:
 		c = s.restartStream(v, Later(s.SwitchPoint(v), earliest), s.Snapshot)
 	}
-	c.Ties = &Ties{Destinations: v.Ties.Destinations, HashKeys: v.Ties.HashKeys}
 	from := s.SwitchPoint(v)
 	for _, id := range s.IDs() {
 		c.editHistory(v, id, func(h History) History {
@@ -138,20 +138,22 @@ func (s Settings) SwitchSource(v *View, earliest time.Time) (c Change) {
 func (s Settings) switchTables(v *View) Change {
 	feed, ids := *v.Feed, s.IDs()
 	dropped := without(v.StreamTables(), ids...)
-	gone := slices.Concat(v.Ties.Removed, dropped)
-	feed.Tables, feed.Snapshotted = without(feed.Tables, gone...), without(feed.Snapshotted, gone...)
-	c := Change{Feed: &feed, Ties: v.Ties.clone()}
-	c.Ties.Removed = without(gone, ids...)
+	feed.Tables, feed.Snapshotted = without(feed.Tables, dropped...), without(feed.Snapshotted, dropped...)
+	feed.Removed = without(slices.Concat(feed.Removed, dropped), ids...)
+	c := Change{Feed: &feed}
 	for _, u := range v.Units {
 		if u.Kind == Range && slices.Contains(dropped, u.Table) {
 			c.Delete = append(c.Delete, u.UnitID)
 		}
 	}
 	for _, id := range dropped {
-		c.Ties.set(id, "", "")
+		// If the table comes back it may go anywhere, but what was hashed stays so.
+		b := v.Bindings[id]
+		b.Destination, b.Identity = "", ""
+		c.editBinding(v, id, b)
 		c.editHistory(v, id, func(h History) History { return History{Columns: h.Columns, Removed: v.Time} })
 	}
-	for _, id := range without(v.Ties.Removed, c.Ties.Removed...) {
+	for _, id := range within(v.Feed.Removed, ids) {
 		c.editHistory(v, id, func(h History) History {
 			// A feed of all tables promises every change of a new one, and has passed over those under this name.
 			if s.All != nil && !s.Snapshot {
@@ -162,18 +164,6 @@ func (s Settings) switchTables(v *View) Change {
 		})
 	}
 	return c
-}
-
-// SwitchSink ties the tables to the settings' destinations and hash keys. Positions stay, and get
-// new tokens: a replica with the old settings must not move them any further.
-func (s Settings) SwitchSink(v *View) (Change, error) {
-	c, moved := Change{Ties: tie(v, s.Tables)}, append(s.redirected(v), s.rekeyed(v)...)
-	for _, u := range v.Units {
-		if slices.ContainsFunc(moved, func(t Table) bool { return u.Reads(t.ID) }) {
-			c.Reset = append(c.Reset, u)
-		}
-	}
-	return c, s.CheckSource(v)
 }
 
 // CloseGaps forgets the tables' gaps, and returns how many. With resend, it has each
@@ -188,15 +178,11 @@ func (s Settings) CloseGaps(v *View, tables []string, resend bool) (c Change, cl
 		}
 		closed += len(gaps) - len(left)
 		c.editHistory(v, t.ID, func(h History) History { h.Gaps = left; return h })
-		if resend && s.Stream == "" {
-			c.restartScan(v, t, time.Time{})
-		} else if resend {
+		if resend {
 			again = append(again, t.ID)
 		}
 	}
-	if len(again) > 0 {
-		c.Reset = withSnapshot(v.Units, again, v.Time)
-	}
+	c.resync(v, s, again, "it had a gap")
 	return c, closed, s.CheckSource(v)
 }
 
@@ -225,7 +211,7 @@ func (s Settings) ResendWhere(v *View, table, condition string) (c Change, err e
 // Hurry decides to ask the replicas to get to a time.
 func Hurry(until time.Time) func(*View) (Change, error) {
 	return func(v *View) (c Change, _ error) {
-		if until.After(v.Wanted) {
+		if v.Feed != nil && until.After(v.Wanted) {
 			c.Wanted = until
 		}
 		return c, nil

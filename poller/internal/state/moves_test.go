@@ -16,12 +16,21 @@ func settings(stream string, snapshot bool, tables ...string) Settings {
 	s := Settings{Name: "f", Stream: stream, Snapshot: snapshot}
 	for _, t := range tables {
 		id, destination, _ := strings.Cut(t, ">")
-		s.Tables = append(s.Tables, Table{ID: id, Start: at(10), Destination: destination})
+		s.Tables = append(s.Tables, Table{ID: id, Start: at(10), Binding: Binding{Destination: destination}})
 	}
 	return s
 }
 
-func adopt(s Settings, v *View) (Change, error) { return s.Adopt(v, func(string) bool { return true }) }
+// adopt returns both of an adoption's steps as one.
+func adopt(s Settings, v *View) (Change, error) {
+	ready := func(string) bool { return true }
+	c, err := s.Adopt(v, ready)
+	next, _ := s.Adopt(v.With(c), ready)
+	if next.Bindings != nil {
+		c.Bindings = next.Bindings
+	}
+	return c, err
+}
 
 // show words the units, ties and gaps of a view, with times as seconds.
 func show(v *View) string {
@@ -33,8 +42,10 @@ func show(v *View) string {
 		}
 		parts = append(parts, text)
 	}
-	for table, to := range v.Ties.Destinations {
-		parts = append(parts, "tie "+table+">"+to)
+	for table, b := range v.Bindings {
+		if b.Destination != "" {
+			parts = append(parts, "tie "+table+">"+b.Destination)
+		}
 	}
 	for table, h := range v.History {
 		for _, g := range h.Gaps {
@@ -46,7 +57,7 @@ func show(v *View) string {
 }
 
 func TestWhatEachStepDoesToTheUnits(t *testing.T) {
-	scans := &View{Time: at(100), Feed: &Feed{}, Ties: Ties{Destinations: map[string]string{"a": "x"}}, Units: []Unit{
+	scans := &View{Time: at(100), Feed: &Feed{}, Bindings: map[string]Binding{"a": {Destination: "x"}}, Units: []Unit{
 		{UnitID: ScanID("a"), Position: Position{Time: at(90)}}, {UnitID: UnitID{Shard, "a", "1"}, Position: Position{Time: at(70)}},
 		{UnitID: ScanID("b"), Position: Position{Time: at(80)}},
 	}}
@@ -119,7 +130,7 @@ func TestNoSeriesOfStepsSkipsAChange(t *testing.T) {
 			case "sink":
 				if c, err = s.SwitchSink(v); err == nil {
 					for _, table := range s.Tables {
-						tied[table.ID] = table.Destination
+						delete(tied, table.ID)
 					}
 				}
 			default:
@@ -153,7 +164,7 @@ func TestNoSeriesOfStepsSkipsAChange(t *testing.T) {
 
 func TestGapsOpenAndCloseWithTheirCause(t *testing.T) {
 	seen := func(second int, blind ...string) Observation {
-		return Observation{From: at(second), At: at(second), Blind: blind}
+		return Observation{From: at(second), At: at(second), Unwatched: blind}
 	}
 	h := History{}.Observe(seen(1, "by choice"), seen(2, "by choice", "unwatched"), seen(2), seen(3, "by choice"), Observation{At: at(9), Expired: true}, seen(10, "gone"))
 	v := &View{Time: at(20), Feed: &Feed{}, History: map[string]History{"a": h}}
@@ -168,7 +179,7 @@ func TestGapsOpenAndCloseWithTheirCause(t *testing.T) {
 
 func TestDealGivesNoKeyToATableThatIsListedTwice(t *testing.T) {
 	pos := Position{Tables: []string{"b", "a", "a"}, Where: map[string]string{"a": "ID = 1"}, Deferred: map[string][]byte{"a": {7}}}
-	reset := Deal(pos).Decide(Unit{UnitID: SnapshotID}, nil).Reset
+	reset := SplitByTable(pos).Decide(Unit{UnitID: SnapshotID}, nil).Reset
 	if whole := reset[len(reset)-1].Position.NextTable(false); len(whole.Tables) != 1 || len(whole.Where) != 0 || whole.Key != nil {
 		t.Errorf("the resend of the whole table begins at %+v", whole)
 	}

@@ -17,7 +17,7 @@ type Position struct {
 	Key []byte `json:"key,omitempty"`
 	// Read counts the rows of a snapshot or a backfill up to Key.
 	Read int64 `json:"read,omitempty"`
-	// Total estimates the rows of a snapshot's table or a backfill that is not cut into ranges. An earlier release drops it.
+	// Total estimates the rows of a snapshot's table or a backfill that is not cut into ranges.
 	Total int64 `json:"total,omitempty"`
 	// Range is set for a unit of that kind, which reads on from Key.
 	Range *KeyRange `json:"range,omitempty"`
@@ -38,12 +38,10 @@ type Position struct {
 	Barrier time.Time `json:"barrier,omitzero"`
 	// Tables are those that a snapshot has yet to finish. Key is in the first.
 	Tables []string `json:"tables,omitempty"`
-	// Deferred holds the Key of tables that failed and were put last. The first
-	// release drops it, and so reads those tables from their beginning.
+	// Deferred holds the Key of tables that failed and were put last.
 	Deferred map[string][]byte `json:"deferred,omitempty"`
 
-	// Where limits the snapshot of some tables to the rows that meet an SQL condition. The
-	// first release drops it, and so sends all their rows.
+	// Where limits the snapshot of some tables to the rows that meet an SQL condition.
 	Where map[string]string `json:"where,omitempty"`
 	// Again, if set, are rows that a table's scan is to send again before it goes on.
 	Again *Again `json:"again,omitempty"`

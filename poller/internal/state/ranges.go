@@ -60,13 +60,6 @@ func (v *View) HasRanges() bool {
 	return slices.ContainsFunc(v.Units, func(u Unit) bool { return u.Kind == Range })
 }
 
-func (v *View) neededFormat() int64 {
-	if v.HasRanges() {
-		return rangeFormat
-	}
-	return firstFormat
-}
-
 // RangesThrough reports whether no range will read at a barrier, and all that they have read there is confirmed.
 func (v *View) RangesThrough(barrier time.Time) bool {
 	return !slices.ContainsFunc(v.Units, func(u Unit) bool {
@@ -84,10 +77,10 @@ func (v *View) RangesRest() (until time.Time) {
 	return until
 }
 
-// Deal gives each table of a snapshot at pos a range of its own. It keeps those that have a condition.
-func Deal(pos Position) Handover {
+// SplitByTable gives each table of a snapshot at pos a range of its own. It keeps those that have a condition.
+func SplitByTable(pos Position) Handover {
 	return Handover{Decide: func(snapshot Unit, _ []Unit) Change {
-		c, keys := Change{Format: rangeFormat}, map[string][]byte{}
+		c, keys := Change{}, map[string][]byte{}
 		maps.Copy(keys, pos.Deferred)
 		keys[pos.Tables[0]], snapshot.Position = pos.Key, Position{Barrier: pos.Barrier, Where: pos.Where, Deferred: map[string][]byte{}}
 		for i, table := range pos.Tables {
@@ -116,7 +109,7 @@ func Deal(pos Position) Handover {
 // Cut replaces an uncut range or a scan's backfill, which stands at pos, with ranges that follow one another.
 func Cut(pos Position, ranges []KeyRange) Handover {
 	return Handover{Reads: []UnitID{SnapshotID}, Decide: func(self Unit, snapshot []Unit) Change {
-		c := Change{Format: rangeFormat}
+		c := Change{}
 		// The snapshot may be about to leave the stored barrier, having seen this range hold none.
 		next := Position{Time: pos.Time, Until: pos.Until, Backfill: pos.Backfill, Key: pos.Key, Barrier: (&View{Units: snapshot}).Barrier()}
 		self.Position = pos

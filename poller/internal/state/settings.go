@@ -2,7 +2,6 @@ package state
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -35,10 +34,12 @@ type Table struct {
 	StartNow bool
 	// InCommitOrder forbids reading a scan's window in key order.
 	InCommitOrder bool
-	// Destination is empty if the table has no sink here, or one with no name.
-	Destination string
-	// HashKey is the ID of the key, if columns are hashed.
-	HashKey string
+	// Binding is what these settings send to and shape by. Its Former are those that the table is planned with.
+	Binding
+	// FormerUnusable is set if one of those no longer fits the table, or cannot be parsed.
+	FormerUnusable bool
+	// Outbox is set if its rows are messages, which no change of filter may send a second time.
+	Outbox bool
 	// Gone marks a discovered table that the stream no longer watches, and so takes no snapshot.
 	Gone bool
 }
@@ -73,21 +74,7 @@ func (s Settings) Check(v *View) error {
 	if err := s.CheckSource(v); err != nil {
 		return err
 	}
-	if moved := s.redirected(v); len(moved) > 0 {
-		t := moved[0]
-		return problem.Fatal("choose another feedName to send to both, or run `spez switch-sink` to move the feed for good",
-			"feed %s sends table %s to %s, which would never get the rows that these settings send to %s", s.Name, t.ID, v.Ties.Destinations[t.ID], t.Destination)
-	}
-	if changed := s.rekeyed(v); len(changed) > 0 {
-		return problem.Fatal("restore hashKey and hashColumns, or run `spez switch-sink` to accept that equal values no longer give equal hashes",
-			"feed %s has hashed columns of table %s with a key that these settings do not use", s.Name, changed[0].ID)
-	}
-	return nil
-}
-
-// rekeyed returns the tables that were hashed with another key than theirs, or now have none.
-func (s Settings) rekeyed(v *View) []Table {
-	return slices.DeleteFunc(slices.Clone(s.Tables), func(t Table) bool { return cmp.Or(v.Ties.HashKeys[t.ID], t.HashKey) == t.HashKey })
+	return s.checkBindings(v)
 }
 
 // CheckSource refuses a feed whose positions were made for another source.
@@ -109,22 +96,15 @@ func (s Settings) CheckSource(v *View) error {
 	if missing := without(v.StreamTables(), ids...); len(missing) > 0 {
 		return problem.Fatal("list every table, or "+fix, "feed %s also reads %s from its change stream, and these settings would skip those changes", s.Name, strings.Join(missing, ", "))
 	}
-	if removed := without(v.Ties.Removed, without(v.Ties.Removed, ids...)...); len(removed) > 0 && s.Stream != "" {
+	if removed := within(v.Feed.Removed, ids); len(removed) > 0 && s.Stream != "" {
 		return problem.Fatal("take it out of tableName, or run `spez switch-source` with these settings to add it again",
 			"feed %s no longer reads %s, which `spez switch-source` removed", s.Name, strings.Join(removed, ", "))
 	}
 	return nil
 }
 
-// redirected returns the tables that are tied to another destination than theirs.
-func (s Settings) redirected(v *View) []Table {
-	return slices.DeleteFunc(slices.Clone(s.Tables), func(t Table) bool {
-		return t.Destination == "" || cmp.Or(v.Ties.Destinations[t.ID], t.Destination) == t.Destination
-	})
-}
-
-// Adopt decides what the state lacks for the tables that are ready. It only ever
-// adds: a change that could skip something is refused, and left to the operator.
+// Adopt decides the next thing that the state lacks for the tables that are ready, and is asked again until
+// there is none. It only ever adds: a change that could skip something is refused, and left to the operator.
 func (s Settings) Adopt(v *View, ready func(table string) bool) (c Change, err error) {
 	if err := s.Check(v); err != nil {
 		return c, err
@@ -135,42 +115,10 @@ func (s Settings) Adopt(v *View, ready func(table string) bool) (c Change, err e
 	} else {
 		c = adoptScans(v, tables)
 	}
-	c.Ties = tie(v, tables)
-	if format := v.neededFormat(); v.Feed != nil && format != cmp.Or(v.Format, firstFormat) {
-		c.Format = format
+	if !c.Empty() {
+		return c, nil
 	}
-	return c, nil
-}
-
-// tie returns the ties with the tables' destinations and hash keys, or nil if they have them.
-func tie(v *View, tables []Table) (ties *Ties) {
-	for _, t := range tables {
-		destination := cmp.Or(t.Destination, v.Ties.Destinations[t.ID])
-		if destination == v.Ties.Destinations[t.ID] && t.HashKey == v.Ties.HashKeys[t.ID] {
-			continue
-		}
-		if ties == nil {
-			ties = v.Ties.clone()
-		}
-		ties.set(t.ID, destination, t.HashKey)
-	}
-	return ties
-}
-
-func (t Ties) clone() *Ties {
-	clone := &Ties{Destinations: map[string]string{}, HashKeys: map[string]string{}, Removed: t.Removed}
-	maps.Copy(clone.Destinations, t.Destinations)
-	maps.Copy(clone.HashKeys, t.HashKeys)
-	return clone
-}
-
-func (t *Ties) set(table, destination, hashKey string) {
-	if t.Destinations[table] = destination; destination == "" {
-		delete(t.Destinations, table)
-	}
-	if t.HashKeys[table] = hashKey; hashKey == "" {
-		delete(t.HashKeys, table)
-	}
+	return s.bind(v, tables), nil
 }
 
 func adoptScans(v *View, tables []Table) (c Change) {
@@ -214,17 +162,9 @@ func (s Settings) adoptStream(v *View) Change {
 	feed.Tables, feed.Snapshotted = slices.Concat(feed.Tables, added), slices.Concat(feed.Snapshotted, unread)
 	// Every unit gets a new token. That stops the replicas that would pass over a
 	// new table's changes, or run past a barrier that they have not seen.
-	return Change{Feed: &feed, Reset: withSnapshot(units, unread, v.Time)}
-}
-
-// withSnapshot returns a stream's units, with a snapshot that reads the tables from
-// their beginning, as the last. All must be reset, since no partition has seen the new barrier.
-func withSnapshot(units []Unit, tables []string, now time.Time) []Unit {
-	if len(tables) == 0 {
-		return units
+	c := Change{Feed: &feed, Reset: withSnapshot(units, unread, v.Time)}
+	for _, table := range unread {
+		c.noteResync(v, table, "it has had no snapshot since the feed began to read it")
 	}
-	snapshot, _ := (&View{Units: units}).Unit(SnapshotID)
-	snapshot.UnitID, snapshot.Position.Barrier = SnapshotID, Later(now, latestOf(units))
-	snapshot.Position.Tables = slices.Concat(snapshot.Position.Tables, tables)
-	return append(slices.DeleteFunc(slices.Clone(units), func(u Unit) bool { return u.UnitID == SnapshotID }), snapshot)
+	return c
 }

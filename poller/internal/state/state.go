@@ -1,7 +1,5 @@
-// Package state is what a feed stores: its units, positions, leases, history and
-// rejected rows. [Store] reads and writes them, with key reads and mutations only,
-// so one code path serves both dialects. All else here is pure: it takes a [View]
-// and returns a [Share] or a [Change].
+// Package state is what a feed stores, and the decisions about it: its units, positions, leases and
+// history. It is pure: a function takes a [View], and returns a [Share] or a [Change].
 package state
 
 import (
@@ -9,16 +7,14 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/spez/spez/poller/internal/problem"
 )
 
-// The formats of the tables and of the JSON in them. Each feed's row records one. It is
-// rangeFormat only while the feed has [Range] units, which the first release would misread.
-const (
-	firstFormat = 1
-	rangeFormat = 2
-)
+// ErrDeleted stops a replica that was away while its feed was deleted, and would otherwise begin it anew.
+var ErrDeleted = problem.Fatal("start it again only if it is to begin anew", "the feed has been deleted")
 
-// Feed is what all of a feed's replicas must agree on.
+// Feed is the source that a feed's positions belong to.
 type Feed struct {
 	// Stream is the change stream that the feed reads, or empty if it scans.
 	Stream string `json:"stream,omitempty"`
@@ -27,15 +23,6 @@ type Feed struct {
 	Tables []string `json:"tables,omitempty"`
 	// Snapshotted are the tables whose snapshot has begun.
 	Snapshotted []string `json:"snapshotted,omitempty"`
-}
-
-// Ties is what a feed's settings may not change by themselves. It has a row of its
-// own, because the first release rewrites [Feed] without the fields that it lacks.
-type Ties struct {
-	// Destinations names where each table's events go, if its sink has a name.
-	Destinations map[string]string `json:"destinations,omitempty"`
-	// HashKeys has the ID of the key of each table that has hashed columns.
-	HashKeys map[string]string `json:"hash_keys,omitempty"`
 	// Removed are the tables that an operator has taken out of a stream's feed.
 	Removed []string `json:"removed,omitempty"`
 }
@@ -44,9 +31,13 @@ type Ties struct {
 type Replica struct {
 	ID string
 	// Scope is equal among replicas that are set to do the same work.
-	Scope   string
+	Scope string
+	// Shaping has, for each table that the replica is set for, a digest of all that decides what its events show.
+	Shaping map[string]string
 	Renewed time.Time
 	Lease   time.Duration
+	// Health is read only for a status.
+	Health Health
 }
 
 // LiveAt reports whether the lease holds at a time taken from Spanner.
@@ -117,19 +108,19 @@ type View struct {
 	// Time is that moment, by Spanner's clock.
 	Time time.Time
 	// Feed is nil until the feed first runs.
-	Feed   *Feed
-	Format int64
-	Ties   Ties
+	Feed *Feed
+	// Bindings is by table.
+	Bindings map[string]Binding
 	// Wanted is the latest time that someone has waited for. Replicas hurry to get there.
 	Wanted time.Time
 	// Paused is when the feed was paused, or zero.
-	Paused   time.Time
+	Paused time.Time
+	// Exit is the fault that last stopped a replica, until another starts.
+	Exit     problem.Problem
 	Replicas []Replica
 	Units    []Unit
-	// History is by table. [Store.Brief] leaves it out.
+	// History is by table. A replica's tick does without it.
 	History map[string]History
-	// Health is by replica. Only [Store.Whole] reads it.
-	Health map[string]Health
 }
 
 // Name returns a table's spelling, or its ID if the history lacks that.
@@ -157,9 +148,13 @@ func (v *View) Watermark(table string) (t time.Time, found bool) {
 // HasSent reports whether all of a table's changes up to a time have been sent, and
 // nothing else is under way for it.
 func (v *View) HasSent(table string, until time.Time) bool {
+	if v.Feed != nil && v.Feed.Stream != "" && !slices.Contains(v.Feed.Tables, table) {
+		return false
+	}
 	at, read := v.Watermark(table)
-	return read && !at.Before(until) && (v.Feed == nil || v.Feed.Stream == "" || slices.Contains(v.StreamTables(), table)) &&
-		!slices.ContainsFunc(v.Units, func(u Unit) bool { return u.Backfills(table) || u.Table == table && u.Position.Again != nil })
+	return read && !at.Before(until) && !slices.ContainsFunc(v.Units, func(u Unit) bool {
+		return u.Backfills(table) || u.Table == table && u.Position.Again != nil
+	})
 }
 
 // Barrier returns the time that a stream's partitions must not pass, or zero. A
@@ -182,10 +177,23 @@ func (v *View) StreamTables() []string {
 	if v.Feed == nil {
 		return nil
 	}
-	return without(v.Feed.Tables, v.Ties.Removed...)
+	return v.Feed.Tables
+}
+
+// RemovedTables returns the tables that an operator has taken out of a stream's feed.
+func (v *View) RemovedTables() []string {
+	if v.Feed == nil {
+		return nil
+	}
+	return v.Feed.Removed
 }
 
 // without returns a copy of list that lacks the given elements.
 func without[T comparable](list []T, unwanted ...T) []T {
 	return slices.DeleteFunc(slices.Clone(list), func(e T) bool { return slices.Contains(unwanted, e) })
+}
+
+// within returns a copy of list that has only the given elements.
+func within[T comparable](list, wanted []T) []T {
+	return slices.DeleteFunc(slices.Clone(list), func(e T) bool { return !slices.Contains(wanted, e) })
 }

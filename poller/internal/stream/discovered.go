@@ -11,25 +11,15 @@ import (
 	"github.com/spez/spez/poller/internal/tableplan"
 )
 
-// NewTable ends a run of all tables that has learnt of another, before it passes over any of its changes.
+// NewTable is a change that a feed of all tables has met, of a table that it does not know.
 type NewTable struct {
 	Name string
-	// At is when the table changed, or zero if it was found in the present schema.
-	At time.Time
+	At   time.Time
 }
 
-func (t *NewTable) Error() string { return t.Unwrap().Error() }
-
-func (t *NewTable) Unwrap() error {
-	return problem.Fatal("run the feed again", "table %s is new", t.Name)
-}
-
-// meet returns a [NewTable] if a record is of a table that a feed of all tables does not know.
-func (r *Partition) meet(c *changerecord.Change) error {
-	if r.Stream.Known == nil || c == nil || !c.CommitTime.After(r.from.Time) || r.Stream.Known[catalog.Fold(c.Table)] {
-		return nil
-	}
-	return &NewTable{Name: c.Table, At: c.CommitTime}
+// isNew reports whether a record is of a [NewTable].
+func (r *Partition) isNew(c *changerecord.Change) bool {
+	return r.Stream.Known != nil && c != nil && c.CommitTime.After(r.from.Time) && !r.Stream.Known[catalog.Fold(c.Table)]
 }
 
 // planGone plans a table that was gone before the run began, as it was at a change.

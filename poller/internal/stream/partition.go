@@ -43,6 +43,8 @@ type Partition struct {
 	Silence time.Duration
 	// Window is how far past the present a query of a stream with mutable key ranges reaches.
 	Window time.Duration
+	// Met is told of a new table before any change of it is passed over, and must end the reading.
+	Met func(NewTable)
 
 	silences reading.Silences
 

@@ -73,8 +73,10 @@ func (q *query) take(ctx context.Context, rec changerecord.Record) error {
 		return err
 	} else if !q.barrier.IsZero() && rec.Time().After(q.barrier) && rec.Start == nil {
 		return errPastBarrier
-	} else if err := q.meet(rec.Change); err != nil {
-		return err
+	} else if q.isNew(rec.Change) {
+		q.Met(NewTable{Name: rec.Change.Table, At: rec.Change.CommitTime})
+		<-ctx.Done()
+		return ctx.Err()
 	}
 	if rec.Time().After(q.last) && rec.Start == nil {
 		q.last, q.ties = rec.Time(), 0

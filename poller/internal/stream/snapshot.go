@@ -28,7 +28,7 @@ var errTimeUp = fmt.Errorf("the snapshot's turn is over: %w", reading.ErrAgain)
 // snapshot as of that barrier, and then the rest: it never goes backwards, and
 // the snapshot never needs a version older than one turn.
 //
-// If it proves large, it deals its tables out as ranges, and is left to move the barrier.
+// If it proves large, it gives each table a range, and is left to move the barrier.
 type Snapshot struct {
 	Tables  tableplan.Tables
 	Catalog *catalog.Catalog
@@ -76,7 +76,7 @@ func (s *Snapshot) Step(ctx context.Context) (time.Duration, error) {
 	s.rows += s.Cursor.Position.Read - pos.Read
 	switch {
 	case errors.Is(err, reading.ErrLarge):
-		return 0, s.Cursor.HandOver(ctx, state.Deal(s.Cursor.Position))
+		return 0, s.Cursor.HandOver(ctx, state.SplitByTable(s.Cursor.Position))
 	case err == nil:
 		s.failures = 0
 		return 0, s.Cursor.Flush(ctx, s.Cursor.Position.NextTable(false), 0)

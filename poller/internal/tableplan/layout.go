@@ -107,6 +107,9 @@ type Change struct {
 	MayBeHeld bool
 	// Places counts a stream transaction's changes by row. It is nil elsewhere.
 	Places *Places
+
+	// withdrawn marks the delete of a row that only a former filter matches. Before says where it went, and is not sent.
+	withdrawn bool
 }
 
 // Count notes a change to a row, and returns how many the transaction made before.
@@ -132,7 +135,7 @@ func (l *Layout) Encode(buf []byte, row []*structpb.Value, c Change) (it deliver
 		} else if it.Refusal == nil {
 			it.Refusal = s.address(&it, row)
 		}
-		if !t.OldValues {
+		if !t.OldValues || c.withdrawn {
 			c.Before = nil
 		}
 		row, c.Before = s.project(row), s.project(c.Before)
@@ -149,8 +152,12 @@ func (l *Layout) Encode(buf []byte, row []*structpb.Value, c Change) (it deliver
 	if it.Refusal != nil {
 		return it, buf, true
 	}
-	if t.Payload != "" && it.Target != nil && it.Target.Tombstones && isNull(row[0]) {
+	if t.Payload != "" && it.Target.Tombstones && isNull(row[0]) {
 		it.Event.Op = event.Delete // a tombstone has no data
+		return it, buf, true
+	}
+	if it.Target.Rows {
+		it.SetRow(row)
 		return it, buf, true
 	}
 	grown, err := l.Schema.AppendChange(buf, t.Format, row, c.Before)

@@ -27,6 +27,7 @@ type shaper struct {
 	table        *Table
 	columns      []avro.Column
 	filter, when Test
+	former       []Test
 	// These are places in a row. payload and topic have one at most.
 	attributes, ordering, payload, topic []int
 	hashed                               []bool
@@ -49,6 +50,11 @@ func newShaper(t *Table, columns []avro.Column) (*shaper, error) {
 	if err := cmp.Or(errs[:]...); err != nil {
 		return nil, err
 	}
+	for _, c := range t.former {
+		if test, err := c.Bind(columns); err == nil { // it matched no row of a version that lacks its columns
+			s.former = append(s.former, test)
+		}
+	}
 	for _, i := range s.payload {
 		if !slices.Contains([]string{"string", "bytes", "json", "proto"}, Family(columns[i].Type)) {
 			return nil, t.misfit("payloadColumn", "column %s is %s: name one of text, JSON or bytes", columns[i].Name, columns[i].Type)
@@ -57,13 +63,20 @@ func newShaper(t *Table, columns []avro.Column) (*shaper, error) {
 	beyondKey := func(names ...string) bool {
 		return slices.ContainsFunc(columns, func(c avro.Column) bool { return !c.Key && ContainsFold(names, c.Name) })
 	}
-	s.filterBeyondKey = beyondKey(s.filter.Columns...)
+	s.filterBeyondKey = beyondKey(s.filter.Columns...) || beyondKey(s.formerColumns()...)
 	s.updateNeedsBefore = s.when.UsesOld || s.filterBeyondKey
 	s.deleteNeedsBefore = t.Payload == "" && (s.updateNeedsBefore || beyondKey(append(t.copied(), s.when.Columns...)...))
 	for _, c := range columns {
 		s.hashed = append(s.hashed, ContainsFold(t.Hash, c.Name))
 	}
 	return s, nil
+}
+
+func (s *shaper) formerColumns() (columns []string) {
+	for _, test := range s.former {
+		columns = append(columns, test.Columns...)
+	}
+	return columns
 }
 
 // choose decides which columns are sent, and returns them as the schema has them.
@@ -122,18 +135,16 @@ func (s *shaper) filtered(row []*structpb.Value, c *Change) (_ []*structpb.Value
 	if c.Approximate && s.filterBeyondKey { // the values that it would judge may be another version's
 		return nil, errUnsureRow
 	}
+	earlier := c.Before
+	if earlier == nil && c.Op != event.Insert { // a snapshot's row, or the filters use only the key
+		earlier = row
+	}
 	was, is := c.MayBeHeld, false
 	if c.Op != event.Delete {
 		is, err = s.filter.Holds(event.Snapshot, row, nil)
 	}
-	switch {
-	case err != nil || was:
-	case c.Before != nil:
-		was, err = s.filter.Holds(event.Snapshot, c.Before, nil)
-	case c.Op == event.Update: // the filter uses only the key
-		was = is
-	case c.Op == event.Delete: // likewise
-		was, err = s.filter.Holds(event.Snapshot, row, nil)
+	if err == nil && !was && (c.Op == event.Update || c.Op == event.Delete) {
+		was, err = s.filter.Holds(event.Snapshot, earlier, nil)
 	}
 	switch {
 	case err != nil:
@@ -142,16 +153,32 @@ func (s *shaper) filtered(row []*structpb.Value, c *Change) (_ []*structpb.Value
 		c.Op, c.Before = event.Insert, nil
 	case is:
 	case was:
-		c.Op, row = event.Delete, slices.Clone(row)
-		for i := range row {
-			if !s.columns[i].Key {
-				row[i] = null
-			}
-		}
+		c.Op, row = event.Delete, s.keyOnly(row)
+	case earlier != nil && s.formerlyMatched(earlier):
+		c.Op, c.Before, c.withdrawn, row = event.Delete, earlier, true, s.keyOnly(row)
 	default:
 		return nil, nil
 	}
 	return row, nil
+}
+
+// formerlyMatched reports whether the consumer may have got a row under a former filter.
+// A row on which that filter fails was rejected, and so left the consumer an older version.
+func (s *shaper) formerlyMatched(row []*structpb.Value) bool {
+	return slices.ContainsFunc(s.former, func(test Test) bool {
+		holds, err := test.Holds(event.Snapshot, row, nil)
+		return holds || err != nil
+	})
+}
+
+func (s *shaper) keyOnly(row []*structpb.Value) []*structpb.Value {
+	row = slices.Clone(row)
+	for i := range row {
+		if !s.columns[i].Key {
+			row[i] = null
+		}
+	}
+	return row
 }
 
 var null = structpb.NewNullValue()

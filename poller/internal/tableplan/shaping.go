@@ -22,7 +22,9 @@ import (
 
 // Shaping says which of a table's rows are sent, in what form, and where. The zero value sends all as they are.
 type Shaping struct {
-	Filter, When         Condition
+	Filter, When Condition
+	// former are earlier filters, under which the consumer may hold rows.
+	former               []Condition
 	Hash                 []string
 	HashKey              HashKey
 	Attributes, Ordering []string
@@ -35,6 +37,8 @@ type Shaping struct {
 type Condition struct {
 	Text string
 	Bind func([]avro.Column) (Test, error)
+	// Parse, if set, returns the condition of another text.
+	Parse func(text string) (Condition, error)
 }
 
 // Test is a bound [Condition].
@@ -62,10 +66,59 @@ func (s *Shaping) Digest() string {
 	return fmt.Sprintf("%.8x", sha256.Sum256(fmt.Appendf(nil, "%q %q %s %q", s.Filter.Text, s.When.Text, strings.ToLower(columns), slices.Sorted(maps.Keys(s.Routes)))))
 }
 
+// Fingerprint is equal among replicas whose events of the table show the same rows and columns.
+func (t *Table) Fingerprint() string {
+	if t.none() && len(t.Include)+len(t.Exclude) == 0 && !t.OldValues {
+		return ""
+	}
+	return fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, t.Digest(), Folded(t.Include), Folded(t.Exclude), t.OldValues)))
+}
+
+// Folded returns a list of columns in one spelling and order.
+func Folded(columns []string) (folded []string) {
+	for _, name := range columns {
+		folded = append(folded, strings.ToLower(name))
+	}
+	slices.Sort(folded)
+	return slices.Compact(folded)
+}
+
+// RecallFilters has the table's plans delete the rows that only a former filter matches, of which an empty
+// one matched all. It reports whether each of them could be used. It is for a table that has no plan yet.
+func (t *Table) RecallFilters(info *catalog.Table, texts []string) (all bool) {
+	t.former = nil
+	for _, text := range texts {
+		if text == "" {
+			t.former = append(t.former, everyRow)
+		} else if t.Filter.Parse == nil {
+			continue
+		} else if c, err := t.Filter.Parse(text); err == nil {
+			if _, err := c.Bind(readable(info)); err == nil {
+				t.former = append(t.former, c)
+			}
+		}
+	}
+	return len(t.former) == len(texts)
+}
+
+var everyRow = Condition{Bind: func([]avro.Column) (Test, error) {
+	return Test{Holds: func(_ event.Op, _, _ []*structpb.Value) (bool, error) { return true, nil }}, nil
+}}
+
+// readable returns the columns that a condition may use.
+func readable(info *catalog.Table) (all []avro.Column) {
+	for _, c := range info.Columns {
+		if !isTokenList(c) {
+			all = append(all, avro.Column{Name: c.Name, Type: c.Type, Nullable: true, Key: info.IsKey(c.Name)})
+		}
+	}
+	return all
+}
+
 // misfit returns the problem that a setting does not fit the table. To go on without the
 // setting could leak rows, and a stream's tables cannot stop one at a time.
 func (t *Table) misfit(setting, format string, args ...any) error {
-	return &problem.Error{
+	return &problem.Problem{
 		What: fmt.Sprintf("%s does not fit table %s", setting, t.Name), Fatal: t.Streaming,
 		Fix: fmt.Sprintf(format, args...),
 	}
@@ -88,13 +141,7 @@ func (t *Table) bind(setting string, c Condition, columns []avro.Column) (test T
 
 // needs returns the columns that shaping reads, whether or not they are sent.
 func (t *Table) needs(info *catalog.Table) ([]string, error) {
-	var all []avro.Column
-	for _, c := range info.Columns {
-		if !isTokenList(c) {
-			all = append(all, avro.Column{Name: c.Name, Type: c.Type, Nullable: true, Key: info.IsKey(c.Name)})
-		}
-	}
-	s, err := newShaper(t, all)
+	s, err := newShaper(t, readable(info))
 	if err != nil {
 		return nil, err
 	}
@@ -106,7 +153,7 @@ func (t *Table) needs(info *catalog.Table) ([]string, error) {
 			}
 		}
 	}
-	return slices.Concat(s.filter.Columns, s.when.Columns, t.copied()), nil
+	return slices.Concat(s.filter.Columns, s.formerColumns(), s.when.Columns, t.copied()), nil
 }
 
 // checkHashed refuses a table that has lost a hashed column, whose values may now be in another.

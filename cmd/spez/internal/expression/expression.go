@@ -50,7 +50,7 @@ func (e expression) condition() (poller.Condition, error) {
 	if err == nil {
 		err = checkNesting(parsed)
 	}
-	return poller.Condition{Text: e.text, Bind: e.bind}, err
+	return poller.Condition{Text: e.text, Bind: e.bind, Parse: Filter}, err
 }
 
 func (e expression) parse() (*cel.Env, *cel.Ast, error) {

@@ -63,7 +63,9 @@ func (f *Feed) local() (tables []admin.Table) {
 	return tables
 }
 
-func (c *Console) isOwn(f poller.Feed) bool { return c.own != nil && c.own.Feed() == f }
+func (c *Console) isOwn(f poller.Feed) bool {
+	return c.own != nil && c.own.Feed().String() == f.String()
+}
 
 func (c *Console) handles(ctx context.Context) ([]poller.Feed, error) {
 	if !c.all {
@@ -221,7 +223,8 @@ func (c *Console) Act(ctx context.Context, a admin.Action) (int, error) {
 	case a.Verb == "dismiss":
 		return h.Dismiss(ctx, filter)
 	case a.Verb == "resend" && c.isOwn(h):
-		return c.own.Resend(ctx, filter)
+		r, err := c.own.Feed().Resend(ctx, filter)
+		return r.Sent + r.Outdated, err
 	case a.Verb == "resend":
 		return 0, errors.New("a resend needs the feed's settings: use one of its replicas' pages, or `spez rejects resend`")
 	}

@@ -46,7 +46,7 @@ func (f *Feed) Report(ctx context.Context) (Status, error) {
 }
 
 func (f *Feed) report(ctx context.Context) (Status, error) {
-	stored, err := f.Status(ctx)
+	stored, err := f.Feed().Status(ctx)
 	if err != nil {
 		return Status{}, err
 	}
@@ -127,7 +127,7 @@ func statusOf(feed string, stored poller.Status, tables []string) Status {
 
 func problem(p poller.Problem) admin.Problem {
 	p.Since = p.Since.UTC()
-	return admin.Problem(p)
+	return admin.Problem{What: p.What, Fix: p.Fix, Since: p.Since, Replica: p.Replica, Stalled: p.Stalled}
 }
 
 func replicaOf(name string, stored poller.ReplicaStatus, units int) admin.Replica {
@@ -137,10 +137,6 @@ func replicaOf(name string, stored poller.ReplicaStatus, units int) admin.Replic
 		r.State = admin.Stopping
 	case stored.Paused:
 		r.State = admin.Paused
-	case stored.EarlierRelease:
-		r.Release = "earlier"
-	case stored.LaterRelease:
-		r.Release = "later"
 	}
 	return r
 }

@@ -65,7 +65,7 @@ func (s *soak) runWithAnotherTopic() {
 
 func (s *soak) switchSinkAndBack() {
 	for _, f := range feeds {
-		s.must(errors.Join(s.operator(f, "scratch").SwitchSink(s.t.Context()), s.operator(f, f.name).SwitchSink(s.t.Context())))
+		s.must(errors.Join(s.operator(f, "scratch").Feed().SwitchSink(s.t.Context()), s.operator(f, f.name).Feed().SwitchSink(s.t.Context())))
 	}
 }
 
@@ -78,7 +78,7 @@ func (s *soak) rewindTopics() {
 	for _, f := range append(topicFeeds(), outsideFeeds...) {
 		earliest := slices.MinFunc(s.status(f).Units, func(a, b poller.UnitStatus) int { return a.Position.Compare(b.Position) }).Position
 		if to := earliest.Add(-time.Second); to.After(s.start) {
-			_, err := s.operator(f, f.name).Rewind(s.t.Context(), to)
+			_, err := s.operator(f, f.name).Feed().Rewind(s.t.Context(), to)
 			s.must(err)
 		}
 	}
@@ -93,7 +93,7 @@ func (s *soak) mendGaps(c *chaos) map[string][]poller.Gap {
 	gaps := map[string][]poller.Gap{}
 	for _, f := range allFeeds() {
 		gaps[f.name] = s.status(f).Gaps
-		_, err := s.operator(f, f.name).ResendGaps(s.t.Context())
+		_, err := s.operator(f, f.name).Feed().ResendGaps(s.t.Context())
 		s.must(err)
 	}
 	return gaps

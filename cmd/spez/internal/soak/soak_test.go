@@ -176,7 +176,7 @@ func (s *soak) writeExistingRows() time.Time {
 }
 
 func (s *soak) status(f feed) poller.Status {
-	status, err := s.operator(f, f.name).Status(s.t.Context())
+	status, err := s.operator(f, f.name).Feed().Status(s.t.Context())
 	s.must(err)
 	return status
 }

@@ -10,19 +10,20 @@ import (
 	"time"
 
 	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/state"
 )
 
 const (
 	// blip is how long a failure is given to pass before it counts as trouble.
 	blip = time.Second
-	// relapse is how soon after its end a trouble may come back and still be the same one.
+	// relapse is how soon after its end a problem may come back and still be the same one.
 	relapse = 10 * time.Second
 	// rateWindow is what a rate is averaged over.
 	rateWindow = 10 * time.Second
-	// keepPast is how long a trouble that has ended is still told of.
+	// keepPast is how long a problem that has ended is still told of.
 	keepPast = time.Hour
-	// maxWorded bounds the stored health. Further troubles are stored without their words.
+	// maxWorded bounds the stored health. Further problems are stored without their words.
 	maxWorded = 50
 )
 
@@ -30,7 +31,7 @@ const (
 type Watch struct {
 	board *Board
 	// holds reports whether trouble with an activity keeps other tables waiting.
-	holds func(state.Activity) bool
+	holds func(problem.Activity) bool
 	// troubled spares a healthy unit the lock.
 	troubled atomic.Bool
 
@@ -41,12 +42,12 @@ type Watch struct {
 
 type cause struct {
 	table    string // folded, or empty for all
-	activity state.Activity
+	activity problem.Activity
 }
 
 // failures is a run of failures with one cause.
 type failures struct {
-	state.Trouble
+	problem.Problem
 	ended time.Time // zero while it goes on
 }
 
@@ -55,8 +56,8 @@ type send struct {
 	began time.Time
 }
 
-// Watch returns a Watch whose troubles count until it is closed.
-func (b *Board) Watch(holds func(state.Activity) bool) *Watch {
+// Watch returns a Watch whose problems count until it is closed.
+func (b *Board) Watch(holds func(problem.Activity) bool) *Watch {
 	w := &Watch{board: b, holds: holds, runs: map[cause]*failures{}, sending: map[*send]bool{}}
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -64,7 +65,7 @@ func (b *Board) Watch(holds func(state.Activity) bool) *Watch {
 	return w
 }
 
-// Close ends the watch's troubles.
+// Close ends the watch's problems.
 func (w *Watch) Close() {
 	w.board.mu.Lock()
 	defer w.board.mu.Unlock()
@@ -72,31 +73,31 @@ func (w *Watch) Close() {
 }
 
 // Failed notes a failure with a table, or with all tables if the name is empty. It is trouble until [Watch.Ended].
-func (w *Watch) Failed(table string, activity state.Activity, err error) {
+func (w *Watch) Failed(table string, activity problem.Activity, err error) {
 	t, now := w.board.table(table), time.Now()
-	trouble := state.Trouble{Table: t.name, Activity: activity, Since: now, Holds: w.holds(activity)}
-	trouble.What, trouble.Fix = Describe(activity, err)
+	p := Describe(activity, err)
+	p.Table, p.Since, p.Holds = t.name, now, w.holds(activity)
 	w.board.mu.Lock()
-	t.past = trouble
+	t.past = p
 	w.board.mu.Unlock()
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	key := cause{catalog.Fold(table), activity}
 	for s := range w.sending {
-		if activity == state.Sending && s.table == t.name && s.began.Before(trouble.Since) {
-			trouble.Since = s.began
+		if activity == problem.Sending && s.table == t.name && s.began.Before(p.Since) {
+			p.Since = s.began
 		}
 	}
 	if before := w.runs[key]; before != nil && (before.ended.IsZero() || now.Sub(before.ended) < relapse) {
-		trouble.Since = before.Since
+		p.Since = before.Since
 	}
-	w.runs[key] = &failures{Trouble: trouble}
+	w.runs[key] = &failures{Problem: p}
 	w.troubled.Store(true)
 }
 
-// Ended ends the troubles that over picks. It is given each one's folded table.
-func (w *Watch) Ended(over func(table string, activity state.Activity) bool) {
+// Ended ends the problems that over picks. It is given each one's folded table.
+func (w *Watch) Ended(over func(table string, activity problem.Activity) bool) {
 	if !w.troubled.Load() {
 		return
 	}
@@ -125,18 +126,18 @@ func (w *Watch) Sending(table string) (done func()) {
 	}
 }
 
-func (w *Watch) troubles(now time.Time, patience time.Duration) (found []state.Trouble) {
+func (w *Watch) problems(now time.Time, patience time.Duration) (found []problem.Problem) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, run := range w.runs {
 		if run.ended.IsZero() && now.Sub(run.Since) >= blip {
-			found = append(found, run.Trouble)
+			found = append(found, run.Problem)
 		}
 	}
 	for s := range w.sending {
 		if now.Sub(s.began) >= patience {
-			found = append(found, state.Trouble{
-				Table: s.table, Activity: state.Sending, Since: s.began, Stalled: true, Holds: w.holds(state.Sending),
+			found = append(found, problem.Problem{
+				Table: s.table, Activity: problem.Sending, Since: s.began, Stalled: true, Holds: w.holds(problem.Sending),
 				What: "the destination does not answer", Fix: waitFix,
 			})
 		}
@@ -144,26 +145,26 @@ func (w *Watch) troubles(now time.Time, patience time.Duration) (found []state.T
 	return found
 }
 
-// Troubles returns the gravest trouble of each table that has any, gravest first. A batch
+// Problems returns the gravest problem of each table that has any, gravest first. A batch
 // is in trouble once it has been on its way for longer than patience.
-func (b *Board) Troubles(now time.Time, patience time.Duration) (all []state.Trouble) {
+func (b *Board) Problems(now time.Time, patience time.Duration) (all []problem.Problem) {
 	b.mu.Lock()
 	watches := slices.Collect(maps.Keys(b.watches))
 	b.mu.Unlock()
 	for _, w := range watches {
-		all = append(all, w.troubles(now, patience)...)
+		all = append(all, w.problems(now, patience)...)
 	}
 	slices.SortFunc(all, Graver)
 	seen := map[string]bool{}
-	return slices.DeleteFunc(all, func(t state.Trouble) bool {
+	return slices.DeleteFunc(all, func(t problem.Problem) bool {
 		repeat := seen[t.Table]
 		seen[t.Table] = true
 		return repeat
 	})
 }
 
-// Graver orders troubles: a failure comes before a silence, and then the older first.
-func Graver(a, b state.Trouble) int {
+// Graver orders problems: a failure comes before a silence, and then the older first.
+func Graver(a, b problem.Problem) int {
 	if a.Stalled != b.Stalled {
 		return map[bool]int{true: 1, false: -1}[a.Stalled]
 	}
@@ -174,9 +175,9 @@ func Graver(a, b state.Trouble) int {
 func (b *Board) Report(now time.Time, patience time.Duration) state.Health {
 	h := state.Health{Rates: map[string]state.Rate{}}
 	// If this is ever stored, storing works again.
-	h.Troubles = slices.DeleteFunc(b.Troubles(now, patience), func(t state.Trouble) bool { return t.Activity == state.Checkpointing })
-	for i := maxWorded; i < len(h.Troubles); i++ {
-		h.Troubles[i].What, h.Troubles[i].Fix = "see the log", ""
+	h.Problems = slices.DeleteFunc(b.Problems(now, patience), func(t problem.Problem) bool { return t.Activity == problem.Checkpointing })
+	for i := maxWorded; i < len(h.Problems); i++ {
+		h.Problems[i].What, h.Problems[i].Fix = "see the log", ""
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -189,7 +190,7 @@ func (b *Board) Report(now time.Time, patience time.Duration) state.Health {
 			h.Past = append(h.Past, past)
 		}
 	}
-	slices.SortFunc(h.Past, func(a, b state.Trouble) int { return b.Since.Compare(a.Since) })
+	slices.SortFunc(h.Past, func(a, b problem.Problem) int { return b.Since.Compare(a.Since) })
 	h.Past = h.Past[:min(len(h.Past), maxWorded)]
 	return h
 }

@@ -1,0 +1,138 @@
+// Package session gives a Spanner client a new session when Spanner has lost its own.
+//
+// Google's client keeps one multiplexed session for a week, and takes "Session not found" for final. Every
+// call would then fail until the process is restarted.
+package session
+
+import (
+	"context"
+	"sync"
+
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	"google.golang.org/api/option"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"github.com/spez/spez/internal/failure"
+)
+
+// Renewing returns the options for one client. A call that meets a lost session fails as
+// one that is worth repeating, and all later calls go to a new session.
+func Renewing() []option.ClientOption {
+	r := &renewer{}
+	return []option.ClientOption{
+		option.WithGRPCDialOption(grpc.WithChainUnaryInterceptor(r.unary)),
+		option.WithGRPCDialOption(grpc.WithChainStreamInterceptor(r.stream)),
+	}
+}
+
+type renewer struct {
+	mu sync.Mutex
+	// create is how the client asked for its session, with its role and labels.
+	create *spannerpb.CreateSessionRequest
+	// lost is the session that the client knows, and fresh the one that stands for it.
+	lost, fresh string
+}
+
+// inSession is a request that names a session.
+type inSession interface {
+	proto.Message
+	GetSession() string
+}
+
+// redirect returns a request as it is to be sent.
+func (r *renewer) redirect(request any) any {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch req := request.(type) {
+	case *spannerpb.CreateSessionRequest:
+		r.create = req
+	case inSession:
+		if r.lost != "" && req.GetSession() == r.lost {
+			copied := proto.Clone(req).ProtoReflect()
+			copied.Set(copied.Descriptor().Fields().ByName("session"), protoreflect.ValueOfString(r.fresh))
+			return copied.Interface()
+		}
+	}
+	return request
+}
+
+// renew returns the error for the client, after a request that was sent has failed.
+func (r *renewer) renew(ctx context.Context, conn *grpc.ClientConn, sent any, cause error) error {
+	req, ok := sent.(inSession)
+	if !ok || !failure.IsSessionLost(cause) {
+		return cause
+	}
+	r.mu.Lock()
+	create, replaced := r.create, req.GetSession() == r.lost
+	r.mu.Unlock()
+	if !replaced {
+		session, err := spannerpb.NewSpannerClient(conn).CreateSession(ctx, create)
+		if err != nil {
+			return err
+		}
+		r.mu.Lock()
+		if req.GetSession() != r.fresh {
+			r.lost = req.GetSession()
+		}
+		r.fresh = session.GetName()
+		r.mu.Unlock()
+	}
+	code := codes.Unavailable
+	if inTransaction(req) { // which has gone with the session, and must begin again
+		code = codes.Aborted
+	}
+	return status.Error(code, "Spanner has lost the session, and there is now another")
+}
+
+func inTransaction(req inSession) bool {
+	switch req := req.(type) {
+	case *spannerpb.CommitRequest:
+		return req.GetTransactionId() != nil
+	case interface {
+		GetTransaction() *spannerpb.TransactionSelector
+	}:
+		return req.GetTransaction().GetId() != nil
+	}
+	return false
+}
+
+func (r *renewer) unary(
+	ctx context.Context, method string, req, reply any, conn *grpc.ClientConn,
+	invoke grpc.UnaryInvoker, opts ...grpc.CallOption,
+) error {
+	req = r.redirect(req)
+	return r.renew(ctx, conn, req, invoke(ctx, method, req, reply, conn, opts...))
+}
+
+func (r *renewer) stream(
+	ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string,
+	open grpc.Streamer, opts ...grpc.CallOption,
+) (grpc.ClientStream, error) {
+	opened, err := open(ctx, desc, conn, method, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return &stream{ClientStream: opened, renewer: r, ctx: ctx, conn: conn}, nil
+}
+
+// stream is a call with one request, which is all that Spanner has.
+type stream struct {
+	grpc.ClientStream
+	renewer *renewer
+	ctx     context.Context
+	conn    *grpc.ClientConn
+	sent    any
+}
+
+func (s *stream) SendMsg(req any) error {
+	s.sent = s.renewer.redirect(req)
+	return s.ClientStream.SendMsg(s.sent)
+}
+
+func (s *stream) RecvMsg(reply any) error {
+	return s.renewer.renew(s.ctx, s.conn, s.sent, s.ClientStream.RecvMsg(reply))
+}
