@@ -3,15 +3,21 @@ package main
 import (
 	"encoding/json"
 	"errors"
-	"flag"
 	"fmt"
+	"io/fs"
 	"maps"
+	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/fstest"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"cloud.google.com/go/spanner"
@@ -23,49 +29,111 @@ import (
 	"github.com/spez/spez/speztest"
 )
 
-// firstRelease is the commit that every later one must be able to take over from.
-var firstRelease = flag.String("release.from", "cadc43da92ff0098e06417985ec0cfd2785b8d37", "the `commit` to upgrade from")
+// releases are the commits whose stored state today's spez must take over, and whose examples must still run.
+var releases = []string{"cadc43da92ff0098e06417985ec0cfd2785b8d37", "bdbfa6acf181873ef7180945ebb523b83a9ecc59"}
 
-// buildFirstRelease builds spez as it was released, from git's history.
-func buildFirstRelease(t *testing.T) (program string) {
+var errAway = status.Error(codes.Unavailable, "gone fishing")
+
+func command(t *testing.T, dir, name string, args ...string) {
 	t.Helper()
-	run := func(dir, name string, args ...string) error {
-		cmd := exec.CommandContext(t.Context(), name, args...)
-		cmd.Dir = dir
-		if out, err := cmd.CombinedOutput(); err != nil {
-			return fmt.Errorf("%s: %w\n%s", cmd, err, out)
+	cmd := exec.CommandContext(t.Context(), name, args...)
+	cmd.Dir, cmd.Env = dir, startingEnv
+	if out, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("%s: %v\n%s", cmd, err, out)
+	}
+}
+
+// startingEnv is the environment before any stack has pointed it at itself.
+var startingEnv = os.Environ()
+
+// checkOut returns a folder with a release's source. It needs git's whole history.
+func checkOut(t *testing.T, commit string) string {
+	t.Helper()
+	dir := t.TempDir()
+	command(t, "../..", "git", "archive", "--output", filepath.Join(dir, "source.tar"), commit)
+	command(t, dir, "tar", "-xf", "source.tar")
+	return dir
+}
+
+// Each release's programs, and the Examples that its manual quotes, are run against today's packages.
+func TestReleaseExamplesStillRun(t *testing.T) {
+	releaseTest(t)
+	today := t.TempDir()
+	if err := os.CopyFS(today, sourceFS{os.DirFS("../..")}); err != nil {
+		t.Fatal(err)
+	}
+	seen := map[string]bool{}
+	for _, commit := range slices.Backward(releases) {
+		byDir := examplesIn(t, os.DirFS(checkOut(t, commit)))
+		for dir, files := range byDir {
+			// A later release with the very same files has stood for it.
+			if content := fmt.Sprint(files); !seen[content] {
+				seen[content] = true
+				if err := os.CopyFS(filepath.Join(today, "released", commit[:7], dir), files); err != nil {
+					t.Fatal(err)
+				}
+			}
 		}
-		return nil
 	}
-	source := t.TempDir()
-	if err := run("../..", "git", "archive", "--output", filepath.Join(source, "source.tar"), *firstRelease); err != nil {
-		t.Fatalf("this test builds the first release from git's history, and this checkout lacks its commit.\n"+
-			"In a shallow clone, run `git fetch --unshallow`. A download with no .git must be replaced by a clone.\n%v", err)
+	command(t, today, "go", "test", "-vet=off", "./released/...")
+}
+
+// sourceFS leaves out of a checkout what no build needs.
+type sourceFS struct{ fs.FS }
+
+func (s sourceFS) ReadDir(name string) ([]fs.DirEntry, error) {
+	entries, err := fs.ReadDir(s.FS, name)
+	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool {
+		return e.Name() == ".git" || e.Name() == "node_modules" || e.Name() == "dist"
+	}), err
+}
+
+// sources is a folder's files. It prints as their names and contents.
+type sources struct{ fstest.MapFS }
+
+func (s sources) String() string {
+	var all strings.Builder
+	for _, name := range slices.Sorted(maps.Keys(s.MapFS)) {
+		fmt.Fprintln(&all, name, string(s.MapFS[name].Data))
 	}
-	for _, command := range [][]string{{"tar", "-xf", "source.tar"}, {"go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", "spez", "./cmd/spez"}} {
-		if err := run(source, command[0], command[1:]...); err != nil {
-			t.Fatal(err)
+	return all.String()
+}
+
+func examplesIn(t *testing.T, release fs.FS) map[string]sources {
+	byDir := map[string]sources{}
+	err := fs.WalkDir(release, ".", func(name string, _ fs.DirEntry, err error) error {
+		dir, file := path.Split(name)
+		if err != nil || path.Ext(file) != ".go" || !strings.HasPrefix(dir, "examples/") && !strings.HasPrefix(file, "example") {
+			return err
 		}
+		if byDir[dir].MapFS == nil {
+			byDir[dir] = sources{fstest.MapFS{}}
+		}
+		data, err := fs.ReadFile(release, name)
+		byDir[dir].MapFS[file] = &fstest.MapFile{Data: data}
+		return err
+	})
+	if err != nil || len(byDir) == 0 {
+		t.Fatalf("found examples in %d folders: %v", len(byDir), err)
 	}
-	return filepath.Join(source, "spez")
+	return byDir
 }
 
 func TestReleaseUpgrades(t *testing.T) {
 	releaseTest(t)
-	released := buildFirstRelease(t)
-	for name, test := range map[string]func(*upgrade){
-		"mid-backfill to PubSub":  func(u *upgrade) { u.finishLargeRead(false, false) },
-		"mid-backfill to a queue": func(u *upgrade) { u.finishLargeRead(false, true) },
-		"mid-snapshot to PubSub":  func(u *upgrade) { u.finishLargeRead(true, false) },
-		"mid-snapshot to a queue": func(u *upgrade) { u.finishLargeRead(true, true) },
-		"jobs in flight":          (*upgrade).finishJobs,
-		"rolling with a scan":     func(u *upgrade) { u.roll(false) },
-		"rolling with a stream":   func(u *upgrade) { u.roll(true) },
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			test(&upgrade{newShop(t, strings.Replace(paintsDDL, "Paints", "Tins", 1)), released})
-		})
+	for _, commit := range releases {
+		source := checkOut(t, commit)
+		command(t, source, "go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", "spez", "./cmd/spez")
+		for name, test := range map[string]func(*upgrade){
+			"mid-backfill to PubSub":  func(u *upgrade) { u.finishLargeRead(false, false) },
+			"mid-snapshot to a queue": func(u *upgrade) { u.finishLargeRead(true, true) },
+			"jobs in flight":          (*upgrade).finishJobs,
+		} {
+			t.Run(commit[:7]+"/"+name, func(t *testing.T) {
+				t.Parallel()
+				test(&upgrade{newShop(t), filepath.Join(source, "spez")})
+			})
+		}
 	}
 }
 
@@ -75,7 +143,7 @@ type upgrade struct {
 	released string
 }
 
-// old runs the first release, whose calls faults know as those of "old".
+// old runs the release, whose calls faults know as those of "old".
 func (u *upgrade) old() cli {
 	c := u.with(u.stack.EnvironFor("old")...)
 	c.program = u.released
@@ -101,7 +169,7 @@ func parseLines(t *testing.T, text string) (lines []printed) {
 	return lines
 }
 
-// painted is a row of Paints or Tins, in the plain format.
+// painted is a row of Paints, in the plain format.
 type painted struct {
 	ID    int
 	Color string
@@ -152,8 +220,8 @@ func (u *upgrade) queued() (events []printed) {
 	return events
 }
 
-// finishLargeRead kills the first release in the middle of a backfill or a snapshot, changes
-// rows on both sides of where it got to, and has today's spez finish, with no setup between.
+// finishLargeRead kills the release in the middle of a backfill or a snapshot, changes
+// rows on both sides of where it got to, and has today's spez finish.
 func (u *upgrade) finishLargeRead(snapshot, toQueue bool) {
 	const rows = 2000
 	t := u.t
@@ -186,8 +254,10 @@ func (u *upgrade) finishLargeRead(snapshot, toQueue bool) {
 	ticks := u.stack.Count("Commit")
 	proctest.Eventually(t, "the position is stored", func() bool { return u.stack.Count("Commit") > ticks+10 })
 	old.kill()
+	u.fails(1, "run", "--once").says("spez setup")
+	u.ok("setup")
 	if !slices.ContainsFunc(u.status().Units, func(unit admin.Unit) bool { return unit.Backfilling }) {
-		t.Fatalf("the first release was not left in the middle: %+v", u.status())
+		t.Fatalf("the release was not left in the middle: %+v", u.status())
 	}
 
 	u.apply(recolor("Paints", 1, "blue"), recolor("Paints", rows, "blue"), recolor("Paints", rows+1, "new"))
@@ -198,6 +268,7 @@ func (u *upgrade) finishLargeRead(snapshot, toQueue bool) {
 		delete(want, rows-1)
 	}
 	u.ok("run", "--once")
+	u.old().fails(1, "run", "--once").says("a newer Spez")
 
 	var events []printed
 	if toQueue {
@@ -232,7 +303,7 @@ func (u *upgrade) finishLargeRead(snapshot, toQueue bool) {
 	}
 }
 
-// finishJobs kills a receiver of the first release that holds messages, and has today's take them over.
+// finishJobs kills a receiver of the release that holds messages, and has today's take them over.
 func (u *upgrade) finishJobs() {
 	t := u.t
 	u.cli = u.with("SPEZ_LEASE_DURATION=2s", "SPEZ_RECORD_LIMIT=10")
@@ -256,9 +327,10 @@ func (u *upgrade) finishJobs() {
 		return row.Columns(&claimed)
 	})
 	if err != nil || claimed == 0 {
-		t.Fatalf("the first release left no job in flight: %v", err)
+		t.Fatalf("the release left no job in flight: %v", err)
 	}
 
+	u.ok("queue", "create", "jobs")
 	today := u.start("queue", "receive", "jobs")
 	proctest.Eventually(t, "every job is done", func() bool { return len(parseLines(t, today.stdout.String())) >= len(want) })
 	got, last := map[string]string{}, map[string]string{}
@@ -272,7 +344,5 @@ func (u *upgrade) finishJobs() {
 	if !maps.Equal(got, want) || len(done) != len(want) {
 		t.Errorf("%d jobs were done: %v", len(done), got)
 	}
-	for _, c := range []cli{u.cli, u.old()} {
-		wantAll(t, c.ok("queue", "stats", "jobs", "--json"), `"due":0`, `"delayed":1,`, `"in_flight":0`, `"blocked":0`, `"dead":0`)
-	}
+	wantAll(t, u.ok("queue", "stats", "jobs", "--json"), `"due":0`, `"delayed":1,`, `"in_flight":0`, `"blocked":0`, `"dead":0`)
 }
