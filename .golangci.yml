@@ -35,6 +35,18 @@ linters:
             - {pkg: github.com/spez/spez/archiver, desc: it builds on queue}
             - {pkg: cloud.google.com/go/pubsub, desc: queue links only Spanner}
             - {pkg: cloud.google.com/go/storage, desc: queue links only Spanner}
+        # A message travels down once: find, decide, claim, handle, settle.
+        queue-parts:
+          files: ["${base-path}/queue/internal/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/queue$, desc: a part is handed what it needs}
+            - {pkg: github.com/spez/spez/queue/internal/run, desc: it builds on the other parts}
+            - {pkg: github.com/spez/spez/queue/internal/cron, desc: only package queue knows schedules}
+        queue-pure:
+          files: ["${base-path}/queue/internal/{claim,cron}/**", "!$test"]
+          deny:
+            - {pkg: cloud.google.com, desc: decisions are apart from I/O}
+            - {pkg: github.com/spez/spez, desc: it stands alone}
         poller:
           files: ["${base-path}/poller/**", "!$test"]
           deny:
@@ -56,16 +68,22 @@ linters:
           deny:
             - {pkg: github.com/spez/spez/poller$, desc: a part is handed what it needs}
         poller-replica:
-          files: ["${base-path}/poller/internal/replica/**", "${base-path}/poller/internal/state/**", "!$test"]
+          files: ["${base-path}/poller/internal/replica/**", "${base-path}/poller/internal/{state,store}/**", "!$test"]
           list-mode: lax
-          allow: [github.com/spez/spez/poller/internal/state, github.com/spez/spez/poller/internal/problem]
+          allow: [github.com/spez/spez/poller/internal/state, github.com/spez/spez/poller/internal/store, github.com/spez/spez/poller/internal/problem]
           deny:
             - {pkg: github.com/spez/spez/poller/internal, desc: it knows no tables or rows}
             - {pkg: github.com/spez/spez/internal/delivery, desc: it knows no sinks}
+        poller-state:
+          files: ["${base-path}/poller/internal/state/**", "!$test"]
+          deny:
+            - {pkg: cloud.google.com, desc: decisions are apart from I/O}
+            - {pkg: github.com/spez/spez/poller/internal/store, desc: decisions are apart from I/O}
         poller-readers:
           files: ["${base-path}/poller/internal/{scan,stream,reading,tableplan,catalog}/**", "!$test"]
           deny:
             - {pkg: github.com/spez/spez/poller/internal/replica, desc: a reader knows no leases}
+            - {pkg: github.com/spez/spez/poller/internal/store, desc: a reader stores nothing}
             - {pkg: github.com/spez/spez/poller/internal/capture, desc: it builds on the readers}
             - {pkg: github.com/spez/spez/poller/internal/monitor, desc: it builds on the readers}
             - {pkg: github.com/spez/spez/poller/internal/scan, desc: a reader knows no other}
@@ -97,6 +115,11 @@ linters:
             - {pkg: github.com/spez/spez/speztest, desc: it is for tests}
             - {pkg: github.com/spez/spez/internal/proctest, desc: it is for tests}
             - {pkg: github.com/spez/spez/internal/benchkit, desc: it is for tests}
+        browser:
+          files: ["!${base-path}/cmd/spez/internal/browsertest/**", "$all", "!$test"]
+          deny:
+            - {pkg: github.com/chromedp, desc: it is for tests}
+            - {pkg: github.com/spez/spez/cmd/spez/internal/browsertest, desc: it is for tests}
     revive:
       rules:
         - name: exported
