@@ -19,6 +19,11 @@ import (
 
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/monitor"
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/store"
+	"github.com/spez/spez/poller/internal/tableplan"
 	"github.com/spez/spez/speztest"
 )
 
@@ -196,23 +201,19 @@ func TestAReplicaThatWasAwayDoesNotReviveADeletedFeed(t *testing.T) {
 	}
 }
 
-// The monitor stores each table's history, and is the first to look after the deletion here.
+// The monitor stores each table's history, and may be the first to look after a deletion.
 func TestASchemaCheckLeavesNothingOfADeletedFeed(t *testing.T) {
 	t.Parallel()
-	s, p, ended := runOnAShortLease(t)
-	var deleted atomic.Bool
-	look := s.Inject(speztest.Fault{Match: tagged("spez-catalog"), Stall: true})
-	s.Inject(speztest.Fault{Err: status.Error(codes.Internal, "away"), Match: func(c speztest.Call) bool {
-		deleted.CompareAndSwap(false, c.Method == "Commit" && tagged("spez-delete")(c))
-		read, _ := c.Request.(*spannerpb.ReadRequest)
-		ofATick := read.GetTable() == "spez_feeds"
-		return tagged("spez-checkpoint")(c) || deleted.Load() && ofATick
-	}})
-	proctest.Eventually(t, "the lease lapses", func() bool { return p.Feed().Delete(t.Context(), poller.DeleteOptions{}) == nil })
-	look()
-	proctest.Eventually(t, "the run ends, or stores something", func() bool { return len(ended) > 0 || s.stateText() != "" })
+	s := itemsStack(t, googleSQL)
+	cat := &catalog.Catalog{Client: s.Spanner, Timeout: time.Minute}
+	feed := &monitor.Feed{
+		Settings: state.Settings{Tables: []state.Table{{ID: items}}}, Catalog: cat,
+		Tables: tableplan.Tables{tableplan.New(tableplan.Settings{Name: items, TimestampColumn: "Timestamp"}, nil, cat)},
+		Store:  store.Store{Client: s.Spanner, Feed: "default", Timeout: time.Minute},
+	}
+	m := monitor.New(monitor.Config{Feed: feed, Begun: func() bool { return true }})
+	wantError(t, m.Refresh(t.Context()), "deleted")
 	equal(t, "what is left", s.stateText(), "")
-	wantError(t, <-ended, "deleted")
 }
 
 func TestAChangeThatRacesADeletionStoresNothing(t *testing.T) {

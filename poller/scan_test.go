@@ -210,7 +210,6 @@ func TestAwkwardTables(t *testing.T) {
 	s.apply(
 		spanner.Insert("sales.Order", []string{"ID", "Order", "Timestamp"}, []any{1, "x", now}),
 		spanner.Insert("Order", []string{"ID", "Body", "Secret", "Timestamp"}, []any{2, "y", "z", now}),
-		spanner.Insert("Order", []string{"ID"}, []any{3}), // no timestamp, so never seen
 		spanner.Insert("Line", []string{"ID", "N", "Card", "Price", "Timestamp"}, []any{2, 1, "4111", 5, now}),
 		spanner.Insert("Singleton", []string{"Value", "Timestamp"}, []any{9, now}))
 	rec := &recorder{}

@@ -132,6 +132,7 @@ func TestAHashedColumnStaysOutAfterItIsDropped(t *testing.T) {
 	s.put(0, 1, 1, "a")
 	s.ddl("ALTER CHANGE STREAM changes SET FOR ALL", "ALTER TABLE "+items+" DROP COLUMN Color")
 	cfg.Tables[0].HashColumns = []string{"Name"}
+	must(t, s.poller(cfg).Feed().SwitchSink(t.Context()))
 	s.once(cfg)
 	equal(t, "colours and names", fmt.Sprint(column(rec.all(), "Color"), column(rec.all(), "Name")), "[] ["+hashOf("a")+"]")
 }
