@@ -132,7 +132,8 @@ func TestTheStepsOfTheFirstDeployAreWhole(t *testing.T) {
 			calls = append(calls, strings.Join(call, " "))
 		}
 	}
-	wantAll(t, strings.Join(calls, "\n"), "roles/spanner.databaseUser", "roles/pubsub.publisher", "run deploy archiver", "eventarc triggers create")
+	wantAll(t, strings.Join(calls, "\n"), "roles/spanner.databaseUser", "roles/pubsub.publisher",
+		"run deploy archiver", "eventarc triggers create")
 	wantAll(t, page, "--role=roles/artifactregistry.reader")
 }
 

@@ -59,7 +59,8 @@ func TestKafkaLoginAsGooglesManagedServiceWantsIt(t *testing.T) {
 		logins <- string(r.(*kmsg.SASLAuthenticateRequest).SASLAuthBytes)
 		return r.ResponseKind(), nil, true
 	})
-	s.cli = s.with("SPEZ_SINK=kafka://"+cluster.ListenAddrs()[0], "SPEZ_KAFKA_CA_FILE="+caFile, "SPEZ_KAFKA_MECHANISM=oauthbearer")
+	s.cli = s.with("SPEZ_SINK=kafka://"+cluster.ListenAddrs()[0], "SPEZ_KAFKA_CA_FILE="+caFile,
+		"SPEZ_KAFKA_MECHANISM=oauthbearer")
 	s.fails(2, "setup").says("does not look for on a local stack")
 
 	tokens := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
@@ -67,7 +68,8 @@ func TestKafkaLoginAsGooglesManagedServiceWantsIt(t *testing.T) {
 	}))
 	defer tokens.Close()
 	file, _ := json.Marshal(map[string]string{
-		"type": "service_account", "client_email": "spez@p.example", "private_key": keyPEM(t, server), "token_uri": tokens.URL,
+		"type": "service_account", "client_email": "spez@p.example", "private_key": keyPEM(t, server),
+		"token_uri": tokens.URL,
 	})
 	s.with("GOOGLE_APPLICATION_CREDENTIALS=" + writeFile(t, s.dir, "key.json", string(file))).ok("setup")
 	_, token, _ := strings.Cut(strings.TrimRight(<-logins, "\x01"), "auth=Bearer ")
@@ -76,7 +78,8 @@ func TestKafkaLoginAsGooglesManagedServiceWantsIt(t *testing.T) {
 		text, _ := base64.RawURLEncoding.DecodeString(part)
 		parts = append(parts, string(text))
 	}
-	wantAll(t, strings.Join(parts, " "), `{"typ":"JWT","alg":"GOOG_OAUTH2_TOKEN"} {"exp":`, `"scope":"kafka","sub":"spez@p.example"} access`)
+	wantAll(t, strings.Join(parts, " "), `{"typ":"JWT","alg":"GOOG_OAUTH2_TOKEN"} {"exp":`,
+		`"scope":"kafka","sub":"spez@p.example"} access`)
 }
 
 func TestANullPayloadIsATombstone(t *testing.T) {
@@ -86,10 +89,12 @@ func TestANullPayloadIsATombstone(t *testing.T) {
 		"SPEZ_PAYLOAD_COLUMN=Name", "SPEZ_ORDERING_COLUMNS=Color")
 	s.ok("setup")
 	for id, payload := range []any{"", nil} {
-		s.apply(spanner.InsertMap("Paints", map[string]any{"ID": id, "Color": "red", "Name": payload, "Timestamp": spanner.CommitTimestamp}))
+		s.apply(spanner.InsertMap("Paints", map[string]any{"ID": id, "Color": "red", "Name": payload,
+			"Timestamp": spanner.CommitTimestamp}))
 	}
 	s.ok("run", "--once")
-	if got := cluster.Take("Paints"); len(got) != 2 || got[0].Value == nil || got[1].Value != nil || string(got[0].Key) != string(got[1].Key) {
+	if got := cluster.Take("Paints"); len(got) != 2 || got[0].Value == nil || got[1].Value != nil ||
+		string(got[0].Key) != string(got[1].Key) {
 		t.Errorf("got %d records: %+v", len(got), got)
 	}
 }

@@ -23,7 +23,8 @@ import (
 
 // manualDDL has every table and column that the manual's settings name.
 var manualDDL = strings.ReplaceAll(`
-CREATE TABLE Customers (ID INT64 NOT NULL, Name STRING(MAX), Email STRING(MAX), Country STRING(2), Timestamp STAMP) PRIMARY KEY (ID);
+CREATE TABLE Customers (ID INT64 NOT NULL, Name STRING(MAX), Email STRING(MAX), Country STRING(2),
+	Timestamp STAMP) PRIMARY KEY (ID);
 CREATE TABLE Products (ID INT64 NOT NULL, Name STRING(MAX), Timestamp STAMP) PRIMARY KEY (ID);
 CREATE TABLE Orders (ID INT64 NOT NULL, CustomerID INT64, Country STRING(2), Status STRING(MAX), Total NUMERIC,
 	CardNumber STRING(MAX), Timestamp STAMP, FOREIGN KEY (CustomerID) REFERENCES Customers (ID)) PRIMARY KEY (ID);
@@ -56,7 +57,8 @@ func TestEverySettingsExampleOfTheManualRuns(t *testing.T) {
 	}
 }
 
-// runExample changes only what lies outside the settings: addresses, files and times. It adds what a fragment leaves out.
+// runExample changes only what lies outside the settings: addresses, files and times.
+// It adds what a fragment leaves out.
 func runExample(t *testing.T, text string) {
 	env := speztest.New(t, speztest.Config{DDL: []string{manualDDL}})
 	c := newCLI(t, env.Environ()...).with("SPEZ_INSTANCE_NAME="+env.Instance, "SPEZ_DB_NAME="+env.Database,
@@ -83,9 +85,12 @@ func runExample(t *testing.T, text string) {
 
 	c.ok("setup")
 	_, err := env.Spanner.Apply(t.Context(), []*spanner.Mutation{
-		spanner.InsertMap("Customers", map[string]any{"ID": 1, "Email": "a@example.com", "Country": "DE", "Timestamp": spanner.CommitTimestamp}),
-		spanner.InsertMap("Orders", map[string]any{"ID": 1, "CustomerID": 1, "Country": "DE", "Timestamp": spanner.CommitTimestamp}),
-		spanner.InsertMap("Outbox", map[string]any{"ID": "a", "Destination": "billing", "Payload": "{}", "Timestamp": spanner.CommitTimestamp}),
+		spanner.InsertMap("Customers", map[string]any{"ID": 1, "Email": "a@example.com", "Country": "DE",
+			"Timestamp": spanner.CommitTimestamp}),
+		spanner.InsertMap("Orders", map[string]any{"ID": 1, "CustomerID": 1, "Country": "DE",
+			"Timestamp": spanner.CommitTimestamp}),
+		spanner.InsertMap("Outbox", map[string]any{"ID": "a", "Destination": "billing", "Payload": "{}",
+			"Timestamp": spanner.CommitTimestamp}),
 	})
 	if err != nil {
 		t.Fatal(err)

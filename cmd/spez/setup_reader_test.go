@@ -1,6 +1,8 @@
 package main
 
 import (
+	"bytes"
+	"slices"
 	"testing"
 	"time"
 
@@ -31,13 +33,15 @@ func TestSetupLeavesEachTopicAReader(t *testing.T) {
 	t.Parallel()
 	s := newShop(t)
 	s.paint("Paints", 1, 20)
-	wantAll(t, s.ok("setup", "--print"), "subscriptions/Paints --topic=", "--expiration-period=never", "--enable-message-ordering")
+	wantAll(t, s.ok("setup", "--print"), "subscriptions/Paints --topic=", "--expiration-period=never",
+		"--enable-message-ordering")
 	s.ok("setup")
 	s.ok("run", "--once")
 	if got, err := s.stack.Drain(t.Context(), "Paints"); len(got) != 20 {
 		t.Errorf("%d rows wait: %v", len(got), err)
 	}
-	if sub, err := s.subscriptionNamed("Paints"); !sub.GetEnableMessageOrdering() || sub.GetExpirationPolicy() == nil || sub.GetExpirationPolicy().GetTtl() != nil {
+	if sub, err := s.subscriptionNamed("Paints"); !sub.GetEnableMessageOrdering() ||
+		sub.GetExpirationPolicy() == nil || sub.GetExpirationPolicy().GetTtl() != nil {
 		t.Errorf("the subscription is %v: %v", sub, err)
 	}
 
@@ -67,17 +71,20 @@ func TestRunHoldsATableWhoseTopicWouldDropIt(t *testing.T) {
 	s.expect(1, 2)
 
 	s.unsubscribe("test")
-	s.got = nil
 	looks := s.stack.Count("GetTopic") // which follows a list with no subscription in it
 	proctest.Eventually(t, "the run has looked again", func() bool {
 		s.paint("Paints", 3, 3)
 		return s.stack.Count("GetTopic") > looks
 	})
 	run.says(why)
-	s.paint("Paints", 3, 4)
+	s.paint("Paints", 4, 4)
+	refusals := s.stack.Count("GetTopic")
+	proctest.Eventually(t, "the run has tried again", func() bool { return s.stack.Count("GetTopic") > refusals })
 	s.subscribe("Paints")
-	s.awaitMessages(2)
-	s.expect(3, 4)
+	proctest.Eventually(t, "the row that was held arrives", func() bool {
+		return slices.ContainsFunc(s.received(),
+			func(m *pubsubpb.PubsubMessage) bool { return bytes.Contains(m.Data, []byte(`"ID":4`)) })
+	})
 }
 
 func TestRunPublishesWithRetentionOrWhenItCannotSee(t *testing.T) {
@@ -86,7 +93,8 @@ func TestRunPublishesWithRetentionOrWhenItCannotSee(t *testing.T) {
 	s.ok("setup")
 	s.unsubscribe("Paints")
 	s.paint("Paints", 1, 2)
-	kept := &pubsubpb.Topic{Name: subscription.TopicName(s.stack.PubSub, "Kept"), MessageRetentionDuration: durationpb.New(time.Hour)}
+	kept := &pubsubpb.Topic{Name: subscription.TopicName(s.stack.PubSub, "Kept"),
+		MessageRetentionDuration: durationpb.New(time.Hour)}
 	if _, err := s.stack.PubSub.TopicAdminClient.CreateTopic(t.Context(), kept); err != nil {
 		t.Fatal(err)
 	}

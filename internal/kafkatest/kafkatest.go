@@ -106,7 +106,8 @@ func (c *Cluster) RefuseCompression() {
 		}
 		return false
 	}
-	c.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Err: kerr.UnsupportedForMessageFormat, Count: -1, When: compressed})
+	c.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Err: kerr.UnsupportedForMessageFormat, Count: -1,
+		When: compressed})
 }
 
 // CapMessages refuses to create a topic whose max.message.bytes is higher, as hosted clusters do.

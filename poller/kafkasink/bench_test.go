@@ -29,7 +29,8 @@ func ours(ctx context.Context, args []string) error {
 
 // bare hands each row's values to the client as Spanner sent them, with headers like ours.
 func bare(ctx context.Context, args []string) error {
-	client := must(kgo.NewClient(kgo.SeedBrokers(args[1]), kgo.DefaultProduceTopic(args[2])))
+	client := must(kgo.NewClient(kgo.SeedBrokers(args[1]), kgo.DefaultProduceTopic(args[2]),
+		kgo.ProducerBatchCompression(kgo.NoCompression())))
 	e := insert(0, "")
 	e.TransactionID, e.Record = "", event.Part{}
 	attributes := e.Attributes()

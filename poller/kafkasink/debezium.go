@@ -154,7 +154,8 @@ func newEnvelope(d *Debezium, enc *encoder) *envelope {
 		env.keySchema, _ = json.Marshal(connectColumns(table+".Key", "", enc.key)) // strings always encode
 		env.valueSchema, _ = json.Marshal(connectSchema{Type: "struct", Name: enc.topic + ".Envelope", Fields: slices.Concat([]connectSchema{
 			connectColumns(table+".Value", "before", enc.schema), connectColumns(table+".Value", "after", enc.schema),
-			{Type: "struct", Name: "com.google.spanner.connector.Source", Field: "source", Fields: connectFields(reflect.TypeFor[source]())},
+			{Type: "struct", Name: "com.google.spanner.connector.Source", Field: "source",
+				Fields: connectFields(reflect.TypeFor[source]())},
 			{Type: "string", Field: "op"},
 		}, connectFields(reflect.TypeFor[times]()), []connectSchema{
 			{Type: "struct", Field: "transaction", Optional: true, Fields: []connectSchema{{Type: "string", Field: "id"}}},

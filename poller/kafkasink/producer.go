@@ -12,12 +12,8 @@ import (
 	"golang.org/x/sync/semaphore"
 )
 
-const (
-	// topicMaxAge is how long a topic's settings are taken to hold.
-	topicMaxAge = 10 * time.Second
-	// recordRetries outlasts a change of leader. Without a limit, the client would hide why a record waits.
-	recordRetries = 6
-)
+// recordRetries outlasts a change of leader. Without a limit, the client would hide why a record waits.
+const recordRetries = 6
 
 // outlet holds one table's producer. Each table has its own, so that giving up on a call troubles no other.
 type outlet struct {
@@ -41,19 +37,22 @@ func (s *Sink) producer(ctx context.Context, table string) (*producer, error) {
 	}
 	defer o.looking.Release(1)
 	old := o.producer.Load()
-	if old.open() && time.Since(o.lookedAt) < topicMaxAge {
+	if old.open() && time.Since(o.lookedAt) < s.maxAge {
 		return old, nil
 	}
 	// A producer would wait out a wrong password or a missing topic in silence.
 	if err := s.Check(ctx, table); err != nil {
 		return nil, err
 	}
-	topic := s.describeTopic(ctx, s.Topic(table))
-	if err := ctx.Err(); err != nil {
+	topic, err := s.describeTopic(ctx, s.Topic(table))
+	if err != nil {
 		return nil, err
 	}
+	if old != nil && !topic.known {
+		topic = old.topic
+	}
 	o.lookedAt = time.Now()
-	if old.open() && (topic == old.topic || !topic.known) {
+	if old.open() && topic == old.topic {
 		return old, nil
 	} else if old != nil {
 		old.close()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 	"google.golang.org/protobuf/types/known/structpb"
@@ -26,12 +27,29 @@ type encoder struct {
 	// keyLead and valueLead go before Avro data, if there is a registry.
 	keyLead, valueLead []byte
 	envelope           *envelope
+	madeAt             time.Time
 }
 
-func (s *Sink) encoder(ctx context.Context, schema *avro.Schema) (enc *encoder, err error) {
-	if enc = s.encoders.Get(schema.Name()); enc != nil {
-		return enc, nil
+// encoder returns a schema's encoder. It registers the schema again from time to time, since a
+// registry that was emptied or restored gives other IDs. While the registry is away, the last ones serve.
+func (s *Sink) encoder(ctx context.Context, schema *avro.Schema) (*encoder, error) {
+	last := s.encoders.Get(schema.Name())
+	if last != nil && (s.cfg.Registry == nil || time.Since(last.madeAt) < s.maxAge) {
+		return last, nil
 	}
+	enc, err := s.newEncoder(ctx, schema)
+	if last != nil && failure.IsOutage(err) {
+		enc, err = new(*last), nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	enc.madeAt = time.Now()
+	s.encoders.Put(schema.Name(), enc, len(schema.String()))
+	return enc, nil
+}
+
+func (s *Sink) newEncoder(ctx context.Context, schema *avro.Schema) (enc *encoder, err error) {
 	enc = &encoder{topic: s.Topic(schema.Table()), schema: schema, keysCollide: s.keysCollide(schema)}
 	if err := enc.findKey(s.cfg.Debezium); err != nil {
 		return nil, err
@@ -45,9 +63,6 @@ func (s *Sink) encoder(ctx context.Context, schema *avro.Schema) (enc *encoder, 
 		if enc.valueLead, err = s.register(ctx, "value", schema); err == nil && enc.key != nil {
 			enc.keyLead, err = s.register(ctx, "key", enc.key)
 		}
-	}
-	if err == nil {
-		s.encoders.Put(schema.Name(), enc, len(schema.String()))
 	}
 	return enc, err
 }
@@ -83,8 +98,9 @@ func (s *Sink) keysCollide(schema *avro.Schema) bool {
 }
 
 func errSharedKeys(topic string) error {
-	return failure.Refuse("topic %s is compacted, and different rows would have one key, of which Kafka keeps only the last: "+
-		"give each table a topic of its own and no orderingColumns, or set the topic's cleanup.policy to delete", topic)
+	return failure.Refuse("topic %s is compacted, and different rows would have one key, "+
+		"of which Kafka keeps only the last: give each table a topic of its own and no orderingColumns, "+
+		"or set the topic's cleanup.policy to delete", topic)
 }
 
 // keyedByGroup reports whether an event's key is its group, in place of its key columns.

@@ -59,3 +59,19 @@ func TestNoErrorQuotesTheRegistry(t *testing.T) {
 		}
 	}
 }
+
+func TestARegistryThatWasEmptiedGetsTheSchemaAgain(t *testing.T) {
+	t.Parallel()
+	cluster, registry := kafkatest.Start(t, kfake.SeedTopics(1, "Orders")), srfake.New()
+	defer registry.Close()
+	client := must(sr.NewClient(sr.URLs(registry.URL())))
+	sink := newSink(t, cluster, kafkasink.Config{Registry: client})
+	sink.LookEachTime()
+	must(0, sink.Send(t.Context(), batch(insert(1, "a"))))
+	registry.Reset()
+	must(0, sink.Send(t.Context(), batch(insert(1, "b"))))
+	must(client.SchemaByVersion(t.Context(), "Orders-value", -1))
+
+	registry.Close()
+	must(0, sink.Send(t.Context(), batch(insert(1, "c"))))
+}

@@ -57,6 +57,8 @@ type Sink struct {
 	cfg      Config
 	admin    *kgo.Client                   // asks about topics, and produces nothing
 	encoders cache.Cache[string, *encoder] // by schema
+	// maxAge is how long a topic's settings and a schema's ID are taken to hold.
+	maxAge time.Duration
 
 	mu      sync.Mutex
 	outlets map[string]*outlet // by table
@@ -72,7 +74,7 @@ func New(cfg Config) (_ *Sink, err error) {
 	case cfg.MaxBytes != 0 && (cfg.MaxBytes < batchOverhead || cfg.MaxBytes > 1<<30):
 		return nil, errors.New("kafkasink: Config.MaxBytes must be from 512 bytes to 1 GiB")
 	}
-	s := &Sink{cfg: cfg, outlets: map[string]*outlet{}}
+	s := &Sink{cfg: cfg, maxAge: 10 * time.Second, outlets: map[string]*outlet{}}
 	if s.admin, err = kgo.NewClient(s.options()...); err != nil {
 		return nil, fmt.Errorf("kafkasink: %w", err)
 	}
@@ -159,7 +161,9 @@ func (s *Sink) send(ctx context.Context, b poller.Batch) error {
 // or compaction would lose its rows. It registers nothing.
 func (s *Sink) CheckSchema(ctx context.Context, schema *avro.Schema) error {
 	if s.keysCollide(schema) {
-		if t := s.describeTopic(ctx, s.Topic(schema.Table())); t.compacted {
+		if t, err := s.describeTopic(ctx, s.Topic(schema.Table())); err != nil {
+			return err
+		} else if t.compacted {
 			return errSharedKeys(s.cfg.Topic)
 		}
 	}

@@ -231,7 +231,8 @@ func conforms(schema, v gjson.Result) bool {
 	case kind == "array":
 		return !slices.ContainsFunc(v.Array(), func(e gjson.Result) bool { return !conforms(schema.Get("items"), e) })
 	default:
-		return map[string]bool{"string": v.Type == gjson.String, "bytes": v.Type == gjson.String, "int32": v.Type == gjson.Number, "int64": v.Type == gjson.Number, "boolean": v.IsBool()}[kind]
+		return map[string]bool{"string": v.Type == gjson.String, "bytes": v.Type == gjson.String,
+			"int32": v.Type == gjson.Number, "int64": v.Type == gjson.Number, "boolean": v.IsBool()}[kind]
 	}
 }
 

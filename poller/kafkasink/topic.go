@@ -43,7 +43,8 @@ type topicSettings struct {
 	maxBytes  int // of a batch
 }
 
-func (s *Sink) describeTopic(ctx context.Context, topic string) topicSettings {
+// describeTopic fails only if asking again may help. Some services and users can never be answered.
+func (s *Sink) describeTopic(ctx context.Context, topic string) (topicSettings, error) {
 	t := topicSettings{maxBytes: cmp.Or(s.cfg.MaxBytes, usualMaxBytes)}
 	req := kmsg.NewPtrDescribeConfigsRequest()
 	req.Resources = []kmsg.DescribeConfigsRequestResource{{
@@ -51,7 +52,10 @@ func (s *Sink) describeTopic(ctx context.Context, topic string) topicSettings {
 	}}
 	reply, err := req.RequestWith(ctx, s.admin)
 	if err != nil || len(reply.Resources) == 0 {
-		return t
+		return t, ctx.Err()
+	}
+	if err := kerr.ErrorForCode(reply.Resources[0].ErrorCode); kerr.IsRetriable(err) {
+		return t, explain(topic, err)
 	}
 	for _, c := range reply.Resources[0].Configs {
 		switch {
@@ -64,7 +68,7 @@ func (s *Sink) describeTopic(ctx context.Context, topic string) topicSettings {
 			}
 		}
 	}
-	return t
+	return t, nil
 }
 
 func (s *Sink) metadata(ctx context.Context, table string) (*kmsg.MetadataResponse, error) {
@@ -103,7 +107,8 @@ func (s *Sink) TopicConfigs() (entries []string) {
 
 func (s *Sink) topicConfigs(maxBytes int) (configs []kmsg.CreateTopicsRequestTopicConfig) {
 	if maxBytes > 0 {
-		configs = append(configs, kmsg.CreateTopicsRequestTopicConfig{Name: maxBytesConfig, Value: new(strconv.Itoa(maxBytes))})
+		configs = append(configs, kmsg.CreateTopicsRequestTopicConfig{Name: maxBytesConfig,
+			Value: new(strconv.Itoa(maxBytes))})
 	}
 	if s.cfg.NewTopics.Compact {
 		configs = append(configs, kmsg.CreateTopicsRequestTopicConfig{Name: cleanupConfig, Value: new("compact")})

@@ -90,7 +90,8 @@ func TestTooFewReplicasAreNamed(t *testing.T) {
 	sink := newSink(t, cluster, kafkasink.Config{})
 	fault := cluster.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Err: kerr.NotEnoughReplicas, Count: -1})
 	err := sink.Send(t.Context(), batch(insert(1, "a")))
-	if !errors.Is(err, kerr.NotEnoughReplicas) || !strings.Contains(err.Error(), "min.insync.replicas") || poller.IsPermanent(err) {
+	if !errors.Is(err, kerr.NotEnoughReplicas) || !strings.Contains(err.Error(), "min.insync.replicas") ||
+		poller.IsPermanent(err) {
 		t.Errorf("got %v", err)
 	}
 	fault.Remove()
@@ -143,7 +144,8 @@ func TestATombstoneFollowsADeleteWhereverKafkaMayCompact(t *testing.T) {
 	t.Parallel()
 	for policy, want := range map[string]int{"delete": 1, "compact": 2, "compact,delete": 2, "hidden": 2} {
 		cluster := kafkatest.Start(t, kfake.NumBrokers(1))
-		must(0, cluster.CreateTopic("Orders", 1, map[string]string{"cleanup.policy": strings.Replace(policy, "hidden", "compact", 1)}))
+		must(0, cluster.CreateTopic("Orders", 1,
+			map[string]string{"cleanup.policy": strings.Replace(policy, "hidden", "compact", 1)}))
 		if policy == "hidden" {
 			cluster.HideConfigs()
 		}
@@ -156,15 +158,35 @@ func TestATombstoneFollowsADeleteWhereverKafkaMayCompact(t *testing.T) {
 	}
 }
 
+func TestATopicThatBecomesCompactedGetsTombstones(t *testing.T) {
+	t.Parallel()
+	cluster := kafkatest.Start(t, kfake.SeedTopics(1, "Orders"))
+	sink := newSink(t, cluster, kafkasink.Config{})
+	sink.LookEachTime()
+	must(0, sink.Send(t.Context(), batch(insert(7, "a"))))
+	admin := must(kgo.NewClient(kgo.SeedBrokers(cluster.ListenAddrs()...)))
+	defer admin.Close()
+	must(admin.Request(t.Context(), &kmsg.AlterConfigsRequest{Resources: []kmsg.AlterConfigsRequestResource{{
+		ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: "Orders",
+		Configs: []kmsg.AlterConfigsRequestResourceConfig{{Name: "cleanup.policy", Value: new("compact")}},
+	}}}))
+	must(0, sink.Send(t.Context(), batch(change(event.Delete, 7, `"Item":null,"Tags":null`, "null"))))
+	if got := cluster.Take("Orders"); len(got) != 3 || got[2].Value != nil {
+		t.Errorf("got %d records", len(got))
+	}
+}
+
 func TestRowsThatCompactionWouldLoseAreHeld(t *testing.T) {
 	t.Parallel()
 	cluster := kafkatest.Start(t)
 	must(0, cluster.CreateTopic("Orders", 1, map[string]string{"cleanup.policy": "compact"}))
 	grouped := insert(1, "a")
 	grouped.Extra = []event.Attribute{{Name: event.AttrGroup, Value: "customer"}}
-	own, shared := newSink(t, cluster, kafkasink.Config{}), newSink(t, cluster, kafkasink.Config{Topic: "Orders", SharedTopic: true})
+	own, shared := newSink(t, cluster, kafkasink.Config{}), newSink(t, cluster,
+		kafkasink.Config{Topic: "Orders", SharedTopic: true})
 	for _, err := range []error{
-		own.Send(t.Context(), batch(grouped)), shared.Send(t.Context(), batch(insert(1, "a"))), shared.CheckSchema(t.Context(), orders),
+		own.Send(t.Context(), batch(grouped)), shared.Send(t.Context(), batch(insert(1, "a"))),
+		shared.CheckSchema(t.Context(), orders),
 	} {
 		if !own.Describe("Orders").Lasting(err) || poller.IsPermanent(err) || !strings.Contains(err.Error(), "is compacted") {
 			t.Errorf("got %v", err)
@@ -177,13 +199,15 @@ func TestANewTopicTakesTheLargestRowsThatItsClusterAllows(t *testing.T) {
 	for ceiling, want := range map[int]string{100 << 20: "16777216", 10 << 20: "8388608", 1 << 20: ""} {
 		cluster := kafkatest.Start(t)
 		cluster.CapMessages(ceiling)
-		sink := newSink(t, cluster, kafkasink.Config{NewTopics: kafkasink.NewTopics{Partitions: 5, Replicas: 2, Compact: true}})
+		sink := newSink(t, cluster, kafkasink.Config{NewTopics: kafkasink.NewTopics{Partitions: 5, Replicas: 2,
+			Compact: true}})
 		must(0, sink.Create(t.Context(), "Orders"))
 		info, got := cluster.TopicInfo("Orders"), ""
 		if limit := info.Configs["max.message.bytes"]; limit != nil {
 			got = *limit
 		}
-		if got != want || *info.Configs["cleanup.policy"] != "compact" || info.NumReplicas != 2 || len(cluster.PartitionInfos("Orders")) != 5 {
+		if got != want || *info.Configs["cleanup.policy"] != "compact" || info.NumReplicas != 2 ||
+			len(cluster.PartitionInfos("Orders")) != 5 {
 			t.Errorf("under a ceiling of %d the limit is %q, in %+v", ceiling, got, info)
 		}
 		if err := sink.Send(t.Context(), batch(insert(1, strings.Repeat("x", 1_200_000)))); (err == nil) != (want != "") {
@@ -224,9 +248,12 @@ func TestDebeziumsSchemasAreTheConnectors(t *testing.T) {
 	t.Parallel()
 	cluster := kafkatest.Start(t, kfake.SeedTopics(1, "shop.Users"))
 	d := &kafkasink.Debezium{Name: "shop", Database: "projects/p/instances/i/databases/d", Schemas: true}
-	schema := must(avro.NewSchema("", "Users", []avro.Column{{Name: "ID", Type: "UUID", Key: true}, {Name: "Age", Type: "INT64"}}))
-	e := event.Event{Op: event.Insert, Format: event.Plain, Data: []byte(`{"ID":"6f1c7e0a-52b3-4c1d-9a55-0e8f3b7d2c41","Age":1}`)}
-	must(0, newSink(t, cluster, kafkasink.Config{Debezium: d}).Send(t.Context(), poller.Batch{Schema: schema, Events: []event.Event{e}}))
+	schema := must(avro.NewSchema("", "Users",
+		[]avro.Column{{Name: "ID", Type: "UUID", Key: true}, {Name: "Age", Type: "INT64"}}))
+	e := event.Event{Op: event.Insert, Format: event.Plain,
+		Data: []byte(`{"ID":"6f1c7e0a-52b3-4c1d-9a55-0e8f3b7d2c41","Age":1}`)}
+	must(0, newSink(t, cluster, kafkasink.Config{Debezium: d}).Send(t.Context(),
+		poller.Batch{Schema: schema, Events: []event.Event{e}}))
 	value := gjson.ParseBytes(cluster.Take("shop.Users")[0].Value)
 	for path, want := range map[string]string{
 		"payload.source.db":                     "d",

@@ -124,7 +124,8 @@ func TestNoErrorQuotesAnAnswer(t *testing.T) {
 			_, _ = io.Copy(io.Discard, must(http.ReadRequest(bufio.NewReader(conn))).Body)
 			_, _ = io.WriteString(conn, answer)
 		}()
-		sink := must(webhooksink.New(webhooksink.Config{URL: "http://" + listener.Addr().String(), Secrets: []string{secret}}))
+		sink := must(webhooksink.New(webhooksink.Config{URL: "http://" + listener.Addr().String(),
+			Secrets: []string{secret}}))
 		if err := sink.Send(t.Context(), batch(1)); err == nil || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%q: %v", answer, err)
 		}
@@ -144,13 +145,15 @@ func TestHeadersAndIntegersAsText(t *testing.T) {
 		{Name: "id", Type: "bigint"}, {Name: "ns", Type: "ARRAY<INT64>"}, {Name: "x", Type: "FLOAT64"},
 	})).WithBefore()
 	data := `{"id":9007199254740993,"ns":[1,null],"x":1.5,"_spez_before":{"id":1,"ns":[],"x":2}}`
-	must(0, sink.Send(t.Context(), poller.Batch{Schema: schema, Events: []event.Event{{Format: event.Plain, Data: []byte(data)}}}))
+	must(0, sink.Send(t.Context(), poller.Batch{Schema: schema,
+		Events: []event.Event{{Format: event.Plain, Data: []byte(data)}}}))
 	const want = `"row":{"id":"9007199254740993","ns":["1",null],"x":1.5},"before":{"id":"1","ns":[],"x":2`
 	if !strings.HasPrefix(got, "hunter2 ") || !strings.Contains(got, want) {
 		t.Errorf("got %s", got)
 	}
 
-	for _, header := range []http.Header{{"Webhook-Id": {"hunter2"}}, {"Key": {"hunter2\r\nHost: x"}}, {"key hunter2": {"x"}}} {
+	for _, header := range []http.Header{{"Webhook-Id": {"hunter2"}}, {"Key": {"hunter2\r\nHost: x"}},
+		{"key hunter2": {"x"}}} {
 		_, err := webhooksink.New(webhooksink.Config{URL: "https://receiver.invalid", Header: header})
 		if err == nil || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%v: %v", header, err)

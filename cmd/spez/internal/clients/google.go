@@ -76,7 +76,8 @@ func idTokenOf(serviceAccount, audience string, caller *auth.Credentials, client
 	if err != nil {
 		return nil, fmt.Errorf("webhookServiceAccount: %w", err)
 	}
-	return advise(AccessToken(creds), "this account needs roles/iam.serviceAccountOpenIdTokenCreator on "+serviceAccount), nil
+	fix := "this account needs roles/iam.serviceAccountOpenIdTokenCreator on " + serviceAccount
+	return advise(AccessToken(creds), fix), nil
 }
 
 func advise(get TokenFunc, fix string) TokenFunc {

@@ -62,7 +62,8 @@ func TestWhoseCredentialsTheyAre(t *testing.T) {
 	t.Setenv("GCE_METADATA_HOST", server.Listener.Addr().String())
 	for _, c := range []struct{ file, metadata, want string }{
 		{file: `{"client_email":"key@p.example"}`, want: "key@p.example"},
-		{file: `{"service_account_impersonation_url":"https://iam.example/v1/as@p.example:generateAccessToken"}`, want: "as@p.example"},
+		{file: `{"service_account_impersonation_url":"https://iam.example/v1/as@p.example:generateAccessToken"}`,
+			want: "as@p.example"},
 		{file: `{"type":"authorized_user"}`, want: "set kafkaUser"},
 		{metadata: "principal://iam.example/ns/default/sa/spez", want: "principal://iam.example/ns/default/sa/spez"},
 		{metadata: "p.svc.id.goog", want: "return-principal-id-as-email"},

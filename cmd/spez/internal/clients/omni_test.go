@@ -76,12 +76,14 @@ func TestASpannerAtAnotherEndpoint(t *testing.T) {
 		cfg, opts := endpointConfig(to)
 		client := must(spanner.NewClientWithConfig(t.Context(), env.Spanner.DatabaseName(), cfg, opts...))
 		defer client.Close()
-		if err := client.Single().Query(t.Context(), spanner.NewStatement("SELECT 1")).Do(func(*spanner.Row) error { return nil }); err != nil {
+		rows := client.Single().Query(t.Context(), spanner.NewStatement("SELECT 1"))
+		if err := rows.Do(func(*spanner.Row) error { return nil }); err != nil {
 			t.Errorf("a query at %+v: %v", to, err)
 		}
 		admin := must(database.NewDatabaseAdminClientWithConfig(t.Context(), cfg, opts...))
 		defer admin.Close()
-		if _, err := admin.GetDatabase(t.Context(), &databasepb.GetDatabaseRequest{Name: env.Spanner.DatabaseName()}); err != nil {
+		request := &databasepb.GetDatabaseRequest{Name: env.Spanner.DatabaseName()}
+		if _, err := admin.GetDatabase(t.Context(), request); err != nil {
 			t.Errorf("the admin client at %+v: %v", to, err)
 		}
 	}

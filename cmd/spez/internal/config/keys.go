@@ -173,6 +173,7 @@ var (
 	levels = map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
 
 	wordStart = regexp.MustCompile(`[A-Z]`)
+	oneWord   = strings.NewReplacer("PubSub", "Pubsub", "TLS", "Tls", "CAFile", "CaFile")
 )
 
 func setPublish(t *Table, text string) error {
@@ -184,7 +185,7 @@ func setPublish(t *Table, text string) error {
 }
 
 func (k *key) flag() string {
-	return strings.ToLower(wordStart.ReplaceAllString(strings.NewReplacer("PubSub", "Pubsub", "TLS", "Tls", "CAFile", "CaFile").Replace(k.name), "-$0"))
+	return strings.ToLower(wordStart.ReplaceAllString(oneWord.Replace(k.name), "-$0"))
 }
 
 // join returns the text of a list.

@@ -42,7 +42,8 @@ func (t Table) publishConflict(publish entry) []string {
 	if on, err := boolean(strings.TrimSpace(publish.Text)); err != nil || on || t.Sink == Queue {
 		return nil
 	}
-	return []string{fmt.Sprintf("%s: publishToPubSub=false means the queue, but sink is %s: keep one", publish.Origin, t.Sink)}
+	return []string{fmt.Sprintf("%s: publishToPubSub=false means the queue, but sink is %s: keep one",
+		publish.Origin, t.Sink)}
 }
 
 func setFormat(t *Table, text string) (err error) {

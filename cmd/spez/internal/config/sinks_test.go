@@ -20,7 +20,8 @@ func TestATablesOwnSinkLeavesNothingOfTheFeeds(t *testing.T) {
 	if jobs := s.Table("Jobs"); jobs.Sink != Queue || jobs.SinkURL != "" {
 		t.Errorf("Jobs goes to %s %s", jobs.Sink, jobs.SinkURL)
 	}
-	for table, want := range map[string]string{"Same": "map[Accept:[a/b, c:d] X-Key:[one]]", "Other": "map[]", "Own": "map[X-Key:[two]]"} {
+	for table, want := range map[string]string{"Same": "map[Accept:[a/b, c:d] X-Key:[one]]", "Other": "map[]",
+		"Own": "map[X-Key:[two]]"} {
 		if got := fmt.Sprint(s.Table(table).WebhookHeaders); got != want {
 			t.Errorf("%s has the headers %s", table, got)
 		}
@@ -57,9 +58,11 @@ func TestSinkSettingsThatDoNotGoTogether(t *testing.T) {
 
 func TestOnlyGooglesHostsAreNotOmni(t *testing.T) {
 	for endpoint, want := range map[string]string{
-		"http://localhost:15000": OmniName, "https://omni.example:15000/": OmniName, "spanner.us-east1.rep.googleapis.com:443": "",
+		"http://localhost:15000": OmniName, "https://omni.example:15000/": OmniName,
+		"spanner.us-east1.rep.googleapis.com:443": "",
 	} {
-		if s := mustLoad(t, "", "", "--spanner-endpoint "+endpoint); s.InstanceName != want || s.Spanner.Omni() != (want != "") {
+		if s := mustLoad(t, "", "", "--spanner-endpoint "+endpoint); s.InstanceName != want ||
+			s.Spanner.Omni() != (want != "") {
 			t.Errorf("%s: instance %q of %+v", endpoint, s.InstanceName, s.Spanner)
 		}
 	}

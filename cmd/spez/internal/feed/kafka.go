@@ -22,7 +22,8 @@ import (
 )
 
 var codecs = map[string]kgo.CompressionCodec{
-	"gzip": kgo.GzipCompression(), "snappy": kgo.SnappyCompression(), "lz4": kgo.Lz4Compression(), "zstd": kgo.ZstdCompression(),
+	"gzip": kgo.GzipCompression(), "snappy": kgo.SnappyCompression(), "lz4": kgo.Lz4Compression(),
+	"zstd": kgo.ZstdCompression(),
 }
 
 func newKafkaSink(c *clients.Set, t config.Table) (poller.Sink, error) {
@@ -48,7 +49,8 @@ func newKafkaSink(c *clients.Set, t config.Table) (poller.Sink, error) {
 		shared     bool
 		excluded   int
 	}
-	return clients.Shared(c, key{k, t.SinkURL, t.Topic, cfg.SharedTopic, len(t.ExcludeColumns)}, func() (*kafkasink.Sink, error) {
+	same := key{k, t.SinkURL, t.Topic, cfg.SharedTopic, len(t.ExcludeColumns)}
+	return clients.Shared(c, same, func() (*kafkasink.Sink, error) {
 		if err := connectKafka(c, k, &cfg); err != nil {
 			return nil, err
 		}

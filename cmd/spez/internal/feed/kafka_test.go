@@ -25,7 +25,8 @@ func TestOnlyGooglesRegistryGetsGooglesToken(t *testing.T) {
 		_, _ = w.Write([]byte(`["` + r.Header.Get("Authorization") + `"]`))
 	}))
 	defer registry.Close()
-	client, _ := sr.NewClient(sr.URLs(registry.URL), bearer(func(context.Context) (string, error) { return "access", nil }))
+	client, _ := sr.NewClient(sr.URLs(registry.URL),
+		bearer(func(context.Context) (string, error) { return "access", nil }))
 	if got, err := client.Subjects(t.Context()); len(got) != 1 || got[0] != "Bearer access" {
 		t.Errorf("the registry saw %q: %v", got, err)
 	}

@@ -44,7 +44,8 @@ func (p *parser) document() (*Value, error) {
 		if first, _, _ := strings.Cut(s.name, "."); root.Fields[first] == nil {
 			continue
 		}
-		reason := fmt.Sprintf("${%.80s} refers to another setting, and only environment variables are supported: write the value out", s.name)
+		reason := fmt.Sprintf("${%.80s} refers to another setting, and only environment variables are supported: "+
+			"write the value out", s.name)
 		if s.value == nil {
 			return nil, &Error{p.file, s.line, reason}
 		}
@@ -215,7 +216,8 @@ func (p *parser) variable(v *Value) (text string, defined bool, err error) {
 		return "", false, p.errorf("variables add more than 1 MiB to the file")
 	}
 	if !defined && !optional {
-		v.Kind, v.Text = Unresolved, fmt.Sprintf("environment variable %.80s is not set: set it, or write ${?%.80[1]s} to make it optional", name)
+		v.Kind, v.Text = Unresolved, fmt.Sprintf("environment variable %.80s is not set: "+
+			"set it, or write ${?%.80[1]s} to make it optional", name)
 		defined = true
 	}
 	return text, defined, nil

@@ -12,7 +12,8 @@ import (
 func createKafkaTopic(sink *kafkasink.Sink, t config.Table) Step {
 	topic := sink.Topic(t.Name)
 	words := []string{
-		"kafka-topics.sh", "--bootstrap-server", strings.Join(t.Brokers(), ","), "--create", "--if-not-exists", "--topic", topic,
+		"kafka-topics.sh", "--bootstrap-server", strings.Join(t.Brokers(), ","), "--create", "--if-not-exists",
+		"--topic", topic,
 	}
 	if n := t.Kafka.Partitions; n > 0 {
 		words = append(words, "--partitions", strconv.Itoa(n))

@@ -52,7 +52,8 @@ func (p *planner) reader(topic string) Step {
 			if err != nil {
 				return err
 			}
-			existing := client.TopicAdminClient.ListTopicSubscriptions(ctx, &pubsubpb.ListTopicSubscriptionsRequest{Topic: topic})
+			list := &pubsubpb.ListTopicSubscriptionsRequest{Topic: topic}
+			existing := client.TopicAdminClient.ListTopicSubscriptions(ctx, list)
 			other, err := existing.Next()
 			for err == nil && strings.HasPrefix(path.Base(other), temporarySubscription) {
 				other, err = existing.Next()

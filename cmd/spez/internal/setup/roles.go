@@ -78,7 +78,8 @@ func (p *planner) roles() Step {
 		add(Command("gcloud", "pubsub", "topics", bind, topic), "roles/pubsub.viewer")
 	}
 	for _, account := range p.tokenAccounts() {
-		add(Command("gcloud", "iam", "service-accounts", bind, account, unconditional), "roles/iam.serviceAccountOpenIdTokenCreator")
+		add(Command("gcloud", "iam", "service-accounts", bind, account, unconditional),
+			"roles/iam.serviceAccountOpenIdTokenCreator")
 	}
 	if p.logsInToKafka() {
 		add(onProject(p.project), "roles/managedkafka.client")

@@ -11,7 +11,8 @@ import (
 
 func TestLogsQuoteNoReplyAndNoLongInput(t *testing.T) {
 	var out strings.Builder
-	for _, log := range []*slog.Logger{telemetry.TextLogger(&out, slog.LevelInfo), telemetry.JSONLogger(&out, slog.LevelInfo, "")} {
+	for _, log := range []*slog.Logger{telemetry.TextLogger(&out, slog.LevelInfo),
+		telemetry.JSONLogger(&out, slog.LevelInfo, "")} {
 		log.Info(`Unsolicited response received on idle HTTP channel starting with "hunter2"; err=<nil>`)
 		log.Error("failed", "error", errors.New("the subject "+strings.Repeat("x", 1<<20)+": the fix"))
 	}
