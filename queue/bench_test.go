@@ -10,6 +10,7 @@ import (
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/internal/benchkit"
+	"github.com/spez/spez/queue/internal/claim"
 	"github.com/spez/spez/speztest"
 )
 
@@ -23,9 +24,11 @@ type bare struct {
 }
 
 // bareOn is the bare loop on a queue's own table. Beside it, Run shows what its logic costs.
-func bareOn(t table) bare {
-	return bare{t.name, t.byState, spanner.Key{ready}.AsPrefix(), "message_key", primaryKey, func(key string) *spanner.Mutation {
-		return t.move(key, claimed, time.Now().Add(time.Hour), cells{})
+func bareOn(name string) bare {
+	primaryKey := func(key string) spanner.Key { return spanner.Key{keyHash(key), key} }
+	return bare{name, name + "_by_state", spanner.Key{"ready"}.AsPrefix(), "message_key", primaryKey, func(key string) *spanner.Mutation {
+		return spanner.Update(name, []string{"key_hash", "message_key", "state", "due_at", "changed_at"},
+			[]any{keyHash(key), key, "claimed", time.Now().Add(time.Hour), spanner.CommitTimestamp})
 	}}
 }
 
@@ -36,7 +39,7 @@ var (
 		"CREATE TABLE least (id STRING(MAX) NOT NULL, payload BYTES(MAX), due TIMESTAMP NOT NULL) PRIMARY KEY (id)",
 		"CREATE INDEX least_by_due ON least (due)",
 	}
-	least = bare{"least", "least_by_due", spanner.Key{untimed}.AsPrefix(), "id",
+	least = bare{"least", "least_by_due", spanner.Key{claim.Untimed}.AsPrefix(), "id",
 		func(id string) spanner.Key { return spanner.Key{id} },
 		func(id string) *spanner.Mutation {
 			return spanner.Update("least", []string{"id", "due"}, []any{id, time.Now().Add(time.Hour)})
@@ -68,7 +71,7 @@ func (l bare) run(g *rig) (handled int) {
 		if len(keys) == 0 {
 			return handled
 		}
-		must(g.client.Apply(g.ctx, []*spanner.Mutation{spanner.Delete(l.table, spanner.KeySetFromKeys(keys...))}))
+		must(g.store.Client.Apply(g.ctx, []*spanner.Mutation{spanner.Delete(l.table, spanner.KeySetFromKeys(keys...))}))
 		handled += len(keys)
 	}
 }
@@ -77,16 +80,16 @@ func (l bare) run(g *rig) (handled int) {
 func backlog(b *testing.B, group func(key string) string, target, leastTarget benchkit.Target) {
 	n, payload := 5000*benchkit.Scale(), make([]byte, 200)
 	g := newRig(b, speztest.Config{DDL: leastDDL})
-	g.upgraded().ok(Create(g.ctx, g.env.Admin, g.client, "twin"))
-	twin := must(New(Config{Client: g.client, Name: "twin"}))
+	g.ok(Create(g.ctx, g.env.Admin, g.store.Client, "twin"))
+	twin := must(New(Config{Client: g.store.Client, Name: "twin"}))
 	for keys := range slices.Chunk(numbered("m", n), 100) {
 		var rows []*spanner.Mutation
 		var msgs []Message
 		for _, key := range keys {
-			rows = append(rows, spanner.Insert("least", []string{"id", "payload", "due"}, []any{key, payload, untimed}))
+			rows = append(rows, spanner.Insert("least", []string{"id", "payload", "due"}, []any{key, payload, claim.Untimed}))
 			msgs = append(msgs, Message{Key: key, Payload: payload, Group: group(key)})
 		}
-		must(g.client.Apply(g.ctx, rows))
+		must(g.store.Client.Apply(g.ctx, rows))
 		g.ok(errors.Join(g.Send(g.ctx, msgs...), twin.Send(g.ctx, msgs...)))
 	}
 	rate := func(f func()) float64 { return float64(n) / benchkit.Measure(f).Wall.Seconds() }
@@ -103,7 +106,7 @@ func backlog(b *testing.B, group func(key string) string, target, leastTarget be
 			}
 		})
 	}
-	benchkit.Ratio(b, "same-table-messages/s", ours, baseline(bareOn(twin.table)), target)
+	benchkit.Ratio(b, "same-table-messages/s", ours, baseline(bareOn(twin.name)), target)
 	benchkit.Ratio(b, "least-table-messages/s", ours, baseline(least), leastTarget)
 }
 

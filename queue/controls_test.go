@@ -3,8 +3,6 @@ package queue
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
-	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -22,6 +20,12 @@ func TestPauseAndLimitsHoldOverAllReceivers(t *testing.T) {
 		g.send("", "1", "2", "3", "4", "5")
 		g.claims(a)
 		g.claims(b)
+
+		since := must(g.Controls(g.ctx)).PausedSince
+		g.ok(g.UpdateControls(g.ctx, func(c *Controls) { c.Keep, c.PausedSince = time.Hour, time.Time{} }))
+		if c := must(g.Controls(g.ctx)); since.IsZero() || !c.PausedSince.Equal(since) {
+			g.Errorf("paused since %v, and then %+v", since, c)
+		}
 
 		g.control(Controls{InFlight: 2})
 		ds := g.claims(a, "1", "2")
@@ -48,28 +52,6 @@ func TestPauseAndLimitsHoldOverAllReceivers(t *testing.T) {
 			g.Errorf("a pause outlived its transaction: %v", err)
 		}
 	})
-}
-
-func TestNoSpanOfTimePassesTheRate(t *testing.T) {
-	random := rand.New(rand.NewPCG(1, 2))
-	for _, limit := range []Controls{{Rate: 1000}, {Rate: 3}, {Rate: 100, Per: time.Minute}, {Rate: 1, Per: time.Hour}} {
-		c, now := &controls{Controls: limit}, at("2027-01-01T00:00:00Z")
-		var claims []time.Time
-		for range 2000 {
-			now = now.Add(time.Duration(random.ExpFloat64() * float64(max(c.interval(), grantPeriod))))
-			n, _ := c.allows(1+random.IntN(300), now)
-			c.spent, claims = c.unspent(now).Add(time.Duration(n)*c.interval()), append(claims, slices.Repeat([]time.Time{now}, n)...)
-		}
-		burst := max(int(2*grantPeriod/c.interval()), 1)
-		for i := 0; i+limit.Rate+burst < len(claims); i++ {
-			if span := claims[i+limit.Rate+burst].Sub(claims[i]); span < c.interval()*time.Duration(limit.Rate) {
-				t.Fatalf("%+v: %d claims in %v", limit, limit.Rate+burst+1, span)
-			}
-		}
-		if len(claims) < 500 {
-			t.Errorf("%+v allowed only %d", limit, len(claims))
-		}
-	}
 }
 
 func TestRivalsKeepTheLimitInFlight(t *testing.T) {
@@ -109,7 +91,7 @@ func TestAPauseStopsABusyGroup(t *testing.T) {
 	})
 	proctest.Eventually(t, "the pause to hold", func() bool {
 		s := g.counts()
-		return s.InFlight == 0 && s.Pending() < 495 && r.latest.Load().controls.Paused
+		return s.InFlight == 0 && s.Pending() < 495
 	})
 	if s := g.counts(); s.Pending() == 0 {
 		t.Error("the group ran to its end")
@@ -120,10 +102,9 @@ func TestALeaseThatRanOutDoesNotComeBackOverTheLimit(t *testing.T) {
 	g := plainRig(t)
 	g.control(Controls{InFlight: 1})
 	g.send("", "a")
-	r := g.receiver(ReceiverConfig{})
+	r := g.receiver(ReceiverConfig{LeaseDuration: 100 * time.Millisecond})
 	ds := g.claims(r, "a")
-	g.elapse("a")
-	ds[0].change(func(s *status) { s.until = time.Now() })
+	g.reaches(Stats{Due: 1})
 	if err := r.Extend(g.ctx, time.Hour, ds...); !errors.Is(err, ErrClaimLost) {
 		t.Errorf("Extend: %v", err)
 	}

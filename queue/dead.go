@@ -1,14 +1,14 @@
 package queue
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"iter"
 	"slices"
 	"time"
 
-	"cloud.google.com/go/spanner"
+	"github.com/spez/spez/queue/internal/claim"
+	"github.com/spez/spez/queue/internal/store"
 )
 
 // DeadLetter is a message that failed for good. It keeps its key, and no longer
@@ -23,30 +23,22 @@ type DeadLetter struct {
 	DiedAt time.Time
 }
 
-// pageBytes bounds the payloads that a listing holds at one time.
-const pageBytes = 16 << 20
-
 // DeadLetters yields the dead letters as of the call, oldest send first. An
 // error ends the sequence.
 func (q *Queue) DeadLetters(ctx context.Context) iter.Seq2[DeadLetter, error] {
 	return func(yield func(DeadLetter, error) bool) {
-		errBreak := errors.New("the caller has seen enough")
-		err := q.eachDeadPage(ctx, func(tx reader, page []*row) error {
-			rows, err := q.table.get(ctx, tx, page, messageColumns, spanner.ReadOptions{})
-			if err != nil {
-				return err
-			}
-			for _, entry := range page {
-				r := rows[entry.key]
-				e, _ := r.envelope() // if the attributes are unreadable, LastError says so
-				if !yield(DeadLetter{Envelope: e, Attempts: int(r.attempts), LastError: r.lastError, DiedAt: entry.changedAt}, nil) {
-					return errBreak
+		errEnough := errors.New("the caller has seen enough")
+		err := q.eachDeadPage(ctx, func(v store.View, page []*claim.Entry) error {
+			rows, err := v.Messages(ctx, page, false)
+			for _, r := range rows {
+				if err == nil && !yield(DeadLetter{envelopeOf(r), int(r.Attempts), r.LastError, r.ChangedAt}, nil) {
+					return errEnough
 				}
 			}
-			return nil
+			return err
 		})
-		if err != nil && !errors.Is(err, errBreak) {
-			yield(DeadLetter{}, q.explain(ctx, "list dead letters", err))
+		if err != nil && !errors.Is(err, errEnough) {
+			yield(DeadLetter{}, q.store.Explain(ctx, "list dead letters", err))
 		}
 	}
 }
@@ -55,141 +47,69 @@ func (q *Queue) DeadLetters(ctx context.Context) iter.Seq2[DeadLetter, error] {
 // attempts, at the tail of their groups and in the order given. It ignores other
 // keys. It returns how many it redrove, also when it fails part way.
 func (q *Queue) Redrive(ctx context.Context, keys ...string) (int, error) {
-	n, err := q.changeDead(ctx, rowsWithKeys(keys), q.table.revive)
-	q.wakeReceivers()
-	return n, q.explain(ctx, "redrive", err)
+	return q.changeDead(ctx, store.Keyed(keys...), store.Never, (*store.Tx).Redrive)
 }
 
 // RedriveAll redrives all that [Queue.DeadLetters] would yield, in that order.
-func (q *Queue) RedriveAll(ctx context.Context) (int, error) {
-	n, err := q.changeAllDead(ctx, q.table.revive)
-	q.wakeReceivers()
-	return n, q.explain(ctx, "redrive", err)
+func (q *Queue) RedriveAll(ctx context.Context) (int, error) { return q.RedriveUpTo(ctx, store.Never) }
+
+// RedriveUpTo is like [Queue.RedriveAll] for those that had died by t, such as the Time of some [Stats].
+func (q *Queue) RedriveUpTo(ctx context.Context, t time.Time) (int, error) {
+	return q.changeAllDead(ctx, t, (*store.Tx).Redrive)
 }
 
 // Purge deletes the dead letters with these keys, and ignores other keys. It
 // returns how many it deleted, also when it fails part way.
 func (q *Queue) Purge(ctx context.Context, keys ...string) (int, error) {
-	n, err := q.changeDead(ctx, rowsWithKeys(keys), q.table.discard)
-	return n, q.explain(ctx, "purge", err)
+	return q.changeDead(ctx, store.Keyed(keys...), store.Never, (*store.Tx).Purge)
 }
 
 // PurgeAll deletes all that [Queue.DeadLetters] would yield.
-func (q *Queue) PurgeAll(ctx context.Context) (int, error) {
-	n, err := q.changeAllDead(ctx, q.table.discard)
-	return n, q.explain(ctx, "purge", err)
+func (q *Queue) PurgeAll(ctx context.Context) (int, error) { return q.PurgeUpTo(ctx, store.Never) }
+
+// PurgeUpTo is like [Queue.PurgeAll] for those that had died by t, such as the Time of some [Stats].
+func (q *Queue) PurgeUpTo(ctx context.Context, t time.Time) (int, error) {
+	return q.changeAllDead(ctx, t, (*store.Tx).Purge)
 }
 
-func (t table) revive(r *row) *spanner.Mutation {
-	change := cells{"attempts": 0, "last_error": nil, "sent_at": spanner.CommitTimestamp, "seq": reserveSeq(1)}
-	if r.group != "" {
-		change["group_id"] = groupID(r.group)
+func (q *Queue) eachDeadPage(ctx context.Context, f func(store.View, []*claim.Entry) error) error {
+	v, err := q.store.View(ctx, false)
+	var after *claim.Entry
+	for more := true; more && err == nil; {
+		var page []*claim.Entry
+		page, more, err = store.Page(v.Entries(ctx, selections[StateDead], after, claim.MaxBatch), claim.MaxBatch)
+		if err == nil && len(page) > 0 {
+			after = page[len(page)-1]
+			err = f(v, page)
+		}
 	}
-	return t.move(r.key, ready, untimed, change)
+	return err
 }
 
-func (t table) discard(r *row) *spanner.Mutation { return t.remove(r.key) }
-
-func (q *Queue) changeAllDead(ctx context.Context, change func(*row) *spanner.Mutation) (total int, err error) {
-	err = q.eachDeadPage(ctx, func(_ reader, page []*row) error {
-		n, err := q.changeDead(ctx, page, change)
+func (q *Queue) changeAllDead(ctx context.Context, by time.Time, act func(*store.Tx, *store.Row)) (total int, err error) {
+	err = q.eachDeadPage(ctx, func(_ store.View, page []*claim.Entry) error {
+		n, err := q.changeDead(ctx, page, by, act)
 		total += n
 		return err
 	})
-	return total, err
+	return total, q.store.Explain(ctx, "dead letters", err)
 }
 
-// changeDead applies change to those of rows that are dead letters.
-func (q *Queue) changeDead(ctx context.Context, rows []*row, change func(*row) *spanner.Mutation) (total int, err error) {
-	for batch := range slices.Chunk(rows, maxBatch) {
-		var ms []*spanner.Mutation
-		err := q.transact(ctx, "dead", func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-			current, err := q.table.get(ctx, tx, batch, []string{"message_key", "state", "group_key", formatColumn}, spanner.ReadOptions{})
-			if err != nil {
-				return err
+// changeDead acts on those of the wanted messages that had died by a time.
+func (q *Queue) changeDead(
+	ctx context.Context, wanted []*claim.Entry, by time.Time, act func(*store.Tx, *store.Row),
+) (total int, err error) {
+	for batch := range slices.Chunk(wanted, claim.MaxBatch) {
+		n, err := q.commit(ctx, "dead", func(ctx context.Context, tx *store.Tx) (int, error) {
+			dead, err := tx.DeadLetters(ctx, batch, by)
+			for _, r := range dead {
+				act(tx, r)
 			}
-			ms = nil
-			for _, wanted := range batch {
-				if r := current[wanted.key]; r != nil && r.state == dead {
-					ms = append(ms, change(r))
-				}
-			}
-			return tx.BufferWrite(ms)
+			return len(dead), err
 		})
-		if err != nil {
+		if total += n; err != nil {
 			return total, err
 		}
-		total += len(ms)
 	}
 	return total, nil
-}
-
-// eachDeadPage merges the shards' dead letters from one snapshot, and calls f
-// with their index entries a page at a time.
-func (q *Queue) eachDeadPage(ctx context.Context, f func(tx reader, page []*row) error) error {
-	if _, err := q.now(ctx); err != nil { // the index alone does not show the format
-		return err
-	}
-	tx := q.client.ReadOnlyTransaction()
-	defer tx.Close()
-	var streams []*deadStream
-	for shard := range shards {
-		s := &deadStream{table: q.table, tx: tx, shard: shard}
-		if err := s.fill(ctx); err != nil {
-			return err
-		}
-		streams = append(streams, s)
-	}
-	var page []*row
-	var bytes int64
-	for {
-		streams = slices.DeleteFunc(streams, func(s *deadStream) bool { return len(s.rows) == 0 })
-		if len(page) > 0 && (len(streams) == 0 || len(page) == maxBatch || bytes >= pageBytes) {
-			if err := f(tx, page); err != nil {
-				return err
-			}
-			page, bytes = nil, 0
-		}
-		if len(streams) == 0 {
-			return nil
-		}
-		s := slices.MinFunc(streams, func(a, b *deadStream) int { return deadOrder(a.rows[0], b.rows[0]) })
-		page, bytes, s.rows = append(page, s.rows[0]), bytes+s.rows[0].size, s.rows[1:]
-		if err := s.fill(ctx); err != nil {
-			return err
-		}
-	}
-}
-
-// deadOrder is the index's order. A group's messages die in the order sent, so it
-// keeps that order also among those of one commit.
-func deadOrder(a, b *row) int {
-	return cmp.Or(a.dueAt.Compare(b.dueAt), a.changedAt.Compare(b.changedAt), cmp.Compare(a.seq, b.seq))
-}
-
-// deadStream pages through one shard's dead letters.
-type deadStream struct {
-	table table
-	tx    reader
-	shard int
-	rows  []*row
-	last  *row
-	done  bool
-}
-
-// fill reads the next page if the current one is used up.
-func (s *deadStream) fill(ctx context.Context) (err error) {
-	if len(s.rows) > 0 || s.done {
-		return nil
-	}
-	keys := spanner.Key{dead, s.shard}.AsPrefix()
-	if l := s.last; l != nil {
-		keys.Start, keys.Kind = spanner.Key{dead, s.shard, l.dueAt, l.changedAt, l.seq}, spanner.OpenClosed
-	}
-	const limit = maxBatch / 8
-	s.rows, err = s.table.read(ctx, s.tx, keys, stateIndexColumns, spanner.ReadOptions{Index: s.table.byState, Limit: limit})
-	if s.done = len(s.rows) < limit; !s.done {
-		s.last = s.rows[limit-1]
-	}
-	return err
 }

@@ -2,10 +2,12 @@ package queue
 
 import (
 	"context"
-	"sync"
 	"time"
 
 	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/queue/internal/run"
 )
 
 // Delivery is a claimed message: one attempt at handling it.
@@ -16,27 +18,24 @@ type Delivery struct {
 	// LastError is why the latest failed attempt failed.
 	LastError string
 
-	// These never change, and do not depend on the fields that a handler can.
-	receiver     *Receiver
-	row          *row
-	run          *run
-	clock        clock
-	crashSuspect bool
-	unfit        bool // claimed only to be made a dead letter, so it ends its run
-	uniqueFor    time.Duration
-	kind         *kind     // nil outside a Worker
-	controls     *controls // as of the claim
-	woken        bool      // it has waited behind another, so its group may be busy
-	behind       []*row    // the messages that were seen right behind it, in order
-
-	mu      sync.Mutex
-	current status
+	receiver *Receiver
+	lease    *run.Lease
 }
 
-// run is the messages of one group that one claim took, in order. Each is held
-// only for as long as those ahead of it are held or gone. An ungrouped message
-// is a run of one.
-type run struct{ deliveries []*Delivery }
+func (r *Receiver) deliveries(leases []*run.Lease) (ds []*Delivery) {
+	for _, l := range leases {
+		ds = append(ds, &Delivery{envelopeWith(l.Row, l.Attributes), int(l.Row.Attempts), l.Row.LastError, r, l})
+	}
+	return ds
+}
+
+func leasesOf(ds []*Delivery) []*run.Lease {
+	leases := make([]*run.Lease, len(ds))
+	for i, d := range ds {
+		leases[i] = d.lease
+	}
+	return leases
+}
 
 // AckTx acknowledges the message in tx, so that the message leaves the queue if
 // and only if tx commits. If the claim was lost it returns [ErrClaimLost], which
@@ -50,25 +49,12 @@ func (d *Delivery) AckTx(ctx context.Context, tx *spanner.ReadWriteTransaction) 
 // that the handler returns. The error may be [Permanent] or a [Snooze]. If the
 // message is to come again, so are those behind it in its group. Fail has no
 // effect outside a handler; use [Receiver.Nack] there.
-func (d *Delivery) Fail(err error) { d.change(func(s *status) { s.failure = err }) }
+func (d *Delivery) Fail(err error) { d.lease.Fail(err) }
 
-// status is the part of a delivery that changes.
-type status struct {
-	until   time.Time // when the lease ends, on the host's clock
-	result  action    // empty while the claim is held
-	mayAck  bool      // an ack went into a commit whose outcome we may not know
-	putOff  bool      // its worker had no room for it
-	failure error     // set by Fail
-}
+// Permanent marks a failure that no retry can mend. The message becomes a dead
+// letter at once.
+func Permanent(err error) error { return failure.Permanent(err) }
 
-func (d *Delivery) status() status {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.current
-}
-
-func (d *Delivery) change(f func(*status)) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	f(&d.current)
-}
+// Snooze returns an error that asks for the message again after d. It does not
+// count as an attempt.
+func Snooze(d time.Duration) error { return run.Snooze(d) }

@@ -6,8 +6,16 @@
 // Messages of one group are handled one at a time, in commit order; others are
 // handled roughly oldest first.
 //
-// Make the table with [Create] or [DDL], open it with [New], send with
+// Make the tables with [Create] or [DDL], open them with [New], send with
 // [Queue.SendTx], and handle messages with [Receiver.Run], or each [Kind] by
-// itself with a [Worker]. A [Schedule] sends at set times, [Controls] pause and
-// limit all receivers together, and [Queue.Get] shows how a job has fared.
+// itself with a [Worker]. A [Schedule] sends at set times, and [Controls] pause
+// and limit all receivers together.
+//
+// # One job, five types
+//
+//   - A [Message] is what you send.
+//   - An [Envelope] is that message as it is read back. The next three embed it.
+//   - A [Delivery] is one attempt at it, which a handler gets.
+//   - A [Job] is how it stands now, from [Queue.Get] and [Queue.List].
+//   - A [DeadLetter] is one that has failed for good, from [Queue.DeadLetters].
 package queue

@@ -2,14 +2,19 @@ package queue
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"cloud.google.com/go/spanner"
 
+	"github.com/spez/spez/queue/internal/claim"
+	"github.com/spez/spez/queue/internal/store"
 	"github.com/spez/spez/speztest"
 )
 
@@ -18,8 +23,8 @@ func TestGroupIsHandledOneAtATimeInCommitOrder(t *testing.T) {
 		// Made first and committed last; and two calls that share a commit.
 		last := must(g.Mutations(g.ctx, Message{Key: "a", Group: "g"}))
 		first, second := must(g.Mutations(g.ctx, Message{Key: "z", Group: "g"})), must(g.Mutations(g.ctx, Message{Key: "m", Group: "g"}))
-		must(g.client.Apply(g.ctx, slices.Concat(second, first)))
-		must(g.client.Apply(g.ctx, last))
+		must(g.store.Client.Apply(g.ctx, slices.Concat(second, first)))
+		must(g.store.Client.Apply(g.ctx, last))
 		g.send("other", "x")
 
 		r, rival := g.receiver(ReceiverConfig{MinBackoff: time.Hour}), g.receiver(ReceiverConfig{})
@@ -56,10 +61,11 @@ func TestFollowerIsNotParkedBehindAHeadThatLeft(t *testing.T) {
 	g.send("g", "head")
 	head := g.claims(r, "head")
 	g.send("g", "follower")
-	rival := g.receiver(ReceiverConfig{})
-	candidates := must(rival.scanner.scan(g.ctx, 10))
+	follower := must(g.store.Latest().Messages(g.ctx, store.Keyed("follower"), false))[0]
 	g.ok(r.Ack(g.ctx, head...))
-	must(rival.execute(g.ctx, plan{parkings: []parking{{message: candidates[0], head: head[0].row}}}))
+	g.ok(g.store.Transact(g.ctx, "claim", func(ctx context.Context, tx *store.Tx) error {
+		return tx.Park(ctx, []claim.Parking{{Message: &follower.Entry, Head: &head[0].lease.Row.Entry}}, time.Now())
+	}))
 	g.claims(r, "follower")
 }
 
@@ -108,7 +114,7 @@ func TestManyLongGroups(t *testing.T) {
 			msgs, byTurn[turn] = append(msgs, Message{Key: key, Group: fmt.Sprint(group)}), append(byTurn[turn], key)
 		}
 	}
-	must(g.client.Apply(g.ctx, must(g.Mutations(g.ctx, msgs...))))
+	must(g.store.Client.Apply(g.ctx, must(g.Mutations(g.ctx, msgs...))))
 	r := g.receiver(ReceiverConfig{})
 	for turn := range 3 {
 		g.ok(r.Ack(g.ctx, g.claims(r, byTurn[turn]...)...))
@@ -118,7 +124,7 @@ func TestManyLongGroups(t *testing.T) {
 func TestUngroupedMessagesPayNothingForGroups(t *testing.T) {
 	g := plainRig(t)
 	g.env.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
-		if req, ok := c.Request.(interface{ GetIndex() string }); ok && req.GetIndex() == g.table.byGroup {
+		if req, ok := c.Request.(interface{ GetIndex() string }); ok && req.GetIndex() == "jobs_by_group" {
 			t.Error("the group index was read")
 		}
 		return false
@@ -128,14 +134,16 @@ func TestUngroupedMessagesPayNothingForGroups(t *testing.T) {
 	g.ok(r.Ack(g.ctx, g.claims(r, "a", "b")...))
 }
 
-// rowsPerClaim counts the rows that a new receiver reads to claim ten messages,
+// rowsPerClaim counts the rows that a receiver reads to claim ten messages,
 // and then removes them.
 func (g *rig) rowsPerClaim() int {
+	r := g.receiver(ReceiverConfig{})
+	g.claims(r)
 	g.send("", numbered("u", 5)...)
 	for _, key := range numbered("v", 5) {
-		g.send(key, key)
+		g.send(rand.Text(), key) // a group that was used before may have a floor to read
 	}
-	r, before := g.receiver(ReceiverConfig{}), g.env.Rows()
+	before := g.env.Rows()
 	ds := g.claims(r, append(numbered("u", 5), numbered("v", 5)...)...)
 	rows := g.env.Rows() - before
 	g.ok(r.Ack(g.ctx, ds...))
@@ -146,13 +154,13 @@ func (g *rig) rowsPerClaim() int {
 func (g *rig) clutter(n int) {
 	g.ok(g.Send(g.ctx, Message{Group: "stuck", Delay: time.Hour}))
 	for keys := range slices.Chunk(numbered("c", n), 999) {
-		var rows []*row
+		var ms []*spanner.Mutation
 		for i, key := range keys {
-			r := must(newRow([]Message{{Key: key, Delay: time.Hour}, {Key: key}, {Key: key, Group: "stuck"}}[i%3], time.Now()))
-			r.state, r.seq = []string{waiting, dead, parked}[i%3], reserveSeq(1)
-			rows = append(rows, r)
+			m := must([]Message{{Key: key, Delay: time.Hour}, {Key: key}, {Key: key, Group: "stuck"}}[i%3].outgoing(time.Now()))
+			m.State = []claim.State{claim.Waiting, claim.Dead, claim.Parked}[i%3]
+			ms = append(ms, g.store.Inserts(m.Row)...)
 		}
-		must(g.client.Apply(g.ctx, g.table.inserts(rows)))
+		must(g.store.Client.Apply(g.ctx, ms))
 	}
 }
 
@@ -163,5 +171,37 @@ func TestClaimReadsOnlyWhatIsDue(t *testing.T) {
 	g.has(Stats{Delayed: 101, Dead: 100, Blocked: 100})
 	if cluttered := g.rowsPerClaim(); cluttered != clean || clean == 0 {
 		t.Errorf("%d rows with clutter, %d without", cluttered, clean)
+	}
+}
+
+// The next message is cancelled between the read that finds it and the one that locks it.
+func TestAGroupIsWokenPastAMessageThatLeavesMeanwhile(t *testing.T) {
+	g := plainRig(t)
+	g.send("g", "a", "b", "c")
+	r := g.receiver(ReceiverConfig{})
+	a := g.claims(r, "a")
+	var once sync.Once
+	g.env.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
+		if requestsOf("read")(c) {
+			once.Do(func() {
+				other := must(g.env.NewClient(g.ctx, "other"))
+				must(other.Apply(g.ctx, []*spanner.Mutation{spanner.Delete("jobs", spanner.Key{keyHash("b"), "b"})}))
+			})
+		}
+		return false
+	}})
+	g.ok(r.Ack(g.ctx, a...))
+	g.claims(r, "c")
+}
+
+func TestRetryNamesTheMessageAhead(t *testing.T) {
+	g := plainRig(t)
+	g.ok(g.Send(g.ctx, Message{Key: "a", Group: "g", Delay: time.Hour}, Message{Key: "b", Group: "g", Delay: time.Hour}))
+	if n, err := g.Retry(g.ctx, "b"); n != 0 || !errors.Is(err, ErrBlocked) || !strings.HasSuffix(err.Error(), `"a"`) {
+		t.Errorf("retried %d: %v", n, err)
+	}
+	g.has(Stats{Delayed: 2})
+	if n := must(g.Retry(g.ctx, "b", "a")); n != 2 {
+		t.Errorf("retried %d", n)
 	}
 }

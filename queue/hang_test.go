@@ -7,10 +7,10 @@ import (
 	"time"
 
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
-	"github.com/googleapis/gax-go/v2"
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 
 	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/queue/internal/store"
 	"github.com/spez/spez/speztest"
 )
 
@@ -21,18 +21,6 @@ func requestsOf(what string) func(speztest.Call) bool {
 	}
 }
 
-func TestAHungRenewalCancelsNoHandler(t *testing.T) {
-	g := plainRig(t)
-	g.onAShortLease(func(ctx context.Context, d *Delivery) error {
-		// A renewal's time limit follows the one before, which must not be an earlier attempt's hung one.
-		if err := d.receiver.Extend(ctx, 0, d); err != nil {
-			return err
-		}
-		defer g.env.Inject(speztest.Fault{Match: commitsOf("settle"), Stall: true, Times: 1})()
-		return gax.Sleep(ctx, time.Until(d.status().until)+100*time.Millisecond)
-	})
-}
-
 func TestNoHungCallIdlesAReceiver(t *testing.T) {
 	t.Parallel()
 	for name, match := range map[string]func(speztest.Call) bool{"scan": requestsOf("scan"), "claim": commitsOf("claim"), "ack": commitsOf("settle")} {
@@ -40,7 +28,7 @@ func TestNoHungCallIdlesAReceiver(t *testing.T) {
 			g := plainRig(t)
 			g.send("", "a")
 			g.env.Inject(speztest.Fault{Match: match, Stall: true, Times: 1})
-			ctx, cancel := context.WithTimeout(g.ctx, callTimeout/2)
+			ctx, cancel := context.WithTimeout(g.ctx, store.CallTimeout/2)
 			defer cancel()
 			g.ok(g.receiver(ReceiverConfig{Once: true, LeaseDuration: 6 * time.Second}).Run(ctx, func(context.Context, *Delivery) error { return nil }))
 			g.ok(ctx.Err())
@@ -56,7 +44,7 @@ func TestAHungClaimOrExtendIsTriedAgain(t *testing.T) {
 	g.env.Inject(speztest.Fault{Match: commitsOf("claim"), Stall: true, Times: 1})
 	ds := g.claims(r, "a")
 	g.env.Inject(speztest.Fault{Match: commitsOf("settle"), Stall: true, Times: 1})
-	ctx, cancel := context.WithTimeout(g.ctx, callTimeout/2)
+	ctx, cancel := context.WithTimeout(g.ctx, store.CallTimeout/2)
 	defer cancel()
 	g.ok(r.Extend(ctx, time.Minute, ds...))
 }
@@ -64,7 +52,7 @@ func TestAHungClaimOrExtendIsTriedAgain(t *testing.T) {
 func TestGaugesOutlastASlowCount(t *testing.T) {
 	g := plainRig(t)
 	reader := sdkmetric.NewManualReader()
-	g.Queue = must(New(Config{Client: g.client, Name: "jobs", MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))}))
+	g.Queue = must(New(Config{Client: g.store.Client, Name: "jobs", MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))}))
 	g.send("", "a")
 	release := sync.OnceFunc(g.env.Inject(speztest.Fault{Match: requestsOf("stats"), Stall: true}))
 	defer release()

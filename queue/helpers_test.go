@@ -2,6 +2,8 @@ package queue
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/binary"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -14,6 +16,7 @@ import (
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
 
 	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/queue/internal/store"
 	"github.com/spez/spez/speztest"
 )
 
@@ -104,7 +107,7 @@ func keysOf(ds []*Delivery) []string {
 // claims claims all that is due, and expects these keys in this order.
 func (g *rig) claims(r *Receiver, want ...string) []*Delivery {
 	g.Helper()
-	r.sweepNext()
+	r.run.SweepNext()
 	ds, err := r.Claim(g.ctx, len(want)+100)
 	g.ok(err)
 	if got := keysOf(ds); !slices.Equal(got, want) {
@@ -116,12 +119,44 @@ func (g *rig) claims(r *Receiver, want ...string) []*Delivery {
 // elapse ends the leases or delays of these messages, as time would.
 func (g *rig) elapse(keys ...string) {
 	g.Helper()
-	var ms []*spanner.Mutation
 	for _, key := range keys {
-		ms = append(ms, g.table.update(key, cells{"due_at": time.Now().Add(-time.Minute)}))
+		g.set(key, map[string]any{"due_at": time.Now().Add(-time.Minute)})
 	}
-	_, err := g.client.Apply(g.ctx, ms)
-	g.ok(err)
+}
+
+// set writes columns of a message behind the queue's back.
+func (g *rig) set(key string, columns map[string]any) {
+	g.Helper()
+	columns["key_hash"], columns["message_key"] = keyHash(key), key
+	must(g.store.Client.Apply(g.ctx, []*spanner.Mutation{spanner.UpdateMap(g.name, columns)}))
+}
+
+func keyHash(key string) int64 {
+	sum := sha256.Sum256([]byte(key))
+	return int64(binary.BigEndian.Uint64(sum[:]))
+}
+
+// owe moves a schedule's next tick into the past.
+func (g *rig) owe(key string, tick time.Time) {
+	g.Helper()
+	g.ok(g.store.Transact(g.ctx, "test", func(ctx context.Context, tx *store.Tx) error {
+		rows, err := tx.Schedules(ctx, store.Keyed(key))
+		for _, r := range rows {
+			r.NextTick = tick
+			tx.Advance(r, tick)
+		}
+		return err
+	}))
+}
+
+// watched returns the keys that a watcher sees from a time until now.
+func (g *rig) watched(since time.Time) (keys []string) {
+	g.Helper()
+	g.ok(g.store.Watch(g.ctx, since, must(g.store.Now(g.ctx)).Read, func(r *store.Row) error {
+		keys = append(keys, r.Key)
+		return nil
+	}))
+	return keys
 }
 
 func (g *rig) counts() Stats {
@@ -155,7 +190,7 @@ func (g *rig) dead() []DeadLetter {
 }
 
 func (g *rig) inTx(f func(context.Context, *spanner.ReadWriteTransaction) error) error {
-	_, err := g.client.ReadWriteTransaction(g.ctx, f)
+	_, err := g.store.Client.ReadWriteTransaction(g.ctx, f)
 	return err
 }
 
@@ -196,13 +231,6 @@ func await[T any](g *rig, what string, c <-chan T) T {
 		g.Fatalf("gave up waiting for %s", what)
 		panic("unreachable")
 	}
-}
-
-// upgraded gives the queue the storage that Create adds.
-func (g *rig) upgraded() *rig {
-	g.Helper()
-	g.ok(Create(g.ctx, g.env.Admin, g.client, g.name))
-	return g
 }
 
 func (g *rig) control(c Controls) {

@@ -9,10 +9,12 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
-	"cloud.google.com/go/spanner"
+	"github.com/googleapis/gax-go/v2"
+
+	"github.com/spez/spez/queue/internal/claim"
+	"github.com/spez/spez/queue/internal/store"
 )
 
 // State says where a [Job] stands. All but StateFinished are as in [Stats].
@@ -28,9 +30,15 @@ const (
 	StateFinished State = "finished" // see [Controls.Keep]
 )
 
-// storedAs has the stored states in which a job of each state can be, in the index's order.
-var storedAs = map[State][]string{
-	"": {claimed, dead, parked, ready, waiting}, StateDue: {claimed, ready, waiting}, StateDelayed: {waiting}, StateBlocked: {parked}, StateInFlight: {claimed}, StateDead: {dead}, StateFinished: nil,
+// selections has the rows that are jobs of each state.
+var selections = map[State]store.Selection{
+	"":            {States: []claim.State{claim.Claimed, claim.Dead, claim.Parked, claim.Ready, claim.Waiting}},
+	StateDue:      {States: []claim.State{claim.Claimed, claim.Ready, claim.Waiting}, Due: true},
+	StateDelayed:  {States: []claim.State{claim.Waiting}, NotDue: true},
+	StateBlocked:  {States: []claim.State{claim.Parked}},
+	StateInFlight: {States: []claim.State{claim.Claimed}, NotDue: true},
+	StateDead:     {States: []claim.State{claim.Dead}},
+	StateFinished: {},
 }
 
 // Job is a message, and how it has fared.
@@ -42,8 +50,7 @@ type Job struct {
 	Since, Until time.Time
 	// Worker is the [ReceiverConfig.Name] of the receiver that holds it, or that finished it.
 	Worker string
-	// Errors are the last five, oldest first. A queue that [Create] has not upgraded keeps
-	// only the last, with no time, and no Worker.
+	// Errors are the last five, oldest first.
 	Errors []Failure
 }
 
@@ -54,110 +61,44 @@ type Failure struct {
 	Error   string    `json:"error"`
 }
 
-const keptErrors = 5
-
-// failed adds the record of a failed attempt to a change of the message.
-func (d *Delivery) failed(reason string, attempt int64, change cells) cells {
-	if change["last_error"] = reason; d.controls.upgraded {
-		all := append(failuresOf(d.row), Failure{int(attempt), d.clock.at(time.Now()).UTC(), reason})
-		text, _ := json.Marshal(all[max(0, len(all)-keptErrors):]) // strings, numbers and times
-		change["errors"] = string(text)
+func jobOf(r *store.Row, now time.Time) Job {
+	j := Job{Envelope: envelopeOf(r), Attempts: int(r.Attempts), Since: r.ChangedAt, Worker: r.Worker()}
+	switch {
+	case r.State == "":
+		j.State = StateFinished
+	case r.State == claim.Dead:
+		j.State = StateDead
+	case r.State == claim.Parked:
+		j.State = StateBlocked
+	case r.Due(now):
+		j.State = StateDue
+	case r.State == claim.Claimed:
+		j.State = StateInFlight
+	default:
+		j.State = StateDelayed
 	}
-	return change
-}
-
-func failuresOf(r *row) (all []Failure) {
-	_ = json.Unmarshal([]byte(r.errors), &all) // it is empty until the first
-	return all
-}
-
-// workerCell ties a name to a claim, since the first release claims without writing one.
-func workerCell(claim int64, name string) string { return fmt.Sprint(claim, " ", name) }
-
-var finishedColumns = []string{"key_hash", "message_key", "payload", "attributes", "size", "group_key", "sent_at", "changed_at", "attempts", "errors", "worker", formatColumn}
-
-// finish returns the write that keeps an acknowledged message, in place of any earlier one with its key.
-func (t table) finish(d *Delivery, now time.Time) *spanner.Mutation {
-	r := d.row
-	return spanner.InsertOrUpdate(t.finished, append(slices.Clip(finishedColumns), "expires_at"), []any{
-		keyHash(r.key), r.key, r.payload, r.attributes, r.size, r.group, r.sentAt, spanner.CommitTimestamp, r.attempts, r.errors,
-		workerCell(0, d.receiver.cfg.Name), true, now.Add(d.controls.Keep),
-	})
-}
-
-func (r *row) jobState(now time.Time) State {
-	if r.state != parked && r.state != "" && r.due(now) {
-		return StateDue
+	if r.State.Timed() {
+		j.Until = r.DueAt
 	}
-	return map[string]State{"": StateFinished, waiting: StateDelayed, parked: StateBlocked, claimed: StateInFlight, dead: StateDead}[r.state]
-}
-
-func (r *row) job(now time.Time) Job {
-	j := Job{State: r.jobState(now), Attempts: int(r.attempts), Since: r.changedAt, Errors: failuresOf(r)}
-	if j.Envelope, _ = r.envelope(); r.timed() { // if the attributes are unreadable, its errors say so
-		j.Until = r.dueAt
-	}
-	if name, current := strings.CutPrefix(r.worker, workerCell(r.claim, "")); current {
-		j.Worker = name
-	}
-	if r.lastError != "" && (j.Errors == nil || j.Errors[len(j.Errors)-1].Error != r.lastError) {
-		j.Errors = append(j.Errors, Failure{Error: r.lastError})
+	for _, f := range r.Failures() {
+		j.Errors = append(j.Errors, Failure(f))
 	}
 	return j
 }
 
-// viewer reads jobs from one snapshot.
-type viewer struct {
-	table
-	tx       *spanner.ReadOnlyTransaction
-	now      time.Time
-	upgraded bool
-}
-
-func (q *Queue) view(ctx context.Context, what string, f func(viewer) error) error {
-	v := viewer{table: q.table, tx: q.client.ReadOnlyTransaction()}
-	defer v.tx.Close()
-	c, err := q.readControls(ctx, v.tx)
-	if v.upgraded = c.upgraded; err == nil {
-		v.now, err = v.tx.Timestamp()
-	}
-	if err == nil {
-		err = f(v)
-	}
-	return q.explain(ctx, what, err)
-}
-
-// jobs returns the jobs with the keys of some rows, in their order, from among the messages or the finished ones.
-func (v viewer) jobs(ctx context.Context, wanted []*row, finished bool) (jobs []Job, err error) {
-	columns := append([]string{"claim", "changed_at"}, messageColumns...)
-	if finished {
-		v.name, columns = v.finished, finishedColumns
-	} else if v.upgraded {
-		columns = append(columns, "errors", "worker")
-	}
-	rows, err := v.get(ctx, v.tx, wanted, columns, spanner.ReadOptions{})
-	for _, w := range wanted {
-		if r := rows[w.key]; r.isMessage() {
-			jobs = append(jobs, r.job(v.now))
-		}
-	}
-	return jobs, err
-}
-
 // Get returns the message with a key, or else the last finished job that had it, or [ErrNoJob].
-func (q *Queue) Get(ctx context.Context, key string) (job Job, err error) {
-	err = q.view(ctx, "get", func(v viewer) error {
-		found, err := v.jobs(ctx, rowsWithKeys([]string{key}), false)
-		if err == nil && found == nil && v.upgraded {
-			found, err = v.jobs(ctx, rowsWithKeys([]string{key}), true)
+func (q *Queue) Get(ctx context.Context, key string) (Job, error) {
+	v, err := q.store.View(ctx, false)
+	for _, finished := range []bool{false, true} {
+		var rows []*store.Row
+		if err == nil {
+			rows, err = v.Messages(ctx, store.Keyed(key), finished)
 		}
-		if err != nil || found == nil {
-			return cmp.Or(err, ErrNoJob)
+		if err == nil && len(rows) > 0 {
+			return jobOf(rows[0], v.At), nil
 		}
-		job = found[0]
-		return nil
-	})
-	return job, err
+	}
+	return Job{}, q.store.Explain(ctx, "get", cmp.Or(err, ErrNoJob))
 }
 
 // ListOptions picks a page of jobs. The zero value is the first 100 of all that are not finished.
@@ -169,74 +110,64 @@ type ListOptions struct {
 	After string
 }
 
-// cursor is a place in the state index, or with no State in the finished jobs.
-type cursor struct {
-	State            string
-	Shard, Seq, Hash int64
-	DueAt, ChangedAt time.Time
-	Key              string
-}
-
-// List returns a page of jobs, and the After of the next, which is empty at the end. They come in the order in which they are
-// stored, and not by time. A job that changes its state between two pages may be on both or neither.
+// List returns a page of jobs, and the After of the next, which is empty at the end. They come in order of
+// due time, dead letters by the time that they were sent, and finished jobs in no order. A job that
+// changes its state between two pages may be on both or neither.
 func (q *Queue) List(ctx context.Context, opts ListOptions) (jobs []Job, next string, err error) {
-	var after *cursor
+	defer func() { err = q.store.Explain(ctx, "list", err) }()
+	var after *claim.Entry
 	text, err := base64.RawURLEncoding.DecodeString(opts.After)
-	if _, known := storedAs[opts.State]; !known {
-		return nil, "", q.wrap("list", fmt.Errorf("the states are %v", slices.Sorted(maps.Keys(storedAs))[1:]))
+	if _, known := selections[opts.State]; !known {
+		return nil, "", fmt.Errorf("the states are %v", slices.Sorted(maps.Keys(selections))[1:])
 	} else if opts.After != "" && (err != nil || json.Unmarshal(text, &after) != nil) || opts.Limit < 0 {
-		return nil, "", q.wrap("list", errors.New("the limit is negative, or the cursor is none that a listing gave"))
+		return nil, "", errors.New("the limit is negative, or the cursor is none that a listing gave")
 	}
-	limit := min(cmp.Or(opts.Limit, 100), maxBatch)
-	err = q.view(ctx, "list", func(v viewer) error {
-		entries, err := v.entries(ctx, opts.State, after, limit+1)
-		if err != nil || len(entries) == 0 {
-			return err
-		}
-		page := entries[:fitting(entries, limit, pageBytes)]
-		if last := page[len(page)-1]; len(page) < len(entries) {
-			text, _ := json.Marshal(cursor{last.state, last.shard, last.seq, last.hash, last.dueAt, last.changedAt, last.key}) // stored values encode
-			next = base64.RawURLEncoding.EncodeToString(text)
-		}
-		jobs, err = v.jobs(ctx, page, opts.State == StateFinished)
-		return err
-	})
+	v, err := q.store.View(ctx, true)
+	if err != nil {
+		return nil, "", err
+	}
+	limit := min(cmp.Or(opts.Limit, 100), claim.MaxBatch)
+	entries := v.Entries(ctx, selections[opts.State], after, limit+1)
+	if opts.State == StateFinished {
+		entries = v.Finished(ctx, after, limit+1)
+	}
+	page, more, err := store.Page(entries, limit)
+	if err != nil {
+		return nil, "", err
+	}
+	if more {
+		text, _ := json.Marshal(page[len(page)-1]) // stored values encode
+		next = base64.RawURLEncoding.EncodeToString(text)
+	}
+	rows, err := v.Messages(ctx, page, opts.State == StateFinished)
+	for _, r := range rows {
+		jobs = append(jobs, jobOf(r, v.At))
+	}
 	return jobs, next, err
 }
 
-// entries returns the index entries of up to n jobs that follow a cursor.
-func (v viewer) entries(ctx context.Context, state State, after *cursor, n int) (found []*row, err error) {
-	if state == StateFinished {
-		keys := spanner.Key{}.AsPrefix()
-		if v.name = v.finished; !v.upgraded {
-			return nil, ErrNotUpgraded
-		} else if after != nil {
-			keys.Start, keys.Kind = spanner.Key{after.Hash, after.Key}, spanner.OpenClosed
+// Watch calls f with each message that is sent or redriven after since, in commit
+// order, until ctx ends or a call fails. A zero since means now; an earlier one
+// must lie within the database's version retention, an hour by default.
+//
+// Watch only reads. It sees a message however quickly a receiver acknowledges it,
+// but may miss one that is sent with a delay or is cancelled.
+func (q *Queue) Watch(ctx context.Context, since time.Time, f func(Envelope) error) error {
+	const pause, window = 100 * time.Millisecond, time.Second // a watcher holds the keys of one window
+	var own error
+	for ok := true; ok; ok = gax.Sleep(ctx, pause) == nil {
+		now, err := q.store.Now(ctx)
+		for since = cmp.Or(since, now.Read); err == nil && since.Before(now.Read); {
+			until := since.Add(min(window, now.Read.Sub(since)))
+			err = q.store.Watch(ctx, since, until, func(r *store.Row) error {
+				own = f(envelopeOf(r))
+				return own
+			})
+			since = until
 		}
-		return v.read(ctx, v.tx, keys, []string{"key_hash", "message_key", "size"}, spanner.ReadOptions{Limit: n})
-	}
-	var ranges []spanner.KeySet
-	for _, stored := range storedAs[state] {
-		for shard := range int64(shards) {
-			keys := stateRange(state, stored, shard, v.now)
-			if after != nil && stored == after.State && shard == after.Shard && (len(keys.Start) == 2 || after.DueAt.After(v.now)) {
-				keys.Start, keys.Kind = spanner.Key{stored, shard, after.DueAt, after.ChangedAt, after.Seq}, spanner.OpenClosed
-			}
-			if after == nil || cmp.Or(strings.Compare(stored, after.State), cmp.Compare(shard, after.Shard)) >= 0 {
-				ranges = append(ranges, keys)
-			}
+		if err != nil && ctx.Err() == nil {
+			return cmp.Or(own, q.store.Explain(ctx, "watch", err))
 		}
 	}
-	return v.read(ctx, v.tx, spanner.KeySets(ranges...), stateIndexColumns, spanner.ReadOptions{Index: v.byState, Limit: n})
-}
-
-// stateRange covers the jobs of a state among those of one stored state and shard.
-func stateRange(state State, stored string, shard int64, now time.Time) spanner.KeyRange {
-	keys := spanner.Key{stored, shard}.AsPrefix()
-	if timed := stored == claimed || stored == waiting || stored == incoming; timed && state == StateDue {
-		keys.End = spanner.Key{stored, shard, now}
-	} else if timed && state != "" {
-		keys.Start, keys.Kind = spanner.Key{stored, shard, now}, spanner.OpenClosed
-	}
-	return keys
+	return nil
 }

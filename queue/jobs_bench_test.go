@@ -10,6 +10,7 @@ import (
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/internal/benchkit"
+	"github.com/spez/spez/queue/internal/observe"
 	"github.com/spez/spez/speztest"
 )
 
@@ -28,7 +29,6 @@ func (g *rig) fill(n int, group func(key string) string) {
 
 func noGroup(string) string { return "" }
 
-// A queue as the first release made it has no row or column of the job system.
 func BenchmarkReachUnusedJobSystem(b *testing.B) {
 	benchkit.OneSize(b)
 	callsEach := func(g *rig) float64 {
@@ -44,7 +44,6 @@ func BenchmarkReachUnusedJobSystem(b *testing.B) {
 	}
 	// Two to send; a look, a read and a commit to claim; a read and a commit to acknowledge.
 	benchkit.Figure(b, "calls/message", callsEach(plainRig(b)), benchkit.AtMost(7))
-	benchkit.Figure(b, "upgraded-calls/message", callsEach(plainRig(b).upgraded()), benchkit.AtMost(7))
 }
 
 func BenchmarkReachRateLimit(b *testing.B) {
@@ -107,7 +106,7 @@ func atDistance(b *testing.B, name string, n int, group func(string) string, tar
 	var calls [2]float64
 	var near, far time.Duration
 	for i, took := range []*time.Duration{&near, &far} {
-		g := plainRig(b).upgraded()
+		g := plainRig(b)
 		g.fill(n, group)
 		remove := g.env.Inject(speztest.Fault{Delay: time.Duration(i) * benchkit.Delay()})
 		before := g.calls()
@@ -188,7 +187,7 @@ func BenchmarkReachBoundedStats(b *testing.B) {
 		g := plainRig(b)
 		g.fill(n, noGroup)
 		before := g.env.Rows()
-		seconds = append(seconds, benchkit.Measure(func() { must(g.StatsUpTo(g.ctx, countLimit)) }).Wall.Seconds())
+		seconds = append(seconds, benchkit.Measure(func() { must(g.StatsUpTo(g.ctx, observe.CountLimit)) }).Wall.Seconds())
 		rows = append(rows, float64(g.env.Rows()-before))
 		exact = append(exact, benchkit.Measure(func() { must(g.Stats(g.ctx)) }).Wall.Seconds())
 	}

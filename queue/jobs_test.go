@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,10 +12,7 @@ import (
 
 func TestAJobShowsItsWorkerAndErrors(t *testing.T) {
 	bothDialects(t, func(g *rig) {
-		if err := g.UpdateControls(g.ctx, func(c *Controls) { c.Keep = time.Hour }); !errors.Is(err, ErrNotUpgraded) {
-			g.Errorf("keeping jobs with no table for them: %v", err)
-		}
-		g.upgraded().control(Controls{Keep: time.Hour})
+		g.control(Controls{Keep: time.Hour})
 		g.send("g", "a")
 		r := g.receiver(ReceiverConfig{Name: "till 3", MinBackoff: time.Hour})
 		for i := range 6 {
@@ -39,7 +37,7 @@ func TestAJobShowsItsWorkerAndErrors(t *testing.T) {
 
 func TestListPagesThroughEachState(t *testing.T) {
 	bothDialects(t, func(g *rig) {
-		g.upgraded().control(Controls{Keep: time.Hour})
+		g.control(Controls{Keep: time.Hour})
 		g.ok(g.Schedule(g.ctx, Schedule{Key: "no job", Cron: "@yearly"}))
 		r, want := g.receiver(ReceiverConfig{MinBackoff: time.Hour}), map[State][]string{}
 		for _, state := range []State{StateFinished, StateDead, StateDelayed, StateInFlight} {
@@ -62,10 +60,15 @@ func TestListPagesThroughEachState(t *testing.T) {
 		want[StateDelayed], want[StateInFlight] = want[StateDelayed][1:], want[StateInFlight][1:]
 		for state, keys := range want {
 			var got []string
+			var last time.Time
 			for opts := (ListOptions{State: state, Limit: 7}); ; {
 				page, next, err := g.List(g.ctx, opts)
 				g.ok(err)
 				for _, j := range page {
+					if since := dueSince(j); state != StateFinished && since.Before(last) {
+						g.Errorf("%s is due from %v, and follows one from %v", j.Key, since, last)
+					}
+					last = dueSince(j)
 					if got = append(got, j.Key); state != "" && j.State != state || len(page) > 7 {
 						g.Errorf("among %d that are %s: %+v", len(page), state, j)
 					}
@@ -112,4 +115,11 @@ func TestAbortEndsARunningHandler(t *testing.T) {
 		}
 		g.reaches(Stats{})
 	})
+}
+
+func dueSince(j Job) time.Time {
+	if j.State == StateDead {
+		return j.SentAt
+	}
+	return cmp.Or(j.Until, j.Since)
 }

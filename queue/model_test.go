@@ -10,7 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"cloud.google.com/go/spanner"
 	"golang.org/x/sync/errgroup"
 )
 
@@ -34,6 +33,7 @@ type model struct {
 	controls   Controls
 	taken      map[string]bool // by messages that were acknowledged
 	finished   map[string]bool
+	began      time.Time
 	ticks      int // that the schedule has sent
 }
 
@@ -44,8 +44,8 @@ func TestAgainstAModel(t *testing.T) {
 	for seed := range uint64(3) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			m := &model{rig: plainRig(t), rand: rand.New(rand.NewPCG(seed, 0)), taken: map[string]bool{}, finished: map[string]bool{}}
-			if seed > 0 { // the first stays as the first release made it
-				m.upgraded()
+			m.began = time.Now().Add(-5 * time.Minute).Truncate(time.Second)
+			if seed > 0 {
 				m.controls.Keep = time.Hour
 				m.control(m.controls)
 			}
@@ -140,7 +140,7 @@ func (m *model) claimAll() { m.claim() }
 
 func (m *model) claim() (all []*Delivery) {
 	for r := pick(m, m.receivers); ; {
-		r.sweepNext()
+		r.run.SweepNext()
 		ds := must(r.Claim(m.ctx, 1+m.rand.IntN(5)))
 		if len(ds) == 0 {
 			break
@@ -237,7 +237,7 @@ func (m *model) cancelOne() {
 	key := m.someKey()
 	msg := m.find(key)
 	n, err := m.Cancel(m.ctx, key)
-	if msg != nil && msg.holder != nil {
+	if msg != nil && msg.holder != nil && msg.asleep {
 		m.expect("cancel "+key, err, ErrInFlight)
 		return
 	}
@@ -288,12 +288,20 @@ func (m *model) retryOne() {
 	if msg := byKey(m.dead, key); msg != nil {
 		m.changes("retry dead "+key, n, err, true)
 		m.dead, m.pending = without(m.dead, msg), append(m.pending, &modelMessage{key: key, group: msg.group, unique: msg.unique})
-	} else if msg := m.find(key); msg != nil && msg.holder == nil && msg.asleep {
+	} else if msg := m.find(key); msg != nil && msg.holder == nil && msg.asleep && m.follows(msg) {
+		m.expect("retry "+key, err, ErrBlocked)
+	} else if msg != nil && msg.holder == nil && msg.asleep {
 		m.changes("retry "+key, n, err, true)
 		msg.asleep = false
-	} else {
+	} else if !errors.Is(err, ErrBlocked) || !m.follows(msg) { // one whose delay has ended may not be parked yet
 		m.expect("retry "+key, err, nil)
 	}
+}
+
+// follows reports whether another message comes before msg in its group.
+func (m *model) follows(msg *modelMessage) bool {
+	first := slices.IndexFunc(m.pending, func(other *modelMessage) bool { return other.group == msg.group })
+	return msg.group != "" && m.pending[first] != msg
 }
 
 func (m *model) setControls() {
@@ -318,15 +326,18 @@ func (m *model) freeKey() {
 func (m *model) tick() {
 	s := must(m.Schedules(m.ctx))[0]
 	m.ticks++
-	s.Next = time.Date(2020, 1, 1, 0, m.ticks, 0, 0, time.UTC)
-	s.Cron = "@every 1000000h"
-	must(m.client.Apply(m.ctx, []*spanner.Mutation{m.table.putSchedule(s, cells{})}))
+	s.Next = m.began.Add(time.Duration(m.ticks) * time.Second)
+	m.owe(s.Key, s.Next)
+	paused := m.controls
+	paused.Paused = true
+	m.control(paused)
 	var both errgroup.Group
 	for _, r := range m.receivers {
-		r.sweepNext()
-		both.Go(func() error { _, err := r.claim(m.ctx, budget{}); return err })
+		r.run.SweepNext()
+		both.Go(func() error { _, err := r.Claim(m.ctx, 1); return err })
 	}
 	m.expect("tick", both.Wait(), nil)
+	m.control(m.controls)
 	m.pending = append(m.pending, &modelMessage{key: s.message(s.Next).Key})
 }
 

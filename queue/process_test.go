@@ -39,7 +39,7 @@ func child(f func(context.Context, *Queue) error) func(context.Context, []string
 }
 
 func (g *rig) spawn(name string) *proctest.Process {
-	return proctest.StartChild(g.TB, g.env.EnvironFor("worker"), name, g.client.DatabaseName())
+	return proctest.StartChild(g.TB, g.env.EnvironFor("worker"), name, g.store.Client.DatabaseName())
 }
 
 func printKeys(ctx context.Context, q *Queue) error {
@@ -101,7 +101,7 @@ func moveMoney(ctx context.Context, q *Queue) error {
 		// A careless handler: it ignores cancellation, and repeats a commit whose
 		// outcome it does not know. Only the fence keeps the balances right.
 		for {
-			_, err := q.client.ReadWriteTransaction(context.WithoutCancel(ctx), func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+			_, err := q.store.Client.ReadWriteTransaction(context.WithoutCancel(ctx), func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
 				if err := d.AckTx(ctx, tx); err != nil {
 					return err
 				}
@@ -124,7 +124,7 @@ func TestBalancesStayExactThroughCrashes(t *testing.T) {
 	const accounts, moves = 5, 20
 	random, want := rand.New(rand.NewPCG(1, 2)), map[int64][2]int64{}
 	for id := range int64(accounts) {
-		must(g.client.Apply(g.ctx, []*spanner.Mutation{spanner.Insert("accounts", []string{"id", "balance", "last_move"}, []any{id, 0, 0})}))
+		must(g.store.Client.Apply(g.ctx, []*spanner.Mutation{spanner.Insert("accounts", []string{"id", "balance", "last_move"}, []any{id, 0, 0})}))
 	}
 	for move := range int64(moves) {
 		var items []Item[transfer]
@@ -140,7 +140,7 @@ func TestBalancesStayExactThroughCrashes(t *testing.T) {
 	g.env.Inject(speztest.Fault{Method: "Commit", Caller: "worker", Match: chance, Err: grpcstatus.Error(codes.Aborted, "injected")})
 
 	// This one stops itself in mid-handler, and wakes when its message is long done.
-	frozen := proctest.StartChild(t, append(g.env.EnvironFor("worker"), "FREEZE=1"), "bank", g.client.DatabaseName())
+	frozen := proctest.StartChild(t, append(g.env.EnvironFor("worker"), "FREEZE=1"), "bank", g.store.Client.DatabaseName())
 	frozen.Await("freezing")
 	survivor := g.spawn("bank")
 	for range 3 {
@@ -157,7 +157,7 @@ func TestBalancesStayExactThroughCrashes(t *testing.T) {
 	survivor.Kill()
 
 	got := map[int64][2]int64{}
-	g.ok(g.client.Single().Read(g.ctx, "accounts", spanner.AllKeys(), []string{"id", "balance", "last_move"}).Do(func(r *spanner.Row) error {
+	g.ok(g.store.Client.Single().Read(g.ctx, "accounts", spanner.AllKeys(), []string{"id", "balance", "last_move"}).Do(func(r *spanner.Row) error {
 		var id, balance, last int64
 		err := r.Columns(&id, &balance, &last)
 		got[id] = [2]int64{balance, last}

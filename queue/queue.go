@@ -6,42 +6,41 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"sync/atomic"
-	"time"
 
 	"cloud.google.com/go/spanner"
-	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
+	database "cloud.google.com/go/spanner/admin/database/apiv1"
+	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
-	"google.golang.org/grpc/codes"
 
 	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/queue/internal/observe"
+	"github.com/spez/spez/queue/internal/run"
+	"github.com/spez/spez/queue/internal/store"
 )
 
 // Errors that callers can act on. Test for them with [errors.Is].
 var (
-	// ErrNotFound means that the queue's table does not exist.
-	ErrNotFound = errors.New("the queue does not exist: create it with `spez queue create` or queue.Create")
-	// ErrFormat means that the table is not a queue, or is one of a newer format.
-	ErrFormat = errors.New("the table is not in this release's queue format")
+	// ErrNotFound means that the queue's tables do not exist.
+	ErrNotFound = store.ErrNotFound
+	// ErrFormat means that the table is not a queue, or is one of another format.
+	ErrFormat = store.ErrFormat
+	// ErrNotUpgraded is the ErrFormat of a queue that an earlier release made. [Create] migrates it.
+	ErrNotUpgraded = store.ErrNotUpgraded
 	// ErrTooLarge means that a message passes a size limit and can never be sent.
 	ErrTooLarge = errors.New("message too large")
 	// ErrDuplicate means that a message, pending or dead, already has the key.
-	ErrDuplicate = errors.New("a message with this key is already in the queue")
+	ErrDuplicate = store.ErrDuplicate
 	// ErrClaimLost means that the message no longer belongs to this delivery: it
 	// was settled, or its lease ran out and another receiver took it.
-	ErrClaimLost = errors.New("the claim on the message was lost")
+	ErrClaimLost = run.ErrClaimLost
 	// ErrNoJob means that the queue has no message with the key.
 	ErrNoJob = errors.New("no message has this key")
-	// ErrNotUpgraded means that the queue lacks the storage for what was asked.
-	ErrNotUpgraded = errors.New("the queue has no place for this yet: run `spez queue create` or queue.Create, which is safe while it is in use")
 	// ErrInFlight means that a receiver holds the message.
-	ErrInFlight = errors.New("a receiver holds the message")
+	ErrInFlight = store.ErrInFlight
+	// ErrBlocked means that the message must wait for an earlier one of its group.
+	ErrBlocked = store.ErrBlocked
 )
-
-// callTimeout bounds each read and transaction. Without it, the client waits
-// out an outage in silence.
-const callTimeout = time.Minute
 
 // Config configures a [Queue].
 type Config struct {
@@ -59,13 +58,10 @@ type Config struct {
 
 // Queue is a handle on one queue. It is safe for concurrent use.
 type Queue struct {
-	client *spanner.Client
-	name   string
-	table  table
-	log    *slog.Logger
-	tel    *telemetry
-
-	knownDialect atomic.Pointer[dialect.Dialect]
+	name  string
+	store *store.Store
+	log   *slog.Logger
+	tel   *observe.Telemetry
 }
 
 // New returns a handle on an existing queue. It makes no call to Spanner; use
@@ -74,58 +70,104 @@ func New(cfg Config) (*Queue, error) {
 	if cfg.Client == nil {
 		return nil, errors.New("queue: Config.Client is required")
 	}
-	t, err := tableFor(cfg.Name)
+	tables, err := store.TablesOf(cfg.Name)
 	if err != nil {
 		return nil, err
 	}
-	tel, err := newTelemetry(cfg)
+	tel, err := observe.New(cfg.Name, cfg.TracerProvider, cfg.MeterProvider)
 	if err != nil {
 		return nil, fmt.Errorf("queue %s: %w", cfg.Name, err)
 	}
-	log := cmp.Or(cfg.Logger, slog.Default()).With("queue", cfg.Name)
-	return &Queue{client: cfg.Client, name: cfg.Name, table: t, log: log, tel: tel}, nil
+	s := &store.Store{Tables: tables, Client: cfg.Client, Committed: tel.Committed}
+	return &Queue{cfg.Name, s, cmp.Or(cfg.Logger, slog.Default()).With("queue", cfg.Name), tel}, nil
 }
 
 // Name returns the queue's name.
 func (q *Queue) Name() string { return q.name }
 
-// transact runs f in a transaction of the queue's own.
-func (q *Queue) transact(ctx context.Context, what string, f func(context.Context, *spanner.ReadWriteTransaction) error) error {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	began := time.Now()
-	_, err := q.client.ReadWriteTransactionWithOptions(ctx, f, spanner.TransactionOptions{
-		TransactionTag: "spez-queue-" + what,
-		// Whatever the client's default: claims and groups rely on their reads.
-		IsolationLevel: sppb.TransactionOptions_SERIALIZABLE,
+// Check returns nil if the queue exists in this release's format, and otherwise
+// [ErrNotFound], [ErrFormat] or Spanner's error.
+func (q *Queue) Check(ctx context.Context) error { return q.store.Wrap("check", q.store.Check(ctx)) }
+
+// Create makes a queue in client's database, and its schema if it names one that is missing. It migrates
+// a queue that an earlier release made, whose receivers then stop with [ErrFormat] while its senders go on.
+// It is safe to repeat, to race and to kill. If the schema is already whole, admin may be nil.
+func Create(ctx context.Context, admin *database.DatabaseAdminClient, client *spanner.Client, name string) error {
+	q, err := New(Config{Client: client, Name: name})
+	if err != nil {
+		return err
+	}
+	return q.store.Wrap("create", q.store.Create(ctx, admin))
+}
+
+// DDL returns the whole schema of a new queue, for a migration tool. The statements
+// are safe to repeat. If the name has a schema, that schema must exist.
+func DDL(d databasepb.DatabaseDialect, name string) ([]string, error) {
+	tables, err := store.TablesOf(name)
+	if err != nil {
+		return nil, err
+	}
+	return tables.DDL(dialect.Dialect(d)), nil
+}
+
+// UpgradeDDL returns the schema that a queue of an earlier release may lack, for a migration tool.
+// The statements are safe to repeat. Call [Create] afterwards, which then only migrates the rows.
+func UpgradeDDL(d databasepb.DatabaseDialect, name string) ([]string, error) {
+	tables, err := store.TablesOf(name)
+	if err != nil {
+		return nil, err
+	}
+	return tables.UpgradeDDL(dialect.Dialect(d)), nil
+}
+
+// Names returns the names of the queues in client's database, in order.
+func Names(ctx context.Context, client *spanner.Client) ([]string, error) {
+	return store.Names(ctx, client)
+}
+
+// SQLOptions adds parameters to the statement of [SQL], in this order.
+type SQLOptions struct {
+	// Group is a string, Attributes a JSON object of strings as text, and DeliverAt a timestamp. Each may be NULL.
+	Group, Attributes, DeliverAt bool
+}
+
+// SQL returns an INSERT by which a program in any language sends a message in its own transaction. Its
+// parameters are @key and @payload, which is bytes, or in the PostgreSQL dialect $1 and $2. The statement will work
+// with every later release.
+//
+// The next receiver to look turns the row into a message, and skips it if the key is taken by then.
+func SQL(d databasepb.DatabaseDialect, name string, opts SQLOptions) (string, error) {
+	tables, err := store.TablesOf(name)
+	if err != nil {
+		return "", err
+	}
+	return tables.SQL(dialect.Dialect(d), opts.Group, opts.Attributes, opts.DeliverAt), nil
+}
+
+// change is a call's part in a transaction. It returns how many things it has changed.
+type change func(context.Context, *store.Tx) (int, error)
+
+// commit makes a change in a transaction of its own.
+func (q *Queue) commit(ctx context.Context, what string, f change) (n int, err error) {
+	err = q.store.Transact(ctx, what, func(ctx context.Context, tx *store.Tx) (err error) {
+		n, err = f(ctx, tx)
+		return err
 	})
-	q.tel.operation(ctx, what, began, err)
-	return err
-}
-
-// explain names the queue and the operation in err. Where Spanner only says
-// that a table, column or index is unknown, it finds out why.
-func (q *Queue) explain(ctx context.Context, what string, err error) error {
-	return q.diagnose(ctx, q.wrap(what, err))
-}
-
-func (q *Queue) diagnose(ctx context.Context, err error) error {
-	if code := spanner.ErrCode(err); code == codes.NotFound || code == codes.InvalidArgument || code == codes.FailedPrecondition {
-		if cause := q.Check(ctx); unusable(cause) {
-			return cause
-		}
+	if err != nil {
+		return 0, q.store.Explain(ctx, what, err)
 	}
-	return err
+	run.Wake(q.store)
+	return n, nil
 }
 
-func (q *Queue) wrap(what string, err error) error {
-	if err == nil {
-		return nil
+// within makes a change in the caller's transaction.
+func (q *Queue) within(ctx context.Context, rw *spanner.ReadWriteTransaction, what string, f change) (n int, err error) {
+	err = q.store.Within(ctx, rw, func(ctx context.Context, tx *store.Tx) (err error) {
+		n, err = f(ctx, tx)
+		return err
+	})
+	if err != nil {
+		return 0, q.store.Wrap(what, err)
 	}
-	return fmt.Errorf("queue %s: %s: %w", q.name, what, err)
-}
-
-// unusable reports whether err says that waiting will not make the queue work.
-func unusable(err error) bool {
-	return errors.Is(err, ErrNotFound) || errors.Is(err, ErrFormat)
+	return n, nil
 }

@@ -5,21 +5,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
-	"math"
-	"os"
-	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/spez/spez/internal/attempt"
-	"github.com/spez/spez/internal/pace"
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/queue/internal/run"
 )
 
 // Unlimited lifts the limit of MaxAttempts or Timeout.
 const Unlimited = -1
-
-const noByteLimit = math.MaxInt64
 
 // ReceiverConfig configures a [Receiver]. Zero means the default.
 type ReceiverConfig struct {
@@ -67,90 +61,26 @@ type ReceiverConfig struct {
 	Name string
 }
 
-func (c ReceiverConfig) withDefaults() ReceiverConfig {
-	c.Concurrency = cmp.Or(c.Concurrency, 10)
-	c.BatchSize = cmp.Or(c.BatchSize, 100)
-	c.MaxPerGroup = cmp.Or(c.MaxPerGroup, 1)
-	c.MaxBufferBytes = cmp.Or(c.MaxBufferBytes, 64<<20)
-	c.BatchBytes = cmp.Or(c.BatchBytes, c.MaxBufferBytes)
-	c.PollInterval = cmp.Or(c.PollInterval, time.Second)
-	c.LeaseDuration = cmp.Or(c.LeaseDuration, 30*time.Second)
-	c.Timeout = cmp.Or(c.Timeout, 10*time.Minute)
-	c.MaxAttempts = cmp.Or(c.MaxAttempts, 20)
-	c.MaxBackoff = cmp.Or(c.MaxBackoff, max(c.MinBackoff, 10*time.Minute))
-	c.MinBackoff = cmp.Or(c.MinBackoff, min(c.MaxBackoff, time.Second))
-	c.GracePeriod = cmp.Or(c.GracePeriod, 20*time.Second)
-	host, _ := os.Hostname() // the name is only for people to read
-	c.Name = cmp.Or(c.Name, fmt.Sprint(host, "/", os.Getpid()))
-	return c
-}
-
-func (c ReceiverConfig) policy() policy {
-	return policy{Policy: attempt.Policy{MaxAttempts: c.MaxAttempts, MinBackoff: c.MinBackoff, MaxBackoff: c.MaxBackoff}}
-}
-
-func (c ReceiverConfig) validate() error {
-	var errs []error
-	need := func(ok bool, field, rule string) {
-		if !ok {
-			errs = append(errs, fmt.Errorf("ReceiverConfig.%s must %s", field, rule))
-		}
-	}
-	need(c.Concurrency > 0, "Concurrency", "not be negative")
-	need(c.BatchSize > 0, "BatchSize", "not be negative")
-	need(c.BatchBytes > 0, "BatchBytes", "not be negative")
-	need(c.BatchWait >= 0, "BatchWait", "not be negative")
-	need(c.MaxPerGroup > 0 && c.MaxPerGroup <= maxBatch, "MaxPerGroup", "be from 1 to 1000")
-	need(c.MaxBufferBytes > 0, "MaxBufferBytes", "not be negative")
-	need(c.PollInterval > 0, "PollInterval", "not be negative")
-	need(c.LeaseDuration >= 100*time.Millisecond, "LeaseDuration", "be at least 100ms")
-	need(c.Timeout >= Unlimited, "Timeout", "be positive or Unlimited")
-	need(c.MaxAttempts >= Unlimited, "MaxAttempts", "be positive or Unlimited")
-	need(c.MinBackoff > 0, "MinBackoff", "not be negative")
-	need(c.MaxBackoff >= c.MinBackoff, "MaxBackoff", "be at least MinBackoff")
-	need(c.GracePeriod > 0, "GracePeriod", "not be negative")
-	return errors.Join(errs...)
-}
-
 // Receiver takes messages from a queue. It is safe for concurrent use, and any
 // number of receivers, in any number of processes, may share a queue.
 type Receiver struct {
-	q      *Queue
-	cfg    ReceiverConfig
-	policy policy
-	log    *slog.Logger
-	worker *Worker // nil unless it serves one
-	// The time limits of claims and settlements, and of the renewals of leases.
-	commits, renewals pace.Pace
-
-	size   commitSize
-	latest atomic.Pointer[view]
-	// mostClaimed is the most messages that Run claims at once.
-	mostClaimed int
-
-	claiming      sync.Mutex // held for a whole claim; guards the fields below
-	scanner       *scanner
-	parkedLast    int // the more the last claim parked, the further the next one looks
-	parkingWaited bool
-	contended     bool // the last claim met a rival
+	q   *Queue
+	run *run.Receiver
 }
 
 // NewReceiver returns a receiver for q. It makes no call to Spanner.
 func (q *Queue) NewReceiver(cfg ReceiverConfig) (*Receiver, error) {
-	mostClaimed := min(cmp.Or(cfg.BatchSize, maxBatch), maxBatch)
-	cfg = cfg.withDefaults()
-	if err := cfg.validate(); err != nil {
+	checked, err := run.Config(cfg).Checked()
+	if err != nil {
 		return nil, fmt.Errorf("queue %s: %w", q.name, err)
 	}
-	r := &Receiver{q: q, cfg: cfg, log: q.log, scanner: &scanner{q: q}, mostClaimed: mostClaimed}
-	r.latest.Store(&view{controls: &controls{}})
-	r.policy = cfg.policy()
-	for _, p := range []*pace.Pace{&r.scanner.reads, &r.commits, &r.renewals} {
-		p.Least, p.Most = max(cfg.LeaseDuration/4, time.Second), callTimeout
-	}
-	// Renewal begins with half of the lease left, which must hold three tries.
-	r.renewals.Least = max(cfg.LeaseDuration/16, 250*time.Millisecond)
-	return r, nil
+	rule := checked.Rule()
+	rules := run.Rules{For: func(map[string]string) *run.Rule { return rule }, Strictest: rule.Policy, Laxest: rule.Policy}
+	return q.newReceiver(checked, rules, nil), nil
+}
+
+func (q *Queue) newReceiver(cfg run.Config, rules run.Rules, gate *run.Gate) *Receiver {
+	return &Receiver{q, run.New(run.Queue{Store: q.store, Log: q.log, Telemetry: q.tel, Fire: q.fire}, cfg, rules, gate)}
 }
 
 // Handler handles one message. Returning nil acknowledges it. An error or a
@@ -169,21 +99,73 @@ type BatchHandler func(context.Context, []*Delivery) error
 //
 // When ctx ends, Run gives back the messages that it has not started, lets
 // running handlers go on for the GracePeriod, and then cancels them. It returns
-// nil once all have returned and their results are stored.
+// nil once their results are stored, and waits at most five seconds for a cancelled one.
 func (r *Receiver) Run(ctx context.Context, h Handler) error {
-	return newLoop(r, false, func(ctx context.Context, ds []*Delivery) error { return h(ctx, ds[0]) }).run(ctx)
+	return r.receive(ctx, false, func(ctx context.Context, ds []*Delivery) error { return h(ctx, ds[0]) })
 }
 
 // RunBatch is like [Receiver.Run], with a batch for each call. A message that has
 // used half its attempts comes in a batch of its own, so that one bad message
 // does not make dead letters of its neighbours.
 func (r *Receiver) RunBatch(ctx context.Context, h BatchHandler) error {
-	return newLoop(r, true, h).run(ctx)
+	return r.receive(ctx, true, h)
 }
 
-// sweepNext makes the next claim look everywhere.
-func (r *Receiver) sweepNext() {
-	r.claiming.Lock()
-	defer r.claiming.Unlock()
-	r.scanner.sweepAt = time.Time{}
+func (r *Receiver) receive(ctx context.Context, batches bool, h BatchHandler) error {
+	stop, err := r.q.ObserveDepth()
+	if err != nil {
+		return err
+	}
+	defer stop()
+	return r.run.Run(ctx, batches, func(ctx context.Context, leases []*run.Lease) error {
+		return h(ctx, r.deliveries(leases))
+	})
+}
+
+// Claim takes up to n due messages, for callers who want a loop of their own.
+// It does not wait: an empty result means that nothing is due. The messages come
+// in the order sent, and total at most MaxBufferBytes unless there is only one.
+//
+// Each is the caller's for LeaseDuration. Settle it with [Receiver.Ack],
+// [Receiver.AckTx], [Receiver.Nack] or [Receiver.Release], or keep it longer with
+// [Receiver.Extend]. Otherwise the attempt fails, and it is delivered again.
+func (r *Receiver) Claim(ctx context.Context, n int) ([]*Delivery, error) {
+	if n < 1 {
+		return nil, r.q.store.Wrap("claim", fmt.Errorf("cannot claim %d messages: ask for at least 1", n))
+	}
+	leases, err := r.run.Claim(ctx, n)
+	return r.deliveries(leases), err
+}
+
+// Ack removes messages from the queue, in as few commits as Spanner allows.
+//
+// Like Nack, Release and Extend, it deals with every message that is still held,
+// and returns [ErrClaimLost] if any was not. After any other error it is safe to
+// call again.
+func (r *Receiver) Ack(ctx context.Context, ds ...*Delivery) error {
+	return r.run.Ack(ctx, leasesOf(ds))
+}
+
+// Nack ends an attempt as a handler does by returning cause: the messages come
+// again after a backoff, or become dead letters. The cause may be [Permanent] or
+// a [Snooze].
+func (r *Receiver) Nack(ctx context.Context, cause error, ds ...*Delivery) error {
+	return r.run.Nack(ctx, cmp.Or(cause, errors.New("no reason given")), leasesOf(ds))
+}
+
+// Release gives messages back at once, and does not count the attempt.
+func (r *Receiver) Release(ctx context.Context, ds ...*Delivery) error {
+	return r.run.Release(ctx, leasesOf(ds))
+}
+
+// Extend makes the messages' leases last for at least d from now. Handlers need
+// not call it.
+func (r *Receiver) Extend(ctx context.Context, d time.Duration, ds ...*Delivery) error {
+	return r.run.Extend(ctx, d, leasesOf(ds))
+}
+
+// AckTx is [Delivery.AckTx] for many messages, with the round trips of one. If
+// any claim was lost, none is acknowledged.
+func (r *Receiver) AckTx(ctx context.Context, tx *spanner.ReadWriteTransaction, ds ...*Delivery) error {
+	return r.run.AckTx(ctx, tx, leasesOf(ds))
 }

@@ -1,7 +1,6 @@
 package queue
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,12 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"cloud.google.com/go/spanner"
-	"github.com/googleapis/gax-go/v2"
 	"google.golang.org/grpc/codes"
 	grpcstatus "google.golang.org/grpc/status"
 
-	"github.com/spez/spez/internal/attempt"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
@@ -47,7 +43,7 @@ func TestRunWorksOffABacklogInBatches(t *testing.T) {
 
 func TestEveryKindOfFailureEndsInADeadLetter(t *testing.T) {
 	g := plainRig(t)
-	g.send("", "error", "permanent", "panic", "goexit", "snooze")
+	g.send("", "error", "permanent", "panic", "goexit", "snooze", "nil", "cycle")
 	var snoozes atomic.Int32
 	cfg := ReceiverConfig{MaxAttempts: 3, MinBackoff: time.Millisecond}
 	stop := g.run(cfg, func(_ context.Context, d *Delivery) error {
@@ -56,6 +52,12 @@ func TestEveryKindOfFailureEndsInADeadLetter(t *testing.T) {
 			return fmt.Errorf("charge: %w", Permanent(errors.New("no such card")))
 		case "panic":
 			panic("nil map")
+		case "nil":
+			return (*ownError)(nil)
+		case "cycle":
+			cycle := map[string]any{}
+			cycle["self"] = cycle
+			panic(cycle)
 		case "goexit":
 			runtime.Goexit()
 		case "snooze":
@@ -66,7 +68,7 @@ func TestEveryKindOfFailureEndsInADeadLetter(t *testing.T) {
 		}
 		return fmt.Errorf("try %d after [%s] \xff", d.Attempt, d.LastError[:min(5, len(d.LastError))])
 	})
-	g.reaches(Stats{Dead: 5})
+	g.reaches(Stats{Dead: 7})
 	stop()
 
 	// The timeout has a receiver of its own: on a busy machine, any handler could outlast it.
@@ -76,9 +78,10 @@ func TestEveryKindOfFailureEndsInADeadLetter(t *testing.T) {
 		<-ctx.Done()
 		return ctx.Err()
 	})
-	g.reaches(Stats{Dead: 6})
+	g.reaches(Stats{Dead: 8})
 	want := []string{
 		"error 3 try 3 after [try 2] \uFFFD", "permanent 1 charge: no such card", "panic 3 panic: nil map",
+		"nil 3 the handler returned a *queue.ownError that is nil or cannot be read", "cycle 3 panic: a map[string]interface {}",
 		"goexit 3 the handler ended its goroutine", "timeout 3 the handler timed out after 1ms: context deadline exceeded", "snooze 1 enough",
 	}
 	var got []string
@@ -88,64 +91,6 @@ func TestEveryKindOfFailureEndsInADeadLetter(t *testing.T) {
 	if slices.Sort(got); !slices.Equal(got, slices.Sorted(slices.Values(want))) {
 		t.Errorf("dead letters:\n%s", strings.Join(got, "\n"))
 	}
-}
-
-func TestSendWakesThisProcess(t *testing.T) {
-	g := plainRig(t)
-	// The receiver's pause is already an hour, so only a wake can end it.
-	handled := make(chan string, 1)
-	l := newLoop(g.receiver(ReceiverConfig{PollInterval: time.Hour}), false, func(_ context.Context, ds []*Delivery) error {
-		handled <- ds[0].Key
-		return nil
-	})
-	l.pause = time.Hour
-	g.start(l.run)
-	proctest.Eventually(t, "the first poll", func() bool { return g.env.Count("StreamingRead") >= 2 })
-	other := must(New(Config{Client: g.client, Name: "jobs"}))
-	g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-		return other.SendTx(ctx, tx, Message{Key: "a"})
-	}))
-	await(g, "the message", handled)
-}
-
-// onAShortLease handles one message, and fails the test unless some attempt ends with nil. A
-// machine that stalls for a few seconds rightly costs an attempt its lease, so any number may fail.
-func (g *rig) onAShortLease(h Handler) {
-	g.Helper()
-	g.send("", "a")
-	g.run(ReceiverConfig{LeaseDuration: 2 * time.Second, Concurrency: 1, MaxAttempts: Unlimited, MinBackoff: time.Millisecond, MaxBackoff: time.Millisecond}, h)
-	g.reaches(Stats{})
-}
-
-func TestLeasesAreRenewedWhileAHandlerWorks(t *testing.T) {
-	g := plainRig(t)
-	rival := g.receiver(ReceiverConfig{MaxAttempts: Unlimited})
-	g.onAShortLease(func(ctx context.Context, d *Delivery) error {
-		pastTheFirstLease := time.Until(d.status().until) + 100*time.Millisecond
-		if err := gax.Sleep(ctx, pastTheFirstLease); err != nil {
-			return err
-		}
-		rival.sweepNext()
-		taken, err := rival.Claim(g.ctx, 1)
-		if len(taken) > 0 {
-			return errors.Join(errors.New("a rival took it"), rival.Release(g.ctx, taken...))
-		}
-		return cmp.Or(err, ctx.Err())
-	})
-}
-
-func TestHandlerIsCancelledWhenItsLeaseCannotBeKept(t *testing.T) {
-	g := plainRig(t)
-	var once sync.Once
-	g.onAShortLease(func(ctx context.Context, _ *Delivery) error {
-		once.Do(func() {
-			defer g.env.Inject(speztest.Fault{Match: requestsOf("fence"), Stall: true})()
-			if <-ctx.Done(); !errors.Is(context.Cause(ctx), ErrClaimLost) {
-				t.Errorf("cause: %v", context.Cause(ctx))
-			}
-		})
-		return nil
-	})
 }
 
 func TestHandlerThatIgnoresItsTimeoutLosesTheMessage(t *testing.T) {
@@ -159,39 +104,6 @@ func TestHandlerThatIgnoresItsTimeoutLosesTheMessage(t *testing.T) {
 		return nil
 	})
 	g.reaches(Stats{})
-}
-
-func TestStopHasTwoStages(t *testing.T) {
-	g := plainRig(t)
-	g.send("", "finishes", "is cancelled", "unstarted 1", "unstarted 2")
-	started, finish := make(chan string, 4), make(chan struct{})
-	l := newLoop(g.receiver(ReceiverConfig{Concurrency: 2, GracePeriod: 2 * time.Second}), false, func(ctx context.Context, ds []*Delivery) error {
-		started <- ds[0].Key
-		if ds[0].Key == "finishes" {
-			<-finish
-			return nil
-		}
-		<-ctx.Done()
-		return ctx.Err()
-	})
-	l.pool.forecast = forecast{took: time.Millisecond, earned: 100} // so that it claims ahead
-	stop := g.start(l.run)
-	await(g, "a handler", started)
-	await(g, "a second handler", started)
-	g.has(Stats{InFlight: 4})
-
-	go stop()
-	proctest.Eventually(t, "unstarted messages to come back", func() bool { return g.counts().Due >= 2 })
-	close(finish)
-	stop()
-	for _, d := range g.claims(g.receiver(ReceiverConfig{}), "is cancelled", "unstarted 1", "unstarted 2") {
-		if d.Attempt != 1 {
-			t.Errorf("the stop cost %q an attempt", d.Key)
-		}
-	}
-	if len(started) > 0 {
-		t.Errorf("%q started after the stop", <-started)
-	}
 }
 
 func TestSlowHandlersLeaveTheRestToOthers(t *testing.T) {
@@ -323,18 +235,76 @@ func TestReceiverConfigNamesTheField(t *testing.T) {
 	}
 }
 
-func TestBackoffGrowsWithJitter(t *testing.T) {
-	p := policy{Policy: attempt.Policy{MinBackoff: time.Second, MaxBackoff: time.Minute}}
-	for attempt, least := range map[int]time.Duration{1: time.Second, 2: 2 * time.Second, 6: 32 * time.Second, 7: time.Minute, 1 << 30: time.Minute} {
-		seen := map[time.Duration]bool{}
-		for range 20 {
-			v := p.judge(attempt, errors.New("no"))
-			if seen[v.after] = true; v.action != retry || v.after < least || v.after > least+least/4 {
-				t.Fatalf("attempt %d: %+v", attempt, v)
+type ownError struct{ cause error }
+
+func (e *ownError) Error() string { return e.cause.Error() }
+func (e *ownError) Unwrap() error { return e.cause }
+
+func TestLeasesAreRenewedWhileAHandlerWorks(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "a")
+	started, finish := make(chan bool, 1), make(chan bool)
+	g.run(ReceiverConfig{LeaseDuration: 9 * time.Second}, func(ctx context.Context, _ *Delivery) error {
+		started <- true
+		<-finish
+		return ctx.Err()
+	})
+	defer close(finish)
+	await(g, "the handler", started)
+	first := g.job("a").Until
+	proctest.Eventually(t, "a renewal", func() bool { return g.job("a").Until.After(first) })
+	if j := g.job("a"); j.Attempts != 1 {
+		t.Errorf("%+v", j)
+	}
+}
+
+func TestHandlerIsCancelledWhenItsLeaseCannotBeKept(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "a")
+	cause := make(chan error, 100)
+	g.run(ReceiverConfig{LeaseDuration: time.Second, MaxAttempts: Unlimited, GracePeriod: time.Millisecond}, func(ctx context.Context, _ *Delivery) error {
+		defer g.env.Inject(speztest.Fault{Match: requestsOf("fence"), Stall: true})()
+		<-ctx.Done()
+		cause <- context.Cause(ctx)
+		return nil
+	})
+	if err := await(g, "the handler's end", cause); !errors.Is(err, ErrClaimLost) {
+		t.Errorf("cause: %v", err)
+	}
+}
+
+func TestStopHasTwoStagesAndAnEnd(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "finishes", "is cancelled", "ignores it", "unstarted")
+	started, finish, stuck := make(chan string, 4), make(chan struct{}), make(chan struct{})
+	defer close(stuck)
+	ctx, stop := context.WithCancel(g.ctx)
+	r := g.receiver(ReceiverConfig{Concurrency: 3, GracePeriod: 500 * time.Millisecond})
+	wait := g.start(func(context.Context) error {
+		return r.Run(ctx, func(ctx context.Context, d *Delivery) error {
+			switch started <- d.Key; d.Key {
+			case "finishes":
+				<-finish
+				return nil
+			case "ignores it":
+				<-stuck
 			}
+			<-ctx.Done()
+			return ctx.Err()
+		})
+	})
+	for range 3 {
+		await(g, "a handler", started)
+	}
+	stop()
+	close(finish)
+	wait()
+	for _, d := range g.claims(g.receiver(ReceiverConfig{}), "is cancelled", "unstarted") {
+		if d.Attempt != 1 {
+			t.Errorf("the stop cost %q an attempt", d.Key)
 		}
-		if len(seen) == 1 {
-			t.Errorf("attempt %d has no jitter", attempt)
-		}
+	}
+	if g.has(Stats{InFlight: 3}); len(started) > 0 {
+		t.Errorf("%q started after the stop", <-started)
 	}
 }

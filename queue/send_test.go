@@ -13,6 +13,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/queue/internal/claim"
 	"github.com/spez/spez/speztest"
 )
 
@@ -22,7 +23,7 @@ func TestMessageArrivesAsSent(t *testing.T) {
 		ms := must(g.Mutations(g.ctx, m, Message{}, Message{}))
 		want := Envelope{Key: m.Key, Group: m.Group, Payload: slices.Clone(m.Payload), Attributes: m.Attributes}
 		clear(m.Payload) // the caller may reuse its buffer before the commit
-		want.SentAt = must(g.client.Apply(g.ctx, ms))
+		want.SentAt = must(g.store.Client.Apply(g.ctx, ms))
 
 		ds := must(g.receiver(ReceiverConfig{}).Claim(g.ctx, 10))
 		if len(ds) != 3 || ds[1].Key == "" || ds[1].Key == ds[2].Key || ds[0].Attempt != 1 {
@@ -87,33 +88,25 @@ func TestSlowCommitAndSkewedClocks(t *testing.T) {
 	g := plainRig(t)
 	r := g.receiver(ReceiverConfig{})
 	sendAt := func(skew time.Duration, m Message) []*spanner.Mutation {
-		return g.table.inserts([]*row{must(newRow(m, time.Now().Add(skew)))})
+		return g.store.Inserts(must(m.outgoing(time.Now().Add(skew))).Row)
 	}
 	late := slices.Concat(
 		sendAt(0, Message{Key: "slow commit"}),
 		sendAt(-10*time.Minute, Message{Key: "clock behind"}),
 		sendAt(10*time.Minute, Message{Key: "clock ahead"}),
 		sendAt(-10*time.Minute, Message{Key: "delayed, clock behind", Delay: time.Minute}),
+		sendAt(-24*time.Hour, Message{Key: "delayed, a day behind", Delay: time.Minute}),
 	)
-	// The receiver's floors pass the time at which those messages were made.
-	g.send("", numbered("early", 100)...)
-	g.ok(r.Ack(g.ctx, g.claims(r, numbered("early", 100)...)...))
+	// The floors pass the time at which those messages were made.
+	g.send("", "early")
+	g.ok(r.Ack(g.ctx, g.claims(r, "early")...))
 	g.claims(r)
-	r.scanner.sweepAt = time.Now().Add(time.Hour)
-	must(g.client.Apply(g.ctx, late))
+	must(g.store.Client.Apply(g.ctx, late))
+	g.claims(r, "slow commit", "clock behind", "clock ahead", "delayed, clock behind")
 
-	got := keysOf(must(r.Claim(g.ctx, 10)))
-	if slices.Sort(got); !slices.Equal(got, []string{"clock ahead", "clock behind", "slow commit"}) {
-		t.Fatalf("without a sweep, claimed %q", got)
-	}
-	r.scanner.sweepAt = time.Now().Add(minSweep / 10)
-	arrived := make(chan string, 1)
-	g.start(func(ctx context.Context) error {
-		return r.Run(ctx, func(_ context.Context, d *Delivery) error { arrived <- d.Key; return nil })
-	})
-	if key := await(g, "the sweep", arrived); key != "delayed, clock behind" {
-		t.Errorf("the sweep found %q", key)
-	}
+	// An hour passes.
+	g.ok(g.exec(spanner.NewStatement("UPDATE jobs_spez_floors SET floor_at = TIMESTAMP_SUB(floor_at, INTERVAL 1 HOUR) WHERE TRUE")))
+	g.claims(g.receiver(ReceiverConfig{}), "delayed, a day behind")
 }
 
 func TestDelayedMessageComesNoSooner(t *testing.T) {
@@ -122,8 +115,8 @@ func TestDelayedMessageComesNoSooner(t *testing.T) {
 	g.ok(g.Send(g.ctx, Message{Key: "soon", DeliverAt: at}, Message{Key: "later", Delay: time.Hour}))
 	arrived := make(chan time.Time, 2)
 	g.run(ReceiverConfig{}, func(ctx context.Context, _ *Delivery) error {
-		now, err := g.now(ctx)
-		arrived <- now.spanner
+		now, err := g.store.Now(ctx)
+		arrived <- now.Read
 		return err
 	})
 	if got := await(g, "the message", arrived); got.Before(at) {
@@ -139,7 +132,7 @@ func TestDuplicateKeyFailsTheCommit(t *testing.T) {
 		t.Errorf("a second send: %v", err)
 	}
 	account := spanner.Insert("accounts", []string{"id", "balance", "last_move"}, []any{1, 0, 0})
-	if _, err := g.client.Apply(g.ctx, []*spanner.Mutation{account, account}); err == nil || g.IsDuplicate(err) {
+	if _, err := g.store.Client.Apply(g.ctx, []*spanner.Mutation{account, account}); err == nil || g.IsDuplicate(err) {
 		t.Errorf("another table's duplicate: %v", err)
 	}
 	r := g.receiver(ReceiverConfig{})
@@ -202,19 +195,30 @@ func TestALargeSendIsSplit(t *testing.T) {
 
 func TestLongALargeNackAndRedriveAreSplit(t *testing.T) {
 	proctest.Long(t)
-	g, keys := plainRig(t), numbered("m", maxBatch+1)
+	g, keys := plainRig(t), numbered("m", claim.MaxBatch+1)
 	g.ok(g.Send(g.ctx, inOwnGroups(keys)...))
 	r := g.receiver(ReceiverConfig{})
 	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), g.claims(r, keys...)...))
-	if n := must(g.RedriveAll(g.ctx)); n != maxBatch+1 {
+	if n := must(g.RedriveAll(g.ctx)); n != claim.MaxBatch+1 {
 		t.Errorf("redrove %d", n)
 	}
-	g.has(Stats{Due: maxBatch + 1})
+	g.has(Stats{Due: claim.MaxBatch + 1})
 }
 
-func TestFitting(t *testing.T) {
-	rows := []*row{{size: 6}, {size: 4}, {size: 1}}
-	if got := []int{fitting(rows, 9, 11), fitting(rows, 9, 10), fitting(rows, 9, 1), fitting(rows, 2, 99)}; !slices.Equal(got, []int{3, 2, 1, 2}) {
-		t.Errorf("got %v", got)
-	}
+func TestAWatchedQueueHasSmallerCommits(t *testing.T) {
+	bothDialects(t, func(g *rig) {
+		msgs := slices.Repeat([]Message{{Payload: make([]byte, 10<<20)}}, 4)
+		for _, c := range []struct {
+			ddl     string
+			commits int
+		}{
+			{"CREATE CHANGE STREAM idle", 1}, {"CREATE CHANGE STREAM named FOR jobs", 2},
+			{"DROP CHANGE STREAM named", 1}, {"CREATE CHANGE STREAM everything FOR ALL", 2},
+		} {
+			g.ok(g.env.ApplyDDL(g.ctx, c.ddl))
+			if commits := must(g.prepare(g.ctx, msgs)); len(commits) != c.commits {
+				g.Errorf("after %s: %d commits", c.ddl, len(commits))
+			}
+		}
+	})
 }

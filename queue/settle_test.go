@@ -9,6 +9,7 @@ import (
 
 	"cloud.google.com/go/spanner"
 
+	"github.com/spez/spez/queue/internal/run"
 	"github.com/spez/spez/speztest"
 )
 
@@ -26,7 +27,7 @@ func TestLostClaimIsFenced(t *testing.T) {
 			old := g.claims(frozen, "a")[0]
 			g.elapse("a")
 			current := g.claims(rival, "a")[0]
-			if current.Attempt != old.Attempt+1 || current.LastError != errLeaseExpired.Error() {
+			if current.Attempt != old.Attempt+1 || current.LastError != run.ErrLeaseExpired.Error() {
 				g.Errorf("attempt %d after %d, because %q", current.Attempt, old.Attempt, current.LastError)
 			}
 			if err := try(old); !errors.Is(err, ErrClaimLost) {
@@ -68,8 +69,7 @@ func TestExtendNeverShortens(t *testing.T) {
 	g.elapse("a")
 	g.ok(r.Extend(g.ctx, 2*time.Hour, d))
 	g.ok(r.Extend(g.ctx, 0, d))
-	stored := must(g.table.get(g.ctx, g.client.Single(), []*row{d.row}, controlColumns, spanner.ReadOptions{}))["a"]
-	if left := time.Until(stored.dueAt); left < 110*time.Minute {
+	if left := time.Until(g.job("a").Until); left < 110*time.Minute {
 		t.Errorf("the lease has %v left", left)
 	}
 }
@@ -79,7 +79,7 @@ func TestCrashesEndInADeadLetterAndSpareTheNeighbours(t *testing.T) {
 	g.send("", "a", "poison", "b")
 	r := g.receiver(ReceiverConfig{MaxAttempts: 4})
 	for g.counts().Pending() > 0 {
-		r.sweepNext()
+		r.run.SweepNext()
 		ds := must(r.Claim(g.ctx, 10))
 		if slices.Contains(keysOf(ds), "poison") {
 			g.elapse(keysOf(ds)...)
@@ -87,7 +87,7 @@ func TestCrashesEndInADeadLetterAndSpareTheNeighbours(t *testing.T) {
 			g.ok(r.Ack(g.ctx, ds...))
 		}
 	}
-	if dead := g.dead(); len(dead) != 1 || dead[0].Key != "poison" || dead[0].Attempts != 4 || dead[0].LastError != errLeaseExpired.Error() {
+	if dead := g.dead(); len(dead) != 1 || dead[0].Key != "poison" || dead[0].Attempts != 4 || dead[0].LastError != run.ErrLeaseExpired.Error() {
 		t.Errorf("dead letters: %+v", dead)
 	}
 }
@@ -136,6 +136,10 @@ func TestCancelAndReschedule(t *testing.T) {
 		return errors.Join(err, g.SendTx(ctx, tx, Message{Key: "reminder"}))
 	}))
 	g.has(Stats{Due: 1, InFlight: 1})
+	g.elapse("held")
+	if n := must(g.Cancel(g.ctx, "held")); n != 1 {
+		t.Errorf("cancelled %d whose lease had run out", n)
+	}
 }
 
 func TestOldestDue(t *testing.T) {
@@ -144,7 +148,7 @@ func TestOldestDue(t *testing.T) {
 		if s := must(g.Stats(g.ctx)); s.OldestDue != 0 {
 			g.Errorf("with nothing due: %+v", s)
 		}
-		sent := must(g.client.Apply(g.ctx, must(g.Mutations(g.ctx, Message{}))))
+		sent := must(g.store.Client.Apply(g.ctx, must(g.Mutations(g.ctx, Message{}))))
 		if s := must(g.Stats(g.ctx)); s.OldestDue != s.Time.Sub(sent) {
 			g.Errorf("sent at %v: %+v", sent, s)
 		}
@@ -153,4 +157,20 @@ func TestOldestDue(t *testing.T) {
 			g.Errorf("after the delay: %+v", s)
 		}
 	})
+}
+
+func TestOnlyTheDeadLettersThatWereCountedAreChanged(t *testing.T) {
+	g := plainRig(t)
+	r := g.receiver(ReceiverConfig{})
+	g.send("", "later", "counted")
+	ds := g.claims(r, "later", "counted")
+	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), ds[1]))
+	counted := must(g.StatsUpTo(g.ctx, 10)).Time
+	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), ds[0]))
+	if got := []int{must(g.PurgeUpTo(g.ctx, counted)), must(g.RedriveUpTo(g.ctx, counted))}; got[0] != 1 || got[1] != 0 {
+		t.Errorf("purged and redrove %v", got)
+	}
+	if dead := g.dead(); len(dead) != 1 || dead[0].Key != "later" {
+		t.Errorf("%+v", dead)
+	}
 }

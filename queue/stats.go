@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync"
 	"time"
 
-	"cloud.google.com/go/spanner"
-	"golang.org/x/sync/errgroup"
+	"github.com/spez/spez/queue/internal/claim"
+	"github.com/spez/spez/queue/internal/observe"
+	"github.com/spez/spez/queue/internal/store"
 )
 
 // Stats counts a queue's messages at one moment.
@@ -35,118 +35,51 @@ type Stats struct {
 // Pending returns the number of messages that are not dead letters.
 func (s Stats) Pending() int64 { return s.Due + s.Delayed + s.Blocked + s.InFlight }
 
-// Stats counts the messages, in time proportional to their number. It takes no
-// locks.
-func (q *Queue) Stats(ctx context.Context) (Stats, error) {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	s, err := q.stats(ctx)
-	return s, q.explain(ctx, "stats", err)
-}
-
-func (q *Queue) stats(ctx context.Context) (Stats, error) {
-	d, err := q.dialect(ctx)
-	if err != nil {
-		return Stats{}, err
-	}
-	now, err := q.now(ctx)
-	if err != nil {
-		return Stats{}, err
-	}
-	stmt := d.Statement(`SELECT m.state, COUNT(*), COUNT(CASE WHEN m.due_at <= @p1 THEN 1 END), MIN(m.due_at), MIN(m.changed_at)
-		FROM `+d.Quote(q.table.name)+` AS m WHERE m.state IS NOT NULL GROUP BY m.state`, now.spanner)
-	s := Stats{Time: now.spanner}
-	tx := q.client.Single().WithTimestampBound(spanner.ReadTimestamp(s.Time))
-	err = tx.QueryWithOptions(ctx, stmt, spanner.QueryOptions{RequestTag: "spez-queue-stats"}).Do(func(src *spanner.Row) error {
-		var oldest row
-		var all, due int64
-		if err := src.Columns(&oldest.state, &all, &due, &oldest.dueAt, &oldest.changedAt); err != nil {
-			return err
-		}
-		switch oldest.state {
-		case controlling, scheduled, taken:
-			due = 0
-		case incoming:
-			s.Delayed += all - due
-		case parked:
-			s.Blocked, due = all, 0
-		case dead:
-			s.Dead, due = all, 0
-		case waiting:
-			s.Delayed += all - due
-		case claimed:
-			s.InFlight = all - due
-		}
-		if due > 0 {
-			s.Due, s.OldestDue = s.Due+due, max(s.OldestDue, s.Time.Sub(oldest.dueSince()))
-		}
-		return nil
-	})
-	return s, err
-}
+// Stats counts the messages, in time proportional to their number. It takes no locks.
+// For a count that recurs use [Queue.StatsUpTo], which also skips what was deleted.
+func (q *Queue) Stats(ctx context.Context) (Stats, error) { return q.count(ctx, 0) }
 
 // StatsUpTo is like [Queue.Stats], and stops each count at a limit, which bounds its time. OldestDue is exact.
 func (q *Queue) StatsUpTo(ctx context.Context, limit int) (Stats, error) {
 	if limit < 1 {
-		return Stats{}, q.wrap("stats", errors.New("the limit must be at least 1"))
+		return Stats{}, q.store.Wrap("stats", errors.New("the limit must be at least 1"))
 	}
-	s, err := q.statsUpTo(ctx, limit)
-	return s, q.explain(ctx, "stats", err)
+	return q.count(ctx, limit)
 }
 
-func (q *Queue) statsUpTo(ctx context.Context, limit int) (Stats, error) {
-	now, err := q.now(ctx)
+func (q *Queue) count(ctx context.Context, limit int) (Stats, error) {
+	// What was sent by SQL counts, though it is no message yet.
+	withSQL := func(sel store.Selection) store.Selection {
+		sel.States = append([]claim.State{claim.Incoming}, sel.States...)
+		return sel
+	}
+	var counts []store.Count
+	v, err := q.store.View(ctx, limit > 0)
+	if err == nil {
+		counts, err = v.Count(ctx, limit, withSQL(selections[StateDue]), withSQL(selections[StateDelayed]),
+			selections[StateBlocked], selections[StateInFlight], selections[StateDead])
+	}
 	if err != nil {
-		return Stats{}, err
+		return Stats{}, q.store.Explain(ctx, "stats", err)
 	}
-	s, tx := Stats{Time: now.spanner}, snapshot{q.client, now.spanner}
-	var mu sync.Mutex
-	read := func(ranges []spanner.KeySet, limit int, timed bool) (int, error) {
-		columns := []string{"shard"}
-		if timed {
-			columns = []string{"state", "due_at", "changed_at"}
-		}
-		rows, err := q.table.read(ctx, tx, spanner.KeySets(ranges...), columns, spanner.ReadOptions{Index: q.table.byState, Limit: limit, RequestTag: "spez-queue-stats"})
-		mu.Lock()
-		defer mu.Unlock()
-		for i := 0; timed && i < len(rows); i++ {
-			s.OldestDue = max(s.OldestDue, s.Time.Sub(rows[i].dueSince()))
-		}
-		s.Capped = s.Capped || len(rows) == limit
-		return len(rows), err
-	}
-	var reads errgroup.Group
-	reads.SetLimit(shards)
-	for state, count := range map[State]*int64{StateDue: &s.Due, StateDelayed: &s.Delayed, StateBlocked: &s.Blocked, StateInFlight: &s.InFlight, StateDead: &s.Dead} {
-		reads.Go(func() error {
-			n, err := read(counted(state, s.Time), limit+1, state == StateDue)
-			*count = int64(min(n, limit))
-			return err
-		})
-	}
-	if err := reads.Wait(); err != nil || s.Due < int64(limit) || !s.Capped {
-		return s, err
-	}
-	// Each range has its oldest first.
-	for keys := range slices.Chunk(counted(StateDue, s.Time), 1) {
-		reads.Go(func() error {
-			_, err := read(keys, 1, true)
-			return err
-		})
-	}
-	return s, reads.Wait()
+	return Stats{
+		Time: v.At, Due: counts[0].N, Delayed: counts[1].N, Blocked: counts[2].N, InFlight: counts[3].N, Dead: counts[4].N,
+		OldestDue: v.At.Sub(counts[0].Oldest),
+		Capped:    slices.ContainsFunc(counts, func(c store.Count) bool { return c.Capped }),
+	}, nil
 }
 
-// counted returns the ranges of the state index that count as a state. They include what was sent by SQL, and is no message yet.
-func counted(state State, now time.Time) (ranges []spanner.KeySet) {
-	stored := storedAs[state]
-	if state == StateDue || state == StateDelayed {
-		stored = append([]string{incoming}, stored...)
-	}
-	for _, stored := range stored {
-		for shard := range int64(shards) {
-			ranges = append(ranges, stateRange(state, stored, shard, now))
-		}
-	}
-	return ranges
+// ObserveDepth reports [Queue.StatsUpTo] 10,000 as the gauges spez.queue.depth, spez.queue.depth_capped
+// and spez.queue.oldest_due_age until stop is called. It counts only when metrics are
+// collected, and at most every ten seconds. While a slow count goes on, the gauges
+// show the one before. A running receiver does this itself; call it in a sender to
+// see a queue that has lost all its receivers.
+func (q *Queue) ObserveDepth() (stop func(), err error) {
+	stop, err = q.tel.Depth(q.log, func(ctx context.Context) (observe.Depth, error) {
+		s, err := q.count(ctx, observe.CountLimit)
+		return observe.Depth{Capped: s.Capped, OldestDue: s.OldestDue, ByState: map[string]int64{
+			"due": s.Due, "delayed": s.Delayed, "blocked": s.Blocked, "in_flight": s.InFlight, "dead": s.Dead,
+		}}, err
+	})
+	return stop, q.store.Wrap("observe depth", err)
 }

@@ -20,7 +20,7 @@ func TestTelemetry(t *testing.T) {
 	g := plainRig(t)
 	spans, reader, logs := tracetest.NewSpanRecorder(), sdkmetric.NewManualReader(), new(bytes.Buffer)
 	g.Queue = must(New(Config{
-		Client: g.client, Name: "jobs", Logger: slog.New(slog.NewTextHandler(logs, &slog.HandlerOptions{Level: slog.LevelDebug})),
+		Client: g.store.Client, Name: "jobs", Logger: slog.New(slog.NewTextHandler(logs, &slog.HandlerOptions{Level: slog.LevelDebug})),
 		TracerProvider: sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans)), MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader)),
 	}))
 	attrs := map[string]string{"a": "secret"}
@@ -67,7 +67,7 @@ func collect(g *rig, reader sdkmetric.Reader) map[string]int64 {
 	for _, m := range rm.ScopeMetrics[0].Metrics {
 		add := func(labels attribute.Set, n int64) {
 			series := m.Name
-			for _, key := range []attribute.Key{"spez.queue.outcome", "spez.queue.state", errorType} {
+			for _, key := range []attribute.Key{"spez.queue.outcome", "spez.queue.state", "error.type"} {
 				if v, ok := labels.Value(key); ok {
 					series += " " + v.AsString()
 				}

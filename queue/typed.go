@@ -68,9 +68,12 @@ func (t *Typed[T]) encode(items []Item[T]) ([]Message, error) {
 	for i, it := range items {
 		payload, err := t.codec.Marshal(it.Value)
 		if err != nil {
-			return nil, t.q.wrap("send", fmt.Errorf("encode message %d of %d: %w", i+1, len(items), err))
+			return nil, t.q.store.Wrap("send", fmt.Errorf("encode message %d of %d: %w", i+1, len(items), err))
 		}
-		msgs[i] = Message{Key: it.Key, Payload: payload, Attributes: it.Attributes, Group: it.Group, Delay: it.Delay, DeliverAt: it.DeliverAt, IfExists: it.IfExists, UniqueFor: it.UniqueFor}
+		msgs[i] = Message{
+			Key: it.Key, Payload: payload, Attributes: it.Attributes, Group: it.Group,
+			Delay: it.Delay, DeliverAt: it.DeliverAt, IfExists: it.IfExists, UniqueFor: it.UniqueFor,
+		}
 	}
 	return msgs, nil
 }

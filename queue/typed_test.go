@@ -24,7 +24,7 @@ func TestUndecodablePayloadIsADeadLetter(t *testing.T) {
 
 	protos := NewTyped(g.Queue, Proto[*wrapperspb.Int64Value]())
 	g.send("", "not a protocol buffer")
-	must(g.client.Apply(g.ctx, must(protos.Mutations(g.ctx, Item[*wrapperspb.Int64Value]{Key: "k", Value: wrapperspb.Int64(7)}))))
+	must(g.store.Client.Apply(g.ctx, must(protos.Mutations(g.ctx, Item[*wrapperspb.Int64Value]{Key: "k", Value: wrapperspb.Int64(7)}))))
 	g.ok(r.RunBatch(g.ctx, protos.BatchHandler(func(_ context.Context, ds []*Delivery, values []*wrapperspb.Int64Value) error {
 		if got = append(got, values[0].GetValue()); len(values) != 1 || !slices.Equal(keysOf(ds), []string{"k"}) {
 			t.Errorf("the batch has %q", keysOf(ds))

@@ -109,13 +109,34 @@ func TestCallsInOneTransactionSeeEachOther(t *testing.T) {
 	g.ok(r.Ack(g.ctx, g.claims(r, "d")...))
 	g.has(Stats{Delayed: 1})
 
+	retry := func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		_, err := g.RetryTx(ctx, tx, "b", "x")
+		return err
+	}
+	g.send("", "x")
+	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), g.claims(r, "x")...))
+	all(retry, cancel("b"), cancel("x"), send(Message{Key: "y"}), cancel("y"))
+	all(send(Message{Key: "x", Delay: time.Hour}), retry, send(Message{Key: "x", IfExists: IfExistsSkip}))
+	g.ok(r.Ack(g.ctx, g.claims(r, "x")...))
+	all(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		return errors.Join(g.SendTx(ctx, tx, Message{Key: "1", Group: "h"}, Message{Key: "2", Group: "h"}),
+			g.ScheduleTx(ctx, tx, Schedule{Key: "s", Cron: "@daily"}))
+	}, cancel("1"), func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		_, err := g.UnscheduleTx(ctx, tx, "s")
+		return err
+	})
+	g.ok(r.Ack(g.ctx, g.claims(r, "2")...))
+	if g.has(Stats{}); must(g.Schedules(g.ctx)) != nil {
+		t.Error("the schedule was not removed")
+	}
+
 	control := func(edit func(*Controls)) step {
 		return func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
 			return g.UpdateControlsTx(ctx, tx, edit)
 		}
 	}
 	all(control(func(c *Controls) { c.Rate = 5 }), control(func(c *Controls) { c.Paused = true }))
-	if c := must(g.Controls(g.ctx)); c != (Controls{Rate: 5, Paused: true}) {
+	if c := must(g.Controls(g.ctx)); c.Rate != 5 || !c.Paused {
 		t.Errorf("%+v", c)
 	}
 }

@@ -11,6 +11,9 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/spez/spez/queue/internal/run"
+	"github.com/spez/spez/queue/internal/store"
 )
 
 // Kind is a kind of job, whose payloads are values of type T. Senders and workers share it.
@@ -35,7 +38,7 @@ func (k Kind[T]) Message(value T) (Message, error) {
 
 // Decode returns the value in a payload. Its error is [Permanent].
 func (k Kind[T]) Decode(payload []byte) (T, error) {
-	return (&Typed[T]{codec: k.codec()}).Decode(payload)
+	return NewTyped(nil, k.codec()).Decode(payload)
 }
 
 // KindConfig has what may differ from kind to kind. Zero means as in the worker's [ReceiverConfig].
@@ -67,59 +70,53 @@ type WorkerConfig struct {
 // Worker receives from one or more queues, and hands each job to the handler of its kind.
 // A job of an unknown kind is put off, with no attempt lost, until a worker that knows it runs.
 type Worker struct {
-	cfg   WorkerConfig
-	kinds map[string]*kind
-	errs  []error // of Handle
-	gate  gate
-
+	cfg      WorkerConfig
+	checked  run.Config
+	rules    map[string]*run.Rule // by kind
+	handlers map[*run.Rule]Handler
+	errs     []error      // of Handle
 	warnedAt atomic.Int64 // of an unknown kind, in Unix seconds
-}
-
-type kind struct {
-	handler Handler
-	policy  policy
-	timeout time.Duration
-	slots   kindSlots
 }
 
 // NewWorker returns a Worker with no handlers. It makes no call to Spanner.
 func NewWorker(cfg WorkerConfig) (*Worker, error) {
-	batchSize := cfg.Receiver.BatchSize
-	cfg.Receiver = cfg.Receiver.withDefaults()
-	if err := cfg.Receiver.validate(); err != nil {
+	checked, err := run.Config(cfg.Receiver).Checked()
+	if err != nil {
 		return nil, fmt.Errorf("queue: %w", err)
 	}
-	cfg.Receiver.BatchSize = batchSize // left at zero, it lets claims grow
-	if len(cfg.Queues) == 0 || slices.ContainsFunc(cfg.Queues, func(q Weighted) bool { return q.Queue == nil || q.Weight < 0 }) {
+	invalid := func(q Weighted) bool { return q.Queue == nil || q.Weight < 0 }
+	if len(cfg.Queues) == 0 || slices.ContainsFunc(cfg.Queues, invalid) {
 		return nil, errors.New("queue: WorkerConfig.Queues needs a queue, and no weight may be negative")
 	}
-	w := &Worker{cfg: cfg, kinds: map[string]*kind{}, gate: gate{free: cfg.Receiver.Concurrency, shares: map[*Queue]*share{}}}
-	for _, q := range cfg.Queues {
-		if w.gate.shares[q.Queue] != nil {
+	for i, q := range cfg.Queues {
+		if slices.ContainsFunc(cfg.Queues[:i], func(other Weighted) bool { return other.Queue == q.Queue }) {
 			return nil, fmt.Errorf("queue: WorkerConfig.Queues has %s twice", q.Queue.name)
 		}
-		w.gate.shares[q.Queue] = &share{stride: 1 / float64(cmp.Or(q.Weight, 1))}
 	}
-	return w, nil
+	return &Worker{cfg: cfg, checked: checked, rules: map[string]*run.Rule{}, handlers: map[*run.Rule]Handler{}}, nil
 }
 
 // Handle gives a worker the handler of a kind. Call it before [Worker.Run], which reports any
 // mistake. The kind with no name takes the messages that have none.
 func Handle[T any](w *Worker, k Kind[T], cfg KindConfig, h func(context.Context, *Delivery, T) error) {
-	c := w.cfg.Receiver.withDefaults()
-	c.MaxAttempts, c.Timeout, c.Concurrency = cmp.Or(cfg.MaxAttempts, c.MaxAttempts), cmp.Or(cfg.Timeout, c.Timeout), cmp.Or(cfg.Concurrency, c.Concurrency)
+	c := w.checked
+	c.Concurrency = cmp.Or(cfg.Concurrency, c.Concurrency)
+	c.MaxAttempts = cmp.Or(cfg.MaxAttempts, c.MaxAttempts)
+	c.Timeout = cmp.Or(cfg.Timeout, c.Timeout)
 	c.MaxBackoff = cmp.Or(cfg.MaxBackoff, max(c.MaxBackoff, cfg.MinBackoff))
 	c.MinBackoff = cmp.Or(cfg.MinBackoff, min(c.MinBackoff, c.MaxBackoff))
-	if err := c.validate(); err != nil {
+	if _, err := c.Checked(); err != nil {
 		w.errs = append(w.errs, fmt.Errorf("queue: kind %q: %w", k.Name, err))
-	} else if w.kinds[k.Name] != nil {
+	} else if w.rules[k.Name] != nil {
 		w.errs = append(w.errs, fmt.Errorf("queue: kind %q has two handlers", k.Name))
 	}
-	handler := (&Typed[T]{codec: k.codec()}).Handler(h)
+	handler := NewTyped(nil, k.codec()).Handler(h)
 	for _, wrap := range slices.Backward(w.cfg.Middleware) {
 		handler = wrap(handler)
 	}
-	w.kinds[k.Name] = &kind{handler: handler, policy: c.policy(), timeout: c.Timeout, slots: kindSlots{limit: cfg.Concurrency}}
+	rule := c.Rule()
+	rule.Slots = &run.Slots{Limit: cfg.Concurrency}
+	w.rules[k.Name], w.handlers[rule] = rule, handler
 }
 
 // Run works as [Receiver.Run] does, on all the queues.
@@ -128,57 +125,40 @@ func (w *Worker) Run(ctx context.Context) error {
 		return err
 	}
 	// Jobs must be waiting at the gate for it to have a choice, and those that wait for their kind must keep no others out.
-	cfg := w.cfg.Receiver
+	cfg := w.checked
 	cfg.Concurrency *= min(len(w.cfg.Queues), 2)
-	fewest, most := math.MaxInt, 1
-	for _, k := range w.kinds {
-		cfg.Concurrency += k.slots.limit
-		if n := k.policy.MaxAttempts; n == Unlimited {
-			most = math.MaxInt
+	rules := run.Rules{For: w.ruleFor}
+	rules.Strictest.MaxAttempts, rules.Laxest.MaxAttempts = math.MaxInt, 1
+	for _, rule := range w.rules {
+		cfg.Concurrency += rule.Slots.Limit
+		if n := rule.MaxAttempts; n == Unlimited {
+			rules.Laxest.MaxAttempts = math.MaxInt
 		} else if n > 1 { // a single attempt leaves no time to find the job that crashes the process
-			fewest, most = min(fewest, n), max(most, n)
+			rules.Strictest.MaxAttempts = min(rules.Strictest.MaxAttempts, n)
+			rules.Laxest.MaxAttempts = max(rules.Laxest.MaxAttempts, n)
 		}
 	}
-	group, ctx := errgroup.WithContext(ctx)
+	var weights []int
 	for _, q := range w.cfg.Queues {
-		r, _ := q.Queue.NewReceiver(cfg) // NewWorker has checked it
-		r.worker, r.policy.fewest, r.policy.most = w, fewest, most
+		weights = append(weights, cmp.Or(q.Weight, 1))
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	for i, gate := range run.NewGates(w.checked.Concurrency, weights) {
+		r := w.cfg.Queues[i].Queue.newReceiver(cfg, rules, gate)
 		group.Go(func() error {
-			return r.Run(ctx, func(ctx context.Context, d *Delivery) error { return d.kind.handler(ctx, d) })
+			return r.Run(ctx, func(ctx context.Context, d *Delivery) error { return w.handlers[d.lease.Rule](ctx, d) })
 		})
 	}
 	return group.Wait()
 }
 
-// kindOf returns nil if there is no worker, or it does not know the kind.
-func (w *Worker) kindOf(name string) *kind {
-	if w == nil {
-		return nil
+func (w *Worker) ruleFor(attributes map[string]string) *run.Rule {
+	kind := attributes[store.AttrKind]
+	if rule := w.rules[kind]; rule != nil {
+		return rule
 	}
-	return w.kinds[name]
-}
-
-// enter waits for a job's turn. Its error is a [Snooze].
-func (w *Worker) enter(ctx context.Context, d *Delivery, queued func()) (leave func(), err error) {
-	if d.kind == nil {
-		if last, now := w.warnedAt.Load(), time.Now().Unix(); now-last >= 60 && w.warnedAt.CompareAndSwap(last, now) {
-			d.receiver.log.WarnContext(ctx, "jobs of a kind that this worker does not know wait for one that does", "kind", d.Kind)
-		}
-		return nil, Snooze(10 * w.cfg.Receiver.PollInterval)
+	if last, now := w.warnedAt.Load(), time.Now().Unix(); now-last >= 60 && w.warnedAt.CompareAndSwap(last, now) {
+		w.cfg.Queues[0].Queue.log.Warn("jobs of a kind that this worker does not know wait for one that does", "kind", kind)
 	}
-	return w.gate.enter(ctx, d.receiver.q, &d.kind.slots, queued)
-}
-
-func (d *Delivery) policy() policy {
-	if d.kind != nil {
-		return d.kind.policy
-	}
-	return d.receiver.policy
-}
-
-func (d *Delivery) timeout() time.Duration {
-	if d.kind != nil {
-		return d.kind.timeout
-	}
-	return d.receiver.cfg.Timeout
+	return &run.Rule{Refusal: Snooze(10 * w.checked.PollInterval)}
 }

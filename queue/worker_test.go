@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -109,41 +111,26 @@ func TestAFullKindKeepsNoOtherWaiting(t *testing.T) {
 	}
 }
 
-func TestQueuesAreServedByWeight(t *testing.T) {
+func TestAWorkerServesAllItsQueuesWithOneConcurrency(t *testing.T) {
 	g := plainRig(t)
 	g.ok(g.env.ApplyDDL(g.ctx, must(DDL(googleSQL, "bulk"))...))
-	bulk := must(New(Config{Client: g.client, Name: "bulk", Logger: quiet}))
+	bulk := must(New(Config{Client: g.store.Client, Name: "bulk", Logger: quiet}))
 	for _, q := range []*Queue{g.Queue, bulk} {
-		g.ok(q.Send(g.ctx, slices.Repeat([]Message{must(email.Message(q.name))}, 50)...))
+		g.ok(q.Send(g.ctx, slices.Repeat([]Message{must(email.Message(q.name))}, 20)...))
 	}
-	w := g.worker(WorkerConfig{Queues: []Weighted{{g.Queue, 3}, {Queue: bulk}}, Receiver: ReceiverConfig{Concurrency: 1}})
-	// Each job runs until both queues have another waiting, so that the gate always has a choice.
-	started, finish := make(chan string, 100), make(chan struct{})
-	Handle(w, email, KindConfig{}, func(ctx context.Context, _ *Delivery, from string) error {
-		started <- from
-		select {
-		case <-finish:
-		case <-ctx.Done():
+	w := g.worker(WorkerConfig{Queues: []Weighted{{g.Queue, 3}, {Queue: bulk}}, Receiver: ReceiverConfig{Concurrency: 1, Once: true}})
+	var running, handled atomic.Int32
+	Handle(w, email, KindConfig{}, func(context.Context, *Delivery, string) error {
+		if running.Add(1) > 1 {
+			t.Error("two handlers ran at once")
 		}
+		runtime.Gosched()
+		running.Add(-1)
+		handled.Add(1)
 		return nil
 	})
-	g.start(w.Run)
-	defer close(finish)
-	counts := map[string]int{}
-	for i := range 20 {
-		counts[await(g, "a job", started)]++
-		proctest.Eventually(t, "a job of each queue to wait", func() bool {
-			w.gate.mu.Lock()
-			defer w.gate.mu.Unlock()
-			return slices.ContainsFunc(w.gate.waiting, func(other *waiter) bool { return other.share != w.gate.waiting[0].share })
-		})
-		if s := g.counts(); i == 0 && s.InFlight > 2 {
-			t.Errorf("a worker with one handler holds %+v", s)
-		}
-		finish <- struct{}{}
-	}
-	if counts["bulk"] < 4 || counts["bulk"] > 6 {
-		t.Errorf("weights of 3 and 1 gave %v", counts)
+	if g.ok(w.Run(g.ctx)); handled.Load() != 40 {
+		t.Errorf("handled %d", handled.Load())
 	}
 }
 

@@ -65,11 +65,11 @@ func (a *app) onQueue(cmd *cobra.Command, f func(ctx context.Context, q *queue.Q
 func (a *app) queueCreate() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "create NAME",
-		Short:   "Create a queue, unless it exists",
+		Short:   "Create a queue, or migrate one of an earlier release",
 		Example: "  spez queue create jobs\n  spez queue create jobs --print > migrations/007_jobs.sql",
 	}
-	printOnly := cmd.Flags().Bool("print", false, "change nothing; print the DDL of the table in the database's dialect")
-	printUpgrade := cmd.Flags().Bool("print-upgrade", false, "change nothing; print the DDL that follows it, which adds errors, workers and finished jobs")
+	printOnly := cmd.Flags().Bool("print", false, "change nothing; print the DDL of a new queue in the database's dialect")
+	printUpgrade := cmd.Flags().Bool("print-upgrade", false, "change nothing; print the DDL that a queue of an earlier release lacks")
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
 		client, _ := a.clients.State() // onQueue has opened it
 		if *printOnly || *printUpgrade {

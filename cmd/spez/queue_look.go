@@ -38,8 +38,12 @@ func (a *app) queueStats() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		c, err := q.Controls(ctx)
+		if err != nil {
+			return err
+		}
 		if *asJSON {
-			return json.NewEncoder(cmd.OutOrStdout()).Encode(feed.Depth(q.Name(), s))
+			return json.NewEncoder(cmd.OutOrStdout()).Encode(feed.WithControls(feed.Depth(q.Name(), s), c))
 		}
 		show := func(n int64) string {
 			if s.Capped && n == countLimit {
@@ -47,7 +51,7 @@ func (a *app) queueStats() *cobra.Command {
 			}
 			return fmt.Sprint(n)
 		}
-		if c, err := q.Controls(ctx); err == nil && c.Paused {
+		if c.Paused {
 			a.log.Warn("the queue is paused: `spez queue resume` ends that", "queue", q.Name())
 		}
 		_, err = fmt.Fprintf(cmd.OutOrStdout(), "due         %s\ndelayed     %s\nblocked     %s\nin flight   %s\ndead        %s\noldest due  %v\n",
@@ -60,7 +64,7 @@ func (a *app) queueList() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "list NAME",
 		Short:   "Print jobs as JSON lines, with their states and errors",
-		Long:    "Jobs come in the order in which they are stored, not by time. Finished jobs are\nlisted only by --state finished.",
+		Long:    "Jobs come in order of due time. Finished jobs are listed only by --state finished.",
 		Example: "  spez queue list jobs --state in_flight | jq -r .worker\n  spez queue list jobs --state delayed --limit 20",
 	}
 	state := cmd.Flags().String("state", "", "only this `STATE`: due, delayed, blocked, in_flight, dead or finished")

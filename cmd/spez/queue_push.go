@@ -13,7 +13,6 @@ import (
 	"github.com/spf13/cobra"
 	"go.opentelemetry.io/otel/propagation"
 
-	"github.com/spez/spez/cmd/spez/internal/clients"
 	"github.com/spez/spez/cmd/spez/internal/queueline"
 	"github.com/spez/spez/internal/webhook"
 	"github.com/spez/spez/queue"
@@ -24,7 +23,8 @@ func (a *app) queuePush() *cobra.Command {
 		Use:   "push NAME",
 		Short: "Hand each job to a URL",
 		Long: `Posts each due job as the JSON that "spez queue receive" prints, with "attempts".
-Requests are signed with webhookSecret, or carry a token for webhookAudience.
+Requests are signed with webhookSecret, or carry webhookHeaders or a token for
+webhookAudience.
 
 A 2xx answer acknowledges the job, and 422 or 413 makes it a dead letter. Any other
 answer with Retry-After puts it off for that long, at no cost in attempts. All else
@@ -40,9 +40,9 @@ is a failed attempt.`,
 	cmd.Flags().BoolVar(&cfg.Once, "once", false, "end when nothing is due")
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) (err error) {
 		s := a.settings
-		to := webhook.Config{URL: *url, Secrets: s.Defaults.WebhookSecrets}
+		to := webhook.Config{URL: *url, Secrets: s.Defaults.WebhookSecrets, Header: s.Defaults.HeadersFor(*url)}
 		if audience := s.Defaults.WebhookAudience; audience != "" {
-			if to.Token, err = clients.IDToken(audience); err != nil {
+			if to.Token, err = a.clients.IDToken(audience, s.Defaults.WebhookServiceAccount); err != nil {
 				return err
 			}
 		}

@@ -62,9 +62,11 @@ func Call(ctx context.Context, timeout time.Duration, handler func(context.Conte
 	returned := false
 	defer func() {
 		var r Result
-		switch v := recover(); {
+		v := recover()
+		err = Safe(err)
+		switch {
 		case v != nil:
-			r = Result{Err: fmt.Errorf("panic: %v", v), Kind: Panic, Stack: string(debug.Stack())}
+			r = Result{Err: fmt.Errorf("panic: %s", describe(v)), Kind: Panic, Stack: string(debug.Stack())}
 		case !returned:
 			r = Result{Err: ErrExited, Kind: Panic}
 		case err != nil && errors.Is(context.Cause(ctx), errTimeout):

@@ -1,6 +1,7 @@
 package pace
 
 import (
+	"cmp"
 	"sync"
 	"time"
 )
@@ -9,7 +10,7 @@ import (
 // trips over more items, and holds its locks for longer. So it grows only until it takes three
 // times as long as the quickest, which is mostly round trips. It is safe for concurrent use.
 type Size struct {
-	// Least and Most bound the size, which starts at Least.
+	// Least and Most bound the size, which starts at Least. Only [Size.Halve] takes it lower.
 	Least, Most int
 
 	mu sync.Mutex
@@ -23,14 +24,27 @@ func (s *Size) Get() int {
 	return s.bounded()
 }
 
-func (s *Size) bounded() int { return max(min(s.n, s.Most), s.Least) }
+func (s *Size) bounded() int { return min(cmp.Or(s.n, s.Least), max(s.Most, s.Least)) }
+
+// Halve notes that a commit of n items ran out of time.
+func (s *Size) Halve(n int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if n > 1 {
+		s.n = max(min(s.bounded(), n)/2, 1)
+	}
+}
 
 // Record notes how long a commit of n items took. One that was not half full says too little.
 func (s *Size) Record(n int, took, quickest time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if size := s.bounded(); 2*n >= size {
+	switch size := s.bounded(); {
+	case 2*n < size:
+	case size < s.Least:
+		s.n = min(size+size/4+1, s.Least)
+	default:
 		fitting := time.Duration(n) * 2 * quickest / max(took-quickest, 1)
-		s.n = (size + int(min(fitting, time.Duration(3*size)))) / 2
+		s.n = max((size+int(min(fitting, time.Duration(3*size))))/2, s.Least)
 	}
 }

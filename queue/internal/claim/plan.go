@@ -1,0 +1,125 @@
+package claim
+
+import (
+	"maps"
+	"slices"
+)
+
+const (
+	// maxParkings keeps a claim with all its parkings within one commit.
+	maxParkings = MaxBatch / 2
+	// maxBlockers is the most groups that one query looks past.
+	maxBlockers = 32
+)
+
+// Budget limits one claim.
+type Budget struct {
+	Messages, PerGroup int
+	// FirstBytes replaces Bytes for the first message, so that a large one gets its turn.
+	Bytes, FirstBytes int64
+	// Suspects is how many messages that may have crashed a receiver can be taken. A receiver holds one
+	// at most, so that another crash points at it.
+	Suspects int
+}
+
+// Plan is what a claim sets out to do, decided from reads without locks. Its transaction checks each step again.
+type Plan struct {
+	// Runs are the messages to claim. A run is one ungrouped message, or a group's head and those right behind it.
+	Runs [][]*Entry
+	// Parkings are messages that are due but not their group's head.
+	Parkings []Parking
+	// Full says that a due message did not fit into the bytes allowed.
+	Full bool
+	// Stale says that a rival got to a candidate first, so another look may find more.
+	Stale bool
+}
+
+// Parking is a message to set aside until Head has left their group.
+type Parking struct{ Message, Head *Entry }
+
+// Choose plans a claim from candidates, in their order. fronts has the leading messages of their groups.
+func Choose(candidates []*Entry, fronts map[string][]*Entry, b Budget, suspect func(*Entry) bool) Plan {
+	var p Plan
+	taken := map[string]bool{}
+	take := func(e *Entry) bool {
+		if len(taken) == b.Messages || p.Full {
+			return false
+		}
+		// Once one does not fit, smaller ones must not pass it, or it could starve.
+		p.Full = e.Size > b.Bytes && (len(taken) > 0 || e.Size > b.FirstBytes)
+		if !p.Full {
+			taken[e.Key] = true
+			b.Bytes -= e.Size
+		}
+		return !p.Full
+	}
+	for _, c := range candidates {
+		run := []*Entry{c}
+		if c.GroupID != "" {
+			run = fronts[c.GroupID]
+		}
+		if len(run) == 0 || !run[0].Is(c) || taken[c.Key] || suspect(c) && b.Suspects <= 0 || !take(c) {
+			continue
+		}
+		if suspect(c) {
+			b.Suspects--
+		}
+		n := 1
+		// A message that has failed goes alone, in case a follower was the cause.
+		for c.Attempts == 0 && n < min(len(run), b.PerGroup) && take(run[n]) {
+			n++
+		}
+		p.Runs = append(p.Runs, run[:n])
+	}
+	for _, c := range candidates {
+		switch front := fronts[c.GroupID]; {
+		case c.GroupID == "" || taken[c.Key]:
+		case len(front) == 0:
+			p.Stale = true
+		case front[0].Key != c.Key && len(p.Parkings) < maxParkings:
+			p.Parkings = append(p.Parkings, Parking{Message: c, Head: front[0]})
+		}
+	}
+	return p
+}
+
+// Blockers returns the few groups that take up most of the candidates, if there are such.
+func (p Plan) Blockers(candidates int) []string {
+	groups := map[string]bool{}
+	for _, parking := range p.Parkings {
+		groups[parking.Message.GroupID] = true
+	}
+	if p.Full || len(groups) > maxBlockers || len(p.Parkings) < min(candidates/2, maxParkings) {
+		return nil
+	}
+	return slices.Collect(maps.Keys(groups))
+}
+
+// Front asks for the first Depth messages of a group, from a message of it if From is set.
+type Front struct {
+	From  *Entry
+	Depth int
+}
+
+// FrontsToRead returns, by group, what [Choose] needs to have read, and the fronts that need no read.
+func FrontsToRead(candidates []*Entry, b Budget) (asked map[string]Front, known map[string][]*Entry) {
+	heads := map[string]*Entry{}
+	for _, c := range candidates {
+		if c.GroupID != "" && c.IsHead {
+			heads[c.GroupID] = c
+		} else if c.GroupID != "" && heads[c.GroupID] == nil {
+			heads[c.GroupID] = nil
+		}
+	}
+	// The fewer groups there are to fill the claim, the deeper it looks into each.
+	depth := max(1, min(b.PerGroup, b.Messages, 8*b.Messages/max(1, len(heads))))
+	asked, known = map[string]Front{}, map[string][]*Entry{}
+	for id, head := range heads {
+		if head != nil && depth == 1 {
+			known[id] = []*Entry{head}
+		} else {
+			asked[id] = Front{From: head, Depth: depth}
+		}
+	}
+	return asked, known
+}

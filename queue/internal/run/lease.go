@@ -1,0 +1,143 @@
+package run
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/spez/spez/internal/attempt"
+	"github.com/spez/spez/queue/internal/claim"
+	"github.com/spez/spez/queue/internal/store"
+)
+
+var (
+	// ErrClaimLost is exported and described by package queue.
+	ErrClaimLost = errors.New("the claim on the message was lost")
+	// ErrLeaseExpired is the error of an attempt that nobody settled.
+	ErrLeaseExpired = errors.New("the lease ran out: the receiver crashed, hung or could not reach Spanner")
+)
+
+// Snooze is the error that asks for a message again after a time, at no cost in attempts.
+type Snooze time.Duration
+
+func (e Snooze) Error() string { return fmt.Sprintf("snoozed for %v", time.Duration(e)) }
+
+// Lease is a claimed message: one attempt at handling it.
+type Lease struct {
+	// Row is the message as claimed.
+	Row        *store.Row
+	Attributes map[string]string
+	Rule       *Rule
+
+	queue     string // its address
+	run       *[]*Lease
+	view      *view // as of the claim
+	claimedAt time.Time
+	uniqueFor time.Duration
+	// suspect says that it may have crashed a receiver.
+	suspect bool
+	// woken says that it has waited behind another, so its group may be busy. behind is what was seen right behind it.
+	woken  bool
+	behind []*claim.Entry
+
+	mu      sync.Mutex
+	current status
+}
+
+// status is the part of a lease that changes.
+type status struct {
+	until    time.Time // when it ends, on the host's clock
+	result   action    // empty while the claim is held
+	mayAck   bool      // an ack went into a commit whose outcome we may not know
+	deferred bool      // the gate had no room for it
+	failure  error     // set by Fail
+}
+
+func (l *Lease) status() status {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.current
+}
+
+func (l *Lease) change(f func(*status)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	f(&l.current)
+}
+
+// Fail gives the message an outcome of its own, in place of the one that its handler returns.
+func (l *Lease) Fail(err error) { l.change(func(s *status) { s.failure = attempt.Safe(err) }) }
+
+func sendOrder(a, b *Lease) int { return claim.SendOrder(&a.Row.Entry, &b.Row.Entry) }
+
+// action is something done to a claimed message. The values label metrics.
+type action string
+
+const (
+	ack        action = "acked"
+	retry      action = "retried"
+	snooze     action = "snoozed"
+	release    action = "released"
+	deadLetter action = "dead"
+	extend     action = "extended"
+	lose       action = "lost" // only ever a result
+)
+
+// verdict is what a receiver wants done with a message.
+type verdict struct {
+	action action
+	after  time.Duration // for retry, snooze and extend
+	reason string        // for retry and deadLetter
+}
+
+type verdicts map[*Lease]verdict
+
+func each(leases []*Lease, v verdict) verdicts {
+	vs := make(verdicts, len(leases))
+	for _, l := range leases {
+		vs[l] = v
+	}
+	return vs
+}
+
+// judge returns the verdict on an attempt that ended with err.
+func (l *Lease) judge(err error) verdict {
+	const maxReasonBytes = 4 << 10
+	if err == nil {
+		return verdict{action: ack}
+	}
+	if d, ok := errors.AsType[Snooze](err); ok {
+		return verdict{action: snooze, after: time.Duration(d)}
+	}
+	reason := err.Error()
+	reason = strings.ToValidUTF8(reason[:min(len(reason), maxReasonBytes)], "\uFFFD")
+	if l.Rule.Final(int(l.Row.Attempts), err) {
+		return verdict{action: deadLetter, reason: reason}
+	}
+	return verdict{action: retry, after: l.Rule.Backoff(int(l.Row.Attempts)), reason: reason}
+}
+
+// Rule says how a message is handled.
+type Rule struct {
+	attempt.Policy
+	Timeout time.Duration
+	// Slots are its places at the gate, if there is one.
+	Slots *Slots
+	// Refusal, if set, is the result of each attempt. The message is for another receiver, which knows its rule.
+	Refusal error
+}
+
+// Rules gives each message its rule.
+type Rules struct {
+	For func(attributes map[string]string) *Rule
+	// Strictest and Laxest allow the fewest and the most attempts of all rules.
+	Strictest, Laxest attempt.Policy
+}
+
+// suspect reports whether e may be what kills its receivers. A crash costs an attempt of every message that the
+// process held, so once those have used half their attempts they are taken one at a time, and only the guilty one dies.
+func (r Rules) suspect(e *claim.Entry) bool {
+	return e.State == claim.Claimed && r.Strictest.Exhausted(2*int(e.Attempts)) && !r.Laxest.Exhausted(int(e.Attempts))
+}

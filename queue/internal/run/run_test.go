@@ -1,0 +1,133 @@
+package run
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/spez/spez/internal/outage"
+	"github.com/spez/spez/queue/internal/claim"
+	"github.com/spez/spez/queue/internal/store"
+)
+
+func TestBackoffGrowsWithJitter(t *testing.T) {
+	rule := Config{MinBackoff: time.Second, MaxBackoff: time.Minute}.Rule()
+	for try, least := range map[int64]time.Duration{1: time.Second, 2: 2 * time.Second, 6: 32 * time.Second, 1 << 30: time.Minute} {
+		l, seen := &Lease{Rule: rule, Row: &store.Row{Entry: claim.Entry{Attempts: try}}}, map[time.Duration]bool{}
+		for range 20 {
+			v := l.judge(errors.New("no"))
+			if seen[v.after] = true; v.action != retry || v.after < least || v.after > least+least/4 {
+				t.Fatalf("attempt %d: %+v", try, v)
+			}
+		}
+		if len(seen) == 1 {
+			t.Errorf("attempt %d has no jitter", try)
+		}
+	}
+}
+
+// renewing keeps one lease of 30s, and returns the times of its renewals. commit stands for Spanner.
+func renewing(t *testing.T, l *Lease, span time.Duration, commit func(context.Context) error) (times []time.Duration) {
+	cfg, _ := Config{}.Checked()
+	limit, began := New(Queue{}, cfg, Rules{}, nil).settler.renewals, time.Now()
+	l.claimedAt, l.current.until = began, began.Add(cfg.LeaseDuration)
+	r := &renewer{lease: cfg.LeaseDuration, held: map[*Lease]bool{l: true}}
+	ctx, cancel := context.WithTimeout(t.Context(), span)
+	defer cancel()
+	r.run(ctx, func(ctx context.Context, vs verdicts) error {
+		if len(vs) == 0 {
+			return nil
+		}
+		until := time.Now().Add(vs[l].after)
+		err := limit.Try(ctx, commit)
+		if time.Until(l.current.until) < cfg.LeaseDuration/16 {
+			t.Errorf("after %v the handler would have been cancelled", time.Since(began))
+		} else if err == nil {
+			l.current.until, times = until, append(times, time.Since(began))
+		}
+		return err
+	}, outage.New(slog.New(slog.DiscardHandler), "renew"), func() {})
+	return times
+}
+
+func TestHungRenewalsCancelNoHandler(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		tries := 0
+		times := renewing(t, &Lease{}, 2*time.Minute, func(ctx context.Context) error {
+			if tries++; tries <= 2 {
+				<-ctx.Done()
+			}
+			return ctx.Err()
+		})
+		if len(times) < 5 {
+			t.Errorf("renewed at %v", times)
+		}
+	})
+}
+
+func TestRenewalsLeaveALongTransactionRoomToAcknowledge(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		times := renewing(t, &Lease{current: status{mayAck: true}}, 10*time.Minute, func(context.Context) error { return nil })
+		if len(times) < 3 || times[2]-times[1] < time.Minute {
+			t.Errorf("renewed at %v", times)
+		}
+	})
+}
+
+func TestQueuesAreServedByWeight(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), 400*time.Millisecond)
+		defer cancel()
+		var starts [2]int
+		var callers sync.WaitGroup
+		slots := &Slots{}
+		for i, gate := range slices.Repeat(NewGates(1, []int{3, 1}), 2) {
+			callers.Go(func() {
+				for ctx.Err() == nil {
+					if leave, err := gate.enter(ctx, slots, func() {}); err == nil {
+						starts[i%2]++
+						time.Sleep(time.Millisecond)
+						leave()
+					}
+				}
+			})
+		}
+		if callers.Wait(); starts[1] < 98 || starts[1] > 103 || starts[0] < 297 {
+			t.Errorf("weights of 3 and 1 gave %v", starts)
+		}
+	})
+}
+
+func TestAClosedPoolGivesBackWhatHasNotStarted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		finish := make(chan struct{})
+		p := &pool{size: 1, running: map[*call]bool{}, results: verdicts{}}
+		p.handle = func(*call) error { <-finish; return nil }
+		running, waiting, late := &Lease{}, &Lease{}, &Lease{}
+		p.submit(t.Context(), []*Lease{running})
+		p.submit(t.Context(), []*Lease{waiting})
+		p.close()
+		p.submit(t.Context(), []*Lease{late})
+		close(finish)
+		synctest.Wait()
+		if vs, _ := p.collect(); vs[running].action != ack || vs[waiting].action != release || vs[late].action != release {
+			t.Errorf("%v", vs)
+		}
+	})
+}
+
+func TestAWakeDuringAPollIsNotLost(t *testing.T) {
+	now, p := time.Now(), polls{pause: time.Hour, next: store.Never}
+	if p.plan(claimed{}, time.Hour, now); p.next.Sub(now) < 45*time.Minute {
+		t.Errorf("an idle receiver looks again in %v", p.next.Sub(now))
+	}
+	p.soon()
+	if p.plan(claimed{}, time.Hour, now); p.next != now || p.pause != firstPause {
+		t.Errorf("%+v", p)
+	}
+}

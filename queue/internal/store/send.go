@@ -1,0 +1,234 @@
+package store
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"google.golang.org/grpc/codes"
+
+	"github.com/spez/spez/queue/internal/claim"
+)
+
+// Outgoing is a message to send, and what to do if its key is taken.
+type Outgoing struct {
+	*Row
+	// Check reads the key first. Without it, a key that is taken fails the commit.
+	Check, Skip, Replace bool
+}
+
+// Sent is what became of a message.
+type Sent struct {
+	Key           string
+	New, Replaced bool
+}
+
+// Send adds messages, as far as their keys allow. It makes no call unless one has Check.
+func (tx *Tx) Send(ctx context.Context, msgs []Outgoing) ([]Sent, error) {
+	var checked []*claim.Entry
+	for _, m := range msgs {
+		if m.Check {
+			checked = append(checked, &m.Entry)
+		}
+	}
+	stored, err := tx.status(ctx, checked)
+	if err != nil {
+		return nil, err
+	}
+	results, groups := make([]Sent, len(msgs)), map[string]bool{}
+	for i, m := range msgs {
+		old, written := tx.written(m.Key)
+		if !written {
+			old = stored[m.Key]
+		}
+		kept := old != nil && old.State == claim.Taken
+		results[i] = Sent{Key: m.Key, New: !m.Check || old == nil || kept && old.Due(time.Now())}
+		switch {
+		case results[i].New:
+		case m.Skip, m.Replace && kept:
+			continue
+		case m.Replace:
+			results[i].Replaced = true
+		default:
+			return nil, fmt.Errorf("key %q: %w", m.Key, ErrDuplicate)
+		}
+		if m.Check && old != nil {
+			tx.remove(old)
+		}
+		r := *m.Row // the transaction may be tried again
+		// One that follows another of its group in the same commit is parked at once, which spares a receiver the write.
+		if r.GroupID != "" && groups[r.GroupID] && r.State == claim.Ready {
+			r.State = claim.Parked
+		}
+		groups[r.GroupID] = true
+		tx.insert(&r)
+	}
+	return results, nil
+}
+
+func (tx *Tx) insert(r *Row) {
+	tx.write(tx.Inserts(r)...)
+	noted := *r
+	noted.Payload = nil // a journal outlives its transaction until the next collection
+	tx.changed[r.Key] = &noted
+}
+
+var insertColumns = strings.Fields("key_hash message_key payload attributes size sent_at seq state shard due_at changed_at " +
+	senderColumn + " " + formatColumn + " group_key group_id")
+
+// Inserts returns the mutations that add a message.
+func (t Tables) Inserts(r *Row) []*spanner.Mutation {
+	hash := keyHash(r.Key)
+	values := []any{
+		hash, r.Key, r.Payload, r.attributes, r.Size, spanner.CommitTimestamp, r.Seq,
+		string(r.State), hash & (shards - 1), r.DueAt, spanner.CommitTimestamp, true, true,
+	}
+	if r.GroupID != "" {
+		values = append(values, r.Group, r.GroupID)
+	}
+	ms := []*spanner.Mutation{spanner.Insert(t.messages, insertColumns[:len(values)], values)}
+	// To begin a transaction that has read nothing, the client sends one of its mutations in a request of at
+	// most 10 MiB. It prefers any other kind to an insert, so give it a small one that changes nothing.
+	if r.Size > 1<<20 {
+		ms = append(ms, spanner.Delete(t.messages, primaryKey("")))
+	}
+	return ms
+}
+
+// SendBytes returns how many bytes of messages one commit takes: 64 MiB, or half of that if a change stream
+// records a copy of each. It asks Spanner only if these rows need more than the half.
+func (s *Store) SendBytes(ctx context.Context, rows []*claim.Entry) (int64, error) {
+	const most = 64 << 20
+	if claim.Fitting(rows, len(rows), most/2) == len(rows) {
+		return most / 2, nil
+	}
+	d, err := s.Dialect(ctx)
+	if err != nil {
+		return 0, err
+	}
+	named, err := s.catalog(ctx, "change_stream_name", "change_stream_tables", s.messages)
+	if err != nil {
+		return 0, err
+	}
+	all, err := s.texts(ctx, d.Statement(
+		"SELECT change_stream_name FROM information_schema.change_streams AS s WHERE "+d.Pick("s.`ALL`", `s."all" = 'YES'`)))
+	if len(named)+len(all) > 0 {
+		return most / 2, err
+	}
+	return most, err
+}
+
+// Cancel removes the pending messages among those wanted, and returns how many there were.
+// One under a lease is [ErrInFlight].
+func (tx *Tx) Cancel(ctx context.Context, wanted []*claim.Entry) (int, error) {
+	return tx.cancel(ctx, wanted, false)
+}
+
+// Abort is like [Tx.Cancel], and takes messages away from their receivers.
+func (tx *Tx) Abort(ctx context.Context, wanted []*claim.Entry) (int, error) {
+	return tx.cancel(ctx, wanted, true)
+}
+
+func (tx *Tx) cancel(ctx context.Context, wanted []*claim.Entry, abort bool) (n int, err error) {
+	rows, err := tx.status(ctx, wanted)
+	if err != nil {
+		return 0, err
+	}
+	var now Clock
+	for _, r := range rows {
+		if r.State == claim.Claimed && !abort {
+			if now.Read.IsZero() {
+				now, err = tx.Now(ctx)
+			}
+			if err != nil {
+				return 0, err
+			} else if !r.Due(now.Read) {
+				return 0, fmt.Errorf("key %q: %w", r.Key, ErrInFlight)
+			}
+		}
+		if r.State.IsMessage() && r.State != claim.Dead {
+			tx.remove(r)
+			n++
+		}
+	}
+	return n, nil
+}
+
+// Retry makes the delayed messages among those wanted due now, and redrives the dead letters.
+func (tx *Tx) Retry(ctx context.Context, wanted []*claim.Entry) (n int, err error) {
+	rows, err := tx.status(ctx, wanted)
+	if err != nil {
+		return 0, err
+	}
+	var delayed []*Row
+	for _, e := range wanted {
+		if r := rows[e.Key]; r != nil && r.State == claim.Dead {
+			tx.Redrive(r)
+			n++
+		} else if r != nil && r.State == claim.Waiting {
+			delayed = append(delayed, r)
+		}
+	}
+	if err := tx.checkUnblocked(ctx, delayed); err != nil {
+		return 0, err
+	}
+	for _, r := range delayed {
+		due := *r
+		due.State = claim.Ready
+		tx.changed[r.Key] = &due
+		tx.move(r.Key, claim.Ready, claim.Untimed, cells{})
+	}
+	return n + len(delayed), nil
+}
+
+// checkUnblocked returns [ErrBlocked] if a message that stays where it is comes before one of these in its group.
+func (tx *Tx) checkUnblocked(ctx context.Context, delayed []*Row) error {
+	asked := map[string]claim.Front{}
+	for _, r := range delayed {
+		if r.GroupID != "" {
+			asked[r.GroupID] = claim.Front{Depth: len(delayed) + tx.earlier.left[r.GroupID]}
+		}
+	}
+	fronts, err := tx.Latest().Fronts(ctx, asked)
+	for _, r := range delayed {
+		for _, e := range fronts[r.GroupID] {
+			if e.Key == r.Key {
+				break
+			}
+			if !tx.gone(e) && !slices.ContainsFunc(delayed, func(other *Row) bool { return other.Is(e) }) {
+				return fmt.Errorf("key %q: %w: %q", r.Key, ErrBlocked, e.Key)
+			}
+		}
+	}
+	return err
+}
+
+// Redrive makes a dead letter due, with all its attempts and at the tail of its group.
+func (tx *Tx) Redrive(r *Row) {
+	revived := NewRow(r.Key, r.Group, nil, "", time.Time{})
+	change := cells{"attempts": 0, "last_error": nil, "sent_at": spanner.CommitTimestamp, "seq": revived.Seq}
+	if r.Group != "" {
+		change["group_id"] = revived.GroupID
+	}
+	tx.changed[r.Key] = revived
+	tx.move(r.Key, claim.Ready, claim.Untimed, change)
+}
+
+// Purge deletes a dead letter.
+func (tx *Tx) Purge(r *Row) { tx.remove(r) }
+
+// DeadLetters returns those of the wanted messages that had died by a time, and are still dead, in order.
+func (tx *Tx) DeadLetters(ctx context.Context, wanted []*claim.Entry, by time.Time) (dead []*Row, err error) {
+	rows, err := tx.get(ctx, wanted, query{columns: append([]string{"changed_at"}, statusColumns...)})
+	for _, e := range wanted {
+		if r := rows[e.Key]; r != nil && r.State == claim.Dead && !r.ChangedAt.After(by) {
+			dead = append(dead, r)
+		}
+	}
+	return dead, err
+}
+
+func isNotFound(err error) bool { return spanner.ErrCode(err) == codes.NotFound }

@@ -1,0 +1,188 @@
+package store
+
+import (
+	"context"
+	"maps"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+	"weak"
+
+	"cloud.google.com/go/spanner"
+	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
+
+	"github.com/spez/spez/queue/internal/claim"
+)
+
+// CommitBytes bounds the messages that a receiver's transaction touches. A commit holds 100 MiB, and that
+// counts the copy of a finished job and what a change stream records of each row, in base64.
+const CommitBytes = 24 << 20
+
+// Tx is one call's part in a read-write transaction. Its writes are added to the transaction if the call succeeds.
+type Tx struct {
+	Reader
+	journal
+	earlier *journal // of the calls before this one
+
+	mutations []*spanner.Mutation
+	acked     []spanner.Key  // deleted by one mutation
+	leaving   []*claim.Entry // from their groups
+	notify    bool
+	// Woke says that a message has become due.
+	Woke bool
+}
+
+// journal is what calls have done to a queue. Spanner shows a transaction none of its own mutations,
+// so without it an acknowledgement would delete the message that has just replaced its own.
+type journal struct {
+	// changed has what is now under each key that was written, which is nil after a removal.
+	changed      map[string]*Row
+	newSchedules map[string]*Row
+	newControls  map[string]Controls
+	// left counts the stored messages that have left each group.
+	left map[string]int
+}
+
+func newJournal() journal {
+	return journal{map[string]*Row{}, map[string]*Row{}, map[string]Controls{}, map[string]int{}}
+}
+
+// Transact runs f in a transaction of the queue's own.
+func (s *Store) Transact(ctx context.Context, what string, f func(context.Context, *Tx) error) error {
+	ctx, cancel := context.WithTimeout(ctx, CallTimeout)
+	defer cancel()
+	began := time.Now()
+	_, err := s.Client.ReadWriteTransactionWithOptions(ctx, func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
+		return s.call(ctx, rw, new(newJournal()), f)
+	}, spanner.TransactionOptions{
+		TransactionTag:              "spez-queue-" + what,
+		IsolationLevel:              sppb.TransactionOptions_SERIALIZABLE, // whatever the client's default
+		ExcludeTxnFromChangeStreams: true,
+	})
+	s.Committed(ctx, what, began, err)
+	return err
+}
+
+// journals has a *sharedJournal for each queue in each of the callers' transactions, until that is collected. It is
+// global since Spanner's transaction has no place for it, and the calls need share neither a context nor a Store.
+var journals sync.Map
+
+type journalKey struct {
+	tx      weak.Pointer[spanner.ReadWriteTransaction]
+	address string
+}
+
+type sharedJournal struct {
+	sync.Mutex
+	journal
+}
+
+// Within runs f in a caller's transaction, in sight of all earlier calls in it.
+func (s *Store) Within(ctx context.Context, rw *spanner.ReadWriteTransaction, f func(context.Context, *Tx) error) error {
+	key := journalKey{weak.Make(rw), s.Address()}
+	entry, found := journals.LoadOrStore(key, &sharedJournal{journal: newJournal()})
+	if !found {
+		runtime.AddCleanup(rw, func(key journalKey) { journals.Delete(key) }, key)
+	}
+	shared := entry.(*sharedJournal)
+	shared.Lock()
+	defer shared.Unlock()
+	return s.call(ctx, rw, &shared.journal, f)
+}
+
+func (s *Store) call(ctx context.Context, rw *spanner.ReadWriteTransaction, j *journal, f func(context.Context, *Tx) error) error {
+	tx := &Tx{Reader: Reader{Store: s, rw: rw}, journal: newJournal(), earlier: j}
+	if err := f(ctx, tx); err != nil {
+		return err
+	}
+	if err := tx.wakeGroups(ctx); err != nil {
+		return err
+	}
+	if len(tx.acked) > 0 {
+		tx.mutations = slices.Insert(tx.mutations, 0, spanner.Delete(s.messages, spanner.KeySetFromKeys(tx.acked...)))
+	}
+	if tx.notify {
+		tx.put(noticeKey, claim.Notice, claim.Untimed, cells{})
+	}
+	maps.Copy(j.changed, tx.changed)
+	maps.Copy(j.newSchedules, tx.newSchedules)
+	maps.Copy(j.newControls, tx.newControls)
+	maps.Copy(j.left, tx.left)
+	return rw.BufferWrite(tx.mutations)
+}
+
+// written returns what the transaction has put under a key, if it has.
+func (tx *Tx) written(key string) (*Row, bool) {
+	r, ok := tx.changed[key]
+	if !ok {
+		r, ok = tx.earlier.changed[key]
+	}
+	return r, ok
+}
+
+// gone reports whether the transaction has taken a message out of the queue or its group.
+func (tx *Tx) gone(e *claim.Entry) bool {
+	r, written := tx.written(e.Key)
+	return written && !r.Is(e)
+}
+
+// status returns where the wanted messages stand after the transaction's own changes.
+func (tx *Tx) status(ctx context.Context, wanted []*claim.Entry) (map[string]*Row, error) {
+	rows, err := tx.get(ctx, wanted, query{columns: statusColumns})
+	for _, e := range wanted {
+		if r, written := tx.written(e.Key); written && r == nil {
+			delete(rows, e.Key)
+		} else if written {
+			rows[e.Key] = r
+		}
+	}
+	return rows, err
+}
+
+// cells are values by column name.
+type cells map[string]any
+
+func (tx *Tx) write(ms ...*spanner.Mutation) { tx.mutations = append(tx.mutations, ms...) }
+
+func (tx *Tx) update(key string, c cells) {
+	c["key_hash"], c["message_key"] = keyHash(key), key
+	tx.write(spanner.UpdateMap(tx.messages, c))
+}
+
+// move puts a message into a state, and voids any claim that c does not set.
+func (tx *Tx) move(key string, state claim.State, dueAt time.Time, c cells) {
+	c["state"], c["due_at"], c["changed_at"] = string(state), dueAt, spanner.CommitTimestamp
+	if state != claim.Claimed {
+		c["claim"] = nil
+	}
+	tx.Woke = tx.Woke || state == claim.Ready
+	tx.update(key, c)
+}
+
+// put writes a row that is no message, in place of any with its primary key.
+func (tx *Tx) put(key spanner.Key, state claim.State, dueAt time.Time, c cells) {
+	maps.Copy(c, cells{
+		"key_hash": key[0], "message_key": key[1], "state": string(state), "shard": 0, "seq": nextSeq(),
+		"due_at": dueAt, "changed_at": spanner.CommitTimestamp, senderColumn: true,
+	})
+	if state == claim.Taken {
+		c["shard"] = key[0].(int64) & (shards - 1)
+	}
+	tx.write(spanner.ReplaceMap(tx.messages, c))
+}
+
+// leave notes that a message is no longer in its group, and that now is under its key.
+func (tx *Tx) leave(r, now *Row) {
+	tx.changed[r.Key] = now
+	if r.GroupID != "" {
+		tx.leaving = append(tx.leaving, &r.Entry)
+	}
+}
+
+// remove deletes a row. If a receiver holds it, that one soon learns of it.
+func (tx *Tx) remove(r *Row) {
+	tx.write(spanner.Delete(tx.messages, primaryKey(r.Key)))
+	tx.leave(r, nil)
+	tx.notify = tx.notify || r.State == claim.Claimed
+}

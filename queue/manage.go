@@ -1,0 +1,126 @@
+package queue
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/queue/internal/claim"
+	"github.com/spez/spez/queue/internal/store"
+)
+
+// Cancel removes the pending messages with these keys, at most 1,000, and returns
+// how many there were. Dead letters and unknown keys are ignored. If one of them
+// is under a lease, Cancel removes none and returns [ErrInFlight].
+func (q *Queue) Cancel(ctx context.Context, keys ...string) (int, error) {
+	return q.commit(ctx, "cancel", onKeys(keys, (*store.Tx).Cancel))
+}
+
+// CancelTx is like [Queue.Cancel], and takes effect if tx commits. A later
+// [Queue.SendTx] in tx may reuse the keys, which reschedules the messages.
+func (q *Queue) CancelTx(ctx context.Context, tx *spanner.ReadWriteTransaction, keys ...string) (int, error) {
+	return q.within(ctx, tx, "cancel", onKeys(keys, (*store.Tx).Cancel))
+}
+
+// Abort is like [Queue.Cancel], and also removes messages that receivers hold. Their claims are
+// lost at once, so an AckTx fails. A handler's context ends when its receiver next looks at the
+// queue, and at the latest after half a lease.
+func (q *Queue) Abort(ctx context.Context, keys ...string) (int, error) {
+	return q.commit(ctx, "cancel", onKeys(keys, (*store.Tx).Abort))
+}
+
+// AbortTx is like [Queue.Abort], and takes effect if tx commits.
+func (q *Queue) AbortTx(ctx context.Context, tx *spanner.ReadWriteTransaction, keys ...string) (int, error) {
+	return q.within(ctx, tx, "cancel", onKeys(keys, (*store.Tx).Abort))
+}
+
+// Retry makes the delayed messages with these keys due now, and redrives the dead letters among them.
+// It takes at most 1,000 keys, and returns how many it changed. If another message comes before
+// a delayed one in its group, Retry changes none and returns [ErrBlocked].
+func (q *Queue) Retry(ctx context.Context, keys ...string) (int, error) {
+	return q.commit(ctx, "retry", onKeys(keys, (*store.Tx).Retry))
+}
+
+// RetryTx is like [Queue.Retry], and takes effect if tx commits.
+func (q *Queue) RetryTx(ctx context.Context, tx *spanner.ReadWriteTransaction, keys ...string) (int, error) {
+	return q.within(ctx, tx, "retry", onKeys(keys, (*store.Tx).Retry))
+}
+
+func onKeys(keys []string, act func(*store.Tx, context.Context, []*claim.Entry) (int, error)) change {
+	return func(ctx context.Context, tx *store.Tx) (int, error) {
+		if len(keys) > claim.MaxBatch {
+			return 0, fmt.Errorf("%d keys, and one transaction takes at most %d", len(keys), claim.MaxBatch)
+		}
+		return act(tx, ctx, store.Keyed(keys...))
+	}
+}
+
+// Controls hold for all of a queue's receivers together, from their next look at it.
+// A message that they hold back loses no attempt. The zero value sets none.
+type Controls struct {
+	// Paused stops claims. Sends and schedules go on.
+	Paused bool
+	// PausedSince is when the pause began. The queue sets it.
+	PausedSince time.Time
+	// Rate is the most messages that are claimed in each Per, which is a second by default. Claims are
+	// spread evenly, except that a fifth of a second's worth may go at once.
+	Rate int
+	Per  time.Duration
+	// InFlight is the most messages that are held at one time, up to 10,000.
+	InFlight int
+	// Keep is how long an acknowledged message is kept as a finished job, at least.
+	Keep time.Duration
+}
+
+const maxInFlight = 10_000
+
+func controlsOf(c store.Controls) Controls {
+	return Controls{!c.PausedAt.IsZero(), c.PausedAt, int(c.Rate), c.Per, int(c.InFlight), c.Keep}
+}
+
+// Controls returns the queue's controls.
+func (q *Queue) Controls(ctx context.Context) (Controls, error) {
+	var c store.Controls
+	v, err := q.store.View(ctx, false)
+	if err == nil {
+		c, err = v.Controls(ctx)
+	}
+	return controlsOf(c), q.store.Explain(ctx, "read controls", err)
+}
+
+// UpdateControls changes the queue's controls. edit may be called more than once.
+func (q *Queue) UpdateControls(ctx context.Context, edit func(*Controls)) error {
+	_, err := q.commit(ctx, "control", editControls(edit))
+	return err
+}
+
+// UpdateControlsTx is like [Queue.UpdateControls], and takes effect if tx commits.
+func (q *Queue) UpdateControlsTx(ctx context.Context, tx *spanner.ReadWriteTransaction, edit func(*Controls)) error {
+	_, err := q.within(ctx, tx, "control", editControls(edit))
+	return err
+}
+
+func editControls(edit func(*Controls)) change {
+	return func(ctx context.Context, tx *store.Tx) (int, error) {
+		stored, err := tx.Controls(ctx)
+		if err != nil {
+			return 0, err
+		}
+		c := controlsOf(stored)
+		edit(&c)
+		if min(c.Rate, c.InFlight) < 0 || min(c.Per, c.Keep) < 0 || c.InFlight > maxInFlight {
+			return 0, errors.New("no control may be negative, and the limit on messages in flight is at most 10,000")
+		}
+		stored.Rate, stored.Per, stored.InFlight, stored.Keep = int64(c.Rate), c.Per, int64(c.InFlight), c.Keep
+		if !c.Paused {
+			stored.PausedAt = time.Time{}
+		} else if stored.PausedAt.IsZero() {
+			stored.PausedAt = time.Now()
+		}
+		tx.PutControls(stored)
+		return 1, nil
+	}
+}
