@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 	"golang.org/x/sync/semaphore"
 )
 
@@ -66,7 +67,7 @@ func (s *Sink) producer(ctx context.Context, table string) (*producer, error) {
 //
 // When a broker refuses a batch, the client fails all that it holds for that partition. A record
 // that it was handed a moment later would be written, ahead of the earlier changes to its row. So
-// the client sends only during a flush, and is handed records only between flushes.
+// the client is handed records only between flushes, and hears the brokers' answers only during one.
 type producer struct {
 	client *kgo.Client
 	close  func()
@@ -74,14 +75,33 @@ type producer struct {
 
 	// turn is held for reading to hand records over, and for writing to flush them.
 	turn sync.RWMutex
+	gate answerGate
 	// warm is set once a record has been written. Until the client knows the topic's
 	// partitions, it keeps records aside, and hands them to itself during the flush.
 	warm atomic.Bool
 }
 
+// answerGate is a hook that holds back each answer to a produce request until a flush lets it pass. Manual
+// flushing is not enough: just after a flush, the client may still send what it is handed next.
+type answerGate struct {
+	pass   chan struct{}
+	closed <-chan struct{}
+}
+
+// OnBrokerRead is called before the client acts on an answer.
+func (g answerGate) OnBrokerRead(_ kgo.BrokerMetadata, key int16, _ int, _, _ time.Duration, _ error) {
+	if key == int16(kmsg.Produce) {
+		select {
+		case <-g.pass:
+		case <-g.closed:
+		}
+	}
+}
+
 func newProducer(opts []kgo.Opt, topic topicSettings) (*producer, error) {
 	ctx, cancel := context.WithCancel(context.Background())
-	client, err := kgo.NewClient(append(opts,
+	gate := answerGate{pass: make(chan struct{}), closed: ctx.Done()}
+	client, err := kgo.NewClient(append(opts, kgo.WithHooks(gate),
 		kgo.WithContext(ctx), kgo.ManualFlushing(), kgo.ProducerLinger(0), kgo.RecordRetries(recordRetries),
 		kgo.ProducerBatchMaxBytes(int32(topic.maxBytes)), kgo.BrokerMaxWriteBytes(int32(max(topic.maxBytes, 100<<20))),
 		kgo.MaxBufferedRecords(1<<30), // the poller's budget bounds them
@@ -94,7 +114,7 @@ func newProducer(opts []kgo.Opt, topic topicSettings) (*producer, error) {
 		cancel()
 		client.Close()
 	})
-	return &producer{client: client, close: closeClient, topic: topic}, nil
+	return &producer{client: client, close: closeClient, topic: topic, gate: gate}, nil
 }
 
 func (p *producer) open() bool { return p != nil && p.client.Context().Err() == nil }
@@ -141,17 +161,15 @@ func (p *producer) writeShared(records []*kgo.Record) (unwritten []*kgo.Record, 
 
 	p.turn.Lock()
 	defer p.turn.Unlock()
-	return p.flush(w)
+	return p.await(w)
 }
 
 // writeAlone writes records in batches that hold no others.
 func (p *producer) writeAlone(records []*kgo.Record) (unwritten []*kgo.Record, err error) {
 	p.turn.Lock()
 	defer p.turn.Unlock()
-	if err := p.client.Flush(p.client.Context()); err != nil {
-		return nil, kgo.ErrClientClosed
-	}
-	return p.flush(p.handOver(records))
+	p.flush()
+	return p.await(p.handOver(records))
 }
 
 // write is records that the client has been handed. The client's one goroutine for
@@ -180,34 +198,42 @@ func (p *producer) handOver(records []*kgo.Record) *write {
 	return w
 }
 
-// flush waits for a write, which another call's flush may have settled already.
-func (p *producer) flush(w *write) (unwritten []*kgo.Record, err error) {
+// flush returns once the client holds no record, or is closed.
+func (p *producer) flush() {
+	flushed := make(chan struct{})
+	go func() {
+		defer close(flushed)
+		_ = p.client.Flush(p.client.Context()) // it fails only as the client closes
+	}()
+	for {
+		select {
+		case p.gate.pass <- struct{}{}:
+		case <-flushed:
+			return
+		}
+	}
+}
+
+// await waits for a write, which another call's flush may have settled already.
+func (p *producer) await(w *write) (unwritten []*kgo.Record, err error) {
 	select {
 	case <-w.done:
 		return w.unwritten(), w.err
 	default:
 	}
-	alive := p.client.Context()
-	_ = p.client.Flush(alive) // it fails only as alive ends
+	p.flush()
 	select {
 	case <-w.done:
 		return w.unwritten(), w.err
-	case <-alive.Done():
+	case <-p.gate.closed:
 		return nil, kgo.ErrClientClosed
 	}
 }
 
-// unwritten returns the records that failed, and each that follows one of the same key.
+// unwritten returns the records that failed, in their order.
 func (w *write) unwritten() (records []*kgo.Record) {
 	if w.err == nil {
 		return nil
 	}
-	behind := map[string]bool{}
-	for _, r := range w.records {
-		if w.failed[r] || behind[string(r.Key)] {
-			behind[string(r.Key)] = true
-			records = append(records, r)
-		}
-	}
-	return records
+	return slices.DeleteFunc(slices.Clone(w.records), func(r *kgo.Record) bool { return !w.failed[r] })
 }
