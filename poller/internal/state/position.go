@@ -23,6 +23,9 @@ type Position struct {
 	Range *KeyRange `json:"range,omitempty"`
 	// Backfill marks an open window that is too large to sort.
 	Backfill bool `json:"backfill,omitempty"`
+	// Existing is set while a scan that must keep commit order sends the rows that were there at this time.
+	// That is a backfill to an operator, and is read like any other window.
+	Existing time.Time `json:"existing,omitzero"`
 	// Sent says how far each of a partition's transactions at Until has got.
 	Sent []Sent `json:"sent,omitempty"`
 	// MovingIn is set once a partition has sent all that precedes the keys which move in at Until.
@@ -56,6 +59,9 @@ type Position struct {
 func (p Position) Reached(t time.Time) Position {
 	if t.After(p.Time) {
 		p.Time = t
+	}
+	if !p.Time.Before(p.Existing) {
+		p.Existing = time.Time{}
 	}
 	p.Until, p.Key, p.Read, p.Total, p.Backfill, p.Sent, p.MovingIn = time.Time{}, nil, 0, 0, false, nil, false
 	return p

@@ -54,7 +54,11 @@ func (t Table) start(now time.Time) time.Time {
 // scanFrom returns a scan that is to send what follows start.
 func (t Table) scanFrom(start, now time.Time) Unit {
 	u := Unit{UnitID: ScanID(t.ID), Position: Position{Time: start}}
-	if start.Before(now.Add(-backfillAge)) && !t.InCommitOrder {
+	switch {
+	case !start.Before(now.Add(-backfillAge)):
+	case t.InCommitOrder:
+		u.Position.Existing = now
+	default:
 		u.Position.Until, u.Position.Backfill = now, true
 	}
 	return u
