@@ -108,7 +108,7 @@ type Table struct {
 	// Name is required. A table in a named schema is "schema.table". See also [AllTables].
 	Name string
 	// IncludeColumns, if set, lists the only columns to send. ExcludeColumns lists
-	// columns not to send. Key columns are always sent. A column that the table
+	// columns not to send. Key columns are always sent, so hash one that is secret. A column that the table
 	// lacks is refused as misspelt, unless the feed has had it.
 	IncludeColumns, ExcludeColumns []string
 	// OldValues adds the whole row before each update and delete, from any change stream.

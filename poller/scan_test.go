@@ -214,7 +214,7 @@ func TestAwkwardTables(t *testing.T) {
 		spanner.Insert("Singleton", []string{"Value", "Timestamp"}, []any{9, now}))
 	rec := &recorder{}
 	cfg := s.config(rec, "sales.Order", "Order", "Line", "Singleton")
-	cfg.Tables[0].ExcludeColumns, cfg.Tables[1].ExcludeColumns = []string{"timestamp", "ID"}, []string{"Timestamp"}
+	cfg.Tables[0].ExcludeColumns, cfg.Tables[1].ExcludeColumns = []string{"timestamp"}, []string{"Timestamp"}
 	cfg.Tables[2].IncludeColumns, cfg.Tables[3].IncludeColumns = []string{"price"}, []string{"Value"}
 	s.once(cfg)
 	got := map[string]map[string]string{}

@@ -225,7 +225,7 @@ func TestAnExcludedKeyColumnIsWarnedOf(t *testing.T) {
 	s := itemsStack(t, googleSQL)
 	cfg := s.config(&recorder{})
 	cfg.Tables[0].ExcludeColumns = []string{"id"}
-	wantError(t, s.findings(cfg), "column ID is excluded", "always sent")
+	wantError(t, s.findings(cfg), "column ID is part of the key", "hashColumns")
 }
 
 func TestDroppingTheShardColumnRepeatsNothingInAQueue(t *testing.T) {

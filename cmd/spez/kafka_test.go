@@ -98,3 +98,28 @@ func TestANullPayloadIsATombstone(t *testing.T) {
 		t.Errorf("got %d records: %+v", len(got), got)
 	}
 }
+
+func TestALargeRowsDeleteReachesKafkaWithItsTombstone(t *testing.T) {
+	t.Parallel()
+	s, cluster := newShop(t), kafkatest.Start(t, kfake.NumBrokers(1), kfake.SeedTopics(1, "default.Paints"))
+	s.apply(spanner.InsertMap("Paints", map[string]any{"ID": 1, "Name": strings.Repeat("x", 1_200_000), "Timestamp": spanner.CommitTimestamp}))
+	s.cli = s.with("SPEZ_SINK=kafka://"+cluster.ListenAddrs()[0], "SPEZ_FORMAT=debezium", "SPEZ_CHANGE_STREAM=changes")
+	s.ok("setup")
+	s.apply(spanner.Delete("Paints", spanner.Key{1}))
+	s.ok("run", "--once")
+	got := cluster.Take("default.Paints")
+	if len(got) != 2 || !strings.Contains(string(got[0].Value), `"op":"d"`) || got[1].Value != nil {
+		t.Errorf("got %d records", len(got))
+	}
+}
+
+func TestAKafkaFeedIsTiedToItsCluster(t *testing.T) {
+	t.Parallel()
+	s := newShop(t)
+	east := kafkatest.Start(t, kfake.ClusterID("east")).ListenAddrs()
+	west := kafkatest.Start(t, kfake.ClusterID("west"), kfake.SeedTopics(1, "Paints")).ListenAddrs()
+	s.ok("setup", "--sink=kafka://"+east[0])
+	s.ok("run", "--once", "--sink=kafka://"+east[0])
+	s.ok("run", "--once", "--sink=kafka://"+east[1]+","+east[2])
+	s.fails(1, "run", "--once", "--sink=kafka://"+west[0]).says("switch-sink")
+}

@@ -126,11 +126,6 @@ func checkTable(ctx context.Context, p *tableplan.Plan, found *findings) {
 		found.warn(t.Name, "keep to one spelling, or name the topic",
 			"the database spells it %s; both spellings share a position, but each has its own default topic", p.Info.Name)
 	}
-	for _, k := range p.Info.Key {
-		if tableplan.ContainsFold(t.Exclude, k.Column) && p.Sends(k.Column) {
-			found.warn(t.Name, "take it out of excludeColumns, or do not capture this table", "column %s is excluded, but it is part of the key, which is always sent", k.Column)
-		}
-	}
 	if len(p.Unrecorded) > 0 {
 		found.warn(t.Name, "to send them, name every column to send in includeColumns; or list them in excludeColumns",
 			"the change stream does not record generated or unlisted columns, so events lack %s", strings.Join(p.Unrecorded, ", "))
@@ -145,7 +140,7 @@ func checkTable(ctx context.Context, p *tableplan.Plan, found *findings) {
 func checkScan(ctx context.Context, p *tableplan.Plan, found *findings) {
 	name, ts, cat := p.Table.Name, p.Columns[p.Timestamp], p.Table.Catalog
 	if c, _ := p.Info.Column(ts); c.Nullable {
-		found.warn(name, "make the column NOT NULL, or set changeStream", "column %s may be NULL, and a scan never sees such a row", ts)
+		found.warn(name, "make the column NOT NULL, or set changeStream", "column %s may be NULL, and after its first read a scan sees no row that is written so", ts)
 	}
 	shardFix := "set changeStream, or add a shard index"
 	if ddl := p.ShardDDL(); ddl != nil {

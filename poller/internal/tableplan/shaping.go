@@ -187,8 +187,13 @@ func sources(info *catalog.Table, c catalog.Column) []catalog.Column {
 	return all
 }
 
-// checkSent refuses to send a column that could show a hashed one, unless the settings name it.
+// checkSent refuses to send a key column that is excluded, and a column that could show a hashed one
+// unless the settings name it.
 func (t *Table) checkSent(info *catalog.Table, c catalog.Column) error {
+	if ContainsFold(t.Exclude, c.Name) && !ContainsFold(t.Hash, c.Name) && t.Payload == "" {
+		return t.misfit("excludeColumns", "column %s is part of the key, without which no event can be used: "+
+			"put it in hashColumns to hide it, or take it out of the list", c.Name)
+	}
 	if len(t.Hash) == 0 || ContainsFold(t.Hash, c.Name) || ContainsFold(t.Include, c.Name) {
 		return nil
 	}
