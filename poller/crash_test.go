@@ -141,11 +141,9 @@ func TestLongBackfillOf300MBGoesOnAfterAKill(t *testing.T) {
 	const rows = 300
 	s := itemsStack(t, googleSQL)
 	must(t, s.Subscribe(t.Context(), items, "unused"))
-	must(t, s.PubSub.SubscriptionAdminClient.DeleteSubscription(t.Context(),
-		&pubsubpb.DeleteSubscriptionRequest{Subscription: "projects/" + s.Project + "/subscriptions/unused"}))
 	s.put(0, rows, 20, strings.Repeat("x", 1<<20))
 
-	// With no subscription Pub/Sub keeps nothing, so the rows are noted as they pass.
+	// The rows are noted as they pass, which spares pulling them.
 	var mu sync.Mutex
 	sent := map[string]map[int]int{"first": {}, "last": {}} // bytes by row, by process
 	stall := s.Inject(speztest.Fault{Method: "Publish", Stall: true, Match: func(c speztest.Call) bool {

@@ -61,18 +61,21 @@ func New(cfg Config) (*Poller, error) {
 	return p, nil
 }
 
-// DDL returns statements that create the state tables, or bring those of an earlier release up to date,
-// for a migration tool. They are safe to repeat. All feeds share the tables.
+// DDL returns statements that create the state tables where they are missing,
+// for a migration tool. All feeds share them.
 func DDL(d databasepb.DatabaseDialect) []string { return store.DDL(dialect.Dialect(d)) }
 
-// Create applies [DDL] to client's database.
-// It is safe to repeat and to race.
+// UpgradeDDL returns what the state tables of an earlier release lack, for a migration tool. It is safe to repeat.
+func UpgradeDDL(d databasepb.DatabaseDialect) []string { return store.UpgradeDDL(dialect.Dialect(d)) }
+
+// Create creates the state tables in client's database, or brings those of an earlier
+// release up to date. It is safe to repeat and to race.
 func Create(ctx context.Context, admin *database.DatabaseAdminClient, client *spanner.Client) error {
 	d, err := dialect.Of(ctx, client)
 	if err != nil {
 		return err
 	}
-	return ddl.Apply(ctx, admin, client.DatabaseName(), store.DDL(d))
+	return ddl.Apply(ctx, admin, client.DatabaseName(), store.UpgradeDDL(d))
 }
 
 // Run captures changes until ctx ends, or with [Config.Once] until it has caught

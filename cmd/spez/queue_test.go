@@ -53,7 +53,7 @@ func TestQueueSendAndReceive(t *testing.T) {
 		t.Errorf("the receiver printed:\n%s", out)
 	}
 	c.printsUntimed("due         0\ndelayed     1\nblocked     0\nin flight   0\ndead        0\noldest due  0s\n", "queue", "stats", "jobs")
-	if ddl := c.ok("queue", "create", "other", "--print"); strings.Count(ddl, ";\n") != 3 {
+	if ddl := c.ok("queue", "create", "other", "--print"); !strings.HasPrefix(ddl, "CREATE TABLE IF NOT EXISTS `other`") {
 		t.Errorf("the DDL is:\n%s", ddl)
 	}
 	c.fails(1, "queue", "stats", "other").says("does not exist", "spez queue create")

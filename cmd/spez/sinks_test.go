@@ -108,9 +108,9 @@ func TestWebhookSink(t *testing.T) {
 	wantAll(t, s.fails(1, "doctor").stdout.String(), "answers 410 Gone")
 	s.fails(1, "run", "--once").says("410")
 	status.Store(http.StatusUnprocessableEntity)
-	s.fails(1, "run", "--once").says("rejected")
+	s.fails(1, "run", "--once").says("refuses every row", "422")
 	status.Store(0)
-	s.ok("rejects", "resend", "--all")
+	s.ok("run", "--once")
 	wantAll(t, bodies.String(), `"row":{"ID":4,`)
 }
 

@@ -99,13 +99,13 @@ func (s *Sink) Database() string { return s.cfg.Client.DatabaseName() }
 
 // Describe names a table's queue.
 func (s *Sink) Describe(table string) poller.Destination {
-	return poller.Destination{Name: s.Database() + "/queues/" + strings.ToLower(cmp.Or(s.cfg.Queue, QueueName(table))), ShareCommits: true, Lasting: func(err error) bool {
+	return poller.Destination{Name: s.Database() + "/queues/" + strings.ToLower(cmp.Or(s.cfg.Queue, QueueName(table))), ShareCommits: true, ExcludeFromStreams: true, Lasting: func(err error) bool {
 		return failure.IsLasting(err) || spanner.ErrCode(err) == codes.FailedPrecondition || errors.Is(err, queue.ErrNotFound) || errors.Is(err, queue.ErrFormat)
 	}}
 }
 
 // Mutations returns the writes that put a batch into its queue. An event that is
-// too large for a queue gives a [poller.Permanent] error.
+// too large for a queue gives a [poller.Unsendable] error.
 func (s *Sink) Mutations(ctx context.Context, b poller.Batch) ([]*spanner.Mutation, error) {
 	q, messages, err := s.prepare(ctx, b)
 	if err != nil {
@@ -136,7 +136,7 @@ func (s *Sink) prepare(ctx context.Context, b poller.Batch) (*queue.Queue, []que
 		// The key is left to the queue: the event's ID would collide after a rewind.
 		messages[i] = queue.Message{Payload: e.Data, Attributes: e.Attributes(), Group: e.Group()}
 		if err := messages[i].Validate(); err != nil {
-			return nil, nil, poller.Permanent(err)
+			return nil, nil, poller.Unsendable(err)
 		}
 	}
 	return q, messages, s.schemas.Put(ctx, b.Schema)

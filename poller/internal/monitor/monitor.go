@@ -58,6 +58,9 @@ func New(cfg Config) *Monitor {
 // Start readies the stored state and the tables for a run. It may be called again after an error.
 func (m *Monitor) Start(ctx context.Context) error {
 	f := m.cfg.Feed
+	if _, err := f.Catalog.Dialect(ctx); err != nil { // it tells a missing database from missing tables
+		return err
+	}
 	if err := f.Store.Migrate(ctx); err != nil {
 		return err
 	}

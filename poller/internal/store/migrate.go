@@ -22,8 +22,9 @@ import (
 // The schema's part of the migration only adds, so the other feeds of a database go on as they are.
 // A feed's own rows move in the first commit that changes them, and its older replicas then stop.
 
-// addedColumns returns statements that add the columns which the older tables lack.
-func addedColumns(d dialect.Dialect) (statements []string) {
+// UpgradeDDL is [DDL], and then adds the columns which the older tables lack.
+func UpgradeDDL(d dialect.Dialect) []string {
+	statements := DDL(d)
 	for _, t := range tables {
 		for _, c := range t.columns {
 			if c.columnType == optionalText || c.columnType == optionalTime {

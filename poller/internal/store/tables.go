@@ -71,7 +71,7 @@ func (c column) definition(d dialect.Dialect) string {
 	return d.Quote(c.name) + " " + d.Pick(c.googleSQL, c.postgreSQL)
 }
 
-// DDL returns statements that bring the state tables to today's schema, from any earlier one or from none.
+// DDL returns statements that create the state tables where they are missing.
 func DDL(d dialect.Dialect) []string {
 	var statements []string
 	for _, t := range tables {
@@ -86,7 +86,7 @@ func DDL(d dialect.Dialect) []string {
 			"CREATE TABLE IF NOT EXISTS %s (\n  %s"+d.Pick("\n) PRIMARY KEY (%s)", ",\n  PRIMARY KEY (%s)\n)"),
 			t.name, strings.Join(lines, ",\n  "), strings.Join(key, ", ")))
 	}
-	return append(statements, addedColumns(d)...)
+	return statements
 }
 
 // IsTable reports whether name is one of the state tables.

@@ -24,6 +24,7 @@ import (
 	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/queuesink"
+	"github.com/spez/spez/queue"
 )
 
 // lookTimeout bounds each read that a plan is made from.
@@ -45,6 +46,10 @@ type planner struct {
 	feed          *feed.Feed
 	project       string
 	source, state db
+
+	// hasState is set if there are state tables, and earlierQueues has those that an earlier release made.
+	hasState      bool
+	earlierQueues []string
 
 	sourceDialect, stateDialect dialect.Dialect
 	topics                      []string // full names
@@ -144,6 +149,7 @@ func (p *planner) look(ctx context.Context) error {
 	p.sourceDialect = d
 	if d, err = dialectOf(ctx, p.Clients.State); err == nil {
 		p.stateDialect = d
+		p.findEarlier(ctx)
 	} else if spanner.ErrCode(err) != codes.NotFound {
 		return err
 	}
@@ -195,9 +201,13 @@ func (p *planner) rest() (plan Plan, err error) {
 	if p.state != p.source {
 		plan = append(plan, p.database(p.state, p.Clients.State))
 	}
+	stateDDL := poller.DDL
+	if p.hasState {
+		stateDDL = poller.UpgradeDDL
+	}
 	plan = append(plan, Step{
 		What:     "state tables in " + p.state.id(),
-		Commands: p.state.update(poller.DDL(databasepb.DatabaseDialect(p.stateDialect))),
+		Commands: p.state.update(stateDDL(databasepb.DatabaseDialect(p.stateDialect))),
 		Apply:    p.inState(poller.Create),
 	})
 	for _, name := range feed.Queues(p.Settings.Tables) {
@@ -239,11 +249,28 @@ func (p *planner) rest() (plan Plan, err error) {
 	return append(plan, p.roles()), nil
 }
 
+// findEarlier notes what a printed script has to upgrade. What cannot be read is taken to be missing.
+func (p *planner) findEarlier(ctx context.Context) {
+	state, _ := p.Clients.State() // its dialect has just been read
+	_, err := poller.Feeds(ctx, state)
+	p.hasState = err == nil
+	for _, name := range feed.Queues(p.Settings.Tables) {
+		q, err := queue.New(queue.Config{Client: state, Name: name})
+		if p.hasState && err == nil && errors.Is(q.Check(ctx), queue.ErrNotUpgraded) {
+			p.earlierQueues = append(p.earlierQueues, name)
+		}
+	}
+}
+
 func (p *planner) queue(name string) (Step, error) {
 	statements, err := queuesink.DDL(databasepb.DatabaseDialect(p.stateDialect), name)
+	commands := p.state.update(statements)
+	if slices.Contains(p.earlierQueues, name) { // its rows move too, which no DDL can do
+		commands = []string{"spez queue create " + Command(name)}
+	}
 	return Step{
 		What:     "queue " + name,
-		Commands: p.state.update(statements),
+		Commands: commands,
 		Apply: p.inState(func(ctx context.Context, admin *database.DatabaseAdminClient, state *spanner.Client) error {
 			return queuesink.Create(ctx, admin, state, name)
 		}),
