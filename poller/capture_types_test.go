@@ -221,6 +221,7 @@ func TestAnExpiredVersionStopsTheFeedOrIsMarked(t *testing.T) {
 			rec := &recorder{}
 			cfg := s.streamConfig(rec)
 			cfg.Tables[0].OrderingLanes = 1
+			s.once(cfg)
 			s.put(2, 3, 1, "whole")
 			s.apply(rename(0, "b"))
 			s.apply(rename(1, "b"))

@@ -88,13 +88,17 @@ func TestLongMutableKeyRangesWithASnapshotAndKills(t *testing.T) {
 	p, j := s.poller(s.streamConfig(nil)), s.job()
 	j.Stream, j.Snapshot, j.Queue, j.Tables[0].BatchSize = "changes", true, true, 10
 	calls, stopWriting := s.counter(sends), s.churn(7, 120, true)
-	var windows sync.Map
-	seams := s.counter(func(c speztest.Call) bool { // queries that begin where one has ended
+	var ends sync.Map
+	seams := s.counter(func(c speztest.Call) bool { // queries that follow one which has run its course
 		query, _ := c.Request.(*spannerpb.ExecuteSqlRequest)
 		params := query.GetParams().GetFields()
-		_, seam := windows.Load(params["p1"].GetStringValue())
-		windows.Store(params["p2"].GetStringValue(), true)
-		return seam && tagged("spez-stream")(c) && params["p3"].GetStringValue() != ""
+		token := params["p3"].GetStringValue()
+		end, _ := time.Parse(time.RFC3339Nano, params["p2"].GetStringValue())
+		if !tagged("spez-stream")(c) || token == "" || time.Until(end) < time.Second {
+			return false
+		}
+		last, follows := ends.Swap(token, end)
+		return follows && last.(time.Time).Before(time.Now())
 	})
 	s.spawn("steady", j)
 	for range 3 {

@@ -22,6 +22,9 @@ type Lineage struct {
 	Partitions int
 	// Every is the number of commits between two changes to the partitions. The default is 10.
 	Every int
+	// LateEnds has the first query that reaches the end of a partition with mutable key ranges
+	// run to its own end with no further record, as Spanner's can.
+	LateEnds bool
 }
 
 // keySlots is the number of equal parts of the key space.
@@ -33,6 +36,7 @@ type partition struct {
 	start, end time.Time // end is zero while it lives
 	slots      []uint32
 	records    []changerecord.Record
+	endReached bool // by some query
 }
 
 // family deals a stream's changes out to partitions. It does no I/O.
@@ -111,8 +115,8 @@ func (f *family) deal(changes []*changerecord.Change) {
 			p := f.owners[crc32.ChecksumIEEE([]byte(mod.Keys))%keySlots]
 			if parts[p] == nil {
 				part := *whole
-				if part.Mods, part.SequenceText = nil, fmt.Sprintf("%08d", len(dealt)); f.mutable {
-					part.SequenceText = fmt.Sprintf("%016x-%08x", crc32.ChecksumIEEE([]byte(part.Transaction)), sequences[p])
+				if part.Mods, part.Sequence = nil, fmt.Sprintf("%08d", len(dealt)); f.mutable {
+					part.Sequence = fmt.Sprintf("%016x-%08x", crc32.ChecksumIEEE([]byte(part.Transaction)), sequences[p])
 				}
 				sequences[p] += 7 // sequences have gaps
 				parts[p], dealt, p.records = &part, append(dealt, &part), append(p.records, changerecord.Record{Change: &part})

@@ -81,7 +81,7 @@ func asProto(token string, r changerecord.Record) (m *sppb.ChangeStreamRecord, e
 
 func changeAsProto(c *changerecord.Change) (*sppb.ChangeStreamRecord_DataChangeRecord, error) {
 	m := &sppb.ChangeStreamRecord_DataChangeRecord{
-		CommitTimestamp: timestamppb.New(c.CommitTime), RecordSequence: c.SequenceText, ServerTransactionId: c.Transaction, TransactionTag: c.Tag,
+		CommitTimestamp: timestamppb.New(c.CommitTime), RecordSequence: c.Sequence, ServerTransactionId: c.Transaction, TransactionTag: c.Tag,
 		Table: c.Table, NumberOfRecordsInTransaction: int32(c.Records),
 		ModType:          sppb.ChangeStreamRecord_DataChangeRecord_ModType(sppb.ChangeStreamRecord_DataChangeRecord_ModType_value[c.ModType]),
 		ValueCaptureType: sppb.ChangeStreamRecord_DataChangeRecord_ValueCaptureType(sppb.ChangeStreamRecord_DataChangeRecord_ValueCaptureType_value[c.CaptureType]),

@@ -129,7 +129,7 @@ func (q *streamQuery) serve(ctx context.Context, send func(proto.Message) error)
 		return err
 	}
 	reply := &sppb.PartialResultSet{Metadata: &sppb.ResultSetMetadata{RowType: &sppb.StructType{Fields: []*sppb.StructType_Field{{Name: "ChangeRecord", Type: q.rowType(column)}}}}}
-	for next, told := 0, q.start; ; {
+	for next, told, silent := 0, q.start, false; ; {
 		records, sealed, ended, err := q.after(ctx, next)
 		if err != nil {
 			return err
@@ -138,9 +138,12 @@ func (q *streamQuery) serve(ctx context.Context, send func(proto.Message) error)
 		records = slices.DeleteFunc(slices.Clone(records), func(r changerecord.Record) bool {
 			return r.Time().Before(q.start) || !q.end.IsZero() && r.Time().After(q.end)
 		})
-		if ended = ended || !q.end.IsZero() && !sealed.Before(q.end); len(records) > 0 {
+		if n := len(records); n > 0 && records[n-1].End != nil && q.withholdsEnd() {
+			records, silent = records[:n-1], true
+		}
+		if ended = ended && !silent || !q.end.IsZero() && !sealed.Before(q.end); len(records) > 0 {
 			told = records[len(records)-1].Time()
-		} else if !ended && sealed.Sub(told) >= q.heartbeat {
+		} else if !ended && !silent && sealed.Sub(told) >= q.heartbeat {
 			records, told = []changerecord.Record{{Heartbeat: &changerecord.Heartbeat{Time: sealed}}}, sealed
 		}
 		for _, record := range records {
@@ -160,6 +163,16 @@ func (q *streamQuery) serve(ctx context.Context, send func(proto.Message) error)
 			return status.FromContextError(err).Err()
 		}
 	}
+}
+
+// withholdsEnd reports whether the query is to leave out its partition's end record.
+func (q *streamQuery) withholdsEnd() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	p := q.family.byToken[q.token]
+	first := !p.endReached
+	p.endReached = true
+	return first && q.family.LateEnds
 }
 
 // after returns the partition's records but the first n, the time up to which there are no others, and whether it has ended.
@@ -218,7 +231,7 @@ func (q *streamQuery) fetch(ctx context.Context) error {
 		}
 	}
 	slices.SortFunc(changes, func(a, b *changerecord.Change) int {
-		return cmp.Or(a.CommitTime.Compare(b.CommitTime), cmp.Compare(a.Sequence, b.Sequence))
+		return cmp.Or(a.CommitTime.Compare(b.CommitTime), changerecord.CompareSequences(a.Sequence, b.Sequence))
 	})
 	for len(changes) > 0 {
 		n := 1

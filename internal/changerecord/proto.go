@@ -50,7 +50,7 @@ func timeOf(t *timestamppb.Timestamp) time.Time {
 // changeFromProto spells types and values as JSON, as other streams do, so that all take one path from here.
 func changeFromProto(m *spannerpb.ChangeStreamRecord_DataChangeRecord) (_ *Change, err error) {
 	c := &Change{
-		CommitTime: timeOf(m.CommitTimestamp), SequenceText: m.RecordSequence, Transaction: m.ServerTransactionId, Tag: m.TransactionTag,
+		CommitTime: timeOf(m.CommitTimestamp), Sequence: m.RecordSequence, Transaction: m.ServerTransactionId, Tag: m.TransactionTag,
 		Table: m.Table, ModType: m.ModType.String(), CaptureType: m.ValueCaptureType.String(), Records: int64(m.NumberOfRecordsInTransaction),
 	}
 	marshal := func(v any) JSON {

@@ -51,10 +51,8 @@ func (r Record) Time() time.Time {
 // Change is part of what one transaction did to one table.
 type Change struct {
 	CommitTime time.Time `json:"commit_timestamp"`
-	// Sequence orders the records of a transaction that have the same Series. Only a
-	// stream with mutable key ranges names a series.
-	Sequence    int64    `json:"-"`
-	Series      string   `json:"-"`
+	// Sequence orders the records of one time in a partition, by [CompareSequences].
+	Sequence    string   `json:"record_sequence"`
 	Transaction string   `json:"server_transaction_id"`
 	Tag         string   `json:"transaction_tag"`
 	Table       string   `json:"table_name"`
@@ -64,8 +62,31 @@ type Change struct {
 	CaptureType string   `json:"value_capture_type"`
 	// Records counts the records of the transaction, over all tables and partitions.
 	Records int64 `json:"number_of_records_in_transaction"`
+}
 
-	SequenceText string `json:"record_sequence"`
+// CompareSequences orders two values of [Change.Sequence]. Spanner promises only strings that rise.
+// It pads its numbers with zeros, and if it did not, the longer would be the later.
+func CompareSequences(a, b string) int {
+	if len(a) != len(b) && strings.Trim(a+b, "0123456789") == "" {
+		return cmp.Compare(len(a), len(b))
+	}
+	return strings.Compare(a, b)
+}
+
+// Number splits the sequence into a number and the series in which that counts. With fixed key
+// ranges it is a decimal number, and with mutable ones a series, a dash and a number in hex.
+// A sequence of any other form is a series of its own.
+func (c *Change) Number() (series string, number int64) {
+	series, digits, dashed := strings.Cut(c.Sequence, "-")
+	base := 16
+	if !dashed {
+		series, digits, base = "", c.Sequence, 10
+	}
+	number, err := strconv.ParseInt(digits, base, 64)
+	if err != nil {
+		return c.Sequence, 0
+	}
+	return series, number
 }
 
 // Column is a column as a record describes it.
@@ -163,17 +184,10 @@ func Decode(t *spannerpb.Type, v *structpb.Value) ([]Record, error) {
 	return records, nil
 }
 
-// complete parses the sequence, and checks the fields that a position rests on.
+// complete checks the fields that a position rests on.
 func (r Record) complete() bool {
-	if c := r.Change; c != nil {
-		text, base := c.SequenceText, 10
-		if series, rest, two := strings.Cut(text, "-"); two {
-			c.Series, text, base = series, rest, 16
-		}
-		var err error
-		if c.Sequence, err = strconv.ParseInt(text, base, 64); err != nil || c.Table == "" {
-			return false
-		}
+	if c := r.Change; c != nil && (c.Sequence == "" || c.Table == "") {
+		return false
 	}
 	return r == Record{} || !r.Time().IsZero()
 }

@@ -55,7 +55,7 @@ func TestDecodeToleratesNewFields(t *testing.T) {
 		"column_types":[{"name":"ID","type":{"code":"INT64"},"is_primary_key":true,"ordinal_position":1}],
 		"mods":[{"keys":{"ID":"1"},"new_values":{},"old_values":{}}],"mod_type":"DELETE","value_capture_type":"NEW_ROW"}}`))
 	want := []Record{{Change: &Change{
-		CommitTime: time.Date(2026, 1, 2, 3, 4, 5, 6000, time.UTC), Sequence: 10, SequenceText: "00000010", Transaction: "t", Tag: "app=shop", Table: "Orders",
+		CommitTime: time.Date(2026, 1, 2, 3, 4, 5, 6000, time.UTC), Sequence: "00000010", Transaction: "t", Tag: "app=shop", Table: "Orders",
 		Columns: []Column{{Name: "ID", Type: `{"code":"INT64"}`, Key: true, Ordinal: 1}},
 		Mods:    []Mod{{Keys: `{"ID":"1"}`, NewValues: `{}`, OldValues: `{}`}}, ModType: "DELETE", CaptureType: "NEW_ROW",
 	}}}

@@ -65,14 +65,14 @@ func fromStructs(array node) []Record {
 func changeRecord(n node) Record {
 	records, _ := strconv.ParseInt(n.text("number_of_records_in_transaction"), 10, 64) // zero is unknown
 	return Record{Change: &Change{
-		Records:      records,
-		CommitTime:   n.time("commit_timestamp"),
-		SequenceText: n.text("record_sequence"),
-		Transaction:  n.text("server_transaction_id"),
-		Tag:          n.text("transaction_tag"),
-		Table:        n.text("table_name"),
-		ModType:      n.text("mod_type"),
-		CaptureType:  n.text("value_capture_type"),
+		Records:     records,
+		CommitTime:  n.time("commit_timestamp"),
+		Sequence:    n.text("record_sequence"),
+		Transaction: n.text("server_transaction_id"),
+		Tag:         n.text("transaction_tag"),
+		Table:       n.text("table_name"),
+		ModType:     n.text("mod_type"),
+		CaptureType: n.text("value_capture_type"),
 		Columns: each(n.field("column_types"), func(n node) Column {
 			ordinal, _ := strconv.ParseInt(n.text("ordinal_position"), 10, 64) // without it, the record's order stands
 			return Column{Name: n.text("name"), Type: JSON(n.text("type")), Key: n.field("is_primary_key").v.GetBoolValue(), Ordinal: ordinal}

@@ -3,7 +3,9 @@ package catalog
 import (
 	"context"
 	"maps"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -20,6 +22,8 @@ type Table struct {
 	Indexes []Index
 	// CommitTimestamps names the columns that take commit timestamps.
 	CommitTimestamps []string
+	// Expiry is the table's row deletion policy, if its Column is set.
+	Expiry Expiry
 	// Listed is set if the change stream watches only the key and the Watched columns.
 	Listed  bool
 	Watched []string
@@ -37,6 +41,32 @@ type Column struct {
 	Virtual bool
 	// Default is set if the column has a default value.
 	Default bool
+}
+
+// Expiry says that Spanner deletes a row some time after a column of it has reached an age.
+type Expiry struct {
+	Column string
+	Age    time.Duration
+}
+
+var (
+	expiryColumn = regexp.MustCompile(`(?i)(?:OLDER_THAN\s*\(|\sON\s)\W*(\w+)`)
+	expiryAge    = regexp.MustCompile(`(?i)\b(\d+)\s*(DAY|WEEK|MON|YEAR)`)
+	daysIn       = map[string]int{"DAY": 1, "WEEK": 7, "MON": 30, "YEAR": 365}
+)
+
+// parseExpiry reads OLDER_THAN(At, INTERVAL 30 DAY), or in PostgreSQL INTERVAL '4 WEEKS 2 DAYS' ON at.
+func parseExpiry(policy string) (e Expiry) {
+	if column := expiryColumn.FindStringSubmatch(policy); column != nil {
+		e.Column = column[1]
+	}
+	days := 0
+	for _, part := range expiryAge.FindAllStringSubmatch(policy, -1) {
+		n, _ := strconv.Atoi(part[1])
+		days += n * daysIn[strings.ToUpper(part[2])]
+	}
+	e.Age = time.Duration(min(days, 100*365)) * 24 * time.Hour // a Duration holds 292 years
+	return e
 }
 
 // KeyPart is one column of a primary key or an index key.
@@ -74,8 +104,9 @@ func (c *Catalog) Tables(ctx context.Context, at time.Time, names ...string) (ma
 	r := c.open(ctx, c.Client.ReadOnlyTransaction(), at)
 	defer r.txn.Close()
 	tables, keys := r.columns(ctx, names), map[[2]string]*indexKey{}
-	r.perTable(ctx, tables, "table_type", "tables", "", func(t *Table, f row) {
+	r.perTable(ctx, tables, "*", "tables", "", func(t *Table, f row) {
 		t.Unknown.oneOf("its type", f.text("table_type"), "BASE TABLE")
+		t.Expiry = parseExpiry(f.text("row_deletion_policy_expression"))
 	})
 	r.perTable(ctx, tables, "index_name, column_name, column_ordering", "index_columns", "AND ordinal_position IS NOT NULL ORDER BY ordinal_position", func(t *Table, f row) {
 		id := [2]string{t.Name, f.text("index_name")}

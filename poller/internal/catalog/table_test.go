@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"cloud.google.com/go/spanner"
 )
@@ -77,6 +78,20 @@ func TestAColumnThatCannotBeReadYetIsLeftOut(t *testing.T) {
 		table.addColumn(newRow(t, map[string]any{"column_name": "x", "spanner_state": state, "is_nullable": "YES"}))
 		if table.Unknown != "" || table.Columns != nil {
 			t.Errorf("%s gives %+v", state, table)
+		}
+	}
+}
+
+func TestRowDeletionPolicies(t *testing.T) {
+	const day = 24 * time.Hour
+	for policy, want := range map[string]Expiry{
+		"":                                     {},
+		"OLDER_THAN(`At`, INTERVAL 0 DAY)":     {"At", 0},
+		"OLDER_THAN(on_7day, INTERVAL 30 DAY)": {"on_7day", 30 * day},
+		`INTERVAL '4 WEEKS 2 DAYS' ON "At"`:    {"At", 30 * day},
+	} {
+		if got := parseExpiry(policy); got != want {
+			t.Errorf("%s gives %v", policy, got)
 		}
 	}
 }

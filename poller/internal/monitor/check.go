@@ -140,7 +140,8 @@ func checkTable(ctx context.Context, p *tableplan.Plan, found *findings) {
 func checkScan(ctx context.Context, p *tableplan.Plan, found *findings) {
 	name, ts, cat := p.Table.Name, p.Columns[p.Timestamp], p.Table.Catalog
 	if c, _ := p.Info.Column(ts); c.Nullable {
-		found.warn(name, "make the column NOT NULL, or set changeStream", "column %s may be NULL, and after its first read a scan sees no row that is written so", ts)
+		found.warn(name, "make the column NOT NULL, or set changeStream",
+			"column %s may be NULL, and after its first read a scan does not see a row that is written so", ts)
 	}
 	shardFix := "set changeStream, or add a shard index"
 	if ddl := p.ShardDDL(); ddl != nil {
@@ -191,7 +192,11 @@ func (f *Feed) checkStream(ctx context.Context, view *state.View, plans []*table
 			start = at
 		}
 	}
-	found.add("stream", f.Stream.CheckRetained(ctx, start))
+	if view != nil && view.Feed != nil { // its backlog may well need no old versions
+		found.add("stream", f.Stream.CheckRetained(ctx, start))
+	} else {
+		found.add("stream", f.Stream.CheckStart(ctx, f.Tables, start))
+	}
 }
 
 // checkReads says what the stream's records will cost in reads, and for how long those can be made.

@@ -145,6 +145,18 @@ func (f *Feed) position(view *state.View, table string) time.Time {
 	return at
 }
 
+// checkStart refuses to begin a stream's feed at a time that it could not read.
+func (f *Feed) checkStart(ctx context.Context, view *state.View) error {
+	if f.Stream == nil || view.Feed != nil {
+		return nil
+	}
+	start := f.position(view, "")
+	if start.IsZero() || !start.Before(view.Time) {
+		return nil
+	}
+	return f.Stream.CheckStart(ctx, f.Tables, start)
+}
+
 // columnsAfter returns what the feed is to remember of a table's columns under a
 // plan, and the columns that start to be sent.
 func columnsAfter(known state.Columns, p *tableplan.Plan, now time.Time) (state.Columns, []string) {

@@ -47,8 +47,8 @@ func (f *Feed) Rows(ctx context.Context, p *tableplan.Plan, at time.Time, each f
 		}
 		if !p.Table.Streaming && at.IsZero() {
 			c.Op = event.Upsert
-			if c.Time, err = time.Parse(time.RFC3339Nano, row[p.Timestamp].GetStringValue()); err != nil {
-				return nil // a scan never sees a row whose timestamp is NULL
+			if c.Time, err = p.CommitTime(row); err != nil {
+				return err
 			}
 		}
 		it, _, keep := p.Encode(make([]byte, 0, 256), row, c)

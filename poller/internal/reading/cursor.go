@@ -1,6 +1,7 @@
 package reading
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -25,12 +26,12 @@ const (
 	dropsPerChunk = 2000
 )
 
-// ErrAgain asks for another step at once. It is no fault.
+// ErrAgain is returned by no reader: one that wants another step at once returns no pause.
 var ErrAgain = errors.New("read again")
 
 // IsFault reports whether a step's error says that something went wrong.
 func IsFault(err error) bool {
-	return err != nil && !errors.Is(err, ErrAgain) && !errors.Is(err, delivery.ErrStalled)
+	return err != nil && !errors.Is(err, delivery.ErrStalled)
 }
 
 // Reader is one kind of unit's way of reading.
@@ -122,6 +123,8 @@ type Pass struct {
 	Silence time.Duration
 	// First, if set, is called before the first row is used.
 	First func() error
+	// Stop, if set, is asked before the first row of each chunk, and ends the pass with any outcome but [Ended].
+	Stop func() Outcome
 	// Classify says what change a row is, or that it is not to be sent.
 	Classify func(row []*structpb.Value) (c tableplan.Change, send bool, err error)
 	// After is the position just after a row.
@@ -130,56 +133,96 @@ type Pass struct {
 	FlushAll bool
 }
 
-// Read adds a pass's rows. On success the last of them are yet to be flushed, with
-// the position that the caller knows to follow the read.
-func (c *Cursor) Read(ctx context.Context, p Pass) error {
+// Outcome says why a pass is over, if it has not failed.
+type Outcome int
+
+// The outcomes. After any but the first, all the rows that were added have been flushed.
+const (
+	Ended   Outcome = iota // there are no more rows
+	Yielded                // it has made way for another read, and is to go on at once
+	Large                  // it has gone on long enough to be worth sharing
+	TimeUp                 // the snapshot's turn is over
+)
+
+// Read adds a pass's rows. If it has [Ended], the last of them are yet to be flushed,
+// with the position that the caller knows to follow the read.
+func (c *Cursor) Read(ctx context.Context, p Pass) (outcome Outcome, err error) {
 	ticket, err := c.Gate.enter(ctx, c.wasLarge, !c.hasRead)
 	if err != nil {
-		return err
+		return Ended, err
 	}
 	defer ticket.leave()
-
-	var row []*structpb.Value
-	var last tableplan.Change
-	start, firstBytes, rows, unmarked := c.offered, int64(0), 0, 0
-	mark := func() error {
-		unmarked = 0
-		return c.Flush(ctx, p.After(last, p.Plan.AppendKey(nil, row)), BacklogLinger)
+	r := passing{Cursor: c, Pass: p, ticket: ticket, start: c.offered}
+	for row, failed := range All(ctx, p.Txn, p.Open, c.silences.Limit(p.Silence)) {
+		if err = failed; err == nil {
+			outcome, err = r.take(ctx, row)
+		}
+		if err != nil || outcome != Ended {
+			break
+		}
 	}
-	err = Rows(ctx, p.Txn, p.Open, c.silences.Limit(p.Silence), func(r *spanner.Row) (err error) {
-		row = Values(row, r)
-		if rows++; rows == 1 {
-			// One row can make a read large, and must not be kept through First without a slot.
-			firstBytes = int64(proto.Size(&structpb.ListValue{Values: row}))
-			if err = ticket.grow(firstBytes); err == nil && p.First != nil {
-				err = p.First()
-			}
-			if err != nil {
-				return err
-			}
-		}
-		var send bool
-		if last, send, err = p.Classify(row); err != nil {
-			unmarked = 0 // a mark would lie past a row that was not sent
-			return err
-		}
-		full := send && c.Add(&p.Plan.Layout, row, last)
-		if unmarked++; !full && unmarked < skipsPerMark {
-			return nil
-		}
-		if err := mark(); err != nil {
-			return err
-		}
-		return ticket.proceed(c.offered - start)
-	})
-	if err == nil && unmarked > 0 && p.FlushAll {
-		err = mark()
-	} else if err != nil && unmarked > 0 && ctx.Err() == nil {
-		_ = mark() // keep what was read; if that fails too, it is read again
+	ended := err == nil && outcome == Ended
+	if r.unmarked > 0 && (p.FlushAll || !ended) && ctx.Err() == nil {
+		err = cmp.Or(err, r.mark(ctx)) // keep what was read, even if the read has failed
 	}
-	c.hasRead, c.wasLarge = c.hasRead || err == nil, max(c.offered-start, firstBytes) >= largeReadBytes || c.wasLarge && err != nil
+	c.hasRead = c.hasRead || ended
+	c.wasLarge = max(c.offered-r.start, r.firstBytes) >= largeReadBytes || c.wasLarge && !ended
 	c.silences.Note(err)
-	return err
+	return outcome, cmp.Or(err, ctx.Err())
+}
+
+// passing is a pass that is under way.
+type passing struct {
+	*Cursor
+	Pass
+	ticket *ticket
+	// start is what the cursor had offered before the pass, and firstBytes the size of its first row.
+	start, firstBytes int64
+	// row and change are the last that was taken. unmarked counts those since the last position.
+	row      []*structpb.Value
+	change   tableplan.Change
+	unmarked int
+}
+
+// take adds a row, and returns [Ended] unless the pass must stop.
+func (r *passing) take(ctx context.Context, found *spanner.Row) (_ Outcome, err error) {
+	if r.Stop != nil && r.Empty() {
+		if outcome := r.Stop(); outcome != Ended {
+			return outcome, nil
+		}
+	}
+	first := r.row == nil
+	if r.row = Values(r.row, found); first {
+		// One row can make a read large, and must not be kept through First without a slot.
+		if r.firstBytes = int64(proto.Size(&structpb.ListValue{Values: r.row})); !r.ticket.grow(r.firstBytes) {
+			return Yielded, nil
+		}
+	}
+	if first && r.First != nil {
+		err = r.First()
+	}
+	var send bool
+	if err == nil {
+		r.change, send, err = r.Classify(r.row)
+	}
+	if err != nil {
+		r.unmarked = 0 // a mark would lie past a row that was not sent
+		return Ended, err
+	}
+	full := send && r.Add(&r.Plan.Layout, r.row, r.change)
+	if r.unmarked++; !full && r.unmarked < skipsPerMark {
+		return Ended, nil
+	}
+	if err := r.mark(ctx); err != nil || r.ticket.proceed(r.offered-r.start) {
+		return Ended, err
+	}
+	return Yielded, nil
+}
+
+// mark flushes the rows so far, with the position after the last.
+func (r *passing) mark(ctx context.Context) error {
+	r.unmarked = 0
+	return r.Flush(ctx, r.After(r.change, r.Plan.AppendKey(nil, r.row)), BacklogLinger)
 }
 
 // TableError is a fault of one table in a unit that reads several.

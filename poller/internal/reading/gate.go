@@ -67,25 +67,25 @@ func (g *Gate) enter(ctx context.Context, large, first bool) (*ticket, error) {
 	return t, nil
 }
 
-// grow returns ErrAgain if a read that has come to so many bytes must close, to queue for a slot.
-func (t *ticket) grow(bytes int64) error {
+// grow reports whether a read that has come to so many bytes may go on. If not it must close, and queue for a slot.
+func (t *ticket) grow(bytes int64) bool {
 	if !t.since.IsZero() || bytes < largeReadBytes {
-		return nil
+		return true
 	}
 	select {
 	case t.gate.large <- struct{}{}:
 		t.since = time.Now()
 		t.endTrial()
-		return nil
+		return true
 	default:
-		return ErrAgain
+		return false
 	}
 }
 
 // proceed is grow for a read that has made progress, and so may also have had its time.
-func (t *ticket) proceed(bytes int64) error {
+func (t *ticket) proceed(bytes int64) bool {
 	if !t.since.IsZero() && t.gate.waiting.Load() > 0 && time.Since(t.since) > t.gate.timeSlice {
-		return ErrAgain
+		return false
 	}
 	return t.grow(bytes)
 }

@@ -2,7 +2,6 @@ package reading
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"math"
 	"sync"
@@ -25,9 +24,6 @@ const (
 	// sampleTimeout bounds the query that measures a table, which reads all of its keys.
 	sampleTimeout = time.Hour
 )
-
-// ErrLarge ends a read that has gone on long enough to be worth sharing.
-var ErrLarge = fmt.Errorf("the table is to be cut into ranges: %w", ErrAgain)
 
 // Ranges is what one replica's snapshots and backfills share.
 type Ranges struct {

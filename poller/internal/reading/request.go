@@ -5,11 +5,13 @@ package reading
 import (
 	"context"
 	"errors"
+	"iter"
 	"sync/atomic"
 	"time"
 
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	"google.golang.org/api/iterator"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/structpb"
@@ -74,39 +76,62 @@ func (r Request) AtKeys(p *tableplan.Plan, keys []string) Opener {
 
 var errSilent = status.Error(codes.DeadlineExceeded, "Spanner sent nothing for too long; the read will be opened again")
 
-// Rows calls each for every row of a read, and gives up if Spanner is silent
-// for between one and two times limit. The client would wait for ever, and a
-// deadline would not do, since a sound read may take hours. Time spent in each
-// does not count.
-func Rows(ctx context.Context, txn *spanner.ReadOnlyTransaction, open Opener, limit time.Duration, each func(*spanner.Row) error) error {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	var beat atomic.Int64 // odd while each runs
-	go func() {
-		ticker := time.NewTicker(limit)
-		defer ticker.Stop()
-		for last := int64(0); ; {
-			select {
-			case <-ctx.Done():
+// All yields the rows of a read, or an error that ends it. It gives up if Spanner is
+// silent for between one and two times limit. The client would wait for ever, and a
+// deadline would not do, since a sound read may take hours. The caller's own time does not count.
+func All(ctx context.Context, txn *spanner.ReadOnlyTransaction, open Opener, limit time.Duration) iter.Seq2[*spanner.Row, error] {
+	return func(yield func(*spanner.Row, error) bool) {
+		ctx, cancel := context.WithCancelCause(ctx)
+		defer cancel(nil)
+		var beat atomic.Int64 // odd while the caller has a row
+		go watchSilence(ctx, cancel, &beat, limit)
+		rows := open(ctx, txn)
+		defer rows.Stop()
+		for {
+			row, err := rows.Next()
+			if errors.Is(err, iterator.Done) {
 				return
-			case <-ticker.C:
 			}
-			now := beat.Load()
-			if now == last && now%2 == 0 {
-				cancel(errSilent)
+			if err != nil && errors.Is(context.Cause(ctx), errSilent) {
+				err = errSilent
 			}
-			last = now
+			beat.Add(1)
+			if !yield(row, err) || err != nil {
+				return
+			}
+			beat.Add(1)
 		}
-	}()
-	err := open(ctx, txn).Do(func(row *spanner.Row) error {
-		beat.Add(1)
-		defer beat.Add(1)
-		return each(row)
-	})
-	if err != nil && errors.Is(context.Cause(ctx), errSilent) {
-		return errSilent
 	}
-	return err
+}
+
+func watchSilence(ctx context.Context, cancel context.CancelCauseFunc, beat *atomic.Int64, limit time.Duration) {
+	ticker := time.NewTicker(limit)
+	defer ticker.Stop()
+	for last := int64(0); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		now := beat.Load()
+		if now == last && now%2 == 0 {
+			cancel(errSilent)
+		}
+		last = now
+	}
+}
+
+// Rows calls each for the rows of [All], until one of them fails.
+func Rows(ctx context.Context, txn *spanner.ReadOnlyTransaction, open Opener, limit time.Duration, each func(*spanner.Row) error) error {
+	for row, err := range All(ctx, txn, open, limit) {
+		if err == nil {
+			err = each(row)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Values returns a row's values, in buf if it has room.

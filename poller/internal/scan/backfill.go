@@ -1,9 +1,7 @@
 package scan
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"time"
 
 	"google.golang.org/protobuf/types/known/structpb"
@@ -18,18 +16,18 @@ func (r *Reader) backfill(ctx context.Context, w window) error {
 	if r.backfillBegan.IsZero() {
 		r.backfillBegan = time.Now()
 	}
-	err := r.readKeys(ctx, w, nil, func(rows int64) bool {
+	outcome, err := r.readKeys(ctx, w, nil, func(rows int64) bool {
 		return r.Unit.Kind == state.Scan && !r.measured && w.Total == 0 && r.Ranges.Large(r.backfillBegan, rows)
 	})
-	if pos := r.Cursor.Position; errors.Is(err, reading.ErrLarge) {
+	if pos := r.Cursor.Position; err == nil && outcome == reading.Large {
 		ranges := r.Ranges.Measure(ctx, w.plan, pos)
 		if r.measured = ranges[0].Total < 3*pos.Read; !r.measured {
 			return r.Cursor.HandOver(ctx, state.Cut(pos, ranges))
 		}
 		pos.Total = ranges[0].Total
-		return cmp.Or(r.Cursor.Flush(ctx, pos, 0), err)
+		return r.Cursor.Flush(ctx, pos, 0)
 	}
-	if err != nil {
+	if err != nil || outcome != reading.Ended {
 		return err
 	}
 	r.backfillBegan, r.measured = time.Time{}, false
@@ -41,21 +39,24 @@ func (r *Reader) backfillRange(ctx context.Context, w window) error {
 	if err != nil {
 		return err
 	}
-	err = r.readKeys(ctx, w, w.Range.Last, func(int64) bool { return false })
-	if leave(); err != nil {
+	outcome, err := r.readKeys(ctx, w, w.Range.Last, func(int64) bool { return false })
+	if leave(); err != nil || outcome != reading.Ended {
 		return err
 	}
 	return r.Cursor.HandOver(ctx, state.FinishBackfill(r.Table.ID))
 }
 
 // readKeys sends a window's rows up to a key. Between two chunks it asks whether to stop.
-func (r *Reader) readKeys(ctx context.Context, w window, last []byte, large func(rows int64) bool) error {
+func (r *Reader) readKeys(ctx context.Context, w window, last []byte, large func(rows int64) bool) (reading.Outcome, error) {
 	p := r.newPass(ctx, w, w.Until, r.request("spez-backfill").InRange(w.plan, w.Key, last))
 	classify, pos := p.Classify, w.Position
-	p.Classify = func(row []*structpb.Value) (tableplan.Change, bool, error) {
-		if r.Cursor.Empty() && large(r.Cursor.Position.Read) {
-			return tableplan.Change{}, false, reading.ErrLarge
+	p.Stop = func() reading.Outcome {
+		if large(r.Cursor.Position.Read) {
+			return reading.Large
 		}
+		return reading.Ended
+	}
+	p.Classify = func(row []*structpb.Value) (tableplan.Change, bool, error) {
 		pos.Read++
 		return classify(row)
 	}

@@ -40,7 +40,7 @@ func (w window) question() tableplan.Question { return tableplan.Question{Plan: 
 // poll reads a new window of a table that has no shards, and returns how long to pause.
 func (r *Reader) poll(ctx context.Context, w window) (time.Duration, error) {
 	if r.Probes == nil {
-		return r.Table.PollInterval, r.sorted(ctx, w)
+		return r.sorted(ctx, w)
 	}
 	if at := r.probed(ctx, w); !at.IsZero() {
 		if err := r.Cursor.Flush(ctx, w.Reached(at), 0); err != nil {
@@ -49,7 +49,7 @@ func (r *Reader) poll(ctx context.Context, w window) (time.Duration, error) {
 	} else {
 		began := time.Now()
 		r.idle.emptyPolls++ // until a row comes
-		if err := r.sorted(ctx, w); err != nil {
+		if pause, err := r.sorted(ctx, w); err != nil || pause == 0 {
 			r.idle.wake()
 			return 0, err
 		} else if r.idle.emptyPolls > 0 && !r.idle.quick {

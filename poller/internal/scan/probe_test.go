@@ -2,7 +2,6 @@ package scan
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -89,7 +88,7 @@ func idleFeed(t *testing.T, d dialect.Dialect, tables int) *feed {
 	infos, err := cat.Tables(t.Context(), catalog.Latest, names...)
 	f.must(err)
 	for _, name := range names {
-		table := tableplan.New(tableplan.Settings{Name: name, Namespace: "test", Format: event.Plain, Exclude: []string{"ts"}, TimestampColumn: "ts", PollInterval: time.Hour}, nil, cat)
+		table := tableplan.New(tableplan.Settings{Name: name, Namespace: "test", Format: event.Plain, Exclude: []string{"ts"}, TimestampColumn: "ts", PollInterval: time.Hour}, &delivery.Target{}, cat)
 		plan, err := table.PlanFor(t.Context(), infos[name], catalog.Latest)
 		f.must(err)
 		table.SetPlan(plan)
@@ -129,8 +128,9 @@ func (f *feed) step(r *Reader) {
 	if f.hangs {
 		r.idle.roundTrip = 0
 	}
+	plan := r.Table.Plan()
 	pause, err := r.Step(f.t.Context())
-	if errors.Is(err, reading.ErrAgain) {
+	if err == nil && r.Table.Plan() != plan {
 		pause, err = r.Step(f.t.Context())
 	}
 	if f.must(err); pause > r.Table.PollInterval {

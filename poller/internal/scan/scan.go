@@ -80,7 +80,7 @@ func (r *Reader) Step(ctx context.Context) (time.Duration, error) {
 			err = planErr
 		} else if fresh != plan {
 			r.Table.SetPlan(fresh)
-			err = reading.ErrAgain
+			pause, err = 0, nil
 		}
 	}
 	done(err)
@@ -96,10 +96,10 @@ func (r *Reader) read(ctx context.Context, w window) (pause time.Duration, err e
 	switch {
 	case w.Range != nil:
 		return 0, r.backfillRange(ctx, w)
+	case root && w.Shards != nil && w.Again == nil && !indexes(w.plan, w.Shards):
+		return 0, r.Cursor.HandOver(ctx, state.Merge(w.Position))
 	case w.Again != nil:
 		return 0, r.again(ctx, w)
-	case root && w.Shards != nil && !indexes(w.plan, w.Shards):
-		return 0, r.Cursor.HandOver(ctx, state.Merge(w.Position))
 	case !root && !indexes(w.plan, w.Shards) && !stopping:
 		return r.Table.PollInterval, nil // the table's scan is about to merge its shards
 	case stopping && !w.Time.Before(w.Stop):
@@ -115,7 +115,8 @@ func (r *Reader) read(ctx context.Context, w window) (pause time.Duration, err e
 	case !w.Until.IsZero():
 		return 0, r.resume(ctx, w)
 	case stopping || !r.narrowed.IsZero():
-		return 0, r.sorted(ctx, w)
+		_, err := r.sorted(ctx, w)
+		return 0, err
 	case root && w.plan.Shards != nil:
 		return r.splitShards(ctx, w)
 	case !root:
@@ -124,8 +125,8 @@ func (r *Reader) read(ctx context.Context, w window) (pause time.Duration, err e
 	return r.poll(ctx, w)
 }
 
-// sorted reads a new window in commit order.
-func (r *Reader) sorted(ctx context.Context, w window) error {
+// sorted reads a new window in commit order, and returns how long to pause.
+func (r *Reader) sorted(ctx context.Context, w window) (pause time.Duration, err error) {
 	until := w.Stop
 	if !r.narrowed.IsZero() {
 		until = r.narrowed
@@ -136,17 +137,19 @@ func (r *Reader) sorted(ctx context.Context, w window) error {
 		within.Key = key
 		return within
 	}
-	err := r.Cursor.Read(ctx, p)
+	outcome, err := r.Cursor.Read(ctx, p)
 	if tooLarge(err) && r.Cursor.Position.Until.IsZero() {
-		return r.shrink(ctx, w, until, err)
+		return 0, r.shrink(ctx, w, until, err)
 	}
-	if err == nil && until.IsZero() {
-		until, err = p.Txn.Timestamp()
+	if r.narrowed = (time.Time{}); err != nil || outcome != reading.Ended {
+		return 0, err
 	}
-	if r.narrowed = (time.Time{}); err != nil {
-		return err
+	if until.IsZero() {
+		if until, err = p.Txn.Timestamp(); err != nil {
+			return 0, err
+		}
 	}
-	return r.Cursor.Flush(ctx, w.Reached(until), 0)
+	return r.Table.PollInterval, r.Cursor.Flush(ctx, w.Reached(until), 0)
 }
 
 // resume reads the rest of an open window.
@@ -154,7 +157,7 @@ func (r *Reader) resume(ctx context.Context, w window) error {
 	if w.Shards != nil && !selects(w.plan, w.Shards) {
 		w.Key = nil // it says nothing of the other shards' rows, which now come too
 	}
-	err := r.inKeyOrder(ctx, w, r.request("spez-scan").Query(w.query(w.Until).AfterKey(w.Key).InKeyOrder()))
+	_, err := r.inKeyOrder(ctx, w, r.request("spez-scan").Query(w.query(w.Until).AfterKey(w.Key).InKeyOrder()))
 	if tooLarge(err) && w.Shards == nil {
 		pos := r.Cursor.Position
 		pos.Backfill = true
@@ -163,22 +166,22 @@ func (r *Reader) resume(ctx context.Context, w window) error {
 	return err
 }
 
-// inKeyOrder sends those rows of a read in key order that lie in an open window.
-func (r *Reader) inKeyOrder(ctx context.Context, w window, open reading.Opener) error {
+// inKeyOrder sends those rows of a read in key order that lie in an open window, and returns how long to pause.
+func (r *Reader) inKeyOrder(ctx context.Context, w window, open reading.Opener) (pause time.Duration, err error) {
 	p := r.newPass(ctx, w, w.Until, open)
 	p.After = func(_ tableplan.Change, key []byte) state.Position {
 		w.Key = key
 		return w.Position
 	}
-	if err := r.Cursor.Read(ctx, p); err != nil {
-		return err
+	if outcome, err := r.Cursor.Read(ctx, p); err != nil || outcome != reading.Ended {
+		return 0, err
 	}
-	return r.Cursor.Flush(ctx, w.Reached(w.Until), 0)
+	return r.Table.PollInterval, r.Cursor.Flush(ctx, w.Reached(w.Until), 0)
 }
 
 // again sends the rows that an operator has asked for, as they are now. A row that is
 // newer than the position is left to its own window, so that it does not come twice or
-// overtake. Where shards stand apart from the scan, every row that is asked for is sent.
+// overtake. The table's shards have been merged for this, so none can send a newer version meanwhile.
 func (r *Reader) again(ctx context.Context, w window) error {
 	pos, until := w.Position, w.Latest()
 	if w.Time = (time.Time{}); w.Shards != nil {
@@ -189,11 +192,11 @@ func (r *Reader) again(ctx context.Context, w window) error {
 		pos.Again = &state.Again{Where: pos.Again.Where, Key: key}
 		return pos
 	}
-	err := r.Cursor.Read(ctx, p)
+	outcome, err := r.Cursor.Read(ctx, p)
 	if reading.BlamesCondition(err) {
 		// Holding the table's changes back for it would be the greater harm.
 		r.Log.ErrorContext(ctx, "a request to send rows again no longer fits the table, and is dropped: run `spez resend` anew", "table", r.Table.Name)
-	} else if err != nil {
+	} else if err != nil || outcome != reading.Ended {
 		return err
 	}
 	pos.Again = nil
@@ -219,13 +222,10 @@ func (r *Reader) shrink(ctx context.Context, w window, until time.Time, cause er
 	r.Log.InfoContext(ctx, "a window is too large to sort; reading it another way", "cause", cause)
 	if r.narrowed = (time.Time{}); last.Time.After(first.Time) && (r.Table.InCommitOrder || w.Shards != nil) {
 		r.narrowed = first.Time.Add(last.Time.Sub(first.Time) / 2)
-		return reading.ErrAgain
+		return nil
 	}
 	w.Until, w.Backfill = last.Time, w.Shards == nil
-	if err := r.Cursor.Flush(ctx, w.Position, 0); err != nil {
-		return err
-	}
-	return reading.ErrAgain
+	return r.Cursor.Flush(ctx, w.Position, 0)
 }
 
 func (r *Reader) single(at time.Time) *spanner.ReadOnlyTransaction {

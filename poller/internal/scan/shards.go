@@ -129,7 +129,7 @@ func (r *Reader) splitShards(ctx context.Context, w window) (pause time.Duration
 		case len(entries) == 0 && none:
 			return r.Table.PollInterval, r.Cursor.Flush(ctx, w.Reached(at), 0)
 		case known == maxShards:
-			return r.Table.PollInterval, r.sorted(ctx, w)
+			return r.sorted(ctx, w)
 		case len(entries) == 0 || len(shards.Values) == maxShards:
 			return 0, r.Cursor.HandOver(ctx, state.Split(w.Time, shards, shards.Values[known:]))
 		case entries[0][0].AsInterface() == nil:
@@ -144,7 +144,7 @@ func (r *Reader) splitShards(ctx context.Context, w window) (pause time.Duration
 // rows at the same timestamp. A window too large for that, or that must be sorted, is left to a query.
 func (r *Reader) pollShard(ctx context.Context, w window) (pause time.Duration, err error) {
 	if w.plan.MayBeUnstamped(w.Time) { // NULL is outside the index's range of newer rows
-		return r.Table.PollInterval, r.sorted(ctx, w)
+		return r.sorted(ctx, w)
 	}
 	p, shard := w.plan, spanner.Key{spanner.NullInt64{}}
 	if numbers, _ := shardValues(w.Shards); len(numbers) == 1 {
@@ -166,12 +166,12 @@ func (r *Reader) pollShard(ctx context.Context, w window) (pause time.Duration, 
 	case len(entries) == 0:
 		return r.Table.PollInterval, r.Cursor.Flush(ctx, w.Reached(at), 0)
 	case len(entries) > lookupRows || p.Virtual || !at.After(w.Time) || p.Table.Ordering != nil:
-		return r.Table.PollInterval, r.sorted(ctx, w)
+		return r.sorted(ctx, w)
 	}
 	keys := make([]spanner.Key, len(entries))
 	for i, entry := range entries {
 		keys[i] = rowkey.Spanner(entry)
 	}
 	w.Until, w.at = at, at
-	return r.Table.PollInterval, r.inKeyOrder(ctx, w, r.request("spez-shard").Read(p.Info.Name, spanner.KeySetFromKeys(keys...), p.Columns, spanner.ReadOptions{}))
+	return r.inKeyOrder(ctx, w, r.request("spez-shard").Read(p.Info.Name, spanner.KeySetFromKeys(keys...), p.Columns, spanner.ReadOptions{}))
 }

@@ -25,6 +25,9 @@ type History struct {
 	Gaps    []Gap   `json:"gaps,omitempty"`
 	Columns Columns `json:"columns,omitempty"`
 	Resync  Resync  `json:"resync,omitzero"`
+	// Accounted is kept for a scanned table whose rows expire. What was committed up to
+	// then has been read, or is in a gap, or is from before the feed.
+	Accounted time.Time `json:"accounted,omitzero"`
 	// Removed is when an operator took the table out of the feed, until it is let in again.
 	Removed time.Time `json:"removed,omitzero"`
 	// Outline is only for people to read.

@@ -95,12 +95,14 @@ type Again struct {
 	Key []byte `json:"key,omitempty"`
 }
 
-// Sent marks a place in a transaction: the first Mods rows of record Record,
-// and all earlier records, have been sent.
+// Sent marks a place in a transaction: the first Mods rows of the record with
+// that Sequence, and all earlier records, have been sent.
 type Sent struct {
 	Transaction string `json:"transaction"`
-	Record      int64  `json:"record"`
-	Mods        int    `json:"mods"`
+	Sequence    string `json:"sequence,omitempty"`
+	// In formats 1 and 2, Record has the sequence's number instead, and its series is appended to Transaction.
+	Record int64 `json:"record,omitempty"`
+	Mods   int   `json:"mods"`
 }
 
 // Shards picks rows by the value of a shard column.

@@ -68,14 +68,14 @@ func (r *Partition) complete(ctx context.Context, changes []*partial, records []
 				return nil, err
 			}
 			changes = nil
-			if err := r.record(ctx, rec); err != nil {
+			if err := r.note(ctx, rec); err != nil {
 				return nil, err
 			}
 			continue
 		}
 		more, err := r.partials(ctx, t, rec.Change)
 		if err != nil {
-			return nil, errors.Join(err, r.completeAll(ctx, changes))
+			return nil, errors.Join(err, r.completeAll(ctx, changes[:len(changes)-unfinished(changes)]))
 		}
 		changes = append(changes, more...)
 	}
@@ -84,7 +84,8 @@ func (r *Partition) complete(ctx context.Context, changes []*partial, records []
 }
 
 // unfinished counts the changes at the end whose transaction may yet change one of their rows again,
-// if that matters: a column that is read at the commit would then be the later change's.
+// if that matters: a column that is read at the commit would then be the later change's. Spanner's
+// limit of 100 MiB on a commit bounds them.
 func unfinished(changes []*partial) (n int) {
 	var matters bool
 	for _, p := range slices.Backward(changes) {
@@ -93,7 +94,7 @@ func unfinished(changes []*partial) (n int) {
 		}
 		n, matters = n+1, matters || p.record.Records > 1 && p.shape.plan != nil && len(p.shape.plan.Extra) > 0
 	}
-	if !matters || n > changesPerPart {
+	if !matters {
 		return 0
 	}
 	return n

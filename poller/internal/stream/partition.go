@@ -3,7 +3,6 @@ package stream
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"time"
 
@@ -27,11 +26,7 @@ const (
 	liveAge = time.Second
 )
 
-var (
-	errUnfinished  = status.Error(codes.Unavailable, "the partition's query ended without naming its children")
-	errNeedsReads  = errors.New("the record lacks columns")
-	errPastBarrier = errors.New("the partition has passed the snapshot's barrier")
-)
+var errUnfinished = status.Error(codes.Unavailable, "the partition's query ended without naming its children")
 
 // Partition is the [reading.Reader] of one partition of a change stream.
 type Partition struct {
@@ -73,7 +68,7 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 	}
 	r.from, r.children, r.moves = r.Cursor.Position, nil, moves{}
 	if r.from.Time.IsZero() {
-		if r.from.Time, err = r.Stream.Earliest(ctx); err != nil {
+		if r.from.Time, err = r.Stream.Beginning(ctx, r.Tables); err != nil {
 			return 0, err
 		}
 	}
@@ -86,43 +81,59 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 	if info.Mutable {
 		end = r.windowEnd(start, view.Time)
 	}
-	err = (&query{Partition: r, barrier: barrier, last: start}).run(ctx, start, end)
-	var over *handover
-	switch r.silences.Note(err); {
-	case errors.As(err, &over):
-		return 0, r.Cursor.HandOver(ctx, over.Handover)
-	case errors.Is(err, errMovingIn):
-		return 0, r.awaitSources(ctx)
-	case errors.Is(err, errPastBarrier):
-		return 0, r.Cursor.Flush(ctx, r.pos.Reached(barrier), 0)
+	q := &query{Partition: r, barrier: barrier, last: start}
+	switch err := q.run(ctx, start, end); {
 	case outOfRange(err) && start.Before(view.Time):
-		if gap := r.Stream.CheckRetained(ctx, start); gap != nil {
-			return 0, gap
-		}
-		return 0, err
+		return 0, r.explainRefusal(ctx, start)
 	case err != nil:
 		return 0, err
-	case len(r.children) > 0:
-		return 0, r.Cursor.HandOver(ctx, state.Finish(r.children...))
-	case info.Mutable && r.Unit != state.FirstPartition:
-		return 0, r.endWindow(ctx, end, barrier)
 	}
-	return 0, errUnfinished
+	return 0, r.follow(ctx, q, end)
 }
 
-func (r *Partition) record(ctx context.Context, rec changerecord.Record) error {
+// follow does what is due after a query that has not failed. end is zero unless the key ranges are mutable.
+func (r *Partition) follow(ctx context.Context, q *query, end time.Time) error {
 	switch {
-	case rec.Change != nil:
-		return r.change(ctx, rec.Change)
+	case q.halt == pastBarrier:
+		return r.Cursor.Flush(ctx, r.pos.Reached(q.barrier), 0)
+	case q.halt == movingIn:
+		return r.awaitSources(ctx)
+	case q.halt == announcing:
+		return r.Cursor.HandOver(ctx, state.Announce(r.pos, q.haltedAt.Time(), q.haltedAt.Start.Tokens))
+	case q.halt == ending:
+		return r.Cursor.HandOver(ctx, state.End(q.haltedAt.Time()))
+	case len(r.children) > 0:
+		return r.Cursor.HandOver(ctx, state.Finish(r.children...))
+	case !end.IsZero() && r.Unit != state.FirstPartition:
+		return r.endWindow(ctx, end)
+	}
+	return errUnfinished
+}
+
+// explainRefusal returns why Spanner has refused a past time as a query's start.
+func (r *Partition) explainRefusal(ctx context.Context, start time.Time) error {
+	if gap := r.Stream.CheckRetained(ctx, start); gap != nil {
+		return gap
+	}
+	return problem.New("if this lasts, run `spez rewind --to` with the feed's position in `spez status`",
+		"a partition of change stream %s does not reach to its position, %s", r.Stream.Name, start.Format(time.RFC3339Nano))
+}
+
+// note takes a record that has no rows to send.
+func (r *Partition) note(ctx context.Context, rec changerecord.Record) error {
+	first := r.Unit == state.FirstPartition
+	switch {
+	case rec.Change != nil && rec.Change.CommitTime.After(r.from.Time):
+		r.begin(ctx, rec.Change, "")
+		return r.Cursor.Flush(ctx, r.pos, lingerFor(rec.Change))
 	case rec.Children != nil:
 		r.noteChildren(rec.Children)
-	case rec.Start != nil:
-		return r.announce(ctx, rec.Start)
+	case rec.Start != nil && first:
+		r.noteFirst(rec.Start)
+	case rec.Change != nil, rec.Start != nil: // it has been sent, or its partitions are stored
 	case rec.Move != nil:
 		clear(r.written) // another partition may change these rows, and give them back
-	case r.Unit == state.FirstPartition && rec != changerecord.Record{}: // it must not move before its partitions are stored
-	case rec.End != nil:
-		return &handover{state.End(rec.End.Time)}
+	case first && rec != changerecord.Record{}: // it must not move before its partitions are stored
 	case rec.Heartbeat == nil:
 		return problem.Fatal("upgrade Spez", "change stream %s sent a kind of record that this release does not know", r.Stream.Name)
 	case !rec.Heartbeat.Time.Before(r.pos.Latest()):
@@ -158,28 +169,20 @@ func (r *Partition) tableOf(rec changerecord.Record) *tableplan.Table {
 	return r.Tables.Find(rec.Change.Table)
 }
 
-// change sends a record's rows. It returns errNeedsReads, and sends none, if the record may lack columns.
-func (r *Partition) change(ctx context.Context, c *changerecord.Change) error {
-	if !c.CommitTime.After(r.from.Time) {
-		return nil
-	}
-	t := r.Tables.Find(c.Table)
-	if t == nil {
-		r.begin(ctx, c, "")
-		return r.Cursor.Flush(ctx, r.pos, lingerFor(c))
-	}
+// sendWhole sends a record's rows, unless the record may lack columns.
+func (r *Partition) sendWhole(ctx context.Context, t *tableplan.Table, c *changerecord.Change) (sent bool, err error) {
 	op, err := r.operation(c)
-	if err = cmp.Or(err, planGone(ctx, t, c)); err != nil {
-		return err
-	} else if NeedsReads(c.CaptureType, t.Plan()) {
-		return errNeedsReads
+	if err = cmp.Or(err, planGone(ctx, t, c)); err != nil || NeedsReads(c.CaptureType, t.Plan()) {
+		return false, err
 	}
 	shape, err := r.shapeOf(ctx, t, c, op)
-	if err != nil {
-		return err
-	} else if shape.widened && (op != event.Delete || shape.NeedsBefore(op)) {
-		return errNeedsReads
+	if err != nil || shape.widened && (op != event.Delete || shape.NeedsBefore(op)) {
+		return false, err
 	}
+	return true, r.sendMods(ctx, shape, c, op)
+}
+
+func (r *Partition) sendMods(ctx context.Context, shape *recordShape, c *changerecord.Change, op event.Op) error {
 	if shape.after == nil {
 		shape.after, shape.before = make([]*structpb.Value, len(shape.columns)), make([]*structpb.Value, len(shape.columns))
 	}
@@ -193,7 +196,7 @@ func (r *Partition) change(ctx context.Context, c *changerecord.Change) error {
 		}
 		if lacking := max(slices.Index(shape.after, nil), slices.Index(what.Before, nil)); lacking >= 0 {
 			return problem.Fatal("make the stream watch whole rows"+skipAdvice, "the change to %s at %s lacks column %s, which would look NULL",
-				t.Name, c.CommitTime.Format(time.RFC3339Nano), shape.columns[lacking].Name)
+				shape.Table.Name, c.CommitTime.Format(time.RFC3339Nano), shape.columns[lacking].Name)
 		}
 		if err := r.send(ctx, shape, c, i, shape.after, what); err != nil {
 			return err
@@ -218,14 +221,23 @@ func (r *Partition) begin(ctx context.Context, c *changerecord.Change, op event.
 // send sends one of a record's rows. A record does not close its commit time, so a
 // query resumes at that time, and passes over what the position says was sent.
 func (r *Partition) send(ctx context.Context, shape *recordShape, c *changerecord.Change, mod int, row []*structpb.Value, what tableplan.Change) error {
-	if mod < sentMods(r.from, c) {
-		what.Count(shape.Table, shape.AppendKey(nil, row)) // later changes to the row keep their IDs
+	sent, full := mod < sentMods(r.from, c), false
+	add := func(row []*structpb.Value, what tableplan.Change) {
+		if sent {
+			what.Count(shape.Table, shape.AppendKey(nil, row)) // later changes to the row keep their IDs
+		} else {
+			full = r.Cursor.Add(shape.Layout, row, what)
+		}
+	}
+	if what.Row = (event.Part{Number: mod, Of: len(c.Mods)}); shape.LeavesTopic(row, what) {
+		what.Op = event.Delete
+		add(shape.KeyOnly(shape.AppendKey(nil, row)), what)
+		what.Op, what.Before = event.Insert, nil
+	}
+	if add(row, what); sent || !full && mod < len(c.Mods)-1 {
 		return nil
 	}
-	if what.Row = (event.Part{Number: mod, Of: len(c.Mods)}); !r.Cursor.Add(shape.Layout, row, what) && mod < len(c.Mods)-1 {
-		return nil
-	}
-	r.pos.Sent = withSent(r.pos.Sent, state.Sent{Transaction: c.Transaction + c.Series, Record: c.Sequence, Mods: mod + 1})
+	r.pos.Sent = withSent(r.pos.Sent, state.Sent{Transaction: c.Transaction, Sequence: c.Sequence, Mods: mod + 1})
 	return r.Cursor.Flush(ctx, r.pos, lingerFor(c))
 }
 
@@ -237,15 +249,25 @@ func lingerFor(c *changerecord.Change) time.Duration {
 }
 
 // sentMods returns how many of a record's rows lie before a position.
-func sentMods(pos state.Position, c *changerecord.Change) int {
-	i := slices.IndexFunc(pos.Sent, func(s state.Sent) bool { return s.Transaction == c.Transaction+c.Series })
-	switch {
-	case i < 0 || !c.CommitTime.Equal(pos.Until) || c.Sequence > pos.Sent[i].Record:
+func sentMods(pos state.Position, c *changerecord.Change) (mods int) {
+	if !c.CommitTime.Equal(pos.Until) {
 		return 0
-	case c.Sequence == pos.Sent[i].Record:
-		return pos.Sent[i].Mods
 	}
-	return len(c.Mods)
+	for _, sent := range pos.Sent {
+		transaction, order := c.Transaction, changerecord.CompareSequences(c.Sequence, sent.Sequence)
+		if sent.Sequence == "" {
+			series, number := c.Number()
+			transaction, order = transaction+series, cmp.Compare(number, sent.Record)
+		}
+		switch {
+		case transaction != sent.Transaction:
+		case order < 0:
+			return len(c.Mods)
+		case order == 0:
+			mods = max(mods, sent.Mods)
+		}
+	}
+	return mods
 }
 
 // withSent returns a copy of list in which s stands for its transaction.

@@ -3,18 +3,23 @@ package stream
 import (
 	"cmp"
 	"context"
-	"errors"
 	"sync"
 	"time"
-
-	"cloud.google.com/go/spanner"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/spez/spez/internal/changerecord"
 	"github.com/spez/spez/poller/internal/state"
 )
 
-var errNotQuiet = errors.New("the partition has changes that its query has yet to give")
+// halt says why a query was ended at a record, which was not passed on.
+type halt int
+
+const (
+	notHalted   halt = iota
+	pastBarrier      // the record lies beyond the snapshot's barrier
+	movingIn         // it could overtake changes in a partition that has given keys to this one
+	announcing       // it names partitions that are not stored yet
+	ending           // it is the partition's last
+)
 
 // query is one query of a partition. It passes the records on, one at a time.
 type query struct {
@@ -28,52 +33,72 @@ type query struct {
 	// last is the time of the last record, and ties counts the changes of that time.
 	last time.Time
 	ties int
-	err  error // once a record has failed, no other may pass
+	// Once a record has halted the query or has failed, no other may pass.
+	halt     halt
+	haltedAt changerecord.Record
+	err      error
 }
 
+// run reads until Spanner ends the query, or it halts. All that came before has then been flushed.
 func (q *query) run(ctx context.Context, start, end time.Time) error {
 	open, stop := context.WithCancel(ctx)
 	var hurrying sync.WaitGroup
 	if q.stop = stop; q.barrier.IsZero() && q.Unit != state.FirstPartition {
 		hurrying.Go(func() { q.hurry(ctx, open) })
 	}
-	err := q.Stream.read(open, q.Unit.Part, start, end, q.silences.Limit(q.Silence), func(row *spanner.Row) error {
-		q.silences.Note(nil)
+	for rec, err := range q.Stream.records(open, q.Unit.Part, start, end, q.silences.Limit(q.Silence)) {
+		q.silences.Note(err)
 		q.mu.Lock()
-		defer q.mu.Unlock()
-		return eachRecord(row, func(rec changerecord.Record) error {
-			if q.err == nil {
-				q.err = q.take(ctx, rec)
-			}
-			return q.err
-		})
-	})
+		goesOn := q.offer(ctx, rec, err)
+		q.mu.Unlock()
+		if !goesOn {
+			break
+		}
+	}
 	stop()
 	hurrying.Wait()
-	if err = cmp.Or(q.err, err); q.ahead != nil {
-		failed := q.ahead.finish()
-		if failed == nil { // the caller may go on from the query's end
-			failed = q.completeAll(ctx, q.held)
-		}
-		err = cmp.Or(failed, err)
+	if q.ahead == nil {
+		return q.err
 	}
-	return err
+	// A query that broke off may have left more of the last transaction, which the next reads from its start.
+	if err := cmp.Or(q.ahead.finish(), q.err); err != nil {
+		return err
+	}
+	return q.completeAll(ctx, q.held)
 }
 
-func eachRecord(row *spanner.Row, do func(changerecord.Record) error) error {
-	records, err := changerecord.Decode(row.ColumnType(0), row.ColumnValue(0))
-	for i := 0; err == nil && i < len(records); i++ {
-		err = do(records[i])
+// offer takes a record or the query's error, and reports whether more may follow. The caller holds the lock.
+func (q *query) offer(ctx context.Context, rec changerecord.Record, err error) bool {
+	if q.halt != notHalted || q.err != nil {
+		return false
 	}
-	return err
+	if q.err = err; err != nil {
+		return false
+	}
+	if q.halt, q.haltedAt = q.haltAt(ctx, rec), rec; q.halt != notHalted {
+		return false
+	}
+	q.err = q.take(ctx, rec)
+	return q.err == nil
+}
+
+func (q *query) haltAt(ctx context.Context, rec changerecord.Record) halt {
+	switch {
+	case q.awaitsMoves(ctx, rec):
+		return movingIn
+	case !q.barrier.IsZero() && rec.Time().After(q.barrier) && rec.Start == nil:
+		return pastBarrier
+	case q.Unit == state.FirstPartition:
+	case rec.Start != nil && !q.knowsAll(ctx, rec.Start.Tokens):
+		return announcing
+	case rec.End != nil:
+		return ending
+	}
+	return notHalted
 }
 
 func (q *query) take(ctx context.Context, rec changerecord.Record) error {
-	if err := q.awaitMoves(ctx, rec); err != nil {
-		return err
-	} else if !q.barrier.IsZero() && rec.Time().After(q.barrier) && rec.Start == nil {
-		return errPastBarrier
-	} else if q.isNew(rec.Change) {
+	if q.isNew(rec.Change) {
 		q.Met(NewTable{Name: rec.Change.Table, At: rec.Change.CommitTime})
 		<-ctx.Done()
 		return ctx.Err()
@@ -85,7 +110,7 @@ func (q *query) take(ctx context.Context, rec changerecord.Record) error {
 		q.ties++
 	}
 	if q.ahead == nil {
-		if err := q.record(ctx, rec); !errors.Is(err, errNeedsReads) {
+		if passed, err := q.passAtOnce(ctx, rec); passed || err != nil {
 			return err
 		}
 		q.ahead = startLookahead(ctx, func(batch []changerecord.Record) (err error) {
@@ -96,6 +121,14 @@ func (q *query) take(ctx context.Context, rec changerecord.Record) error {
 		})
 	}
 	return q.ahead.add(rec)
+}
+
+// passAtOnce passes a record on, unless it needs reads.
+func (q *query) passAtOnce(ctx context.Context, rec changerecord.Record) (passed bool, err error) {
+	if t := q.tableOf(rec); t != nil {
+		return q.sendWhole(ctx, t, rec.Change)
+	}
+	return true, q.note(ctx, rec)
 }
 
 // hurry spares someone who waits the second until a quiet partition's next heartbeat, while open lasts.
@@ -114,10 +147,9 @@ func (q *query) hurry(ctx, open context.Context) {
 			continue
 		}
 		q.mu.Lock()
-		if q.err == nil && q.last.Equal(last) && q.ties == ties && len(q.moves.sources) == 0 {
-			if q.err = q.take(ctx, changerecord.Record{Heartbeat: &changerecord.Heartbeat{Time: until}}); q.err != nil {
-				q.stop()
-			}
+		heartbeat := changerecord.Record{Heartbeat: &changerecord.Heartbeat{Time: until}}
+		if q.last.Equal(last) && q.ties == ties && len(q.moves.sources) == 0 && !q.offer(ctx, heartbeat, nil) {
+			q.stop()
 		}
 		q.mu.Unlock()
 	}
@@ -128,23 +160,20 @@ func (q *query) hurry(ctx, open context.Context) {
 // children, so only a heartbeat proves that it lived until then.
 func (q *query) quiet(ctx context.Context, last time.Time, ties int, until time.Time) bool {
 	var alive bool
-	group, ctx := errgroup.WithContext(ctx)
-	ask := func(start, end time.Time, each func(changerecord.Record) error) {
-		group.Go(func() error {
-			return q.Stream.read(ctx, q.Unit.Part, start, end, Heartbeat, func(row *spanner.Row) error { return eachRecord(row, each) })
-		})
-	}
-	ask(last, until, func(rec changerecord.Record) error {
+	var asking sync.WaitGroup
+	defer asking.Wait()
+	asking.Go(func() {
+		for rec, err := range q.Stream.records(ctx, q.Unit.Part, until, until.Add(time.Microsecond), Heartbeat) {
+			alive = err == nil && (alive || rec.Heartbeat != nil && !rec.Time().Before(until))
+		}
+	})
+	for rec, err := range q.Stream.records(ctx, q.Unit.Part, last, until, Heartbeat) {
 		if rec.Change != nil && rec.Time().Equal(last) {
 			ties--
-		} else if rec.Heartbeat == nil {
-			return errNotQuiet
+		} else if err != nil || rec.Heartbeat == nil {
+			return false
 		}
-		return nil
-	})
-	ask(until, until.Add(time.Microsecond), func(rec changerecord.Record) error {
-		alive = alive || rec.Heartbeat != nil && !rec.Time().Before(until)
-		return nil
-	})
-	return group.Wait() == nil && ties == 0 && alive
+	}
+	asking.Wait()
+	return ties == 0 && alive
 }

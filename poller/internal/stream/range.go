@@ -2,7 +2,6 @@ package stream
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -36,15 +35,15 @@ func (r *Range) Step(ctx context.Context) (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
-	err = r.read(ctx, view.Barrier())
+	outcome, err := r.read(ctx, view.Barrier())
 	pos := r.Cursor.Position
 	switch pos.Barrier = view.Barrier(); {
-	case err == nil:
+	case err == nil && outcome == reading.Ended:
 		return 0, r.Cursor.HandOver(ctx, state.Finish())
-	case errors.Is(err, reading.ErrLarge):
+	case err == nil && outcome == reading.Large:
 		pos.Range = &state.KeyRange{Cutting: true}
 		return 0, r.Cursor.Flush(ctx, pos, 0)
-	case errors.Is(err, errTimeUp):
+	case err == nil && outcome == reading.TimeUp:
 		r.failures = 0
 		return 0, r.Cursor.Flush(ctx, pos, 0)
 	case !reading.IsFault(err) || ctx.Err() != nil:
@@ -58,26 +57,26 @@ func (r *Range) Step(ctx context.Context) (time.Duration, error) {
 	return 0, fmt.Errorf("snapshot of table %s: %w", r.Table.Name, err)
 }
 
-func (r *Range) read(ctx context.Context, barrier time.Time) error {
+func (r *Range) read(ctx context.Context, barrier time.Time) (reading.Outcome, error) {
 	turnEnds := r.Ranges.TurnBegan(barrier).Add(r.Turn)
 	waiting, cancel := context.WithDeadline(ctx, turnEnds)
 	defer cancel()
 	if waiting.Err() != nil {
-		return errTimeUp
+		return reading.TimeUp, nil
 	}
 	leave, err := r.Ranges.Enter(waiting)
 	if err != nil {
-		return errTimeUp
+		return reading.TimeUp, nil //nolint:nilerr // the wait ends with the turn
 	}
 	defer leave()
 	began := time.Now()
-	return readTable(ctx, r.Cursor, r.Table, barrier, r.Turn, func(sent int64) error {
+	return readTable(ctx, r.Cursor, r.Table, barrier, r.Turn, func(sent int64) reading.Outcome {
 		switch {
 		case r.Unit.Uncut() && r.Ranges.Large(began, r.Cursor.Position.Read):
-			return reading.ErrLarge
+			return reading.Large
 		case sent > 0 && time.Now().After(turnEnds):
-			return errTimeUp
+			return reading.TimeUp
 		}
-		return nil
+		return reading.Ended
 	})
 }

@@ -3,7 +3,6 @@ package stream
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -17,8 +16,6 @@ import (
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
-
-var errTimeUp = fmt.Errorf("the snapshot's turn is over: %w", reading.ErrAgain)
 
 // Snapshot is the [reading.Reader] of the rows that a stream's tables already hold.
 //
@@ -64,23 +61,23 @@ func (s *Snapshot) Step(ctx context.Context) (time.Duration, error) {
 	if s.began.IsZero() {
 		s.began = time.Now()
 	}
-	err := readTable(ctx, s.Cursor, t, pos.Barrier, s.Turn, func(sent int64) error {
+	outcome, err := readTable(ctx, s.Cursor, t, pos.Barrier, s.Turn, func(sent int64) reading.Outcome {
 		switch {
 		case pos.Where[t.ID] == "" && s.Ranges.Large(s.began, s.rows+sent):
-			return reading.ErrLarge
+			return reading.Large
 		case sent > 0 && time.Now().After(s.turnEnds):
-			return errTimeUp
+			return reading.TimeUp
 		}
-		return nil
+		return reading.Ended
 	})
 	s.rows += s.Cursor.Position.Read - pos.Read
 	switch {
-	case errors.Is(err, reading.ErrLarge):
+	case err == nil && outcome == reading.Large:
 		return 0, s.Cursor.HandOver(ctx, state.SplitByTable(s.Cursor.Position))
-	case err == nil:
+	case err == nil && outcome == reading.Ended:
 		s.failures = 0
 		return 0, s.Cursor.Flush(ctx, s.Cursor.Position.NextTable(false), 0)
-	case errors.Is(err, errTimeUp):
+	case err == nil && outcome == reading.TimeUp:
 		s.failures = 0
 		return 0, s.endTurn(ctx, s.Cursor.Position, 0)
 	case reading.BlamesCondition(err) && pos.Where[t.ID] != "":
@@ -99,17 +96,20 @@ func (s *Snapshot) Step(ctx context.Context) (time.Duration, error) {
 }
 
 // readTable sends a table's rows after the cursor, as of a barrier. Between two chunks it
-// calls proceed with the number of rows that it has sent, and returns any error of that.
-func readTable(ctx context.Context, cursor *reading.Cursor, t *tableplan.Table, barrier time.Time, turn time.Duration, proceed func(sent int64) error) (err error) {
+// asks stop, with the number of rows that it has sent.
+func readTable(
+	ctx context.Context, cursor *reading.Cursor, t *tableplan.Table, barrier time.Time, turn time.Duration,
+	stop func(sent int64) reading.Outcome,
+) (_ reading.Outcome, err error) {
 	ctx, done := cursor.Trace(ctx, t.ID)
 	defer func() { done(err) }()
 	infos, err := t.Catalog.Tables(ctx, barrier, t.Name)
 	if err != nil || t.Discovered && infos[t.ID] == nil { // a gap tells of a dropped table
-		return err
+		return reading.Ended, err
 	}
 	plan, err := t.PlanFor(ctx, infos[t.ID], barrier)
 	if err != nil {
-		return err
+		return reading.Ended, err
 	}
 	pos, req := cursor.Position, reading.Request{Tag: "spez-snapshot", Priority: t.Catalog.Priority}
 	open, before := req.InRange(plan, pos.Key, cmp.Or(pos.Range, &state.KeyRange{}).Last), pos.Read
@@ -122,12 +122,10 @@ func readTable(ctx context.Context, cursor *reading.Cursor, t *tableplan.Table, 
 		Open:     open,
 		Silence:  turn / 2,
 		FlushAll: true,
+		Stop:     func() reading.Outcome { return stop(pos.Read - before) },
 		Classify: func([]*structpb.Value) (c tableplan.Change, send bool, err error) {
-			if cursor.Empty() {
-				err = proceed(pos.Read - before)
-			}
 			pos.Read++
-			return tableplan.Change{Op: event.Snapshot, Time: barrier}, true, err
+			return tableplan.Change{Op: event.Snapshot, Time: barrier}, true, nil
 		},
 		After: func(_ tableplan.Change, key []byte) state.Position {
 			pos.Key = key

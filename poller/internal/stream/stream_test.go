@@ -1,6 +1,8 @@
 package stream
 
 import (
+	"encoding/json"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -19,23 +21,32 @@ import (
 func TestPositionInsideTiedTransactions(t *testing.T) {
 	at := time.Unix(1e9, 0)
 	pos := state.Position{}.Within(at)
-	for _, s := range []state.Sent{{Transaction: "a", Record: 1, Mods: 3}, {Transaction: "b", Record: 0, Mods: 1}, {Transaction: "a", Record: 4, Mods: 2}} {
+	// The releases stored these two, with fixed and with mutable key ranges.
+	const stored = `[{"transaction":"fixed","record":10,"mods":1},{"transaction":"mutable9f","record":26,"mods":2}]`
+	if err := json.Unmarshal([]byte(stored), &pos.Sent); err != nil {
+		t.Fatal(err)
+	}
+	for _, s := range []state.Sent{
+		{Transaction: "a", Sequence: "01", Mods: 3}, {Transaction: "b", Sequence: "c-0a-x", Mods: 1},
+		{Transaction: "a", Sequence: "04", Mods: 2}, {Transaction: "unpadded", Sequence: "9", Mods: 3},
+	} {
 		pos.Sent = withSent(pos.Sent, s)
 	}
 	for _, c := range []struct {
-		change changerecord.Change
-		want   int
+		transaction, sequence string
+		want                  int
 	}{
-		{changerecord.Change{CommitTime: at, Transaction: "a", Sequence: 1}, 3},
-		{changerecord.Change{CommitTime: at, Transaction: "a", Sequence: 4}, 2},
-		{changerecord.Change{CommitTime: at, Transaction: "a", Sequence: 5}, 0},
-		{changerecord.Change{CommitTime: at, Transaction: "b", Sequence: 0}, 1},
-		{changerecord.Change{CommitTime: at, Transaction: "c", Sequence: 0}, 0},
-		{changerecord.Change{CommitTime: at.Add(time.Microsecond), Transaction: "a", Sequence: 1}, 0},
+		{"a", "01", 3}, {"a", "04", 2}, {"a", "05", 0}, {"c", "00", 0}, {"unpadded", "10", 0},
+		{"b", "b-ff-x", 3}, {"b", "c-0a-x", 1}, {"b", "d-00", 0},
+		{"fixed", "00000009", 3}, {"fixed", "00000010", 1}, {"fixed", "00000011", 0},
+		{"mutable", "9f-00000019", 3}, {"mutable", "9f-0000001a", 2}, {"mutable", "9f-0000001b", 0},
 	} {
-		c.change.Mods = make([]changerecord.Mod, 3)
-		if got := sentMods(pos, &c.change); got != c.want {
-			t.Errorf("record %d of %s: %d rows count as sent, want %d", c.change.Sequence, c.change.Transaction, got, c.want)
+		change := changerecord.Change{CommitTime: at, Transaction: c.transaction, Sequence: c.sequence, Mods: make([]changerecord.Mod, 3)}
+		if got := sentMods(pos, &change); got != c.want {
+			t.Errorf("record %s of %s: %d rows count as sent, want %d", c.sequence, c.transaction, got, c.want)
+		}
+		if change.CommitTime = at.Add(time.Microsecond); sentMods(pos, &change) != 0 {
+			t.Errorf("a later record %s of %s counts as sent", c.sequence, c.transaction)
 		}
 	}
 }
@@ -72,6 +83,9 @@ func TestAVersionInsideATransactionIsMarked(t *testing.T) {
 	changes := []*partial{change("a", 1, 1), change("a", 2, 2), change("b", 2, 2), change("a", 2, 2)}
 	if alone, open := unfinished(changes[:1]), unfinished(changes[:3]); alone != 0 || open != 2 {
 		t.Errorf("%d changes of a whole transaction wait, and %d of an open one", alone, open)
+	}
+	if large := slices.Repeat(changes[1:2], changesPerPart+1); unfinished(large) != len(large) {
+		t.Error("a large transaction does not wait for its end")
 	}
 	markRepeats(changes)
 	for i, p := range changes {

@@ -61,6 +61,17 @@ func (l *Layout) NeedsBefore(op event.Op) bool {
 		op == event.Delete && (l.Table.OldValues || s != nil && s.deleteNeedsBefore)
 }
 
+// LeavesTopic reports whether an update takes a row from one of its table's topics, whose consumer must then get a delete.
+func (l *Layout) LeavesTopic(row []*structpb.Value, c Change) bool {
+	s := l.shaper
+	if s == nil || !s.topicMayChange || c.Op != event.Update || c.Before == nil {
+		return false
+	}
+	from, _ := wireText(c.Before[s.topic[0]])
+	to, _ := wireText(row[s.topic[0]])
+	return from != to && l.Table.Routes[from] != nil
+}
+
 // AppendKey appends a row's key, as package rowkey encodes it, and sealed if any of it is hashed.
 func (l *Layout) AppendKey(dst []byte, row []*structpb.Value) []byte {
 	start := len(dst)
@@ -131,9 +142,9 @@ func (l *Layout) Encode(buf []byte, row []*structpb.Value, c Change) (it deliver
 		if row, it.Refusal = s.decide(row, &c); row == nil && it.Refusal == nil {
 			return delivery.Item{}, buf[:start], false
 		} else if c.Op == event.Delete && c.Before != nil && it.Refusal == nil { // it goes where the row went
-			it.Refusal = s.address(&it, c.Before)
+			it.Refusal = s.address(&it, c.Before, c.Op)
 		} else if it.Refusal == nil {
-			it.Refusal = s.address(&it, row)
+			it.Refusal = s.address(&it, row, c.Op)
 		}
 		if !t.OldValues || c.withdrawn {
 			c.Before = nil

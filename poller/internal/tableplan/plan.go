@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
 	"google.golang.org/protobuf/types/known/structpb"
@@ -92,6 +93,17 @@ func (p *Plan) KeysPerRead(n int) int {
 		return min(n, 25)
 	}
 	return n
+}
+
+// RowLifetime returns for how long after its commit a scan can count on finding a row, or zero if it
+// knows of no limit. A policy of no days on a column that the writer sets says nothing of that.
+func (p *Plan) RowLifetime() time.Duration {
+	const least = time.Hour // Spanner sweeps about once a day, so a scan that keeps up is all but safe
+	expiry := p.Info.Expiry
+	if p.Table.Streaming || expiry.Age == 0 && !ContainsFold(p.Info.CommitTimestamps, expiry.Column) {
+		return 0
+	}
+	return max(expiry.Age, least+min(p.Table.PollInterval, 24*time.Hour))
 }
 
 // Sends reports whether the data of events has a column, and not just its hash.

@@ -35,7 +35,7 @@ type shaper struct {
 	sent []int
 	// updateNeedsBefore and deleteNeedsBefore say when the row before decides something.
 	updateNeedsBefore, deleteNeedsBefore bool
-	filterBeyondKey                      bool
+	filterBeyondKey, topicMayChange      bool
 }
 
 func newShaper(t *Table, columns []avro.Column) (*shaper, error) {
@@ -64,7 +64,8 @@ func newShaper(t *Table, columns []avro.Column) (*shaper, error) {
 		return slices.ContainsFunc(columns, func(c avro.Column) bool { return !c.Key && ContainsFold(names, c.Name) })
 	}
 	s.filterBeyondKey = beyondKey(s.filter.Columns...) || beyondKey(s.formerColumns()...)
-	s.updateNeedsBefore = s.when.UsesOld || s.filterBeyondKey
+	s.topicMayChange = t.Payload == "" && beyondKey(t.Topic) // a message, unlike a row, is not taken back
+	s.updateNeedsBefore = s.topicMayChange || s.when.UsesOld || s.filterBeyondKey
 	s.deleteNeedsBefore = t.Payload == "" && (s.updateNeedsBefore || beyondKey(append(t.copied(), s.when.Columns...)...))
 	for _, c := range columns {
 		s.hashed = append(s.hashed, ContainsFold(t.Hash, c.Name))
@@ -133,7 +134,11 @@ func (s *shaper) picks(row []*structpb.Value, c *Change) (bool, error) {
 // filtered makes a change what it is to someone who sees only the rows that match.
 func (s *shaper) filtered(row []*structpb.Value, c *Change) (_ []*structpb.Value, err error) {
 	if c.Approximate && s.filterBeyondKey { // the values that it would judge may be another version's
-		return nil, errUnsureRow
+		if c.Op != event.Delete {
+			return nil, errUnsureRow
+		}
+		c.Before = nil // a needless delete does no harm, so long as it shows no value
+		return row, nil
 	}
 	earlier := c.Before
 	if earlier == nil && c.Op != event.Insert { // a snapshot's row, or the filters use only the key
@@ -209,7 +214,7 @@ func (s *shaper) project(row []*structpb.Value) []*structpb.Value {
 }
 
 // address gives an item its attributes, its group and its target.
-func (s *shaper) address(it *delivery.Item, row []*structpb.Value) error {
+func (s *shaper) address(it *delivery.Item, row []*structpb.Value, op event.Op) error {
 	add := func(name, value string) {
 		it.Event.Extra = append(it.Event.Extra, event.Attribute{Name: name, Value: value})
 	}
@@ -218,10 +223,11 @@ func (s *shaper) address(it *delivery.Item, row []*structpb.Value) error {
 		if lower := strings.ToLower(name); lower == "traceparent" || lower == "tracestate" {
 			name = lower // as every tracer looks for them
 		}
-		if text, ok := wireText(s.value(row, i)); len(text) > maxAttributeBytes {
-			return fmt.Errorf("attribute %s would take %d bytes, and the most is %d", name, len(text), maxAttributeBytes)
-		} else if ok {
+		switch text, ok := wireText(s.value(row, i)); {
+		case ok && len(text) <= maxAttributeBytes:
 			add(name, text)
+		case ok && op != event.Delete: // a delete does without it, since the consumer may hold an earlier version
+			return fmt.Errorf("attribute %s would take %d bytes, and the most is %d", name, len(text), maxAttributeBytes)
 		}
 	}
 	if s.ordering != nil {
