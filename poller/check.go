@@ -36,7 +36,7 @@ func (p *Poller) Check(ctx context.Context) []Finding {
 	for _, f := range feed.Check(ctx) {
 		found = append(found, Finding(f))
 	}
-	return found
+	return append(found, p.wiring.checkCopies(ctx, feed)...)
 }
 
 // Tables returns the names of the feed's tables. For [AllTables] it asks the

@@ -42,7 +42,8 @@ type Config struct {
 	// new for each run. The default is the host's name.
 	Replica string
 
-	// ChangeStream, if set, is read in place of scanning the tables.
+	// ChangeStream, if set, is read in place of scanning the tables. If a sink keeps
+	// a copy, the default is the one that [copysink.Stream] names, and Snapshot is implied.
 	ChangeStream string
 	// Snapshot sends the rows that a table already holds when the feed first
 	// reads it from ChangeStream.
@@ -219,7 +220,7 @@ func (c Config) withDefaults() Config {
 		tables[i] = t
 	}
 	c.Tables = tables
-	return c
+	return c.withCopyDefaults()
 }
 
 func (c Config) validate() error {
@@ -283,7 +284,7 @@ func (t Table) validate() error {
 		return fmt.Errorf("Table.OrderingLanes must be between 1 and %d", maxLanes)
 	}
 	_, err := event.ParseFormat(string(t.Format))
-	return cmp.Or(err, t.validateShaping())
+	return cmp.Or(err, t.validateShaping(), t.validateCopy())
 }
 
 func (t Table) transactional() bool {

@@ -109,7 +109,7 @@ func (p *Poller) run(ctx context.Context, f *monitor.Feed) (capture.Outcome, err
 	run := capture.New(capture.Config{
 		Feed: f, Replica: cfg.Replica, Once: cfg.Once, Probe: cfg.ProbeIdleTables, Health: w.health, Log: w.log,
 		Lease: cfg.LeaseDuration, Checkpoint: cfg.CheckpointInterval, GracePeriod: cfg.GracePeriod,
-		Timeout: cfg.callTimeout(), BufferBytes: cfg.MaxBufferBytes,
+		Timeout: cfg.callTimeout(), BufferBytes: cfg.MaxBufferBytes, Owner: w.owner(), Copies: w.copiesOf(f),
 		Name: func(id state.UnitID) string { return unit(id).String() },
 		OnTake: func(id state.UnitID) {
 			if cfg.OnTake != nil {

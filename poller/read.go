@@ -65,7 +65,8 @@ func (p *Poller) Preview(ctx context.Context, table string, limit int) (Preview,
 }
 
 // Read calls each with what a copy of a table should hold as of a time: its rows, filtered and
-// hashed, as binary snapshot events in key order. It sends nothing, and leaves out rows that its shaping would reject.
+// hashed, as snapshot events in key order. They are binary, unless the table's sink asks for [Batch.Rows].
+// It sends nothing, and leaves out rows that its shaping would reject.
 //
 // It refuses settings that shape the table otherwise than the feed does, and a table with a [Table.When],
 // whose copy depends on its history.
@@ -92,15 +93,17 @@ func (p *Poller) Read(ctx context.Context, table string, at time.Time, each func
 	if plan.Table.Format != event.Raw {
 		plan.Table.Format = event.Binary // JSON cannot hold every value. The table is this call's own.
 	}
-	plan.Table.Target.Rows = false
 	b, bytes := Batch{Schema: plan.Schema}, 0
 	err = f.Rows(ctx, plan, at, func(it delivery.Item, keep bool) (err error) {
 		if keep && it.Refusal == nil {
-			b.Events, bytes = append(b.Events, it.Event), bytes+len(it.Event.Data)
+			b.Events, bytes = append(b.Events, it.Event), bytes+it.Bytes()
+			if it.Target.Rows {
+				b.Rows, b.Keys = append(b.Rows, it.Row()), append(b.Keys, it.Key)
+			}
 		}
 		if len(b.Events) == maxBatchSize || bytes >= readBatchBytes {
 			err = each(b)
-			b.Events, bytes = nil, 0
+			b, bytes = Batch{Schema: plan.Schema}, 0
 		}
 		return err
 	})

@@ -97,18 +97,26 @@ func (f Feed) SwitchSource(ctx context.Context) error {
 
 // SwitchSink ties a feed to the configured destinations, hash keys and hashed columns, in place of those that
 // it had before. Run refuses to do that by itself, since the old destinations would silently miss rows, and a
-// column that is no longer hashed is sent in the clear. The positions stay, so the new destinations get only what follows: to
-// fill them, rewind. Replicas that still have the old settings stop with an error.
+// column that is no longer hashed is sent in the clear. Replicas that still have the old settings stop with an error.
+//
+// The positions stay, so a new destination of events gets only what follows: to fill it, rewind or resync.
+// A copy is resynced by itself, and one that another feed owns is taken over.
 func (f Feed) SwitchSink(ctx context.Context) error {
 	feed, view, err := f.openToSend(ctx)
 	if err != nil {
+		return err
+	}
+	if err := feed.Settings.CheckSource(view); err != nil {
+		return err
+	}
+	if err := f.wiring.takeOverCopies(ctx, feed); err != nil {
 		return err
 	}
 	return feed.Store.Change(ctx, "spez-switch", view, feed.Settings.SwitchSink)
 }
 
 // Resync has the feed send all present rows of the named tables again, or of all, now or when it next runs.
-// A stream takes a snapshot, and a scan starts over.
+// A stream takes a snapshot, and a scan starts over. A copy then also loses the rows that the source lacks.
 func (f Feed) Resync(ctx context.Context, tables ...string) error {
 	feed, chosen, view, err := f.open(ctx, tables...)
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/copysink"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
@@ -27,6 +28,10 @@ type Batch struct {
 	// Rows has each event's values, in place of its Data, if the sink's [Destination.Rows] asks for that.
 	// They are as Spanner's API sends them, in the order of the schema's columns. A delete has only its key.
 	Rows [][]*structpb.Value
+	// Keys come with Rows. Each finds its row in the source again, as a [copysink.Refusal] must.
+	Keys [][]byte
+	// Feed names the feed to a copy, as NAME@SOURCE. It is empty for any other sink, and in a replay.
+	Feed string
 	// OrderingKey names the lane that the events belong to. It is empty for an
 	// unordered table and for a [TxSink].
 	OrderingKey string
@@ -126,6 +131,9 @@ type Destination struct {
 	Format event.Format
 	// Rows asks for [Batch.Rows], and spares the encoding.
 	Rows bool
+	// Copy is set if the destination holds the table's present rows, and not its events. The feed
+	// then reads a change stream, begins with a snapshot, and resyncs the table whenever it is in doubt.
+	Copy copysink.Keeper
 	// Lasting reports whether an error of the sink's will come back until a person mends
 	// its cause, as with a missing topic or a wrong password. A feed keeps trying all the
 	// same, but [Config.Once], a stop and a replay do not wait for it. By default it goes by

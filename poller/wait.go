@@ -20,7 +20,7 @@ const waitPoll = 50 * time.Millisecond
 
 // Wait returns once the sink has confirmed every change to the configured tables that
 // was committed up to a time, or until now if that is zero. A snapshot that is under way
-// must end too. Rejected rows and gaps do not hold it up.
+// must end too, and a copy must be complete up to that time. Rejected rows do not hold it up.
 //
 // It asks the running replicas to hurry, if this account may write the state. If ctx
 // ends first, the error names the tables that are behind.

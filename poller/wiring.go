@@ -112,7 +112,7 @@ func (w *wiring) feedOf(tables []Table) *monitor.Feed {
 			TimestampColumn: t.TimestampColumn, ShardIndex: t.ShardIndex,
 			InCommitOrder: t.inCommitOrder(), PollInterval: t.PollInterval,
 			Shaping: t.shaping(), Dropped: w.health.Dropped(t.Name),
-		}, t.target(), f.Catalog)
+		}, w.targetOf(t), f.Catalog)
 		byID[planned.ID] = t
 		f.Tables = append(f.Tables, planned)
 		f.Settings.Tables = append(f.Settings.Tables, state.Table{
@@ -120,7 +120,7 @@ func (w *wiring) feedOf(tables []Table) *monitor.Feed {
 			Outbox: t.PayloadColumn != "",
 			Binding: state.Binding{
 				Destination: t.destination(), HashKey: planned.HashKey.ID, Hashed: tableplan.Folded(t.HashColumns),
-				Shaping: planned.Digest(), Filter: t.Filter.Text,
+				Shaping: planned.Digest(), Filter: t.Filter.Text, Copy: t.isCopy(),
 			},
 		})
 	}

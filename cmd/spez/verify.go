@@ -22,40 +22,56 @@ func (a *app) verifyCommand() *cobra.Command {
 		Short: "Compare a PostgreSQL copy with its source",
 		Long: `Compare each table's PostgreSQL copy with the source, while both are written.
 The feed must be running. It prints the key of each row that differs, and exits
-with 1 if any is left so.`,
+with 1 if any is left so. Without --repair it changes nothing.`,
 		Example: `  spez verify
   spez verify Orders --repair`,
 		Args:        cobra.ArbitraryArgs,
 		Annotations: map[string]string{mustFinish: ""},
 		RunE: func(cmd *cobra.Command, tables []string) error {
-			f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: true, Logger: a.log})
-			if err == nil && len(tables) == 0 {
-				tables, err = f.Tables(cmd.Context())
-				tables = slices.DeleteFunc(tables, func(name string) bool { return a.settings.Table(name).Sink != config.Postgres })
-			}
-			if err != nil {
-				return err
-			} else if len(tables) == 0 || slices.ContainsFunc(tables, func(name string) bool { return a.settings.Table(name).Sink != config.Postgres }) {
-				return usagef("verify is for tables whose sink is postgres://")
-			}
-			var left int64
-			for _, cfg.Table = range tables {
-				cfg.Feed = f.Poller
-				report, err := a.verify(cmd.Context(), cfg, cmd.OutOrStdout())
-				if err != nil {
-					return err
-				}
-				left += report.Differences - report.Repaired
-			}
-			if left > 0 {
-				return fmt.Errorf("rows that differ: %d", left)
-			}
-			return nil
+			return a.verifyAll(cmd.Context(), cfg, tables, cmd.OutOrStdout())
 		},
 	}
-	cmd.Flags().BoolVar(&cfg.Repair, "repair", false, "mend the rows that differ, unless they have changed since")
+	cmd.Flags().BoolVar(&cfg.Repair, "repair", false, "resync each table that differs or has rejected rows")
 	cmd.Flags().DurationVar(&cfg.Timeout, "timeout", time.Minute, "how long to wait for the feed to catch up")
 	return cmd
+}
+
+func (a *app) verifyAll(ctx context.Context, cfg postgressink.VerifyConfig, tables []string, out io.Writer) error {
+	f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: true, Logger: a.log})
+	if err != nil {
+		return err
+	}
+	unverifiable := func(name string) bool { return a.settings.Table(name).Sink != config.Postgres }
+	if len(tables) == 0 {
+		if tables, err = f.Tables(ctx); err != nil {
+			return err
+		}
+		tables = slices.DeleteFunc(tables, unverifiable)
+	}
+	if len(tables) == 0 || slices.ContainsFunc(tables, unverifiable) {
+		return usagef("verify is for tables whose sink is postgres://")
+	}
+	// With one time for all tables, only the first has to wait for the feed.
+	err = withDeadline(ctx, func(ctx context.Context) error {
+		status, err := f.Feed().Status(ctx)
+		cfg.Feed, cfg.After = f.Poller, status.Time
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	var left int64
+	for _, cfg.Table = range tables {
+		report, err := a.verify(ctx, cfg, out)
+		if err != nil {
+			return err
+		}
+		left += report.Differences - report.Repaired
+	}
+	if left > 0 {
+		return fmt.Errorf("rows that differ: %d", left)
+	}
+	return nil
 }
 
 func (a *app) verify(ctx context.Context, cfg postgressink.VerifyConfig, out io.Writer) (postgressink.Report, error) {
@@ -75,8 +91,9 @@ func (a *app) verify(ctx context.Context, cfg postgressink.VerifyConfig, out io.
 	})
 	sinks, _ := feed.NewSinks(a.clients, a.settings.Table(cfg.Table)) // the feed has made the like
 	r, err := sinks[""].(*postgressink.Sink).Verify(ctx, cfg)
-	if stop(); err == nil {
-		fmt.Fprintf(out, "%s as of %s: %d rows, %d differ, %d repaired, %d set aside as changed since\n", cfg.Table, stamp(r.Time), r.Rows, r.Differences, r.Repaired, r.Changed)
+	stop()
+	if err == nil {
+		fmt.Fprintf(out, "%s as of %s: %d rows, %d differ, %d repaired\n", cfg.Table, stamp(r.Time), r.Rows, r.Differences, r.Repaired)
 	}
 	return r, err
 }

@@ -16,7 +16,8 @@ func (a *app) waitCommand() *cobra.Command {
 		Use:   "wait",
 		Short: "Wait until the feed has sent all that was committed up to now",
 		Long: `Wait until the sink has confirmed every change up to a time, and any snapshot has
-ended. A replica must be running. If the timeout comes first, the exit code is 1.`,
+ended. A copy is then complete up to that time. A replica must be running.
+If the timeout comes first, the exit code is 1.`,
 		Example:     "  spez wait\n  spez wait --until 2024-05-06T12:00:00Z --timeout 10m",
 		Annotations: map[string]string{mustFinish: ""},
 	}

@@ -3,8 +3,7 @@
 package bigquerytest
 
 import (
-	"bytes"
-	"encoding/base64"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -29,9 +28,12 @@ type Server struct {
 	Host   string
 	Client *bigquery.Service
 
-	mu     sync.Mutex
-	tables map[string]*bigquery.Table
-	rows   map[string]map[string]change // by table and key
+	mu      sync.Mutex
+	tables  map[string]*bigquery.Table
+	rows    map[string]map[string]change // by table and key
+	results [][]*bigquery.TableRow       // by job
+	// writes counts the changes to tables, and limited the calls that are yet to meet a rate limit.
+	writes, limited int
 }
 
 // change is the change to a row that has won.
@@ -46,6 +48,8 @@ func Start(t testing.TB) *Server {
 	s, mux := &Server{tables: map[string]*bigquery.Table{}, rows: map[string]map[string]change{}}, http.NewServeMux()
 	mux.HandleFunc("/projects/{project}/datasets/{dataset}/tables/{table}", s.serve)
 	mux.HandleFunc("POST /projects/{project}/datasets/{dataset}/tables", s.serve)
+	mux.HandleFunc("POST /projects/{project}/queries", s.startQuery)
+	mux.HandleFunc("GET /projects/{project}/queries/{job}", s.queryResults)
 	server := httptest.NewServer(mux)
 	t.Cleanup(server.Close)
 	var err error
@@ -62,18 +66,53 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request) {
 	given, table := &bigquery.Table{}, s.tables[r.PathValue("table")]
 	_ = json.NewDecoder(r.Body).Decode(given) // a GET has no body
 	switch {
+	case s.limited > 0:
+		s.limited--
+		fail(w, http.StatusForbidden, "rateLimitExceeded")
+		return
 	case r.Method == http.MethodPost:
+		s.writes++
 		table, s.tables[given.TableReference.TableId] = given, given
+		table.CreationTime, table.Etag = int64(s.writes), fmt.Sprint(s.writes)
+		delete(s.rows, given.TableReference.TableId)
 	case table == nil:
-		w.WriteHeader(http.StatusNotFound)
+		fail(w, http.StatusNotFound, "notFound")
+		return
+	case r.Method == http.MethodPatch && cmp.Or(r.Header.Get("If-Match"), table.Etag) != table.Etag:
+		fail(w, http.StatusPreconditionFailed, "conditionNotMet")
 		return
 	case r.Method == http.MethodPatch:
-		table.Schema = given.Schema
+		if given.Schema != nil && !onlyAdds(table.Schema.Fields, given.Schema.Fields) {
+			fail(w, http.StatusBadRequest, "invalid")
+			return
+		}
+		s.writes++
+		table.Schema, table.Description = cmp.Or(given.Schema, table.Schema), cmp.Or(given.Description, table.Description)
+		table.Etag = fmt.Sprint(s.writes)
 	}
 	for _, f := range table.Schema.Fields { // the API answers with the older names
 		f.Type = strings.NewReplacer("INT64", "INTEGER", "FLOAT64", "FLOAT", "BOOLEAN", "BOOLEAN", "BOOL", "BOOLEAN").Replace(f.Type)
 	}
 	_ = json.NewEncoder(w).Encode(table)
+}
+
+// onlyAdds reports whether a patch keeps each column and its type, as it must.
+func onlyAdds(old, patched []*bigquery.TableFieldSchema) bool {
+	return len(patched) >= len(old) && slices.EqualFunc(old, patched[:len(old)], func(a, b *bigquery.TableFieldSchema) bool {
+		return a.Name == b.Name && a.Type == b.Type
+	})
+}
+
+func fail(w http.ResponseWriter, code int, reason string) {
+	w.WriteHeader(code)
+	fmt.Fprintf(w, `{"error": {"code": %d, "message": %q, "errors": [{"reason": %[2]q}]}}`, code, reason)
+}
+
+// Limit answers the next calls about tables as BigQuery does when they come too fast: with 403.
+func (s *Server) Limit(calls int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.limited = calls
 }
 
 var (
@@ -90,13 +129,11 @@ func (s *Server) Apply(table string, messages []*pubsubpb.PubsubMessage) error {
 		s.rows[table] = map[string]change{}
 	}
 	for _, m := range messages {
-		var fields map[string]any
-		decoder := json.NewDecoder(bytes.NewReader(m.Data))
-		decoder.UseNumber()
-		err := decoder.Decode(&fields)
+		fields := decode(m.Data)
+		exact, _ := fields["_spez_exact"].(string)
 		kind, _ := fields["_CHANGE_TYPE"].(string)
 		sequence, _ := fields["_CHANGE_SEQUENCE_NUMBER"].(string)
-		if err != nil || kind != "UPSERT" && kind != "DELETE" || !sequenceForm.MatchString(sequence) {
+		if kind != "UPSERT" && kind != "DELETE" || !sequenceForm.MatchString(sequence) {
 			return fmt.Errorf("not a change: %.200s", m.Data)
 		}
 		row, key := change{message: m, deleted: kind == "DELETE"}, ""
@@ -105,11 +142,16 @@ func (s *Server) Apply(table string, messages []*pubsubpb.PubsubMessage) error {
 			row.sequence = append(row.sequence, n)
 		}
 		for _, name := range s.tables[table].TableConstraints.PrimaryKey.Columns {
-			key += fmt.Sprintf("%#v,", fields[name])
+			key += fmt.Sprintf("%q,", s.cell(table, name, fields[name]))
 		}
 		for _, f := range s.tables[table].Schema.Fields {
 			if !holds(f, fields[f.Name]) {
 				return fmt.Errorf("column %s of type %s cannot take %.200v", f.Name, f.Type, fields[f.Name])
+			}
+			// Pub/Sub does not say that it keeps an integer which a float would round.
+			if n, err := strconv.ParseInt(fmt.Sprint(fields[f.Name]), 10, 64); err == nil && f.Type == "INTEGER" && !row.deleted &&
+				(n > 1<<53 || n < -1<<53) && decode([]byte(exact))[f.Name] != fmt.Sprint(n) {
+				return fmt.Errorf("column %s has %d only as a number", f.Name, n)
 			}
 			delete(fields, f.Name)
 		}
@@ -122,6 +164,7 @@ func (s *Server) Apply(table string, messages []*pubsubpb.PubsubMessage) error {
 	return nil
 }
 
+// holds takes no value for BYTES, of which the documentation gives no JSON form.
 func holds(f *bigquery.TableFieldSchema, value any) bool {
 	switch v := value.(type) {
 	case nil:
@@ -130,13 +173,12 @@ func holds(f *bigquery.TableFieldSchema, value any) bool {
 		return f.Type == "BOOLEAN"
 	case json.Number:
 		_, err := v.Int64()
-		return f.Type == "FLOAT" || f.Type == "INTEGER" && err == nil
+		return f.Type == "FLOAT" || (f.Type == "INTEGER" || f.Type == "TIMESTAMP") && err == nil
 	case string:
-		_, notBase64 := base64.StdEncoding.DecodeString(v)
 		_, notDate := time.Parse(time.DateOnly, v)
 		_, notTime := time.Parse(time.RFC3339, v)
 		return map[string]bool{
-			"STRING": true, "BYTES": notBase64 == nil, "DATE": notDate == nil, "TIMESTAMP": notTime == nil && microsForm.MatchString(v),
+			"STRING": true, "DATE": notDate == nil, "TIMESTAMP": notTime == nil && microsForm.MatchString(v),
 			"NUMERIC": numericForm.MatchString(v), "JSON": f.Type == "JSON" && json.Valid([]byte(v)),
 		}[f.Type]
 	}

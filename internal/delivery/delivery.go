@@ -23,6 +23,8 @@ type Batch struct {
 	Schema      *avro.Schema
 	Events      []event.Event
 	Rows        [][]*structpb.Value
+	Keys        [][]byte
+	Feed        string
 	OrderingKey string
 }
 

@@ -131,7 +131,7 @@ func batchOf(items []*Item) Batch {
 	for i, it := range items {
 		b.Events[i] = it.Event
 		if it.Target.Rows {
-			b.Rows = append(b.Rows, it.row)
+			b.Rows, b.Keys = append(b.Rows, it.row), append(b.Keys, it.Key)
 		}
 	}
 	return b

@@ -2,11 +2,13 @@
 package pgtest
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"fmt"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -57,7 +59,10 @@ func must(t testing.TB, err error) {
 }
 
 func (s *Server) command(program string, args ...string) *exec.Cmd {
-	args = append([]string{filepath.Join(s.bin, program), "-D", s.dir + "/data"}, args...)
+	return s.unprivileged(append([]string{filepath.Join(s.bin, program), "-D", s.dir + "/data"}, args...)...)
+}
+
+func (s *Server) unprivileged(args ...string) *exec.Cmd {
 	if os.Geteuid() == 0 { // it refuses to run as root
 		args = append([]string{"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=QUIT"}, args...)
 	}
@@ -68,7 +73,7 @@ func (s *Server) command(program string, args ...string) *exec.Cmd {
 
 func (s *Server) start() {
 	var err error
-	s.process, err = child.Start(s.command("postgres", "-h", "127.0.0.1", "-p", s.port, "-k", "", "-c", "shared_buffers=32MB"))
+	s.process, err = child.Start(s.command("postgres", "-h", "127.0.0.1", "-p", s.port, "-k", "", "-c", "shared_buffers=32MB", "-c", "max_connections=300"))
 	must(s.t, err)
 	pool := Open(s.t, s.url("postgres"))
 	defer pool.Close()
@@ -107,4 +112,78 @@ func Open(t testing.TB, url string) *pgxpool.Pool {
 	must(t, err)
 	t.Cleanup(pool.Close)
 	return pool
+}
+
+// client runs one of PostgreSQL's client programs, and returns its output.
+func (s *Server) client(t testing.TB, input []byte, program string, args ...string) []byte {
+	t.Helper()
+	var complaints bytes.Buffer
+	cmd := exec.CommandContext(t.Context(), filepath.Join(s.bin, program), args...)
+	cmd.Stdin, cmd.Stderr = bytes.NewReader(input), &complaints
+	out, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", program, err, &complaints)
+	}
+	return out
+}
+
+// Dump returns a script that puts a database back as it is now.
+func (s *Server) Dump(t testing.TB, url string) []byte {
+	t.Helper()
+	return s.client(t, nil, "pg_dump", "--clean", "--if-exists", url)
+}
+
+// Restore runs a dump in one transaction. That may deadlock with a feed that is running, and is then tried again.
+func (s *Server) Restore(t testing.TB, url string, dump []byte) {
+	t.Helper()
+	for {
+		cmd := exec.CommandContext(t.Context(), filepath.Join(s.bin, "psql"), "-Xq", "--single-transaction", "-vON_ERROR_STOP=1", "-f-", url)
+		cmd.Stdin = bytes.NewReader(dump)
+		out, err := cmd.CombinedOutput()
+		if err == nil {
+			return
+		} else if !bytes.Contains(out, []byte("deadlock detected")) {
+			t.Fatalf("psql: %v\n%s", err, out)
+		}
+	}
+}
+
+// Recreate drops a database, whoever is connected to it, and creates an empty one of the same name.
+func (s *Server) Recreate(t testing.TB, url string) {
+	t.Helper()
+	name, _, _ := strings.Cut(path.Base(url), "?")
+	s.client(t, nil, "psql", "-X", "-vON_ERROR_STOP=1", "-cDROP DATABASE "+name+" WITH (FORCE)", "-cCREATE DATABASE "+name, s.url("postgres"))
+}
+
+// Bounce starts PgBouncer in transaction mode, and returns the URL that reaches a database through it.
+// It gives each transaction another connection than the last. Without the program the test is skipped, or fails in CI.
+func (s *Server) Bounce(t testing.TB, url string) string {
+	t.Helper()
+	found, _ := filepath.Glob("/usr/sbin/pgbouncer")
+	program, port := proctest.Need(t, append(found, "pgbouncer")[0]), proctest.FreePort(t)
+	users, settings := filepath.Join(s.dir, port+".users"), filepath.Join(s.dir, port+".ini")
+	must(t, os.WriteFile(users, fmt.Appendf(nil, "%q %q\n", "spez", Password), 0o644))
+	must(t, os.WriteFile(settings, fmt.Appendf(nil, `[databases]
+* = host=127.0.0.1 port=%s
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = %s
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = %s
+pool_mode = transaction
+server_round_robin = 1
+min_pool_size = 3
+`, s.port, port, users), 0o644))
+	process, err := child.Start(s.unprivileged(program, "--quiet", settings))
+	must(t, err)
+	t.Cleanup(func() {
+		process.Kill()
+		<-process.Done()
+	})
+	url = strings.Replace(url, ":"+s.port+"/", ":"+port+"/", 1)
+	pool := Open(t, url)
+	defer pool.Close()
+	proctest.Eventually(t, "PgBouncer is up", func() bool { return pool.Ping(t.Context()) == nil })
+	return url
 }

@@ -5,17 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"slices"
 	"strings"
 
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"google.golang.org/api/bigquery/v2"
-	"google.golang.org/api/googleapi"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/internal/subscription"
+	"github.com/spez/spez/poller/copysink"
 )
 
 const (
@@ -24,90 +23,114 @@ const (
 	maxAttempts = 100
 )
 
+func backquoted(names []string) string { return "`" + strings.Join(names, "`, `") + "`" }
+
 // DDL returns the statement that creates a table's copy.
 func (s *Sink) DDL(schema *avro.Schema) (string, error) {
-	t, err := newTable(schema, false)
+	t, err := newTable(schema)
 	if err != nil {
 		return "", err
 	}
-	var lines, keys []string
-	for _, c := range t.columns {
-		if lines = append(lines, c.definition()); c.key {
-			keys = append(keys, "`"+c.name+"`")
-		}
+	var lines []string
+	for _, f := range t.fields() {
+		lines = append(lines, "`"+f.Name+"` "+f.Type)
 	}
-	sql := fmt.Sprintf("CREATE TABLE IF NOT EXISTS `%s` (\n  %s,\n  PRIMARY KEY (%s) NOT ENFORCED\n)", s.Names(schema.Table()).Table, strings.Join(lines, ",\n  "), strings.Join(keys, ", "))
-	if cluster := t.cluster(); len(cluster) > 0 {
-		sql += " CLUSTER BY `" + strings.Join(cluster, "`, `") + "`"
-	}
-	return sql, nil
+	return fmt.Sprintf("CREATE TABLE IF NOT EXISTS `%s` (\n  %s,\n  PRIMARY KEY (%s) NOT ENFORCED\n) CLUSTER BY %s",
+		s.Names(schema.Table()).Table, strings.Join(lines, ",\n  "), backquoted(t.primaryKey()), backquoted(t.cluster())), nil
 }
 
-func (t *table) cluster() (names []string) {
-	for _, c := range t.columns {
-		if c.key && c.kind != "BYTES" && len(names) < maxClusterColumns { // BigQuery cannot cluster by bytes
-			names = append(names, c.name)
-		}
-	}
-	return names
+func (t *table) cluster() []string {
+	key := t.primaryKey()
+	return key[:min(len(key), maxClusterColumns)]
 }
 
-// Create makes a table's copy, topics and subscriptions where they are missing, and adds the columns
-// that the copy lacks. The dataset must exist. It is safe to repeat.
+// Create makes a table's copy, topics and subscriptions where they are missing, and migrates a copy that an earlier
+// release made. It leaves any other change to the feed that owns the copy. The dataset must exist. It is safe to repeat.
 func (s *Sink) Create(ctx context.Context, schema *avro.Schema) error {
-	t, err := newTable(schema, false)
+	t, err := newTable(schema)
 	if err != nil {
 		return err
 	}
-	names, client := s.Names(schema.Table()), s.cfg.PubSub
-	if err := s.createTable(ctx, t); err != nil {
-		return explain(names, err)
+	names := s.Names(schema.Table())
+	_, err = s.cfg.PubSub.SubscriptionAdminClient.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: names.Subscription})
+	subscribed := err == nil
+	if !subscribed && status.Code(err) != codes.NotFound {
+		return fmt.Errorf("look at subscription %s: %w", names.Subscription, err)
 	}
-	for _, topic := range []string{names.Topic, names.DeadTopic} {
-		if _, err := client.TopicAdminClient.CreateTopic(ctx, &pubsubpb.Topic{Name: topic}); err != nil && status.Code(err) != codes.AlreadyExists {
-			return fmt.Errorf("create %s: %w", topic, err)
-		}
+	for err = copysink.ErrStale; errors.Is(err, copysink.ErrStale); {
+		err = s.createTable(ctx, schema.Table(), t, subscribed)
 	}
-	writing, dead := subscription.Durable(client, names.Subscription, names.Topic), subscription.Durable(client, names.DeadSubscription, names.DeadTopic)
-	writing.EnableMessageOrdering = false // the sequence numbers keep the order
-	writing.BigqueryConfig = &pubsubpb.BigQueryConfig{Table: names.Table, UseTableSchema: true}
-	writing.DeadLetterPolicy = &pubsubpb.DeadLetterPolicy{DeadLetterTopic: names.DeadTopic, MaxDeliveryAttempts: maxAttempts}
-	for _, sub := range []*pubsubpb.Subscription{dead, writing} {
-		if _, err := client.SubscriptionAdminClient.CreateSubscription(ctx, sub); err != nil && status.Code(err) != codes.AlreadyExists {
-			return fmt.Errorf("create %s, for which Pub/Sub's own account needs the grants that `spez setup --print` gives: %w", sub.GetName(), err)
-		}
+	if err != nil {
+		return err
+	}
+	if err := s.createSubscriptions(ctx, names); err != nil {
+		return err
 	}
 	return s.CheckSchema(ctx, schema)
 }
 
-func (s *Sink) createTable(ctx context.Context, t *table) error {
-	tables, ref := s.cfg.BigQuery.Tables, &bigquery.TableReference{ProjectId: s.cfg.Project, DatasetId: s.cfg.Dataset, TableId: tableID(t.schema.Table())}
-	found, err := tables.Get(ref.ProjectId, ref.DatasetId, ref.TableId).Context(ctx).Do()
-	e, _ := errors.AsType[*googleapi.Error](err)
-	missing := e != nil && e.Code == http.StatusNotFound
-	if err != nil && !missing {
+func (s *Sink) createTable(ctx context.Context, source string, t *table, subscribed bool) error {
+	names := s.Names(source)
+	found, err := s.get(ctx, source)
+	if hasStatus(err, http.StatusNotFound) {
+		_, err = s.cfg.BigQuery.Tables.Insert(s.cfg.Project, s.cfg.Dataset, &bigquery.Table{
+			TableReference:   &bigquery.TableReference{ProjectId: s.cfg.Project, DatasetId: s.cfg.Dataset, TableId: tableID(source)},
+			Schema:           &bigquery.TableSchema{Fields: t.fields()},
+			TableConstraints: &bigquery.TableConstraints{PrimaryKey: &bigquery.TableConstraintsPrimaryKey{Columns: t.primaryKey()}},
+			Clustering:       &bigquery.Clustering{Fields: t.cluster()},
+		}).Context(ctx).Do()
+		if hasStatus(err, http.StatusConflict) { // a rival has made it
+			return nil
+		}
+		return explain(names, err)
+	} else if err != nil {
+		return explain(names, err)
+	}
+	n, err := noteOf(names, found)
+	if err != nil {
 		return err
 	}
-	had, key := fieldsOf(found), &bigquery.TableConstraintsPrimaryKey{}
-	wanted := &bigquery.Table{Schema: &bigquery.TableSchema{Fields: slices.Clone(had)}}
+	changed := &bigquery.Table{Schema: withFields(found, ownFields())}
+	switch {
+	case n.Format != 0 && !subscribed:
+		n.Settings, n.Filled, n.Reason = "", false, "its subscription was gone, with whatever was published meanwhile"
+		changed.Description = describe(found, n.Record)
+	case len(changed.Schema.Fields) == len(fieldsOf(found)):
+		return nil
+	case n.Format == 0 && subscribed:
+		changed.Description = describe(found, migrated(t, found))
+	}
+	return s.patch(ctx, source, found, changed)
+}
+
+// migrated returns the record of a table of the first format, which has no owner yet.
+func migrated(t *table, found *bigquery.Table) (r copysink.Record) {
 	for _, c := range t.columns {
-		if findField(had, c.name) == nil {
-			wanted.Schema.Fields = append(wanted.Schema.Fields, &bigquery.TableFieldSchema{Name: c.name, Type: c.kind})
-		}
-		if c.key {
-			key.Columns = append(key.Columns, c.name)
+		if f := findField(found, c.name); f != nil && c.takes(f) {
+			r.Columns = append(r.Columns, copysink.Tag(c.Column))
 		}
 	}
-	if missing {
-		if wanted.TableReference, wanted.TableConstraints = ref, (&bigquery.TableConstraints{PrimaryKey: key}); t.cluster() != nil {
-			wanted.Clustering = &bigquery.Clustering{Fields: t.cluster()}
+	return r
+}
+
+func (s *Sink) createSubscriptions(ctx context.Context, names Names) error {
+	client := s.cfg.PubSub
+	for _, topic := range []string{names.Topic, names.DeadTopic} {
+		_, err := client.TopicAdminClient.CreateTopic(ctx, &pubsubpb.Topic{Name: topic})
+		if err != nil && status.Code(err) != codes.AlreadyExists {
+			return fmt.Errorf("create %s: %w", topic, err)
 		}
-		_, err = tables.Insert(ref.ProjectId, ref.DatasetId, wanted).Context(ctx).Do()
-	} else if len(wanted.Schema.Fields) > len(had) && t.sameKey(found) {
-		_, err = tables.Patch(ref.ProjectId, ref.DatasetId, ref.TableId, wanted).Context(ctx).Do()
 	}
-	if e, ok := errors.AsType[*googleapi.Error](err); ok && e.Code == http.StatusConflict {
-		return nil // a rival has made it
+	dead := subscription.Durable(client, names.DeadSubscription, names.DeadTopic)
+	writing := subscription.Durable(client, names.Subscription, names.Topic)
+	writing.EnableMessageOrdering = false // the sequence numbers keep the order
+	writing.BigqueryConfig = &pubsubpb.BigQueryConfig{Table: names.Table, UseTableSchema: true}
+	writing.DeadLetterPolicy = &pubsubpb.DeadLetterPolicy{DeadLetterTopic: names.DeadTopic, MaxDeliveryAttempts: maxAttempts}
+	for _, sub := range []*pubsubpb.Subscription{dead, writing} {
+		_, err := client.SubscriptionAdminClient.CreateSubscription(ctx, sub)
+		if err != nil && status.Code(err) != codes.AlreadyExists {
+			return fmt.Errorf("create %s, for which Pub/Sub's own account needs the grants that `spez setup --print` gives: %w", sub.GetName(), err)
+		}
 	}
-	return err
+	return nil
 }

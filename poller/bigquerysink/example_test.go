@@ -24,6 +24,8 @@ func ExampleSink_DDL() {
 	// CREATE TABLE IF NOT EXISTS `my-project.shop.Orders` (
 	//   `ID` INT64,
 	//   `Total` NUMERIC,
+	//   `_spez_id` STRING,
+	//   `_spez_exact` JSON,
 	//   PRIMARY KEY (`ID`) NOT ENFORCED
 	// ) CLUSTER BY `ID`
 }

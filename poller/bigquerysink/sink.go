@@ -1,19 +1,20 @@
 // Package bigquerysink keeps a live copy of a poller's tables in BigQuery. It publishes each change to
 // a topic whose BigQuery subscription applies it, with a sequence number that makes a repeat harmless.
 //
-// A publisher never hears of a message that BigQuery refuses, so the sink checks the table and each value first.
+// A publisher never hears of a message that BigQuery refuses. So the sink checks the table and each
+// value first, and has the feed put on record as rejected whatever comes back as a dead letter.
 package bigquerysink
 
 import (
-	"cmp"
 	"context"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
@@ -22,7 +23,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/internal/subscription"
@@ -30,28 +30,30 @@ import (
 )
 
 const (
-	// recheck is how long a look at a table and its subscription holds.
-	recheck = time.Minute
-	// maxRequestBytes leaves room under Pub/Sub's 10 MB for what is not data.
-	maxRequestBytes = 9_700_000
+	// maxRequestBytes leaves room under Pub/Sub's 10 MB for what is neither data nor attribute.
+	maxRequestBytes   = 9_700_000
+	maxAttributeBytes = 1024
+	// keyAttribute and a number name the parts of a row's key, by which a dead letter can be resent.
+	keyAttribute = "spez_key_"
 )
 
-// Config configures a [Sink]. All but RoundTimestamps is required.
+// Config configures a [Sink]. All of it is required.
 type Config struct {
 	// PubSub publishes, to topics in its own project.
 	PubSub *pubsub.Client
-	// BigQuery looks at tables, and for [Sink.Create] makes them.
+	// BigQuery looks at tables, adds their columns, and finds the rows that a resync must remove.
 	BigQuery         *bigquery.Service
 	Project, Dataset string
-	// RoundTimestamps cuts nanoseconds from a timestamp that is not part of the key.
-	// Otherwise such a row is rejected, since BigQuery keeps only microseconds.
+	// RoundTimestamps has no effect.
 	RoundTimestamps bool
 }
 
-// Sink is a [poller.Sink]. It is safe for concurrent use.
+// Sink is a [poller.Sink] that keeps a copy. It is safe for concurrent use.
 type Sink struct {
-	cfg    Config
-	tables sync.Map // the last *table that was found ready, by the source's name
+	cfg   Config
+	looks sync.Map // the last *look at each table, by the source's name
+	// taken has the dead letters of each table that are yet to be acknowledged.
+	taken sync.Map
 }
 
 var projectAndDataset = regexp.MustCompile(`^[a-z0-9][a-z0-9.:-]*/\w{1,100}$`)
@@ -59,7 +61,8 @@ var projectAndDataset = regexp.MustCompile(`^[a-z0-9][a-z0-9.:-]*/\w{1,100}$`)
 // New returns a Sink. It makes no calls.
 func New(cfg Config) (*Sink, error) {
 	if cfg.PubSub == nil || cfg.BigQuery == nil || !projectAndDataset.MatchString(cfg.Project+"/"+cfg.Dataset) {
-		return nil, errors.New("bigquerysink: it needs both clients, a project's ID, and a dataset of up to 100 letters, digits and underscores")
+		return nil, errors.New("bigquerysink: it needs both clients, a project's ID, " +
+			"and a dataset of up to 100 letters, digits and underscores")
 	}
 	return &Sink{cfg: cfg}, nil
 }
@@ -85,90 +88,111 @@ func (s *Sink) Names(table string) Names {
 	}
 }
 
-// Describe names a table's copy.
+// Describe names a table's copy, and asks for typed rows.
 func (s *Sink) Describe(table string) poller.Destination {
-	return poller.Destination{Name: "bigquery://" + s.Names(table).Table, MaxBatchBytes: 1 << 20, Lasting: func(err error) bool {
-		return failure.IsRefusal(err) || failure.IsLasting(err) || status.Code(err) == codes.FailedPrecondition
-	}}
+	return poller.Destination{
+		Name: "bigquery://" + s.Names(table).Table, MaxBatchBytes: 1 << 20, Lasting: lasting, Rows: true, Copy: keeper{s},
+	}
 }
 
-// Send publishes a batch. A value that BigQuery cannot hold gives a [poller.Permanent] error.
-func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
-	known, _ := s.tables.Load(b.Schema.Table())
-	t, _ := known.(*table)
-	if t == nil || t.schema.Name() != b.Schema.Name() || time.Since(t.seen) > recheck {
-		var err error
-		if t, err = s.look(ctx, b.Schema); err != nil {
-			return err
-		}
-		s.tables.Store(b.Schema.Table(), t)
+// lasting asks first whether an error is marked as an outage, since a 403 for a rate limit also reads as PermissionDenied.
+func lasting(err error) bool {
+	if failure.IsOutage(err) {
+		return false
 	}
-	req, size := &pubsubpb.PublishRequest{Topic: s.Names(b.Schema.Table()).Topic}, 0
+	return failure.IsRefusal(err) || failure.IsLasting(err) || status.Code(err) == codes.FailedPrecondition
+}
+
+// Send publishes a batch. A row that BigQuery cannot hold gives a [poller.Unsendable] error.
+func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
+	if b.Feed == "" || len(b.Rows) != len(b.Events) {
+		return failure.Refuse("a copy takes rows only from its own feed: to fill it again, run `spez resync`")
+	}
+	t, err := s.tableFor(ctx, b)
+	if err != nil || t == nil {
+		return err
+	}
+	var messages []*pubsubpb.PubsubMessage
+	size := 0
 	for i := range b.Events {
-		data, err := t.message(&b.Events[i])
-		if size += len(data); err == nil && size > maxRequestBytes {
+		data, err := t.message(&b.Events[i], b.Rows[i])
+		if size += len(data) + 2*len(b.Keys[i]); size > maxRequestBytes {
 			err = errors.New("its message is over Pub/Sub's 10 MB: leave out the large columns")
 		}
 		if err != nil {
-			return poller.Permanent(err)
+			return poller.Unsendable(err)
 		}
-		req.Messages = append(req.Messages, &pubsubpb.PubsubMessage{Data: data, Attributes: map[string]string{event.AttrID: b.Events[i].ID}})
+		messages = append(messages, &pubsubpb.PubsubMessage{Data: data, Attributes: attributes(b.Events[i].ID, b.Keys[i])})
 	}
-	_, err := s.cfg.PubSub.TopicAdminClient.Publish(ctx, req, failure.NoRetry)
+	return s.publish(ctx, b.Schema.Table(), messages)
+}
+
+// tableFor returns how to write a batch, or nil if its rows are from when the table had another key.
+func (s *Sink) tableFor(ctx context.Context, b poller.Batch) (*table, error) {
+	source := b.Schema.Table()
+	l, err := s.recent(ctx, source)
+	if err == nil && !l.takes(b) {
+		l, err = s.look(ctx, source)
+	}
 	if err != nil {
+		return nil, err
+	} else if !l.takes(b) {
+		return nil, failure.Outage(fmt.Errorf("feed %s has yet to prepare %s for these rows", b.Feed, s.Names(source).Table))
+	}
+	return l.table(b.Schema)
+}
+
+func attributes(id string, key []byte) map[string]string {
+	all := map[string]string{event.AttrID: id}
+	for part := range slices.Chunk([]byte(base64.StdEncoding.EncodeToString(key)), maxAttributeBytes) {
+		all[fmt.Sprint(keyAttribute, len(all))] = string(part)
+	}
+	return all
+}
+
+// keyOf returns the key in a message's attributes, or none.
+func keyOf(attributes map[string]string) []byte {
+	var text strings.Builder
+	for n := 1; attributes[fmt.Sprint(keyAttribute, n)] != ""; n++ {
+		text.WriteString(attributes[fmt.Sprint(keyAttribute, n)])
+	}
+	key, err := base64.StdEncoding.DecodeString(text.String())
+	if err != nil {
+		return nil
+	}
+	return key
+}
+
+func (s *Sink) publish(ctx context.Context, source string, messages []*pubsubpb.PubsubMessage) error {
+	req := &pubsubpb.PublishRequest{Topic: s.Names(source).Topic, Messages: messages}
+	if _, err := s.cfg.PubSub.TopicAdminClient.Publish(ctx, req, failure.NoRetry); err != nil {
 		return fmt.Errorf("publish to %s, which `spez setup` creates, and which needs roles/pubsub.publisher: %w", req.Topic, err)
 	}
 	return nil
 }
 
-// CheckSchema returns an error, with its fix, unless a table's copy has every column and its subscription works.
-func (s *Sink) CheckSchema(ctx context.Context, schema *avro.Schema) error {
-	_, err := s.look(ctx, schema)
-	return err
+func hasStatus(err error, code int) bool {
+	e, ok := errors.AsType[*googleapi.Error](err)
+	return ok && e.Code == code
 }
 
-func (s *Sink) look(ctx context.Context, schema *avro.Schema) (*table, error) {
-	t, err := newTable(schema, s.cfg.RoundTimestamps)
-	if err != nil {
-		return nil, err
-	}
-	names := s.Names(schema.Table())
-	found, err := s.cfg.BigQuery.Tables.Get(s.cfg.Project, s.cfg.Dataset, tableID(schema.Table())).Context(ctx).Do()
-	if err != nil {
-		return nil, explain(names, err)
-	}
-	t.seen = time.Now()
-	return t, cmp.Or(t.fit(names.Table, found), s.checkSubscription(ctx, names))
+// passes reports whether an error ends by itself. BigQuery answers 403 for a rate limit or a quota too.
+func passes(e *googleapi.Error) bool {
+	limited := slices.ContainsFunc(e.Errors, func(item googleapi.ErrorItem) bool {
+		return slices.Contains([]string{"rateLimitExceeded", "jobRateLimitExceeded", "quotaExceeded"}, item.Reason)
+	})
+	return limited || e.Code >= http.StatusInternalServerError || e.Code == http.StatusTooManyRequests
 }
 
 func explain(names Names, err error) error {
 	switch e, _ := errors.AsType[*googleapi.Error](err); {
-	case e != nil && e.Code == http.StatusNotFound:
+	case err == nil:
+		return nil
+	case e == nil || passes(e):
+		return failure.Outage(fmt.Errorf("call BigQuery about %s: %w", names.Table, err))
+	case e.Code == http.StatusNotFound:
 		return failure.Refuse("table %s or its dataset does not exist: create the dataset, and run `spez setup`", names.Table)
-	case e != nil && e.Code < http.StatusInternalServerError && e.Code != http.StatusTooManyRequests:
-		return failure.Refuse("BigQuery refuses a call about %s, which needs roles/bigquery.metadataViewer to run and roles/bigquery.dataEditor to set up: %w", names.Table, err)
 	}
-	return failure.Outage(fmt.Errorf("call BigQuery about %s: %w", names.Table, err))
-}
-
-func (s *Sink) checkSubscription(ctx context.Context, names Names) error {
-	sub, err := s.cfg.PubSub.SubscriptionAdminClient.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: names.Subscription}, failure.NoRetry)
-	if status.Code(err) == codes.NotFound {
-		return failure.Refuse("subscription %s does not exist, so nothing would reach BigQuery: run `spez setup`", names.Subscription)
-	} else if err != nil {
-		return fmt.Errorf("look at subscription %s, which needs roles/pubsub.viewer: %w", names.Subscription, err)
-	}
-	return judge(names, sub)
-}
-
-func judge(names Names, sub *pubsubpb.Subscription) error {
-	switch c := sub.GetBigqueryConfig(); {
-	case sub.GetTopic() != names.Topic || strings.ReplaceAll(c.GetTable(), ":", ".") != strings.ReplaceAll(names.Table, ":", ".") || !c.GetUseTableSchema():
-		return failure.Refuse("subscription %s must write topic %s to table %s, by the table's schema: correct it", names.Subscription, names.Topic, names.Table)
-	case c.GetDropUnknownFields():
-		return failure.Refuse("subscription %s drops unknown fields, which would lose a new column's values in silence: turn that off", names.Subscription)
-	case c.GetState() != pubsubpb.BigQueryConfig_ACTIVE && c.GetState() != pubsubpb.BigQueryConfig_STATE_UNSPECIFIED:
-		return failure.Refuse("subscription %s is in state %s, and writes nothing: check the table, and the grants that `spez setup --print` gives", names.Subscription, c.GetState())
-	}
-	return nil
+	return failure.Refuse("BigQuery refuses a call about %s, which needs roles/bigquery.dataEditor on it "+
+		"and roles/bigquery.jobUser on its project: %w", names.Table, err)
 }

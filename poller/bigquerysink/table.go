@@ -2,200 +2,204 @@ package bigquerysink
 
 import (
 	"cmp"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"math/big"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
-	"time"
 
 	"google.golang.org/api/bigquery/v2"
 
 	"github.com/spez/spez/avro"
-	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/failure"
-	"github.com/spez/spez/internal/micros"
+	"github.com/spez/spez/internal/nearest"
 )
 
-const maxKeyColumns = 16
+const (
+	maxKeyColumns = 16
+	maxNameBytes  = 128
+
+	idColumn    = nearest.IDColumn
+	exactColumn = nearest.ExactColumn
+	// rowColumn has the part of an ID that names the row. It is the key of a table whose own will not do.
+	rowColumn = "_spez_row"
+)
 
 var (
-	// kinds has the types that BigQuery holds exactly. Any other column is a STRING.
+	// kinds has the types that BigQuery holds, and that Pub/Sub documents a JSON form of. Any other column is a STRING.
 	kinds = map[string]string{
-		"BOOL": "BOOL", "INT64": "INT64", "ENUM": "INT64", "FLOAT32": "FLOAT64", "FLOAT64": "FLOAT64", "BYTES": "BYTES", "PROTO": "BYTES",
+		"BOOL": "BOOL", "INT64": "INT64", "ENUM": "INT64", "FLOAT32": "FLOAT64", "FLOAT64": "FLOAT64",
 		"DATE": "DATE", "TIMESTAMP": "TIMESTAMP", "NUMERIC": "NUMERIC", "JSON": "JSON",
 	}
 	// legacyKinds respells the types as BigQuery's API reports them.
 	legacyKinds = map[string]string{"BOOLEAN": "BOOL", "INTEGER": "INT64", "FLOAT": "FLOAT64"}
 
 	columnName = regexp.MustCompile(`^[A-Za-z]\w*$`)
+	notInNames = regexp.MustCompile(`\W`)
 )
 
-// table is the copy of a table, for the events of one schema.
+// table is the copy of a table, for the rows of one schema.
 type table struct {
-	schema  *avro.Schema
-	columns []column
-	seen    time.Time
+	columns []*column
+	// byRow is set if its primary key is rowColumn.
+	byRow bool
 }
 
 type column struct {
+	avro.Column
+	// base is as in [avro.Column.Base], and place is that in a row.
+	base  string
+	place int
+	// name and kind are the copy's.
 	name, kind string
-	key, round bool
 }
 
-func (c column) definition() string { return "`" + c.name + "` " + c.kind }
-
-func newTable(schema *avro.Schema, round bool) (*table, error) {
-	t, keys := &table{schema: schema}, 0
-	for _, c := range schema.Columns() {
+func newTable(schema *avro.Schema) (*table, error) {
+	t := &table{}
+	for i, given := range schema.Columns() {
+		c := &column{Column: given, place: i, name: fitName(given.Name)}
 		base, array := c.Base()
-		kind := cmp.Or(kinds[base], "STRING")
-		if array { // an ARRAY holds neither NULL nor a NULL element
-			kind = "JSON"
+		c.base, c.kind = base, cmp.Or(kinds[base], "STRING")
+		switch {
+		case array: // an ARRAY holds neither NULL nor a NULL element
+			c.kind = "JSON"
+		case (base == "NUMERIC" || base == "JSON") && c.Type == strings.ToLower(c.Type):
+			c.kind = "STRING" // the PostgreSQL dialect, whose types are in lower case, has numbers of any precision
 		}
-		// The PostgreSQL dialect, whose types are in lower case, has numbers of any precision.
-		if (base == "NUMERIC" || base == "JSON") && !array && c.Type == strings.ToLower(c.Type) {
-			kind = "STRING"
-		}
-		if !columnName.MatchString(c.Name) || c.Key && kind == "FLOAT64" {
-			return nil, failure.Refuse("BigQuery cannot have column %s of %s, for its name or as a key of floats", c.Name, schema.Table())
-		} else if c.Key {
-			keys++
-		}
-		t.columns = append(t.columns, column{c.Name, kind, c.Key, round && !c.Key})
+		t.columns = append(t.columns, c)
+		// No key may have a float, and two times may differ only in their nanoseconds.
+		t.byRow = t.byRow || c.Key && (c.kind == "FLOAT64" || c.kind == "TIMESTAMP")
 	}
-	if keys == 0 || keys > maxKeyColumns {
-		return nil, failure.Refuse("the events of %s have %d key columns, and BigQuery needs 1 to %d", schema.Table(), keys, maxKeyColumns)
+	keys := len(t.ownKey())
+	if keys == 0 {
+		return nil, failure.Refuse("the rows of %s have no key, which a copy needs: leave the table out", schema.Table())
 	}
+	t.byRow = t.byRow || keys > maxKeyColumns
 	return t, nil
 }
 
+func fitName(name string) string {
+	if columnName.MatchString(name) {
+		return name
+	}
+	return nearest.Name(name, "c_"+notInNames.ReplaceAllString(name, "_"), maxNameBytes)
+}
+
+// Renamed returns the names that a table's columns have in the copy, by their own, for those that BigQuery cannot take.
+func Renamed(schema *avro.Schema) map[string]string {
+	names := map[string]string{}
+	for _, c := range schema.Columns() {
+		if name := fitName(c.Name); name != c.Name {
+			names[schema.Table()+"."+c.Name] = name
+		}
+	}
+	return names
+}
+
+func (t *table) ownKey() (names []string) {
+	for _, c := range t.columns {
+		if c.Key {
+			names = append(names, c.name)
+		}
+	}
+	return names
+}
+
+func (t *table) primaryKey() []string {
+	if t.byRow {
+		return []string{rowColumn}
+	}
+	return t.ownKey()
+}
+
+// fields returns the source's columns, and then Spez's own.
+func (t *table) fields() (fields []*bigquery.TableFieldSchema) {
+	for _, c := range t.columns {
+		fields = append(fields, &bigquery.TableFieldSchema{Name: c.name, Type: c.kind})
+	}
+	if t.byRow {
+		fields = append(fields, &bigquery.TableFieldSchema{Name: rowColumn, Type: "STRING"})
+	}
+	return append(fields, ownFields()...)
+}
+
+func ownFields() []*bigquery.TableFieldSchema {
+	return []*bigquery.TableFieldSchema{{Name: idColumn, Type: "STRING"}, {Name: exactColumn, Type: "JSON"}}
+}
+
 func fieldsOf(t *bigquery.Table) []*bigquery.TableFieldSchema {
-	if t == nil || t.Schema == nil {
+	if t.Schema == nil {
 		return nil
 	}
 	return t.Schema.Fields
 }
 
-func findField(fields []*bigquery.TableFieldSchema, name string) *bigquery.TableFieldSchema {
-	if i := slices.IndexFunc(fields, func(f *bigquery.TableFieldSchema) bool { return strings.EqualFold(f.Name, name) }); i >= 0 {
-		return fields[i]
+func primaryKeyOf(t *bigquery.Table) []string {
+	if t.TableConstraints == nil || t.TableConstraints.PrimaryKey == nil {
+		return nil
+	}
+	return t.TableConstraints.PrimaryKey.Columns
+}
+
+func findField(t *bigquery.Table, name string) *bigquery.TableFieldSchema {
+	for _, f := range fieldsOf(t) {
+		if strings.EqualFold(f.Name, name) {
+			return f
+		}
 	}
 	return nil
 }
 
-func (t *table) sameKey(found *bigquery.Table) bool {
-	var ours, theirs []string
-	for _, c := range t.columns {
-		if c.key {
-			ours = append(ours, strings.ToLower(c.name))
-		}
-	}
-	if found.TableConstraints != nil && found.TableConstraints.PrimaryKey != nil {
-		theirs = strings.Fields(strings.ToLower(strings.Join(found.TableConstraints.PrimaryKey.Columns, " ")))
-	}
-	return slices.Equal(slices.Sorted(slices.Values(ours)), slices.Sorted(slices.Values(theirs)))
+// withFields returns a table's schema with those of some fields that it lacks.
+func withFields(t *bigquery.Table, fields []*bigquery.TableFieldSchema) *bigquery.TableSchema {
+	lacking := slices.DeleteFunc(fields, func(f *bigquery.TableFieldSchema) bool { return findField(t, f.Name) != nil })
+	return &bigquery.TableSchema{Fields: slices.Concat(fieldsOf(t), lacking)}
 }
 
-// fit returns the copy's differences. It takes over the type of a column that is a STRING, which holds any value exactly.
-func (t *table) fit(name string, found *bigquery.Table) error {
+func sameNames(a, b []string) bool {
+	lacks := func(name string) bool {
+		return !slices.ContainsFunc(b, func(other string) bool { return strings.EqualFold(name, other) })
+	}
+	return len(a) == len(b) && !slices.ContainsFunc(a, lacks)
+}
+
+func kindOf(f *bigquery.TableFieldSchema) string { return cmp.Or(legacyKinds[f.Type], f.Type) }
+
+// takes reports whether a field holds the column's values. A STRING holds any exactly.
+func (c *column) takes(f *bigquery.TableFieldSchema) bool {
+	bytes := kindOf(f) == "BYTES" && c.kind == "STRING" && (c.base == "BYTES" || c.base == "PROTO")
+	return f.Mode != "REPEATED" && f.MaxLength == 0 && f.Precision == 0 && (bytes || kindOf(f) == "STRING" || kindOf(f) == c.kind)
+}
+
+// fit takes over what the copy has chosen, and returns the differences that will not do. A column that is
+// missing is none. BigQuery cannot change a type, so if Spez has kept the table, a column whose
+// source has another type now moves to one beside it, whose name ends with that type.
+func (t *table) fit(name string, found *bigquery.Table, kept bool) error {
 	var differences []string
-	if !t.sameKey(found) {
+	if key := primaryKeyOf(found); sameNames(key, []string{rowColumn}) || sameNames(key, t.ownKey()) {
+		t.byRow = !sameNames(key, t.ownKey())
+	} else {
 		differences = append(differences, "its primary key is not the source's")
 	}
-	for i, c := range t.columns {
-		switch f := findField(fieldsOf(found), c.name); {
-		case f == nil:
-			differences = append(differences, fmt.Sprintf("it lacks %s, which `spez setup` adds", c.definition()))
-		case f.Mode == "REPEATED" || f.MaxLength != 0 || f.Precision != 0 || f.Type != "STRING" && cmp.Or(legacyKinds[f.Type], f.Type) != c.kind:
+	for _, c := range t.columns {
+		f := findField(found, c.name)
+		if f != nil && !c.takes(f) && kept && (!c.Key || t.byRow) {
+			c.name += "_" + c.kind
+			f = findField(found, c.name)
+		}
+		if f != nil && c.takes(f) {
+			c.kind = kindOf(f)
+		} else if f != nil {
 			differences = append(differences, fmt.Sprintf("%s must be %s or STRING, with no limit", c.name, c.kind))
-		case f.Type == "STRING":
-			t.columns[i].kind = f.Type
 		}
 	}
 	for _, f := range fieldsOf(found) {
-		if f.Mode == "REQUIRED" && !slices.ContainsFunc(t.columns, func(c column) bool { return c.key && strings.EqualFold(c.name, f.Name) }) {
+		if f.Mode == "REQUIRED" && !slices.ContainsFunc(t.primaryKey(), func(key string) bool { return strings.EqualFold(key, f.Name) }) {
 			differences = append(differences, f.Name+" must be NULLABLE, since a delete has only its key")
 		}
 	}
 	if differences != nil {
-		return failure.Refuse("table %s has another shape: %s", name, strings.Join(differences, "; "))
+		return failure.Refuse("table %s has another shape: %s: drop it and run `spez setup`, and the feed fills it anew",
+			name, strings.Join(differences, "; "))
 	}
 	return nil
-}
-
-// message returns an event as a BigQuery subscription takes it.
-func (t *table) message(e *event.Event) ([]byte, error) {
-	row, err := t.schema.Values(nil, e.Format, e.Data)
-	if err != nil {
-		return nil, err
-	}
-	fields := map[string]any{"_CHANGE_TYPE": "UPSERT", "_CHANGE_SEQUENCE_NUMBER": sequence(e)}
-	if e.Op == event.Delete {
-		fields["_CHANGE_TYPE"] = "DELETE"
-	}
-	for i, c := range t.columns {
-		if row[i].Kind == avro.Null && c.key {
-			err = errors.New("is NULL, which a key in BigQuery cannot be")
-		} else if row[i].Kind != avro.Null {
-			fields[c.name], err = c.value(&row[i])
-		}
-		if err != nil {
-			return nil, fmt.Errorf("column %s %w", c.name, err)
-		}
-	}
-	return json.Marshal(fields)
-}
-
-// sequence has the parts of an event's ID that follow its row, in hex. They sort in commit order.
-func sequence(e *event.Event) string {
-	rest, parts := e.ID[len(e.RowID()):], make([]string, 0, 4)
-	for _, digits := range []int{8, 6, 2, 4} { // seconds, nanoseconds, the place in the transaction, and its hash
-		n, _ := strconv.ParseUint(rest[:min(digits, len(rest))], 32, 64) // an ID of another form has only zeros
-		rest, parts = rest[min(digits, len(rest)):], append(parts, strconv.FormatUint(n, 16))
-	}
-	return strings.Join(parts, "/")
-}
-
-// value returns what to put into JSON for a value that is not NULL.
-func (c column) value(v *avro.Value) (any, error) {
-	value := native(v)
-	switch text, isText := value.(string); {
-	case c.kind == "FLOAT64" && isText:
-		return nil, errors.New("is NaN or infinite, which a message cannot carry: make it a STRING in the copy")
-	case c.kind == "TIMESTAMP":
-		cut, exact := micros.Cut(text)
-		if !exact && !c.round {
-			return nil, errors.New("has nanoseconds, which BigQuery would lose: make it a STRING in the copy, or outside the key set roundTimestamps")
-		}
-		return cut, nil
-	case c.kind == "NUMERIC":
-		n, ok := new(big.Rat).SetString(text) // it may have an exponent
-		if !ok {
-			return nil, errors.New("is not a number")
-		}
-		return n.FloatString(9), nil
-	case (c.kind == "STRING" || c.kind == "JSON") && !isText:
-		encoded, err := json.Marshal(value)
-		return string(encoded), err
-	}
-	return value, nil
-}
-
-// native returns a value as package json should write it: as in the plain format.
-func native(v *avro.Value) any {
-	switch v.Kind {
-	case avro.Long:
-		return v.Int
-	case avro.Array:
-		list := make([]any, len(v.List))
-		for i := range list {
-			list[i] = native(&v.List[i])
-		}
-		return list
-	}
-	return v.Proto().AsInterface()
 }

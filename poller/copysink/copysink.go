@@ -11,11 +11,13 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
+	"regexp"
 	"strconv"
 	"time"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/nearest"
 )
 
 // ErrStale is returned by a [Keeper] whose copy is no longer as the given [Status] says.
@@ -105,7 +107,7 @@ type Refusal struct {
 	// Table, ID and Key are as in the change's batch.
 	Table, ID string
 	Key       []byte
-	// Reason quotes no value.
+	// Reason is shown only where keys are, and is never logged.
 	Reason string
 	// Receipt is the keeper's own.
 	Receipt string
@@ -171,4 +173,16 @@ func TimeOf(version string) time.Time {
 		return time.Time{}
 	}
 	return time.Unix(seconds-yearOneToUnix, nanos).UTC()
+}
+
+var notInNames = regexp.MustCompile(`\W`)
+
+// Stream returns the change stream that a feed with a copy reads unless it names another: spez_ and the feed's name.
+func Stream(feed string) string {
+	const maxNameLength = 128
+	name := "spez_" + notInNames.ReplaceAllString(feed, "_")
+	if name == "spez_"+feed && len(name) <= maxNameLength {
+		return name
+	}
+	return nearest.Name(feed, name, maxNameLength)
 }

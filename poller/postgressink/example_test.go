@@ -7,10 +7,8 @@ import (
 	"os"
 
 	"cloud.google.com/go/spanner"
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/spez/spez/avro"
-	"github.com/spez/spez/event"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/postgressink"
 )
@@ -19,8 +17,9 @@ import (
 func ExampleSink_Verify() {
 	ctx := context.Background()
 	source := must(spanner.NewClient(ctx, os.Getenv("SOURCE")))
-	sink := must(postgressink.New(postgressink.Config{Pool: must(pgxpool.New(ctx, os.Getenv("COPY")))}))
-	feed := must(poller.New(poller.Config{Source: source, Sink: sink, ChangeStream: "changes", Tables: []poller.Table{{Name: "Orders", Format: event.Binary}}}))
+	sink := must(postgressink.Open(os.Getenv("COPY")))
+	defer sink.Close()
+	feed := must(poller.New(poller.Config{Source: source, Sink: sink, Tables: []poller.Table{{Name: "Orders"}}}))
 
 	report, err := sink.Verify(ctx, postgressink.VerifyConfig{
 		Feed: feed, Table: "Orders",
@@ -41,6 +40,7 @@ func ExampleDDL() {
 	//   "ID" bigint,
 	//   "Tags" text[],
 	//   _spez_id text COLLATE "C" NOT NULL DEFAULT '',
+	//   _spez_exact jsonb,
 	//   PRIMARY KEY ("ID")
 	// )
 }

@@ -1,24 +1,19 @@
 // Package postgressink keeps a copy of a poller's tables in PostgreSQL, and checks it against the source.
 //
-// Each row has the ID of its last change, and takes only a change that is no older.
-// Deletes are remembered in a side table. So a repeat, a late request and a rewind do no harm.
+// Send only appends changes to a staging table. When the poller says that all changes up to some time are
+// confirmed, one transaction moves them into the users' tables and writes that time into spez_progress.
+// So a reader sees the source as it was at one moment, and can tell which.
 package postgressink
 
 import (
-	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
 	"path"
-	"slices"
 	"strings"
 	"sync"
-	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
@@ -26,13 +21,7 @@ import (
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller"
-)
-
-const (
-	// recheck is how long a look at a table's shape holds.
-	recheck = time.Minute
-	// lockBuckets is the number of locks that a table's rows share. Lanes divide it, and so do not wait for each other.
-	lockBuckets = 64
+	"github.com/spez/spez/poller/copysink"
 )
 
 // Config configures a [Sink].
@@ -40,15 +29,19 @@ type Config struct {
 	// Pool reaches the database of the copy. It is required. A table in no named
 	// schema goes into the first of its search path.
 	Pool *pgxpool.Pool
-	// RoundTimestamps cuts nanoseconds from a timestamp that is not part of the key.
-	// Otherwise such a row is rejected, since PostgreSQL keeps only microseconds.
+	// RoundTimestamps has no effect.
 	RoundTimestamps bool
 }
 
-// Sink is a [poller.Sink]. It is safe for concurrent use.
+// Sink is a [poller.Sink] that keeps a copy. It is safe for concurrent use.
 type Sink struct {
-	cfg    Config
-	tables sync.Map // the last *table that was made ready, by the source's name
+	pool *pgxpool.Pool
+	// searchPath is set in each transaction, since a pooler would refuse it for a connection.
+	searchPath string
+	ownsPool   bool
+
+	writers sync.Map // the *writer of each schema, by its name
+	fills   sync.Map // the *fill of each table that takes its snapshot directly, by the source's name
 }
 
 // New returns a Sink. It makes no calls.
@@ -56,133 +49,158 @@ func New(cfg Config) (*Sink, error) {
 	if cfg.Pool == nil {
 		return nil, errors.New("postgressink: Config.Pool is required")
 	}
-	return &Sink{cfg: cfg}, nil
+	return &Sink{pool: cfg.Pool, searchPath: cfg.Pool.Config().ConnConfig.RuntimeParams["search_path"]}, nil
 }
 
-// Describe names a table's copy, without the user or the password.
+// name names the copy, or a table in it, without the user or the password.
+func (s *Sink) name(table string) string {
+	c := s.pool.Config().ConnConfig
+	address := net.JoinHostPort(c.Host, fmt.Sprint(c.Port))
+	return fmt.Sprintf("postgres://%s/%s/%s", address, c.Database, path.Join(s.searchPath, table))
+}
+
+// Describe names a table's copy, and asks for typed rows.
 func (s *Sink) Describe(table string) poller.Destination {
-	c := s.cfg.Pool.Config().ConnConfig
 	return poller.Destination{
-		Name:          fmt.Sprintf("postgres://%s/%s/%s", net.JoinHostPort(c.Host, fmt.Sprint(c.Port)), c.Database, path.Join(c.RuntimeParams["search_path"], table)),
-		MaxBatchBytes: 1 << 20, Lasting: failure.IsRefusal,
+		Name: s.name(table), MaxBatchBytes: 1 << 20, Lasting: failure.IsRefusal, Rows: true, Copy: keeper{s},
 	}
 }
 
-// Send applies a batch in one transaction and one round trip. It creates the table if the copy has never
-// had it, and adds the columns that it lacks. A value that the copy cannot hold gives a [poller.Permanent] error.
+// Send stages a batch, in one round trip that takes no lock on the users' tables.
+// Only the snapshot of a table that was empty goes straight into it.
 func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
-	t, err := s.ready(ctx, b.Schema)
+	if b.Feed == "" || len(b.Rows) != len(b.Events) {
+		return failure.Refuse("a copy takes rows only from its own feed: to fill it again, run `spez resync`")
+	}
+	w, err := s.writerFor(b.Schema)
 	if err != nil {
 		return err
 	}
-	// One statement cannot touch a row twice.
-	last := make(map[string]*event.Event, len(b.Events))
-	for i := range b.Events {
-		if e := &b.Events[i]; last[e.RowID()] == nil || e.ID >= last[e.RowID()].ID {
-			last[e.RowID()] = e
+	rows, err := w.table.encode(b)
+	if err != nil {
+		return poller.Unsendable(err)
+	}
+	reads := readsOf(b.Events)
+	if f := s.fillFor(b, w); f != nil && !rows.nullKey {
+		if done, err := s.insert(ctx, f, b.Feed, rows, reads); done || err != nil {
+			return err
 		}
 	}
-	upserts, deletes := t.newRows(t.columns, len(last)), t.newRows(t.keys, 0)
-	for i := range b.Events {
-		switch e := &b.Events[i]; {
-		case last[e.RowID()] != e:
-		case e.Op != event.Delete:
-			err = upserts.add(e)
-		default:
-			if err = deletes.add(e); errors.As(err, new(unfit)) {
-				err = nil // the copy cannot have had a row with such a key
-			}
-		}
-		if err != nil {
-			return poller.Permanent(err)
-		}
-	}
-	return s.apply(ctx, t, upserts, deletes)
+	return s.stage(ctx, w, b.Feed, rows, reads)
 }
 
-func (s *Sink) apply(ctx context.Context, t *table, upserts, deletes *rows) error {
-	// Without the locks an old upsert could miss the record of a delete that is yet to commit.
-	buckets := map[int]bool{}
-	for _, id := range slices.Concat(upserts.ids, deletes.ids) {
-		buckets[(&event.Event{ID: id}).Lane(lockBuckets)] = true
-	}
-	var batch pgx.Batch
-	batch.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
-	batch.Queue("SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'")
-	batch.Queue("SELECT pg_advisory_xact_lock(hashtext($1), n) FROM unnest($2::int[]) n", t.source, slices.Sorted(maps.Keys(buckets)))
-	if len(upserts.ids) > 0 {
-		batch.Queue(t.upsert, upserts.arguments(t.source)...)
-	}
-	if len(deletes.ids) > 0 {
-		batch.Queue(t.delete, deletes.arguments(t.source)...)
-	}
-	batch.Queue("COMMIT")
-	err := s.cfg.Pool.SendBatch(ctx, &batch).Close()
-	if e, ok := errors.AsType[*pgconn.PgError](err); ok && t.blamesRow(e) {
-		// The server's own message may quote the value.
-		return poller.Permanent(fmt.Errorf("PostgreSQL refuses the row with SQLSTATE %s%s", e.Code, cmp.Or(reasons[e.Code], strings.TrimRight(" "+cmp.Or(e.ConstraintName, e.ColumnName), " "))))
-	} else if ok {
-		s.tables.CompareAndDelete(t.source, t) // it may have been altered
-	}
-	return explain(err)
+// writer stages the rows of one schema.
+type writer struct {
+	table *table
+	shape string
+	stage string // SQL
 }
 
-var reasons = map[string]string{"54000": ": its key, or a value with an index, is too long"}
-
-// blamesRow reports whether an error is about a row's values.
-func (t *table) blamesRow(e *pgconn.PgError) bool {
-	if e.Code == "23502" { // NULL in a column that forbids it, which all rows would share if it is not one of ours
-		return slices.ContainsFunc(t.columns, func(c column) bool { return c.name == e.ColumnName })
+func (s *Sink) writerFor(schema *avro.Schema) (*writer, error) {
+	if known, ok := s.writers.Load(schema.Name()); ok {
+		return known.(*writer), nil
 	}
-	return strings.HasPrefix(e.Code, "22") || strings.HasPrefix(e.Code, "23") || e.Code == "54000"
-}
-
-// explain tells an outage from a refusal.
-func explain(err error) error {
-	e, fromServer := errors.AsType[*pgconn.PgError](err)
-	switch {
-	case err == nil, failure.IsRefusal(err):
-		return err
-	case errors.As(err, new(*tls.CertificateVerificationError)):
-		return failure.Refuse("%w", err)
-	case !fromServer, slices.Contains([]string{"08", "40", "53", "55", "57", "58"}, e.Code[:2]):
-		return failure.Outage(fmt.Errorf("PostgreSQL is away or busy: %w", err))
-	case e.Code == "42501":
-		return failure.Refuse("PostgreSQL refuses this user: grant it the tables of the copy and %s, or the right to create them: %w", deletesTable, err)
-	case slices.Contains([]string{"25", "28", "3D", "3F", "42"}, e.Code[:2]):
-		return failure.Refuse("PostgreSQL refuses: check the sink's user, password and database, and the table: %w", err)
-	}
-	return failure.Refuse("PostgreSQL refuses with SQLSTATE %s, and its log says why", e.Code) // a trigger's message may quote a row
-}
-
-// ready returns the table for a schema, and looks at the copy unless it has lately.
-func (s *Sink) ready(ctx context.Context, schema *avro.Schema) (*table, error) {
-	if known, ok := s.tables.Load(schema.Table()); ok {
-		if t := known.(*table); t.schema.Name() == schema.Name() && time.Since(t.seen) < recheck {
-			return t, nil
-		}
-	}
-	return s.prepare(ctx, schema, extend)
-}
-
-// CheckSchema returns an error, with the difference, if a table's copy cannot take its events. It changes nothing.
-func (s *Sink) CheckSchema(ctx context.Context, schema *avro.Schema) error {
-	_, err := s.prepare(ctx, schema, look)
-	return err
-}
-
-// Create creates a table's copy, or adds the columns that it lacks. Unlike Send, it also creates
-// one that was dropped. It is safe to repeat and to race.
-func (s *Sink) Create(ctx context.Context, schema *avro.Schema) error {
-	_, err := s.prepare(ctx, schema, create)
-	return err
-}
-
-// DDL returns the statements that create a table's copy and the side table, for a migration tool.
-func DDL(schema *avro.Schema) ([]string, error) {
-	t, err := newTable(schema, false)
+	t, err := newTable(schema.Table(), schema.Columns())
 	if err != nil {
 		return nil, err
 	}
-	return append(slices.Clip(deletesDDL), t.createDDL(true)...), nil
+	w := &writer{table: t, shape: t.shape(), stage: t.stageSQL()}
+	s.writers.Store(schema.Name(), w)
+	return w, nil
+}
+
+// fill is a table that is getting its first snapshot, as last inspected.
+type fill struct {
+	source, shape string
+	insert        string // SQL
+}
+
+// fillFor returns the table into which a batch may go directly, or nil.
+func (s *Sink) fillFor(b poller.Batch, w *writer) *fill {
+	known, _ := s.fills.Load(w.table.source)
+	f, _ := known.(*fill)
+	if f == nil || f.shape != w.shape {
+		return nil
+	}
+	for i := range b.Events {
+		if b.Events[i].Op != event.Snapshot {
+			return nil
+		}
+	}
+	return f
+}
+
+// reads is the span, in marks, of a batch's rows that were read from the source and are not changes.
+type reads struct{ first, last string }
+
+func readsOf(events []event.Event) (r reads) {
+	for i := range events {
+		e := &events[i]
+		if e.TransactionID != "" || i > 0 && r.first != "" && e.CommitTime.Equal(events[i-1].CommitTime) {
+			continue
+		}
+		mark := copysink.Mark(e.CommitTime)
+		if r.first == "" || mark < r.first {
+			r.first = mark
+		}
+		r.last = max(r.last, mark)
+	}
+	return r
+}
+
+// The statements of a batch with reads. No step runs between them and its commit.
+const (
+	lockShared = "SELECT pg_advisory_xact_lock_shared(" + feedLock + ")"
+	findLate   = "SELECT FROM " + feedsTable + " WHERE owner = $1 AND applied > $2"
+	noteRead   = "UPDATE " + tablesTable + " SET last_read = $3 WHERE owner = $1 AND table_name = $2 AND last_read < $3"
+)
+
+// queueReads returns the place among the results of the query that finds the batch late.
+func (p *pipeline) queueReads(feed, table string, r reads) int {
+	p.queue(lockShared, nil, feedName(feed))
+	p.queue(noteRead, nil, feed, table, r.last)
+	return p.queue(findLate, nil, feed, r.first)
+}
+
+// insert tries to put a batch of a first snapshot into its table. Whatever the table has against it,
+// such as a repeat or a constraint, is left to the step that finds the batch staged.
+func (s *Sink) insert(ctx context.Context, f *fill, feed string, rows *rows, r reads) (done bool, err error) {
+	p := s.newPipeline()
+	p.queueReads(feed, f.source, r)
+	insert := p.queue(f.insert, rows.arrays(), feed, f.shape, r.first)
+	results, err := p.run(ctx)
+	if errors.As(err, new(*pgconn.PgError)) {
+		return false, nil
+	} else if err != nil {
+		return false, explain(err)
+	}
+	return results[insert].CommandTag.RowsAffected() > 0, nil
+}
+
+func (s *Sink) stage(ctx context.Context, w *writer, feed string, rows *rows, r reads) error {
+	p, late := s.newPipeline(), -1
+	if r.first != "" {
+		late = p.queueReads(feed, w.table.source, r)
+	}
+	p.queue(w.stage, rows.arrays(), fmt.Sprint(feedKey(feed)))
+	results, err := p.run(ctx)
+	e, _ := errors.AsType[*pgconn.PgError](err)
+	switch {
+	case e != nil && blamesRow(e):
+		return poller.Permanent(errors.New(refusalReason(e)))
+	case e != nil && e.Code == undefinedTable:
+		return failure.Outage(fmt.Errorf("the copy has lost %s, which its feed makes anew: %w", stagedTable, err))
+	case err != nil:
+		return explain(err)
+	case late >= 0 && len(results[late].Rows) > 0:
+		// A later delete has left no trace, so the rows might bring back one that is gone.
+		return failure.Outage(errors.New("the copy moved past the time at which these rows were read: try again"))
+	}
+	return nil
+}
+
+// feedName returns the NAME of a feed that is given as NAME@SOURCE.
+func feedName(feed string) string {
+	name, _, _ := strings.Cut(feed, "@")
+	return name
 }

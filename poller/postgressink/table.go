@@ -2,292 +2,223 @@ package postgressink
 
 import (
 	"cmp"
-	"context"
 	"fmt"
-	"maps"
+	"hash/fnv"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/internal/nearest"
+	"github.com/spez/spez/poller/copysink"
 )
 
+// format is the version of Spez's own tables. The first had only legacyTable.
+const format = 2
+
+// Spez's own tables. Only progressTable is for users to read.
 const (
-	// idColumn holds the ID of a row's last change.
-	idColumn = "_spez_id"
-	// deletesTable has the last delete of each row, and with no row a mark that the table was created.
-	// Another layout will have another name.
-	deletesTable = "spez_deletes_v1"
-	// keepDeletes is longer than any change stream keeps a change that could come again.
-	keepDeletes = "35 days"
+	progressTable = "spez_progress"
+	feedsTable    = "spez_copy_feeds"
+	tablesTable   = "spez_copy_tables"
+	stagedTable   = "spez_copy_staged"
+	refusedTable  = "spez_copy_refused"
+	legacyTable   = "spez_deletes_v1"
+)
+
+var ownTables = []string{progressTable, feedsTable, tablesTable, stagedTable, refusedTable}
+
+// ownDDL creates them. A mark is as in [copysink.Mark].
+var ownDDL = []string{
+	"CREATE TABLE IF NOT EXISTS " + progressTable + ` (
+  feed text PRIMARY KEY,
+  complete_through timestamptz,
+  rejected bigint NOT NULL
+)`,
+	// Changes before the mark in applied are in the users' tables. See [progress] for the last two columns.
+	"CREATE TABLE IF NOT EXISTS " + feedsTable + ` (
+  feed text PRIMARY KEY,
+  format int NOT NULL,
+  owner text NOT NULL,
+  applied text COLLATE "C" NOT NULL,
+  incarnation text NOT NULL,
+  written_by xid NOT NULL
+)`,
+	// See [stored].
+	"CREATE TABLE IF NOT EXISTS " + tablesTable + ` (
+  table_name text PRIMARY KEY,
+  owner text NOT NULL,
+  record jsonb NOT NULL,
+  columns jsonb NOT NULL,
+  shape text NOT NULL,
+  file bigint NOT NULL,
+  has_rows boolean NOT NULL,
+  last_read text COLLATE "C" NOT NULL DEFAULT ''
+)`,
+	// A staged row has its values as text, by the tags of their columns. So it fits any later shape of its table.
+	"CREATE TABLE IF NOT EXISTS " + stagedTable + ` (
+  feed bigint NOT NULL,
+  version text COLLATE "C" NOT NULL,
+  table_name text NOT NULL,
+  id text COLLATE "C" NOT NULL,
+  row_key text NOT NULL,
+  deleted boolean NOT NULL,
+  exact jsonb,
+  vals jsonb NOT NULL
+)`,
+	"CREATE INDEX IF NOT EXISTS " + stagedTable + "_in_order ON " + stagedTable + " (feed, version)",
+	"CREATE TABLE IF NOT EXISTS " + refusedTable + ` (
+  feed bigint,
+  id text,
+  table_name text NOT NULL,
+  row_key text NOT NULL,
+  reason text NOT NULL,
+  PRIMARY KEY (feed, id)
+)`,
+}
+
+// feedKey stands for a feed in its staged rows, which thus never reach a table that another feed has taken over.
+func feedKey(feed string) int64 {
+	h := fnv.New64a()
+	h.Write([]byte(feed))
+	return int64(h.Sum64())
+}
+
+const (
+	idColumn        = nearest.IDColumn
+	exactColumn     = nearest.ExactColumn
+	idDefinition    = idColumn + ` text COLLATE "C" NOT NULL DEFAULT ''`
+	exactDefinition = exactColumn + " jsonb"
 
 	maxNameBytes = 63
 )
 
-var deletesDDL = []string{
-	"CREATE TABLE IF NOT EXISTS " + deletesTable + ` (
-  table_name text COLLATE "C",
-  row_id text COLLATE "C",
-  change text COLLATE "C" NOT NULL,
-  deleted_at timestamptz NOT NULL DEFAULT now(),
-  PRIMARY KEY (table_name, row_id)
-)`,
-	"CREATE INDEX IF NOT EXISTS " + deletesTable + "_by_age ON " + deletesTable + " (table_name, deleted_at)",
-}
+var reservedColumns = []string{idColumn, exactColumn, "tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"}
 
 // types has the types as PostgreSQL prints them. Any other column is text.
 var types = map[string]string{
-	"BOOL": "boolean", "INT64": "bigint", "ENUM": "bigint", "FLOAT32": "real", "FLOAT64": "double precision", "NUMERIC": "numeric",
-	"BYTES": "bytea", "PROTO": "bytea", "DATE": "date", "TIMESTAMP": "timestamp with time zone", "JSON": "jsonb", "UUID": "uuid",
+	"BOOL": "boolean", "INT64": "bigint", "ENUM": "bigint", "FLOAT32": "real", "FLOAT64": "double precision",
+	"NUMERIC": "numeric", "BYTES": "bytea", "PROTO": "bytea", "DATE": "date", "TIMESTAMP": "timestamp with time zone",
+	"JSON": "jsonb", "UUID": "uuid",
 }
 
-// table is the copy of a table, for the events of one schema.
+// table is the copy of a table in one shape.
 type table struct {
-	schema         *avro.Schema
-	source         string
-	name           pgx.Identifier
-	columns, keys  []column
-	timesAsText    []column // the keys that are timestamps in the source and text in the copy
-	seen           time.Time
-	upsert, delete string // SQL
+	source string
+	// name is quoted.
+	name    string
+	columns []*column
+	keys    []*column
 }
 
 type column struct {
+	avro.Column
+	// base and array are as in [avro.Column.Base].
+	base  string
+	array bool
+	place int
+	tag   string
+	// name and sqlType are the copy's.
 	name, sqlType string
-	place         int // in the schema
-	key, round    bool
+	// notNull is set if the copy forbids NULL there.
+	notNull bool
 }
 
-func newTable(schema *avro.Schema, round bool) (*table, error) {
-	t := &table{schema: schema, source: schema.Table(), name: strings.SplitN(schema.Table(), ".", 2)}
-	names := slices.Clone(t.name)
-	for i, c := range schema.Columns() {
-		base, array := c.Base()
-		sqlType := cmp.Or(types[base], "text")
-		if array {
-			sqlType += "[]"
+func newTable(source string, columns []avro.Column) (*table, error) {
+	t := &table{source: source, name: tableName(source).Sanitize()}
+	for i, given := range columns {
+		c := &column{Column: given, place: i, tag: copysink.Tag(given), notNull: given.Key}
+		c.name = fitName(c.Name, reservedColumns...)
+		c.base, c.array = c.Base()
+		c.sqlType = cmp.Or(types[c.base], "text")
+		if c.array {
+			c.sqlType += "[]"
 		}
-		t.columns, names = append(t.columns, column{c.Name, sqlType, i, c.Key, round && !c.Key}), append(names, c.Name)
-	}
-	for _, name := range names {
-		if len(name) > maxNameBytes || name == idColumn {
-			return nil, failure.Refuse("the copy of %s cannot have the name %s, which is over %d bytes or Spez's own: leave it out", t.source, name, maxNameBytes)
+		t.columns = append(t.columns, c)
+		if c.Key {
+			t.keys = append(t.keys, c)
 		}
 	}
-	if t.findKeys(); len(t.keys) == 0 {
-		return nil, failure.Refuse("the events of %s have no key, which a copy needs", t.source)
+	if len(t.keys) == 0 {
+		return nil, failure.Refuse("the rows of %s have no key, which a copy needs: leave the table out", source)
 	}
 	return t, nil
 }
 
-func (t *table) findKeys() {
-	t.keys = slices.DeleteFunc(slices.Clone(t.columns), func(c column) bool { return !c.key })
+func fitName(name string, reserved ...string) string {
+	if len(name) > maxNameBytes || slices.Contains(reserved, name) {
+		return nearest.Name(name, name, maxNameBytes)
+	}
+	return name
 }
 
-func quote(name string) string { return pgx.Identifier{name}.Sanitize() }
+func tableName(source string) pgx.Identifier {
+	schema, name, qualified := strings.Cut(source, ".")
+	switch {
+	case !qualified:
+		return pgx.Identifier{fitName(source, append(ownTables, legacyTable)...)}
+	case strings.HasPrefix(schema, "pg_"): // PostgreSQL keeps those for itself
+		return pgx.Identifier{nearest.Name(schema, "_"+schema, maxNameBytes), fitName(name)}
+	}
+	return pgx.Identifier{fitName(schema), fitName(name)}
+}
 
-// list joins what format makes of each column's quoted name, type and number.
-func list(columns []column, format, separator string) string {
+func tableNames(sources []string) []string {
+	names := make([]string, len(sources))
+	for i, source := range sources {
+		names[i] = tableName(source).Sanitize()
+	}
+	return names
+}
+
+// Renamed returns the names that a table and its columns have in the copy, by their
+// own, for those that PostgreSQL cannot take: it keeps 63 bytes, and reserves a few.
+func Renamed(schema *avro.Schema) map[string]string {
+	names := map[string]string{}
+	if name := strings.Join(tableName(schema.Table()), "."); name != schema.Table() {
+		names[schema.Table()] = name
+	}
+	for _, c := range schema.Columns() {
+		if name := fitName(c.Name, reservedColumns...); name != c.Name {
+			names[schema.Table()+"."+c.Name] = name
+		}
+	}
+	return names
+}
+
+// shape is equal for two tables that take the same rows.
+func (t *table) shape() string { return join(t.columns, "", func(c *column) string { return c.tag }) }
+
+func join(columns []*column, separator string, each func(*column) string) string {
 	parts := make([]string, len(columns))
 	for i, c := range columns {
-		parts[i] = strings.NewReplacer("NAME", quote(c.name), "TYPE", c.sqlType, "#", fmt.Sprint(c.place)).Replace(format)
+		parts[i] = each(c)
 	}
 	return strings.Join(parts, separator)
 }
 
-const idDefinition = idColumn + ` text COLLATE "C" NOT NULL DEFAULT ''`
+func (c *column) quoted() string     { return quote(c.name) }
+func (c *column) definition() string { return c.quoted() + " " + c.sqlType }
+
+// alias names the column among the rows that a statement is given.
+func (c *column) alias() string { return fmt.Sprint("c", c.place) }
 
 func (t *table) createDDL(withSchema bool) (statements []string) {
-	if len(t.name) == 2 && withSchema {
-		statements = append(statements, "CREATE SCHEMA IF NOT EXISTS "+quote(t.name[0]))
+	if name := tableName(t.source); len(name) == 2 && withSchema {
+		statements = append(statements, "CREATE SCHEMA IF NOT EXISTS "+quote(name[0]))
 	}
-	return append(statements, fmt.Sprintf("CREATE TABLE IF NOT EXISTS %s (\n  %s,\n  %s,\n  PRIMARY KEY (%s)\n)",
-		t.name.Sanitize(), list(t.columns, "NAME TYPE", ",\n  "), idDefinition, list(t.keys, "NAME", ", ")))
+	return append(statements, fmt.Sprintf("CREATE TABLE IF NOT EXISTS %s (\n  %s,\n  %s,\n  %s,\n  PRIMARY KEY (%s)\n)",
+		t.name, join(t.columns, ",\n  ", (*column).definition), idDefinition, exactDefinition,
+		join(t.keys, ", ", (*column).quoted)))
 }
 
-// takesText reports whether the copy may have the column as text. For bytes that would mean
-// that the source's STRING has become BYTES, and PostgreSQL spells a float otherwise than Spez.
-func (c column) takesText() bool {
-	return !strings.HasPrefix(c.sqlType, "bytea") && (!c.key || c.sqlType != types["FLOAT32"] && c.sqlType != types["FLOAT64"])
-}
-
-// respell makes of a timestamp in any of PostgreSQL's spellings the text that an event has.
-const respell = `regexp_replace(to_char(NAME::timestamptz AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US'), '\.?0*$', '') || 'Z'`
-
-// checkSpelling refuses keys that ALTER has made text, which no event's key would match. One row tells, since ALTER spells all alike.
-func (t *table) checkSpelling(ctx context.Context, tx pgx.Tx) error {
-	if t.timesAsText == nil {
-		return nil
-	}
-	var foreign bool
-	err := tx.QueryRow(ctx, fmt.Sprintf("SELECT EXISTS (SELECT FROM (SELECT * FROM %s LIMIT 1) t WHERE %s)",
-		t.name.Sanitize(), list(t.timesAsText, "NAME NOT LIKE '%T%Z'", " OR "))).Scan(&foreign)
-	if foreign {
-		return failure.Refuse("table %s has times in its key that PostgreSQL has spelt, which changes would not find: run UPDATE %[1]s SET %s",
-			t.name.Sanitize(), list(t.timesAsText, "NAME = "+respell, ", "))
-	}
-	return err
-}
-
-// checkPath refuses a search path that would seem to keep two copies apart, and would not.
-func (t *table) checkPath(ctx context.Context, tx pgx.Tx) error {
-	own := []string{deletesTable}
-	if len(t.name) == 1 {
-		own = append(own, t.name.Sanitize())
-	}
-	var first, other string
-	err := tx.QueryRow(ctx, `SELECT COALESCE(current_schema(), 'public')::text, COALESCE((SELECT min(nspname::text) FROM unnest($1::text[]) name
-		JOIN pg_class c ON c.oid = to_regclass(name) JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname <> current_schema()), '')`, own).Scan(&first, &other)
-	switch {
-	case err != nil:
-		return err
-	case other != "":
-		return failure.Refuse("the search path begins with schema %s, but finds the copy of %s, or %s, in %s: set search_path to just one schema", first, t.source, deletesTable, other)
-	case len(t.name) == 2 && first != "public" && first != t.name[0]:
-		return failure.Refuse("table %s would go into schema %s, not into the search path's %s: set search_path=public, and give each copy its own database", t.source, t.name[0], first)
-	}
-	return nil
-}
-
-// existing is a column as the copy has it.
-type existing struct {
-	Name, Type    string
-	Key, Required bool
-}
-
-// fit returns the statements that add what the copy lacks, or its differences. It
-// takes over the type of a column that is text, where that cannot mix two spellings of a value.
-func (t *table) fit(found []existing) (statements []string, err error) {
-	var differences []string
-	others := map[string]existing{}
-	for _, e := range found {
-		others[e.Name] = e
-	}
-	add := func(definition string) {
-		statements = append(statements, "ALTER TABLE "+t.name.Sanitize()+" ADD COLUMN "+definition)
-	}
-	for i, c := range t.columns {
-		switch e, exists := others[c.name]; {
-		case c.key && !e.Key:
-			differences = append(differences, "its primary key lacks "+c.name)
-		case e.Key && !c.key:
-			continue
-		case !exists:
-			add(quote(c.name) + " " + c.sqlType)
-		case e.Type == "text" && c.takesText():
-			t.columns[i].sqlType = e.Type
-			if c.key && c.sqlType == types["TIMESTAMP"] {
-				t.timesAsText = append(t.timesAsText, c)
-			}
-		case e.Type != c.sqlType:
-			differences = append(differences, fmt.Sprintf("%s is %s, and must be %s", c.name, e.Type, c.sqlType))
-		}
-		delete(others, c.name)
-	}
-	if e, exists := others[idColumn]; !exists {
-		add(idDefinition)
-	} else if delete(others, idColumn); e.Type != "text" {
-		differences = append(differences, idColumn+" must be text")
-	}
-	for _, name := range slices.Sorted(maps.Keys(others)) {
-		if others[name].Key {
-			differences = append(differences, "its primary key also has "+name)
-		} else if others[name].Required {
-			differences = append(differences, name+" is NOT NULL with no default, and events lack it")
-		}
-	}
-	if t.findKeys(); differences != nil {
-		return nil, failure.Refuse("table %s in PostgreSQL has another shape: %s: alter it, or copy to another schema", t.name.Sanitize(), strings.Join(differences, "; "))
-	}
-	return statements, nil
-}
-
-// mode says what prepare may change.
-type mode int
-
-const (
-	look   mode = iota // nothing
-	extend             // create a table that never was, and add columns
-	create             // also create one that was dropped
-)
-
-// prepare holds the copy against a schema.
-func (s *Sink) prepare(ctx context.Context, schema *avro.Schema, m mode) (*table, error) {
-	t, err := newTable(schema, s.cfg.RoundTimestamps)
+// DDL returns the statements that create Spez's own tables, and last a table's copy, for a migration tool.
+func DDL(schema *avro.Schema) ([]string, error) {
+	t, err := newTable(schema.Table(), schema.Columns())
 	if err != nil {
 		return nil, err
 	}
-	t.seen = time.Now()
-	err = pgx.BeginTxFunc(ctx, s.cfg.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-		if m != look { // of two that create one thing, even IF NOT EXISTS fails one
-			_, err = tx.Exec(ctx, "SET LOCAL idle_in_transaction_session_timeout = '10s'; SELECT pg_advisory_xact_lock(hashtext('"+deletesTable+"'))")
-		}
-		if err == nil {
-			err = t.checkPath(ctx, tx)
-		}
-		var statements []string
-		if err == nil {
-			statements, err = t.changes(ctx, tx, m)
-		}
-		if err != nil || m == look {
-			return err
-		}
-		var batch pgx.Batch
-		for _, statement := range statements {
-			if _, err := tx.Exec(ctx, statement); err != nil {
-				return err
-			}
-		}
-		batch.Queue("INSERT INTO "+deletesTable+" VALUES ($1, '', '', 'infinity') ON CONFLICT DO NOTHING", t.source)
-		batch.Queue("DELETE FROM "+deletesTable+" WHERE table_name = $1 AND deleted_at < now() - interval '"+keepDeletes+"'", t.source)
-		return tx.SendBatch(ctx, &batch).Close()
-	})
-	if err == nil && m != look {
-		t.upsert, t.delete = t.upsertSQL(), t.deleteSQL()
-		s.tables.Store(t.source, t)
-	}
-	return t, explain(err)
-}
-
-// changes returns the statements that would make the copy fit.
-func (t *table) changes(ctx context.Context, tx pgx.Tx, m mode) (statements []string, err error) {
-	var encoding string
-	var hasDeletes, hasSchema, mayWrite, wasCreated bool
-	err = tx.QueryRow(ctx, `SELECT current_setting('client_encoding'), to_regclass($1) IS NOT NULL, to_regnamespace($3) IS NOT NULL,
-		COALESCE((SELECT bool_and(has_table_privilege(to_regclass(name), p)) FROM unnest(ARRAY[$1, $2]) name, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) p), true)`,
-		deletesTable, t.name.Sanitize(), quote(t.name[0])).Scan(&encoding, &hasDeletes, &hasSchema, &mayWrite)
-	switch {
-	case err != nil:
-		return nil, err
-	case encoding != "UTF8":
-		return nil, failure.Refuse("the connection's encoding is %s, which would garble text: add client_encoding=UTF8 to its settings", encoding)
-	case !mayWrite:
-		return nil, failure.Refuse("this user lacks a right in PostgreSQL: grant it SELECT, INSERT, UPDATE and DELETE on %s and %s", t.name.Sanitize(), deletesTable)
-	case !hasDeletes:
-		statements = slices.Clone(deletesDDL)
-	default:
-		err = tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM "+deletesTable+" WHERE table_name = $1 AND row_id = '')", t.source).Scan(&wasCreated)
-	}
-	rows, _ := tx.Query(ctx, `SELECT attname::text,
-			format_type(atttypid, atttypmod) || CASE WHEN NOT collisdeterministic THEN ' with a collation that ignores differences' ELSE '' END,
-			COALESCE(attnum = ANY (indkey), false), attnotnull AND NOT atthasdef AND attidentity = ''
-		FROM pg_attribute LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary LEFT JOIN pg_collation c ON c.oid = attcollation
-		WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped`, t.name.Sanitize())
-	found, listErr := pgx.CollectRows(rows, pgx.RowToStructByPos[existing])
-	switch err = cmp.Or(err, listErr); {
-	case err != nil:
-		return nil, err
-	case len(found) > 0:
-		added, err := t.fit(found)
-		if err == nil {
-			err = t.checkSpelling(ctx, tx)
-		}
-		return append(statements, added...), err
-	case wasCreated && m != create:
-		return nil, failure.Refuse("table %s is gone from PostgreSQL, and a new one would lack its rows: restore it, or run `spez setup` and then `spez verify --repair`", t.name.Sanitize())
-	}
-	return append(statements, t.createDDL(!hasSchema)...), nil
+	return slices.Concat(ownDDL, t.createDDL(true)), nil
 }

@@ -16,14 +16,14 @@ import (
 )
 
 var checks = []struct {
-	name string
-	run  func(*rig) error
+	name        string
+	run, ofCopy func(*rig) error
 }{
-	{"order", checkOrder},
-	{"repeats", checkRepeats},
-	{"lapsed lease", checkLapsedLease},
-	{"lasting error", checkLastingError},
-	{"oversized row", checkOversizedRow},
+	{"order", checkOrder, checkCopyFollows},
+	{"repeats", checkRepeats, checkCopyResyncs},
+	{"lapsed lease", checkLapsedLease, checkCopyLapsedLease},
+	{"lasting error", checkLastingError, checkCopyLastingError},
+	{"oversized row", checkOversizedRow, checkCopyOversizedRow},
 }
 
 // arrived returns an error unless the events arrived unaltered, with no others, and
@@ -102,6 +102,14 @@ func checkLapsedLease(r *rig) error {
 	if err := r.send(lapsed, b); err == nil || len(r.Take()) > 0 {
 		return errors.New("a batch was sent or confirmed after its context had ended")
 	}
+	if err := r.givesUp(b); err != nil {
+		return err
+	}
+	return r.arrived(b.Events)
+}
+
+// givesUp returns an error unless the sink gives up a batch while its destination hangs, and takes it afterwards.
+func (r *rig) givesUp(b poller.Batch) error {
 	mend := r.Hang()
 	ctx, cancel := context.WithTimeout(r.t.Context(), 200*time.Millisecond)
 	defer cancel()
@@ -119,12 +127,21 @@ func checkLapsedLease(r *rig) error {
 	if err := r.send(r.t.Context(), b); err != nil {
 		return fmt.Errorf("the sink did not recover: %w", err)
 	}
-	return r.arrived(b.Events)
+	return nil
 }
 
 // A destination that is set up wrongly is no fault of the rows, and is not waited for.
 func checkLastingError(r *rig) error {
-	b, mend := r.batch(1), r.Break()
+	b := r.batch(1)
+	if err := r.failsLastingly(b); err != nil {
+		return err
+	}
+	return r.arrived(b.Events)
+}
+
+// failsLastingly returns an error unless a batch fails lastingly while the destination is broken, and goes afterwards.
+func (r *rig) failsLastingly(b poller.Batch) error {
+	mend := r.Break()
 	err := r.send(r.t.Context(), b)
 	switch mend(); {
 	case err == nil:
@@ -137,15 +154,22 @@ func checkLastingError(r *rig) error {
 	if err := r.send(r.t.Context(), b); err != nil {
 		return fmt.Errorf("the sink did not recover: %w", err)
 	}
-	return r.arrived(b.Events)
+	return nil
+}
+
+var oversizedText = strings.Repeat("€", 2_000_000)
+
+// writeOversizedRow writes a row of 12 MB between two small ones.
+func (r *rig) writeOversizedRow() {
+	r.write("Front", "before", 1)
+	r.write("Front", oversizedText, 2)
+	r.write("Back", oversizedText, 2)
+	r.write("Front", "after", 3)
 }
 
 // A row of 12 MB either arrives or is rejected, and holds up no other.
 func checkOversizedRow(r *rig) error {
-	r.write("Front", "before", 1)
-	r.write("Front", strings.Repeat("€", 2_000_000), 2)
-	r.write("Back", strings.Repeat("€", 2_000_000), 2)
-	r.write("Front", "after", 3)
+	r.writeOversizedRow()
 	var confirmed []event.Event
 	rejects, err := r.poll(poller.Wrap(r.Sink, func(ctx context.Context, b poller.Batch, next func(context.Context) error) error {
 		events := slices.Clone(b.Events)

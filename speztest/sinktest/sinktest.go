@@ -28,7 +28,8 @@ type Subject struct {
 	// JSON says that the Data that Take returns is not the event's own, but a JSON object of the row's columns.
 	JSON bool
 	// Copy says that the destination keeps only each row's last change, all of which Take returns each time.
-	// It must then never go back to an earlier one.
+	// It must then never go back to an earlier one. A sink with a [poller.Destination.Copy] sets JSON too,
+	// and gets checks of its own, in which a feed fills, rewinds and resyncs the copy.
 	Copy bool
 	// Hang makes the destination leave calls unanswered, until mend is called.
 	Hang func() (mend func())
@@ -44,7 +45,11 @@ func Run(t *testing.T, open func(t *testing.T, env *speztest.Env) Subject) {
 	for _, c := range checks {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
-			if err := c.run(newRig(t, open)); err != nil {
+			r, run := newRig(t, open), c.run
+			if r.keepsCopy() {
+				run = c.ofCopy
+			}
+			if err := run(r); err != nil {
 				t.Error(err)
 			}
 		})

@@ -16,6 +16,7 @@ import (
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/internal/outage"
+	"github.com/spez/spez/poller/internal/copying"
 	"github.com/spez/spez/poller/internal/health"
 	"github.com/spez/spez/poller/internal/monitor"
 	"github.com/spez/spez/poller/internal/problem"
@@ -41,7 +42,10 @@ type Config struct {
 	BufferBytes int
 	Once        bool
 	// Probe lets idle scans share their queries.
-	Probe  bool
+	Probe bool
+	// Copies are those that the feed keeps, to which it is known as Owner.
+	Copies []copying.Copy
+	Owner  string
 	Health *health.Board
 	Log    *slog.Logger
 
@@ -68,6 +72,7 @@ type Capture struct {
 	watch   *health.Watch // for trouble that is no unit's
 	started time.Time     // by this process's clock
 	probes  scan.Probes
+	copies  *copies
 
 	shaping map[string]string
 	// disputed has the tables that another live replica shapes otherwise. It belongs to the replica's loop.
@@ -119,6 +124,7 @@ func New(cfg Config) *Capture {
 			c.watch.Ended(func(table string, _ problem.Activity) bool { return table == fit })
 		},
 	})
+	c.copies = newCopies(c)
 	return c
 }
 
@@ -175,6 +181,7 @@ func (c *Capture) ticked(ctx context.Context, err error) {
 	if err == nil {
 		c.watch.Ended(func(table string, _ problem.Activity) bool { return table == "" })
 		c.reportDisputes(ctx, c.replica.View())
+		c.copies.Saw(c.replica.View())
 		return
 	}
 	c.cfg.Health.Failed(ctx, "", err)
@@ -184,6 +191,9 @@ func (c *Capture) ticked(ctx context.Context, err error) {
 // Run captures changes until ctx ends, the feed is outdated, or with [Config.Once] it has caught up.
 func (c *Capture) Run(ctx context.Context) (Outcome, error) {
 	err := c.run(ctx)
+	if problem.IsFatal(err) && c.copies.outlive(ctx) {
+		return Outcome{Outdated: true}, nil
+	}
 	c.storeExit(ctx, err)
 	if c.outcome.Outdated && errors.Is(err, context.Canceled) {
 		err = nil
@@ -198,6 +208,7 @@ func (c *Capture) run(ctx context.Context) error {
 	defer c.fail(nil)
 	defer c.watch.Close()
 	defer c.disputes.Close()
+	defer c.copies.watch.Close()
 	stopObserving, err := c.cfg.Health.Observe(c.Gauges)
 	if err != nil {
 		return err
@@ -213,6 +224,7 @@ func (c *Capture) run(ctx context.Context) error {
 		}
 		c.fail(err)
 	})
+	monitoring.Go(func() { c.copies.Run(ctx) })
 	return c.replica.Run(ctx)
 }
 
@@ -221,6 +233,9 @@ func (c *Capture) prepare(ctx context.Context) error {
 	tracker := outage.New(c.cfg.Log, "start")
 	for {
 		err := c.monitor.Start(ctx)
+		if err == nil {
+			err = c.copies.Start(ctx)
+		}
 		if err == nil {
 			c.began, err = c.cfg.Feed.Catalog.Now(ctx)
 		}

@@ -38,8 +38,10 @@ type Config struct {
 // Monitor notices what no read runs into: a table or a topic that has appeared, a new
 // shard index, a stream that has stopped watching a table.
 type Monitor struct {
-	cfg      Config
-	lastLook time.Time // when the schema was last looked at
+	cfg Config
+
+	refreshing sync.Mutex
+	lastLook   time.Time // when the schema was last looked at
 
 	mu      sync.Mutex
 	unfit   map[string]error // by table, and absent for one that can be captured
@@ -98,6 +100,8 @@ func (m *Monitor) Run(ctx context.Context) (outdated bool, err error) {
 // Refresh plans every table afresh, admits those that have become fit, and brings the
 // stored history up to date. It returns an error only for what concerns all tables.
 func (m *Monitor) Refresh(ctx context.Context) error {
+	m.refreshing.Lock()
+	defer m.refreshing.Unlock()
 	f := m.cfg.Feed
 	infos, err := f.Catalog.Tables(ctx, catalog.Latest, f.Settings.IDs()...)
 	if err != nil {
@@ -223,6 +227,9 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 			m.cfg.Log.InfoContext(ctx, "events now have another column", "table", t.Name, "column", name)
 		}
 		for _, gap := range after.History[t.ID].Gaps {
+			if f.Settings.Tables[i].Copy {
+				break // its resync mends it, and says so
+			}
 			m.cfg.Log.ErrorContext(ctx, gap.Describe(t.Name), "table", t.Name, "fix", state.GapFix)
 		}
 	}

@@ -17,6 +17,8 @@ type Binding struct {
 	// others, if the sink has given one, and then it alone counts.
 	Destination string `json:"destination,omitempty"`
 	Identity    string `json:"identity,omitempty"`
+	// Copy is set if the destination holds the table's present rows, and so always needs a snapshot.
+	Copy bool `json:"copy,omitempty"`
 	// HashKey is the ID of the key under which the Hashed columns are sent. They are in lower case.
 	HashKey string   `json:"hash_key,omitempty"`
 	Hashed  []string `json:"hashed,omitempty"`
@@ -96,10 +98,10 @@ func (t Table) refiltered(v *View) bool {
 }
 
 // FormerFilters returns the filters other than the table's own under which its consumer may hold rows.
-// An empty one matched every row. A scan has none, since it sends no deletes, and nor has a table
-// whose filter now matches all.
+// An empty one matched every row. A scan has none, since it sends no deletes. Nor has a copy,
+// which its resync sweeps, or a table whose filter now matches all.
 func (s Settings) FormerFilters(v *View, t Table) []string {
-	if s.Stream == "" || t.Filter == "" {
+	if s.Stream == "" || t.Filter == "" || t.Copy {
 		return nil
 	}
 	b := v.Bindings[t.ID]
@@ -162,11 +164,14 @@ func (c *Change) editBinding(v *View, table string, b Binding) {
 // SwitchSink accepts the settings' destinations and hashing. Positions stay, and get new
 // tokens: a replica with the old settings must not move them any further.
 func (s Settings) SwitchSink(v *View) (c Change, err error) {
-	var switched []string
+	var switched, movedCopies []string
 	for _, t := range s.Tables {
 		b := v.Bindings[t.ID]
 		if !t.needsConsent(b) {
 			continue
+		}
+		if t.Copy && t.moved(b) {
+			movedCopies = append(movedCopies, t.ID)
 		}
 		b.Destination, b.Identity = cmp.Or(t.Destination, b.Destination), t.Identity
 		b.HashKey, b.Hashed = t.HashKey, t.Hashed
@@ -181,6 +186,7 @@ func (s Settings) SwitchSink(v *View) (c Change, err error) {
 			c.Reset = append(c.Reset, u)
 		}
 	}
+	c.resync(v, s, movedCopies, "its copy is another one now") // this resets every unit
 	return c, s.CheckSource(v)
 }
 

@@ -125,9 +125,9 @@ func Merge(pos Position) Handover {
 	return Handover{All: true, Decide: func(scan Unit, all []Unit) (c Change) {
 		shards := slices.DeleteFunc(slices.Clone(all), func(u Unit) bool { return u.Kind != Shard || u.Table != scan.Table })
 		shards = append(shards, Unit{UnitID: UnitID{Kind: Shard, Table: scan.Table, Part: "rest"}, Position: pos})
-		merged := Position{Time: latestOf(shards)}
+		merged := Position{Time: latestOf(shards), Again: pos.Again}
 		for _, u := range shards {
-			u.Position.Stop = merged.Time
+			u.Position.Stop, u.Position.Again = merged.Time, nil
 			c.Reset, merged.Parents = append(c.Reset, u), append(merged.Parents, u.UnitID)
 		}
 		c.Reset = append(c.Reset, Unit{UnitID: scan.UnitID, Position: merged})

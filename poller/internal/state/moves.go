@@ -9,7 +9,7 @@ import (
 )
 
 // Rewind moves the tables' positions to a time. A stream's tables move together.
-// If that skips changes and the settings take snapshots, the tables get a new one.
+// If that skips changes, the copies get a new snapshot, and so do all tables if the settings take snapshots.
 func (s Settings) Rewind(v *View, to time.Time, tables []string) (c Change, err error) {
 	if err := s.CheckSource(v); err != nil {
 		return c, err
@@ -28,6 +28,9 @@ func (s Settings) Rewind(v *View, to time.Time, tables []string) (c Change, err 
 	c.Feed.Removed = v.RemovedTables()
 	if to.After(from) { // what the schema did in the span that is skipped no longer matters
 		for _, id := range s.IDs() {
+			if v.Bindings[id].Copy {
+				c.Feed.Snapshotted = without(c.Feed.Snapshotted, id)
+			}
 			c.editHistory(v, id, func(h History) History {
 				h.Gaps = slices.DeleteFunc(slices.Clone(h.Gaps), func(g Gap) bool { return s.Snapshot && g.closed() })
 				return h.restarted()

@@ -93,6 +93,10 @@ func (s Settings) CheckSource(v *View) error {
 		}
 		return "change stream " + stream
 	}
+	if v.Feed.Stream == "" && slices.ContainsFunc(s.Tables, func(t Table) bool { return t.Copy }) {
+		return problem.Fatal("run `spez setup`, which creates the stream, and then `spez switch-source`, which resyncs the copy",
+			"feed %s reads table scans, but its copy needs change stream %s, since a scan misses deletes", s.Name, s.Stream)
+	}
 	if v.Feed.Stream != s.Stream {
 		return problem.Fatal(fix, "feed %s reads %s, but the settings ask for %s", s.Name, name(v.Feed.Stream), name(s.Stream))
 	}
@@ -148,7 +152,7 @@ func (s Settings) adoptStream(v *View) Change {
 	} else {
 		start := v.Time
 		for _, t := range append(slices.Clip(s.Tables), *cmp.Or(s.All, &Table{StartNow: true})) {
-			if !s.Snapshot && t.start(v.Time).Before(start) {
+			if !s.Snapshot && !t.Copy && t.start(v.Time).Before(start) {
 				start = t.start(v.Time)
 			}
 		}
@@ -156,7 +160,7 @@ func (s Settings) adoptStream(v *View) Change {
 	}
 	added, unread := without(s.IDs(), feed.Tables...), []string(nil)
 	for _, t := range s.Tables {
-		if s.Snapshot && !t.Gone && !slices.Contains(feed.Snapshotted, t.ID) {
+		if (s.Snapshot || t.Copy) && !t.Gone && !slices.Contains(feed.Snapshotted, t.ID) {
 			unread = append(unread, t.ID)
 		}
 	}

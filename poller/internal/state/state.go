@@ -113,6 +113,8 @@ type View struct {
 	Bindings map[string]Binding
 	// Wanted is the latest time that someone has waited for. Replicas hurry to get there.
 	Wanted time.Time
+	// Copied says, by table, up to what time its copy was last found complete.
+	Copied map[string]time.Time
 	// Paused is when the feed was paused, or zero.
 	Paused time.Time
 	// Exit is the fault that last stopped a replica, until another starts.
@@ -146,8 +148,11 @@ func (v *View) Watermark(table string) (t time.Time, found bool) {
 }
 
 // HasSent reports whether all of a table's changes up to a time have been sent, and
-// nothing else is under way for it.
+// nothing else is under way for it. A copy must also have applied them.
 func (v *View) HasSent(table string, until time.Time) bool {
+	if v.Bindings[table].Copy && v.Copied[table].Before(until) {
+		return false
+	}
 	if v.Feed != nil && v.Feed.Stream != "" && !slices.Contains(v.Feed.Tables, table) {
 		return false
 	}

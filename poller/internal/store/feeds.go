@@ -74,6 +74,14 @@ func (tx *Tx) putExit(exit problem.Problem) {
 	tx.set("last_exit", spanner.NullString{StringVal: tx.text(json.Marshal(exit)), Valid: exit.What != ""})
 }
 
+// PutCopied stores [state.View.Copied] for a feed that has run. It reads nothing, and so waits for no tick.
+func (s Store) PutCopied(ctx context.Context, copied map[string]time.Time) error {
+	return s.Update(ctx, "spez-copied", func(_ context.Context, tx *Tx) error {
+		tx.set("copied", tx.text(json.Marshal(copied)))
+		return nil
+	})
+}
+
 // Delete deletes all of a feed's rows, unless a lease holds at now, which is Spanner's time from before
 // the call. Without force it also refuses a feed that has rejected rows or gaps on record.
 func (s Store) Delete(ctx context.Context, now time.Time, force bool) error {

@@ -43,9 +43,9 @@ func (r reader) feedRow(ctx context.Context, history bool) (v *state.View, older
 	v = &state.View{History: map[string]state.History{}}
 	err = r.read(ctx, feeds, spanner.Key{r.feed}, feeds.names()[1:]...).Do(func(row *spanner.Row) error {
 		var version int64
-		var source, bindings, exit spanner.NullString
+		var source, bindings, exit, copied spanner.NullString
 		var wanted, paused spanner.NullTime
-		if err := row.Columns(&version, &source, &bindings, &wanted, &paused, &exit); err != nil {
+		if err := row.Columns(&version, &source, &bindings, &wanted, &paused, &exit, &copied); err != nil {
 			return err
 		}
 		if version > format {
@@ -53,7 +53,8 @@ func (r reader) feedRow(ctx context.Context, history bool) (v *state.View, older
 				"a newer Spez wrote this feed's state in format %d, and this release reads up to %d", version, format)
 		}
 		older, v.Wanted, v.Paused = version < format, wanted.Time, paused.Time
-		return errors.Join(decode(source, &v.Feed), decode(bindings, &v.Bindings), decode(exit, &v.Exit))
+		return errors.Join(decode(source, &v.Feed), decode(bindings, &v.Bindings),
+			decode(exit, &v.Exit), decode(copied, &v.Copied))
 	})
 	switch {
 	case err != nil:

@@ -40,7 +40,7 @@ var (
 	feeds = table{"spez_feeds", 1, []column{
 		{"feed", text}, {"format_version", integer}, {"source", text},
 		{"bindings", optionalText}, {"wanted_at", optionalTime}, {"paused_at", optionalTime},
-		{"last_exit", optionalText},
+		{"last_exit", optionalText}, {"copied", optionalText},
 	}}
 	histories = table{"spez_tables", 2, []column{{"feed", text}, {"table_name", text}, {"history", text}}}
 	replicas  = table{"spez_replicas", 2, []column{

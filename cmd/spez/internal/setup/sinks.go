@@ -4,7 +4,8 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"path"
+	"net/url"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -37,9 +38,9 @@ func (p *planner) planSink(ctx context.Context, t config.Table) error {
 		var step Step
 		switch sink := sinks[topic].(type) {
 		case *kafkasink.Sink:
-			step = kafkaTopic(sink, t)
+			step = createKafkaTopic(sink, t)
 		case *postgressink.Sink:
-			step, err = postgresTable(sink, schema)
+			step, err = postgresTable(sink, schema, t.SinkURL)
 		case *bigquerysink.Sink:
 			step, err = p.bigQueryTable(sink, schema)
 		}
@@ -50,50 +51,31 @@ func (p *planner) planSink(ctx context.Context, t config.Table) error {
 	return err
 }
 
-func kafkaTopic(sink *kafkasink.Sink, t config.Table) Step {
-	return Step{
-		What:     "Kafka topic " + sink.Topic(t.Name),
-		Commands: []string{Command("kafka-topics.sh", "--bootstrap-server", strings.Join(feed.Brokers(t), ","), "--create", "--if-not-exists", "--topic", sink.Topic(t.Name))},
-		Apply:    func(ctx context.Context) error { return sink.Create(ctx, t.Name) },
-	}
-}
+// notForPsql matches the parameters of a URL that are Spez's or its driver's own. It is written so that sed takes it too.
+const notForPsql = `(search_path|pool_[a-z_]+|default_query_exec_mode)=([^&]*)&?`
 
-func postgresTable(sink *postgressink.Sink, schema *avro.Schema) (Step, error) {
+func postgresTable(sink *postgressink.Sink, schema *avro.Schema, address string) (Step, error) {
 	statements, err := postgressink.DDL(schema)
+	target := `"${SPEZ_SINK:?}"` // the URL may hold a password
+	_, query, _ := strings.Cut(address, "?")
+	for _, match := range regexp.MustCompile(notForPsql).FindAllStringSubmatch(query, -1) {
+		target = `"$(printf %s "${SPEZ_SINK:?}" | ` + Command("sed", "-E", "s/"+notForPsql+"//g") + `)"`
+		if path, _ := url.QueryUnescape(match[2]); match[1] == "search_path" {
+			set := "SELECT set_config('search_path', '" + strings.ReplaceAll(path, "'", "''") + "', true)"
+			statements = slices.Insert(statements, 0, set)
+		}
+	}
 	return Step{
-		What:     "table " + sink.Describe(schema.Table()).Name,
-		Commands: []string{`psql "${SPEZ_SINK:?}" ` + Command("--command", strings.Join(statements, ";\n"))}, // the URL may hold a password
+		What:     "table " + sink.Describe(schema.Table()).Name + renamings(postgressink.Renamed(schema)),
+		Commands: []string{"psql " + target + " " + Command("--command", strings.Join(statements, ";\n"))},
 		Apply:    func(ctx context.Context) error { return sink.Create(ctx, schema) },
 	}, err
 }
 
-func (p *planner) bigQueryTable(sink *bigquerysink.Sink, schema *avro.Schema) (Step, error) {
-	const agent, member = "PUBSUB_AGENT", "SPEZ_MEMBER"
-	names := sink.Names(schema.Table())
-	sql, err := sink.DDL(schema)
-	table := names.Table[:strings.LastIndexByte(names.Table, '.')]
-	table = table[:strings.LastIndexByte(table, '.')] + ":" + names.Table[strings.LastIndexByte(table, '.')+1:] // as bq spells it
-	onTable := func(variable, role string) string {
-		return grant("bq "+bind, variable, role) + " " + Command(table)
+// renamings lists the names that a copy cannot take, each with the one that stands for it.
+func renamings(names map[string]string) (text string) {
+	for _, name := range slices.Sorted(maps.Keys(names)) {
+		text += fmt.Sprintf("\n  %s is named %s there", name, names[name])
 	}
-	p.bigQuery = append(p.bigQuery, table[:strings.LastIndexByte(table, ':')])
-	return Step{
-		What: fmt.Sprintf("BigQuery table %s, and topic %s with its subscription and dead letters", names.Table, path.Base(names.Topic)),
-		Commands: []string{
-			comment("Set " + member + " to the account of `spez run` first."),
-			agent + `="serviceAccount:service-$(` + Command("gcloud", "projects", "describe", p.project, "--format=value(projectNumber)") + `)@gcp-sa-pubsub.iam.gserviceaccount.com"`,
-			Command("bq", "query", "--use_legacy_sql=false", sql),
-			onTable(agent, "roles/bigquery.dataEditor"),
-			onTable(member, "roles/bigquery.metadataViewer"),
-			Command("gcloud", "pubsub", "topics", "create", names.Topic, names.DeadTopic),
-			Command("gcloud", "pubsub", "subscriptions", "create", names.DeadSubscription, "--topic="+names.DeadTopic, "--expiration-period=never"),
-			Command("gcloud", "pubsub", "subscriptions", "create", names.Subscription, "--topic="+names.Topic, "--expiration-period=never",
-				"--bigquery-table="+table, "--use-table-schema", "--dead-letter-topic="+names.DeadTopic, "--max-delivery-attempts=100"),
-			grant(Command("gcloud", "pubsub", "topics", bind, names.DeadTopic), agent, "roles/pubsub.publisher"),
-			grant(Command("gcloud", "pubsub", "subscriptions", bind, names.Subscription), agent, "roles/pubsub.subscriber"),
-			grant(Command("gcloud", "pubsub", "topics", bind, names.Topic), member, "roles/pubsub.publisher"),
-			grant(Command("gcloud", "pubsub", "subscriptions", bind, names.Subscription), member, "roles/pubsub.viewer"),
-		},
-		Apply: func(ctx context.Context) error { return sink.Create(ctx, schema) },
-	}, err
+	return text
 }

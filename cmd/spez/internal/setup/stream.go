@@ -4,16 +4,23 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spez/spez/cmd/spez/internal/clients"
+	"github.com/spez/spez/cmd/spez/internal/config"
+	"github.com/spez/spez/poller/copysink"
 )
 
-// stream creates the change stream if it is missing. One that exists may have
-// other readers, so it is checked and never altered.
+// stream creates the change stream if it is missing. One that exists may have other readers, so it is
+// checked and never altered, unless it is the feed's own and lacks one of the feed's tables.
 func (p *planner) stream() Step {
+	create := p.createStream()
 	step := Step{What: "change stream " + p.Settings.ChangeStream, Apply: func(ctx context.Context) error {
-		if len(p.sourceDDL.Stream) == 0 {
-			return p.checkStream(ctx)
+		if len(create) == 0 {
+			return p.mendStream(ctx)
 		}
-		err := p.alterSource(ctx, p.sourceDDL.Stream)
+		err := p.alterSource(ctx, create)
 		if err != nil {
 			// A stream has no IF NOT EXISTS. A rival may have made it, perhaps for other tables.
 			if left, again := p.feed.SourceDDL(ctx); again == nil && len(left.Stream) == 0 {
@@ -23,12 +30,39 @@ func (p *planner) stream() Step {
 		return err
 	}}
 	switch {
-	case len(p.sourceDDL.Stream) > 0:
-		step.Commands = p.source.update(p.sourceDDL.Stream)
+	case len(create) > 0:
+		step.Commands = p.source.update(create)
 	case p.streamFaults != nil:
 		step.Commands = []string{comment(p.streamFaults.Error())}
 	}
 	return step
+}
+
+// createStream returns the statement, if any, that creates the stream.
+//
+// A stream for all tables would also record Spez's own, and so each queued payload at every claim. Spanner can
+// leave out no table, but it can leave out the commits that ask for that, as Spez's do. A user's may ask too,
+// so the stream of a copy, which must miss nothing, does not allow it. No emulator knows the option.
+func (p *planner) createStream() []string {
+	watchesOwnTables := p.Settings.HasAllTables() && p.state == p.source
+	if len(p.sourceDDL.Stream) == 0 || !watchesOwnTables || slices.ContainsFunc(p.Settings.Tables, config.Table.IsCopy) || clients.Emulated() {
+		return p.sourceDDL.Stream
+	}
+	return []string{strings.TrimSuffix(p.sourceDDL.Stream[0], ")") + ", allow_txn_exclusion = true)"}
+}
+
+func (p *planner) mendStream(ctx context.Context) error {
+	if p.Settings.ChangeStream != copysink.Stream(p.Settings.FeedName) {
+		return p.checkStream(ctx)
+	}
+	for _, f := range p.feed.Check(ctx) {
+		if !f.Warning && strings.HasPrefix(f.Fix, "ALTER CHANGE STREAM ") {
+			if err := p.alterSource(ctx, []string{f.Fix}); err != nil {
+				return err
+			}
+		}
+	}
+	return p.checkStream(ctx)
 }
 
 // checkStream returns what would keep `spez run` from reading the change stream,

@@ -22,6 +22,7 @@ func (s *soak) settle(c *chaos) {
 	s.awaitFeeds(c, "the feeds catch up", func(st poller.Status) bool {
 		return !slices.ContainsFunc(st.Units, func(u poller.UnitStatus) bool { return u.Position.Before(last) || u.Backfilling })
 	})
+	s.awaitCopies()
 	s.awaitEmpty(c, jobs)
 	for _, f := range feeds {
 		if f.queue {

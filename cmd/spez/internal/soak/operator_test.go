@@ -28,7 +28,6 @@ func (s *soak) ddl(statement string) { s.must(s.ApplyDDL(s.t.Context(), statemen
 
 func (s *soak) addColumn() {
 	s.ddl("ALTER TABLE accounts ADD COLUMN extra " + s.dialect.Pick("INT64", "bigint"))
-	s.setUpBigQuery()
 }
 
 func (s *soak) recordOnlyWhatChanged() {
@@ -88,6 +87,9 @@ func (s *soak) rewindTopics() {
 // and has it send the table again. It returns the gaps by feed.
 func (s *soak) mendGaps(c *chaos) map[string][]poller.Gap {
 	s.awaitFeeds(c, "the gap is on record", func(st poller.Status) bool {
+		if isCopy(st.Destinations["accounts"]) {
+			return len(st.Gaps) == 0
+		}
 		return st.ChangeStream == "" && len(st.Gaps) == 0 || len(st.Gaps) == 1 && !st.Gaps[0].To.IsZero()
 	})
 	gaps := map[string][]poller.Gap{}

@@ -5,14 +5,18 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"maps"
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"cloud.google.com/go/pubsub/v2"
+	"cloud.google.com/go/spanner"
+	"github.com/googleapis/gax-go/v2"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/twmb/franz-go/pkg/kfake"
@@ -35,7 +39,12 @@ var outsideFeeds = []feed{
 	{name: "postgres", stream: true, format: event.Binary},
 	{name: "kafka", stream: true, format: event.Plain},
 	{name: "webhook", format: event.Binary},
-	{name: "bigquery", format: event.Binary},
+	{name: "bigquery", stream: true, format: event.Binary},
+}
+
+// isCopy reports, by the name of a feed or its destination, whether that mends its gaps by itself.
+func isCopy(name string) bool {
+	return strings.HasPrefix(name, "postgres") || strings.HasPrefix(name, "bigquery")
 }
 
 // chooseFeeds empties one of the two lists.
@@ -79,6 +88,8 @@ type outside struct {
 
 	mu     sync.Mutex
 	posted []change
+	// stopWatching ends watchCopies, and returns how often it found the copy in PostgreSQL right.
+	stopWatching func() int
 }
 
 // plainRow is an account in plain JSON, which has bytes in base64, as Spanner does.
@@ -109,17 +120,70 @@ func (s *soak) startOutside() {
 	o.sinks, err = o.addresses.sinks(s.PubSub)
 	s.must(err)
 	s.outside = o
-	s.setUpBigQuery()
-}
-
-// setUpBigQuery gives the table the source's columns, as an operator must after adding one.
-func (s *soak) setUpBigQuery() {
-	if outsideFeeds == nil {
-		return
-	}
 	schema, err := s.operator(outsideFeeds[3], "").Schema(s.t.Context(), "accounts")
 	s.must(err)
-	s.must(s.outside.sinks["bigquery"].(*bigquerysink.Sink).Create(s.t.Context(), schema))
+	s.must(o.sinks["bigquery"].(*bigquerysink.Sink).Create(s.t.Context(), schema))
+	ctx, cancel := context.WithCancel(s.t.Context())
+	checks := make(chan int)
+	go func() { checks <- s.watchCopies(ctx) }()
+	o.stopWatching = sync.OnceValue(func() int {
+		cancel()
+		return <-checks
+	})
+	s.t.Cleanup(func() { o.stopWatching() })
+}
+
+// watchCopies holds the copy in PostgreSQL against the source as it was at complete_through, again
+// and again, and returns how often. Meanwhile it does the work of BigQuery's subscription.
+func (s *soak) watchCopies(ctx context.Context) (checks int) {
+	pool := pgtest.Open(s.t, s.outside.Postgres)
+	for gax.Sleep(ctx, 2*pollInterval()) == nil {
+		s.applyToWarehouse()
+		at, copied, err := s.readCopy(ctx, pool)
+		if err != nil || at == nil { // the server has crashed, or the copy is being filled
+			continue
+		}
+		source := map[int64]string{}
+		rows := s.Spanner.Single().WithTimestampBound(spanner.ReadTimestamp(*at)).
+			Read(ctx, "accounts", spanner.AllKeys(), []string{"id", "note", "amount", "scan"})
+		err = rows.Do(func(row *spanner.Row) error {
+			var id int64
+			var a account
+			err := row.Columns(&id, &a.note, &a.amount, &a.scan)
+			source[id] = a.digest()
+			return err
+		})
+		if err != nil { // it has met one of the faults
+			continue
+		}
+		if !maps.EqualFunc(copied, source, func(c change, digest string) bool { return c.Digest == digest }) {
+			s.t.Errorf("postgres: torn: as of %s its %d rows are not the source's %d", at.Format(time.RFC3339Nano), len(copied), len(source))
+			break
+		}
+		checks++
+	}
+	return checks
+}
+
+func (s *soak) applyToWarehouse() {
+	messages, err := s.Drain(context.WithoutCancel(s.t.Context()), "bigquery-soak-accounts")
+	if err = errors.Join(err, s.outside.warehouse.Apply("accounts", messages)); err != nil {
+		s.t.Errorf("bigquery: %v", err)
+	}
+}
+
+// readCopy returns the copy's rows, and up to what time it says that it is complete.
+func (s *soak) readCopy(ctx context.Context, pool *pgxpool.Pool) (at *time.Time, copied map[int64]change, err error) {
+	const query = `SELECT complete_through, ARRAY(SELECT to_jsonb(a) - 'changed' ||
+		jsonb_build_object('scan', translate(encode(scan, 'base64'), E'\n', '')) FROM accounts a)::text[] FROM spez_progress`
+	var rows []string
+	err = pool.QueryRow(ctx, query, pgx.QueryExecModeExec).Scan(&at, &rows)
+	copied = map[int64]change{}
+	for _, row := range rows {
+		c := s.observePlain(change{Op: event.Snapshot, At: time.Now()}, []byte(row))
+		copied[c.Row] = c
+	}
+	return at, copied, err
 }
 
 // receive is a webhook that fails now and then, before or after it has taken the events.
@@ -171,23 +235,34 @@ func (s *soak) checkOutside(h *history, gaps map[string][]poller.Gap, judge func
 	defer o.mu.Unlock()
 	judge("webhook", o.posted, promise{existing: true})
 
-	messages, err := s.Drain(ctx, "bigquery-soak-accounts")
-	s.must(errors.Join(err, o.warehouse.Apply("accounts", messages)))
-	for _, m := range o.warehouse.Rows("accounts") {
-		stored = append(stored, s.observePlain(change{Op: event.Upsert}, m.Data))
+	if checks := o.stopWatching(); checks == 0 {
+		s.t.Error("postgres: it was never found complete")
+	} else {
+		s.t.Logf("postgres was found right at complete_through %d times", checks)
 	}
-	judge("bigquery", stored, promise{existing: true, once: true})
-
-	// Each row must be the last that the ledger has, unless that is a delete that the stream missed.
-	rows, _ := pgtest.Open(s.t, o.Postgres).Query(ctx, "SELECT to_jsonb(a) - 'changed' || jsonb_build_object('scan', translate(encode(scan, 'base64'), E'\\n', '')) FROM accounts a")
-	copied, err := pgx.CollectRows(rows, pgx.RowTo[[]byte])
-	s.must(err)
-	stored, h.gaps = nil, gaps["postgres"]
-	for _, row := range copied {
-		c := s.observePlain(change{Op: event.Snapshot, At: time.Now()}, row)
+	// A sweep misses a row that was still on its way into BigQuery, if the stream has missed its delete.
+	s.applyToWarehouse()
+	for _, m := range o.warehouse.Rows("accounts") {
+		c := s.observePlain(change{Op: event.Snapshot, At: time.Now()}, m.Data)
 		if last := h.at(c.Row, c.At); last.Op != event.Delete || h.owes(last.At) {
 			stored = append(stored, c)
 		}
 	}
-	judge("postgres", stored, promise{existing: true, once: true})
+	judge("bigquery", stored, promise{existing: true, once: true})
+
+	_, copied, err := s.readCopy(ctx, pgtest.Open(s.t, o.Postgres))
+	s.must(err)
+	h.gaps = nil
+	judge("postgres", slices.Collect(maps.Values(copied)), promise{existing: true, once: true})
+}
+
+// awaitCopies waits until the copies have applied all that their feeds have sent.
+func (s *soak) awaitCopies() {
+	ctx, cancel := context.WithTimeout(s.t.Context(), 2*time.Minute)
+	defer cancel()
+	for _, f := range outsideFeeds {
+		if isCopy(f.name) {
+			s.must(s.operator(f, f.name).Wait(ctx, time.Time{}))
+		}
+	}
 }

@@ -66,6 +66,10 @@ var plantedFaults = []struct{ name, file, old, new, complaint string }{
 		`strings.HasPrefix(ordering, "DESC")`, `ordering == ""`, `topic scan_topic: lost`,
 	},
 	{
+		"a copy applies all that is staged", "poller/postgressink/apply.go",
+		"literal(from), literal(s.to),", `literal(from), literal("z"),`, `postgres: torn`,
+	},
+	{
 		"each read leaks a goroutine", "poller/internal/reading/request.go",
 		"\t\t\tcase <-ctx.Done():\n\t\t\t\treturn\n", "", `leak: poller0`,
 	},
@@ -93,9 +97,10 @@ func TestPlantedFaultsAreCaught(t *testing.T) {
 			must(os.WriteFile(overlay, replacements, 0o600))
 			// Some faults show only if a kill lands well, which one minute does not promise.
 			var out []byte
+			outside := strings.HasPrefix(f.complaint, "postgres")
 			for run := range 3 {
 				out, err = exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", overlay, "-run", "TestSoak", ".",
-					"-soak.duration=1m", fmt.Sprint("-soak.seed=", run+1)).CombinedOutput()
+					"-soak.duration=1m", fmt.Sprint("-soak.seed=", run+1), fmt.Sprint("-soak.outside=", outside)).CombinedOutput()
 				if complaint := regexp.MustCompile(f.complaint + ".*").Find(out); err != nil && complaint != nil {
 					t.Logf("in run %d: %s", run+1, complaint)
 					return

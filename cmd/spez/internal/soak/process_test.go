@@ -108,7 +108,7 @@ func (f feed) poller(db *spanner.Client, topics *pubsub.Client, outside map[stri
 
 // needsOperator reports whether a run was refused because of one of the operator's steps.
 func needsOperator(err error) bool {
-	return err != nil && (strings.Contains(err.Error(), "spez switch-sink") || strings.Contains(err.Error(), "does not watch") || strings.Contains(err.Error(), "`spez setup` adds"))
+	return err != nil && (strings.Contains(err.Error(), "spez switch-sink") || strings.Contains(err.Error(), "does not watch"))
 }
 
 // poll is a replica of every feed. One that the operator has stopped starts again, as a pod would.

@@ -1,0 +1,232 @@
+package bigquerysink
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"reflect"
+	"slices"
+	"time"
+
+	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
+	"google.golang.org/api/bigquery/v2"
+
+	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/copysink"
+)
+
+const (
+	// pageRows is how many rows a sweep deletes, or how many dead letters are taken, at a time.
+	pageRows = 500
+	// reasonAttribute is where Pub/Sub says why a message became a dead letter.
+	reasonAttribute = "CloudPubSubDeadLetterSourceDeliveryErrorMessage"
+)
+
+// keeper is the [copysink.Keeper] of a Sink. BigQuery applies each change as it comes, so a step only ends resyncs.
+type keeper struct{ *Sink }
+
+func (k keeper) Name() string { return "bigquery://" + k.cfg.Project + "." + k.cfg.Dataset }
+
+func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copysink.Status, error) {
+	status := copysink.Status{Records: map[string]copysink.Record{}, Damage: map[string]string{}}
+	for _, source := range tables {
+		l, err := k.recent(ctx, source)
+		if err != nil {
+			return status, err
+		} else if l.note.Format == 0 {
+			continue
+		}
+		status.Records[source] = l.note.Record
+		if l.note.Created != l.found.CreationTime {
+			status.Damage[source] = "its copy was restored or replaced"
+		}
+		if l.note.Feed != feed {
+			continue
+		}
+		refused, err := k.refusals(ctx, source, l)
+		if err != nil {
+			return status, err
+		}
+		status.Refused = append(status.Refused, refused...)
+	}
+	return status, nil
+}
+
+// refusals returns the dead letters that were taken and are not yet on record. It takes more once with each look.
+func (k keeper) refusals(ctx context.Context, source string, l *look) ([]copysink.Refusal, error) {
+	if taken, ok := k.taken.Load(source); ok {
+		return taken.([]copysink.Refusal), nil
+	} else if l.drained.Load() {
+		return nil, nil
+	}
+	refused, err := k.deadLetters(ctx, source)
+	if len(refused) > 0 {
+		k.taken.Store(source, refused)
+	}
+	l.drained.Store(err == nil && len(refused) == 0)
+	return refused, err
+}
+
+// deadLetters takes some of a table's dead letters. They come again unless a step says that they are on record.
+func (k keeper) deadLetters(ctx context.Context, source string) (refused []copysink.Refusal, err error) {
+	req := &pubsubpb.PullRequest{Subscription: k.Names(source).DeadSubscription, MaxMessages: pageRows}
+	req.ReturnImmediately = true //nolint:staticcheck // Nearly always there is none, and what it misses waits for the next look.
+	reply, err := k.cfg.PubSub.SubscriptionAdminClient.Pull(ctx, req, failure.NoRetry)
+	if err != nil {
+		return nil, fmt.Errorf("take dead letters from %s, which needs roles/pubsub.subscriber: %w", req.Subscription, err)
+	}
+	for _, m := range reply.GetReceivedMessages() {
+		attributes := m.GetMessage().GetAttributes()
+		r := copysink.Refusal{
+			Table: source, ID: cmp.Or(attributes[event.AttrID], m.GetMessage().GetMessageId()), Key: keyOf(attributes),
+			Reason: "BigQuery refused it: " + cmp.Or(attributes[reasonAttribute], "Pub/Sub gave no reason"), Receipt: m.GetAckId(),
+		}
+		if len(r.Key) == 0 {
+			r.Reason = "only `spez resync` can mend it, since its message has no key. " + r.Reason
+		}
+		refused = append(refused, r)
+	}
+	return refused, nil
+}
+
+// update changes a table and its record, unless that is no longer as it was seen.
+func (k keeper) update(ctx context.Context, source string, seen copysink.Status, patch func(*look) (*bigquery.Table, error)) error {
+	l, err := k.look(ctx, source)
+	if err != nil {
+		return err
+	} else if !reflect.DeepEqual(l.note.Record, seen.Records[source]) {
+		return copysink.ErrStale
+	}
+	changed, err := patch(l)
+	if err != nil {
+		return err
+	}
+	return k.patch(ctx, source, l.found, changed)
+}
+
+func (s *Sink) patch(ctx context.Context, source string, found, changed *bigquery.Table) error {
+	defer s.looks.Delete(source)
+	call := s.cfg.BigQuery.Tables.Patch(s.cfg.Project, s.cfg.Dataset, tableID(source), changed).Context(ctx)
+	call.Header().Set("If-Match", found.Etag)
+	_, err := call.Do()
+	if hasStatus(err, http.StatusPreconditionFailed) {
+		return copysink.ErrStale
+	}
+	return explain(s.Names(source), err)
+}
+
+func (k keeper) Prepare(ctx context.Context, _ string, seen copysink.Status, tables []copysink.Table) error {
+	for _, given := range tables {
+		err := k.update(ctx, given.Name, seen, func(l *look) (*bigquery.Table, error) {
+			changed := &bigquery.Table{Description: describe(l.found, given.Record)}
+			if given.Schema == nil {
+				return changed, nil
+			}
+			t, err := newTable(given.Schema)
+			if err == nil {
+				err = t.fit(l.names.Table, l.found, l.note.Format != 0)
+			}
+			if err != nil {
+				return nil, err
+			}
+			changed.Schema = withFields(l.found, t.fields())
+			return changed, nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (k keeper) Advance(ctx context.Context, _ string, seen copysink.Status, step copysink.Step) error {
+	receipts := map[string][]string{}
+	for _, r := range step.Recorded {
+		name := k.Names(r.Table).DeadSubscription
+		receipts[name] = append(receipts[name], r.Receipt)
+		k.taken.Delete(r.Table)
+	}
+	for name, ids := range receipts {
+		req := &pubsubpb.AcknowledgeRequest{Subscription: name, AckIds: ids}
+		if err := k.cfg.PubSub.SubscriptionAdminClient.Acknowledge(ctx, req, failure.NoRetry); err != nil {
+			return fmt.Errorf("acknowledge dead letters of %s: %w", name, err)
+		}
+	}
+	for _, source := range step.Sweep {
+		err := k.update(ctx, source, seen, func(l *look) (*bigquery.Table, error) {
+			record := l.note.Record
+			record.Filled = true
+			return &bigquery.Table{Description: describe(l.found, record)}, k.sweep(ctx, source, l)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// sweep publishes a delete for each row from before the resync, since BigQuery takes no DELETE while changes
+// stream. The deletes count as made just before it, so a row whose snapshot is still on its way comes back.
+func (k keeper) sweep(ctx context.Context, source string, l *look) error {
+	if l.note.Since.IsZero() {
+		return nil
+	}
+	key := primaryKeyOf(l.found)
+	sql := fmt.Sprintf("SELECT %s FROM `%s` WHERE IFNULL(SUBSTR(%s, %d), '') < '%s'",
+		backquoted(key), l.names.Table, idColumn, copysink.RowIDLength+1, copysink.Mark(l.note.Since))
+	return k.query(ctx, l.names, sql, func(rows []*bigquery.TableRow) error {
+		for part := range slices.Chunk(rows, pageRows) {
+			messages := make([]*pubsubpb.PubsubMessage, len(part))
+			for i, row := range part {
+				messages[i] = deletion(l, key, row)
+			}
+			if err := k.publish(ctx, source, messages); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// deletion returns the message that deletes a row, from its key as a query returns it.
+func deletion(l *look, key []string, row *bigquery.TableRow) *pubsubpb.PubsubMessage {
+	id := event.NewID(event.Change{CommitTime: l.note.Since.Add(-time.Nanosecond), Snapshot: true})
+	fields := change(id, true)
+	for i, name := range key {
+		text, isText := row.F[i].V.(string)
+		switch kind := kindOf(findField(l.found, name)); {
+		case !isText:
+		case kind == "INT64", kind == "TIMESTAMP", kind == "BOOL": // a time is in microseconds, which a message may have too
+			fields[name] = json.RawMessage(text)
+		default:
+			fields[name] = text
+		}
+	}
+	data, _ := json.Marshal(fields) // BigQuery has written the numbers
+	return &pubsubpb.PubsubMessage{Data: data}
+}
+
+// query passes on the pages of a query's result.
+func (k keeper) query(ctx context.Context, names Names, sql string, each func([]*bigquery.TableRow) error) error {
+	req := &bigquery.QueryRequest{Query: sql, UseLegacySql: new(false), MaxResults: 1}
+	started, err := k.cfg.BigQuery.Jobs.Query(k.cfg.Project, req).Context(ctx).Do()
+	if err != nil {
+		return explain(names, err)
+	}
+	job := started.JobReference
+	for token, done := "", false; !done; {
+		page, err := k.cfg.BigQuery.Jobs.GetQueryResults(job.ProjectId, job.JobId).Location(job.Location).
+			FormatOptionsUseInt64Timestamp(true).MaxResults(20 * pageRows).PageToken(token).Context(ctx).Do()
+		if err != nil {
+			return explain(names, err)
+		}
+		if err := each(page.Rows); err != nil {
+			return err
+		}
+		token, done = page.PageToken, page.JobComplete && page.PageToken == ""
+	}
+	return nil
+}

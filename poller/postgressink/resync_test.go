@@ -1,0 +1,296 @@
+package postgressink_test
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/spez/spez/internal/pgtest"
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/postgressink"
+)
+
+const orders = `SELECT "ID" || "Item" FROM "Orders" ORDER BY "ID"`
+
+// In each case the copy has rows 0a, 1a and 2a when something befalls it or the feed, and the source
+// goes on to 0a, 2b and 3b. The case calls changes where that is to happen. The next run must mend the copy.
+func TestLongTheCopyMendsItself(t *testing.T) {
+	proctest.Long(t)
+	tests := map[string]func(*testing.T, *pgtest.Server){}
+	for name, c := range map[string]struct {
+		befall func(r *rig, changes func())
+		// rewinds is set if no snapshot is needed.
+		rewinds bool
+	}{
+		"restored from a dump": {rewinds: true, befall: func(r *rig, changes func()) {
+			dump := r.server.Dump(r.t, r.url)
+			changes()
+			r.once()
+			r.server.Restore(r.t, r.url, dump)
+		}},
+		"restored from before a resync": {befall: func(r *rig, changes func()) {
+			dump := r.server.Dump(r.t, r.url)
+			changes()
+			must(0, r.poller().Feed().Resync(r.t.Context()))
+			r.once()
+			r.server.Restore(r.t, r.url, dump)
+		}},
+		"restored while changes were held": {rewinds: true, befall: func(r *rig, changes func()) {
+			r.exec(`ALTER TABLE "Orders" ADD CONSTRAINT held CHECK ("Item" = 'a')`)
+			changes()
+			wantError(r.t, r.tryOnce(), "constraint held")
+			r.exec(`ALTER TABLE "Orders" DROP CONSTRAINT held; DELETE FROM spez_copy_staged`)
+			r.server.Restore(r.t, r.url, r.server.Dump(r.t, r.url))
+		}},
+		"made anew": {befall: func(r *rig, changes func()) {
+			changes()
+			r.once()
+			r.server.Recreate(r.t, r.url)
+			r.pool.Reset()
+			r.connect(r.url)
+		}},
+		"dropped":   {befall: afterChanges(`DROP TABLE "Orders"`)},
+		"truncated": {befall: afterChanges(`TRUNCATE "Orders"; INSERT INTO "Orders" VALUES (7, 'c')`)},
+		"emptied":   {befall: afterChanges(`DELETE FROM "Orders"`)},
+		"altered":   {befall: afterChanges(`ALTER TABLE "Orders" DROP "Item"`)},
+		"left for another, and switched back to": {befall: func(r *rig, changes func()) {
+			changes()
+			for _, url := range []string{r.server.NewDatabase(r.t), r.url} {
+				r.connect(url)
+				wantError(r.t, r.tryOnce(), "switch-sink")
+				must(0, r.poller().Feed().SwitchSink(r.t.Context()))
+				r.once()
+			}
+		}},
+		"its feed made anew": {befall: func(r *rig, changes func()) {
+			changes()
+			must(0, r.poller().Feed().Delete(r.t.Context(), poller.DeleteOptions{}))
+		}},
+		"its feed moved forward": {befall: func(r *rig, changes func()) {
+			changes()
+			must(r.poller().Feed().Rewind(r.t.Context(), time.Now().Add(time.Second)))
+		}},
+		"its table taken out and put back": {befall: func(r *rig, changes func()) {
+			both := r.cfg.Tables
+			r.cfg.Tables = both[1:]
+			must(0, r.poller().Feed().SwitchSource(r.t.Context()))
+			changes()
+			r.once()
+			r.cfg.Tables = both
+			must(0, r.poller().Feed().SwitchSource(r.t.Context()))
+		}},
+		"after a gap": {befall: func(r *rig, changes func()) {
+			r.alter("ALTER CHANGE STREAM spez_default DROP FOR ALL")
+			changes()
+			r.alter("ALTER CHANGE STREAM spez_default SET FOR ALL")
+		}},
+		"past the retention": {befall: func(r *rig, changes func()) {
+			changes()
+			// A stream that is made anew has as little of the past as one whose records have expired.
+			r.alter("DROP CHANGE STREAM spez_default")
+		}},
+	} {
+		tests[name] = func(t *testing.T, server *pgtest.Server) {
+			r := newRig(t, server, "Orders,Other", ordersDDL, "CREATE TABLE Other (k INT64) PRIMARY KEY (k)")
+			r.apply(order(0, "a"), order(1, "a"), order(2, "a"))
+			r.once()
+			before := r.versions("Orders")
+			c.befall(r, func() { r.apply(remove("Orders", 1), order(2, "b"), order(3, "b")) })
+			r.once()
+			r.expect(orders, "0a 2b 3b")
+			r.expectComplete(true)
+			if same := r.versions("Orders") == before; same != c.rewinds {
+				t.Errorf("row 0 was sent again: %v", !same)
+			}
+		}
+	}
+	onOneServer(t, tests)
+}
+
+func afterChanges(sql string) func(*rig, func()) {
+	return func(r *rig, changes func()) {
+		changes()
+		r.once()
+		r.exec(sql)
+	}
+}
+
+func TestTheCopyFollows(t *testing.T) {
+	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
+		"the source's columns": followsColumns, "changes made while it was stopped": followsWhileStopped,
+		"the settings": followsSettings, "one feed": belongsToOneFeed, "an earlier release": migrates,
+		"or is verified and repaired": verifyAndRepair,
+	})
+}
+
+func (r *rig) expectColumns(want string) {
+	r.t.Helper()
+	r.expect(`SELECT attname FROM pg_attribute WHERE attrelid = '"Orders"'::regclass AND attnum > 0 AND NOT attisdropped AND attname !~ '^_spez' ORDER BY 1`, want)
+}
+
+func followsColumns(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders", ordersDDL)
+	r.apply(order(1, "a"), order(2, "b"))
+	p := r.start()
+	p.wait()
+	r.exec(`CREATE VIEW mailing AS SELECT "Email" FROM "Orders"`)
+	before := r.versions("Orders")
+	r.alter("ALTER TABLE Orders ADD COLUMN Paid BOOL", "ALTER TABLE Orders DROP COLUMN Email", "ALTER TABLE Orders DROP COLUMN Timestamp")
+	early := r.apply(put("Orders", "ID,Paid", 1, true))
+	p.wait()
+	r.expectColumns("Email ID Item Paid")
+	r.expect(`SELECT ("Paid", "Email") FROM "Orders" ORDER BY "ID"`, "(t,) (,)")
+	if r.versions("Orders") != before {
+		t.Error("a column with no default, or a dropped one, caused a resync")
+	}
+	r.alter("ALTER TABLE Orders ADD COLUMN Region STRING(9) DEFAULT ('west')")
+	p.wait()
+	r.expect(`SELECT "Region" FROM "Orders"`, "west west")
+	r.alter("ALTER TABLE Orders ALTER COLUMN Item BYTES(MAX)")
+	p.wait()
+	must(p.Feed().Rewind(t.Context(), early.Add(-time.Microsecond)))
+	r.apply(put("Orders", "ID,Item", 3, []byte("c")))
+	p.wait()
+	r.expect(`SELECT "Item" FROM "Orders" ORDER BY "ID"`, `\x61 \x62 \x63`)
+}
+
+func followsWhileStopped(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders", ordersDDL)
+	r.apply(order(1, "a"))
+	r.once()
+	r.apply(order(2, "b"))
+	r.alter("ALTER TABLE Orders DROP COLUMN Email")
+	r.alter("ALTER TABLE Orders ADD COLUMN Email STRING(MAX)")
+	r.once()
+	r.expect(`SELECT ("Item", "Email") FROM "Orders" ORDER BY "ID"`, "(a,) (b,)")
+	r.alter("DROP CHANGE STREAM spez_default", "DROP TABLE Orders", "CREATE TABLE Orders (Region STRING(9), ID STRING(9)) PRIMARY KEY (Region, ID)")
+	r.apply(put("Orders", "Region,ID", "west", "one"))
+	r.once()
+	r.expectColumns("ID Region")
+	r.expect(`SELECT ("Region", "ID") FROM "Orders"`, "(west,one)")
+}
+
+func followsSettings(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders", ordersDDL)
+	r.apply(order(1, "a"), order(2, "b"), put("Orders", "ID,Item", 3, "a\x00"))
+	old := r.start()
+	old.wait()
+	table := &r.cfg.Tables[0]
+	table.ExcludeColumns = []string{"Item"}
+	p := r.start()
+	r.await("SELECT complete_through FROM spez_progress", "NULL")
+	old.stop()
+	p.wait()
+	r.expectColumns("Email ID Timestamp")
+	r.expect(`SELECT count(_spez_exact) FROM "Orders"`, "0")
+	p.stop()
+
+	table.ExcludeColumns, table.HashColumns, table.HashKey = nil, []string{"Email", "ID"}, hashKey
+	table.Filter = poller.Where(func(row struct{ Item string }) bool { return row.Item == "b" })
+	r.once()
+	r.expect(`SELECT (length("ID"), length("Email"), "Item") FROM "Orders"`, "(64,64,b)")
+	r.expect("SELECT count(*) FROM spez_copy_staged", "0")
+}
+
+func belongsToOneFeed(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders", ordersDDL)
+	r.apply(order(1, "a"))
+	r.cfg.Tables[0].HashColumns, r.cfg.Tables[0].HashKey = []string{"Email"}, hashKey
+	r.once()
+	owner := r.cfg
+	r.cfg.Feed, r.cfg.Tables = "trial", []poller.Table{{Name: "Orders"}}
+	r.create()
+	wantError(t, r.tryOnce(), "belongs to feed default@", "switch-sink --feed-name trial")
+	r.expect(`SELECT length("Email") FROM "Orders"`, "64")
+
+	other := newRig(t, server, "Orders", ordersDDL)
+	other.apply(order(7, "other"))
+	other.connect(r.url)
+	wantError(t, other.tryOnce(), "belongs to feed default@"+r.Spanner.DatabaseName())
+	must(0, other.poller().Feed().SwitchSink(t.Context()))
+	r.expectComplete(false)
+	other.once()
+	r.expect(orders, "7other")
+	r.cfg = owner
+	wantError(t, r.tryOnce(), "belongs to feed default@"+other.Spanner.DatabaseName())
+}
+
+// The feed's state is made by a sink that takes events, as it was for a copy in the first format.
+func migrates(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders", ordersDDL)
+	r.apply(order(1, "a"), order(2, "a"))
+	r.cfg.Tables[0].ExcludeColumns = []string{"Email"}
+	r.poller()
+	r.exec(string(must(os.ReadFile("testdata/format1.sql"))))
+	r.storeEarlierState()
+	before := r.versions("Orders")
+	r.apply(remove("Orders", 2), order(3, "b"))
+
+	wantError(t, r.tryOnce(), "an earlier release", "spez setup")
+	r.create()
+	r.create()
+	r.once()
+	r.expect(orders, "1a 3b")
+	r.expectColumns("ID Item Timestamp mine")
+	r.expectComplete(true)
+	r.expect("SELECT to_regclass('spez_deletes_v1')", "NULL")
+	if r.versions("Orders") != before {
+		t.Error("the migration took a snapshot")
+	}
+
+	r.exec("UPDATE spez_copy_feeds SET format = 3")
+	wantError(t, r.tryOnce(), "format 3", "upgrade Spez")
+}
+
+// storeEarlierState stores a feed that has had its snapshot and stands at the present, as the release of the first format did.
+func (r *rig) storeEarlierState() {
+	now := r.apply(put("spez_feeds", "feed,format_version,source", "default", 1, `{"stream":"spez_default","tables":["orders"],"snapshotted":["orders"]}`))
+	r.apply(put("spez_units", "feed,kind,table_name,part,owner,token,seq,position",
+		"default", "partition", "", "", "", 1, 0, fmt.Sprintf(`{"time":%q}`, now.UTC().Format(time.RFC3339Nano))))
+}
+
+func verifyAndRepair(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders", ordersDDL)
+	r.fill(1500)
+	r.apply(order(4, "hidden"))
+	table := &r.cfg.Tables[0]
+	table.Filter = poller.Where(func(row struct{ Item string }) bool { return row.Item != "hidden" })
+	table.HashColumns, table.HashKey, table.ExcludeColumns = []string{"Email"}, hashKey, []string{"Timestamp"}
+	p := r.start()
+	defer r.churn()()
+	if differences, report := r.verify(p, false); differences != nil || report.Rows < 1440 {
+		t.Fatalf("%q in %+v", differences, report)
+	}
+	r.exec(`DELETE FROM "Orders" WHERE "ID" = 1; UPDATE "Orders" SET "Item" = NULL, "Email" = '2@example.com' WHERE "ID" = 2;
+		INSERT INTO "Orders" VALUES (4), (-1)`)
+	for _, repair := range []bool{false, true} {
+		differences, report := r.verify(p, repair)
+		if fmt.Sprint(differences) != "[ID=-1 extra ID=1 missing ID=2 differs in Item, Email ID=4 extra]" || repair != (report.Repaired == 4) {
+			t.Errorf("found %q in %+v", differences, report)
+		}
+	}
+	if differences, _ := r.verify(p, false); differences != nil {
+		t.Errorf("after the repair: %q", differences)
+	}
+	table.ExcludeColumns = nil
+	_, err := r.sink.Verify(t.Context(), postgressink.VerifyConfig{Feed: r.poller(), Table: "Orders"})
+	wantError(t, err, "these settings")
+	r.expectColumns("Email ID Item")
+}
+
+// churn writes and deletes rows from 100 up until the returned function is called.
+func (r *rig) churn() (stop func()) {
+	ctx, cancel := context.WithCancel(r.t.Context())
+	var writer sync.WaitGroup
+	writer.Go(func() {
+		for random := rand.New(rand.NewPCG(2, 2)); ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
+			r.apply(order(100+random.IntN(50), []string{"hidden", "a", "b"}[random.IntN(3)]), remove("Orders", 100+random.IntN(50)))
+		}
+	})
+	return func() { cancel(); writer.Wait() }
+}
