@@ -41,7 +41,7 @@ func (f Feed) Rewind(ctx context.Context, to time.Time, tables ...string) (_ []M
 		to = view.Time
 	}
 	if feed.Stream != nil {
-		if err := feed.Stream.CheckRetained(ctx, to); err != nil {
+		if err := feed.Stream.CheckStart(ctx, feed.Tables, to); err != nil {
 			return nil, err
 		}
 	}

@@ -117,6 +117,9 @@ func (m *Monitor) Refresh(ctx context.Context) error {
 	} else if begun && view.Feed == nil {
 		return state.ErrDeleted
 	}
+	if err := f.checkStart(ctx, view); err != nil {
+		return err
+	}
 	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
 	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = m.planTable(ctx, t, infos[t.ID], view) })
 	// A table is admitted only once the feed remembers which of its columns are withheld.
@@ -205,6 +208,8 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 			if plans[i] != nil {
 				h.Name, h.Outline = t.Name, outline(plans[i])
 				h.Columns, started[i] = columnsAfter(h.Columns, plans[i], now)
+				position, _ := v.Watermark(t.ID)
+				h = h.Expire(position, v.Time, plans[i].RowLifetime())
 			}
 			if !reflect.DeepEqual(h, v.History[t.ID]) {
 				c.History[t.ID] = h
