@@ -14,7 +14,7 @@ import (
 const beforeField = "_spez_before"
 
 // WithBefore returns the schema of the same columns with a last field, _spez_before: a
-// nullable record that holds them as they were before the change.
+// nullable record that holds them as they were before the change. None of them may be a [Struct].
 func (s *Schema) WithBefore() *Schema {
 	if s.HasBefore() {
 		return s
@@ -26,7 +26,7 @@ func (s *Schema) WithBefore() *Schema {
 	with.index[beforeField] = len(with.fields)
 	with.fields = append(slices.Clip(with.fields), field{
 		name: beforeField, lead: `,"` + beforeField + `":`,
-		shape: shape{kind: record, nullable: true, record: &row},
+		shape: shape{kind: Record, nullable: true, record: &row},
 	})
 	row.setFields(beforeField) // an index of its own, without that field
 	with.setText()
@@ -46,11 +46,7 @@ func (s *Schema) WithoutBefore() *Schema {
 
 // withBefore adds the field to the document of the columns.
 func (d document) withBefore() document {
-	nested := struct {
-		Type   string          `json:"type"`
-		Name   string          `json:"name"`
-		Fields []documentField `json:"fields"`
-	}{Type: "record", Name: d.Name + "_before"}
+	nested := nestedRecord{Type: "record", Name: d.Name + "_before"}
 	for _, f := range d.Fields {
 		nested.Fields = append(nested.Fields, documentField{Name: f.Name, Type: f.Type, Default: f.Default})
 	}
@@ -89,7 +85,7 @@ func (s *Schema) DecodeChange(f event.Format, data []byte) (row, before []*struc
 	if err != nil {
 		return nil, nil, err
 	}
-	if last := values[len(values)-1]; last.Kind == record {
+	if last := values[len(values)-1]; s.HasBefore() && last.Kind == Record {
 		before = protos(last.List)
 	}
 	return protos(values[:len(s.columns)]), before, nil

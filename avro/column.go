@@ -9,7 +9,7 @@ type Column struct {
 	// Type is the column's type as the information schema spells it in either
 	// dialect, such as "ARRAY<STRING(MAX)>" or "bigint[]". A protocol buffer is
 	// "PROTO<name>" or "ENUM<name>". A length may be left out. A column whose values
-	// were replaced by their hashes is [Hashed], or an array of that.
+	// were replaced by their hashes is [Hashed], or an array of that. See also [Struct].
 	Type string
 	// Nullable says that the column may be NULL.
 	Nullable bool
@@ -37,6 +37,9 @@ var googleSQLNames = map[string]string{
 // "INT64" or "PROTO", and whether the column is an array of that type.
 func (c Column) Base() (name string, array bool) {
 	name, array = strings.CutPrefix(strings.ToUpper(c.Type), "ARRAY<")
+	if strings.HasPrefix(name, structOpen) {
+		return "STRUCT", array
+	}
 	array = array || strings.Contains(name, "[]")
 	if end := strings.IndexAny(name, "(<>["); end >= 0 {
 		name = name[:end]
@@ -61,10 +64,10 @@ const (
 	String
 	Bytes
 	Array
-	record // only the row before is one
+	Record // a [Struct], or the row before
 )
 
-var kindNames = [...]string{"null", "boolean", "long", "float", "double", "string", "bytes", "array"}
+var kindNames = [...]string{"null", "boolean", "long", "float", "double", "string", "bytes", "array", "record"}
 
 // String returns Avro's name for the type.
 func (k Kind) String() string {
@@ -88,6 +91,8 @@ func kindOf(base string) Kind {
 		return Double
 	case "BYTES", "PROTO":
 		return Bytes
+	case "STRUCT":
+		return Record
 	}
 	return String
 }
@@ -97,12 +102,12 @@ type shape struct {
 	kind     Kind
 	elem     Kind // of an Array
 	nullable bool
-	// record has the fields of a record, whose name labels it in a JSON union.
+	// record has the fields of a record, or of an array's records. Its name labels it in a JSON union.
 	record *Schema
 }
 
 func (s shape) label() string {
-	if s.kind == record {
+	if s.kind == Record {
 		return s.record.name
 	}
 	return kindNames[s.kind]
@@ -116,14 +121,19 @@ func (c Column) shape() shape {
 	return shape{kind: kindOf(base), nullable: c.Nullable}
 }
 
-// element is the shape of an array's elements, which Spanner always lets be NULL.
-func (s shape) element() shape { return shape{kind: s.elem, nullable: true} }
+// element is the shape of an array's elements, which Spanner always lets be NULL. An embedded row never is.
+func (s shape) element() shape {
+	return shape{kind: s.elem, nullable: s.elem != Record, record: s.record}
+}
 
 // avroType returns the shape as it stands in a schema.
 func (s shape) avroType() string {
 	t := `"` + s.kind.String() + `"`
-	if s.kind == Array {
+	switch s.kind {
+	case Array:
 		t = `{"type":"array","items":` + s.element().avroType() + `}`
+	case Record:
+		t = s.record.recordType()
 	}
 	if s.nullable {
 		t = `["null",` + t + `]`

@@ -26,7 +26,7 @@ type Value struct {
 	Int   int64   // Long
 	Float float64 // Float and Double
 	Bytes []byte  // String and Bytes; may share memory with the encoded row
-	List  []Value // Array
+	List  []Value // Array and Record
 }
 
 // Proto returns v as Spanner's API sends it.
@@ -45,7 +45,7 @@ func (v *Value) Proto() *structpb.Value {
 		return structpb.NewStringValue(string(v.Bytes))
 	case Bytes:
 		return structpb.NewStringValue(base64.StdEncoding.EncodeToString(v.Bytes))
-	case Array:
+	case Array, Record:
 		return structpb.NewListValue(&structpb.ListValue{Values: protos(v.List)})
 	}
 	return structpb.NewNullValue()
@@ -172,7 +172,7 @@ func (r *binaryReader) value(v *Value, s shape) {
 	}
 	v.Kind = s.kind
 	switch s.kind {
-	case record:
+	case Record:
 		v.List = make([]Value, len(s.record.fields))
 		r.data, r.err = s.record.readBinary(v.List, r.data)
 	case Boolean:

@@ -132,7 +132,7 @@ func (r *jsonReader) bare(v *Value, s shape) {
 	v.Kind = s.kind
 	r.peek()
 	switch s.kind {
-	case record:
+	case Record:
 		if v.List = make([]Value, len(s.record.fields)); r.err == nil {
 			r.data, r.err = s.record.readJSON(v.List, r.data, r.plain)
 		}

@@ -69,8 +69,12 @@ func appendBinary(dst []byte, s shape, v *structpb.Value) ([]byte, error) {
 		dst = append(dst, 2) // branch 1, as a zigzag varint
 	}
 	switch s.kind {
-	case record:
-		return s.record.appendFields(dst, event.Binary, v.GetListValue().GetValues())
+	case Record:
+		values, err := wireRecord(s, v)
+		if err != nil {
+			return dst, err
+		}
+		return s.record.appendFields(dst, event.Binary, values)
 	case Boolean:
 		b, err := wireBool(v)
 		if b {

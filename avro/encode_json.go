@@ -25,12 +25,16 @@ func appendJSON(dst []byte, s shape, v *structpb.Value, plain bool) ([]byte, err
 
 func appendBareJSON(dst []byte, s shape, v *structpb.Value, plain bool) ([]byte, error) {
 	switch s.kind {
-	case record:
+	case Record:
 		format := event.JSON
 		if plain {
 			format = event.Plain
 		}
-		return s.record.appendFields(dst, format, v.GetListValue().GetValues())
+		values, err := wireRecord(s, v)
+		if err != nil {
+			return dst, err
+		}
+		return s.record.appendFields(dst, format, values)
 	case Boolean:
 		b, err := wireBool(v)
 		return strconv.AppendBool(dst, b), err

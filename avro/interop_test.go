@@ -57,6 +57,10 @@ func TestJavaReadsOurJSON(t *testing.T) {
 		fmt.Fprintf(&in, "%s\n%s\n", s.schema, must(s.schema.Append(nil, event.JSON, s.row)))
 		fmt.Fprintln(&want, base64.StdEncoding.EncodeToString(must(s.schema.Append(nil, event.Binary, s.row))))
 	}
+	for _, row := range documentRows() {
+		fmt.Fprintf(&in, "%s\n%s\n", documentSchema, must(documentSchema.Append(nil, event.JSON, row)))
+		fmt.Fprintln(&want, base64.StdEncoding.EncodeToString(must(documentSchema.Append(nil, event.Binary, row))))
+	}
 	for _, s := range jsonSamples(20) {
 		schema := s.schema.WithBefore()
 		fmt.Fprintf(&in, "%s\n%s\n", schema, must(schema.AppendChange(nil, event.JSON, s.row, s.row)))

@@ -22,10 +22,11 @@ import (
 
 // version numbers the text of a schema. A schema's name is a hash of that text,
 // so the version must rise with any change to how it is written.
-// Only a schema with the row before has the second, so that all others keep their names.
+// Only a schema with the row before has the second, and one with a [Struct] the third, so that all others keep their names.
 const (
 	version       = 1
 	beforeVersion = 2
+	structVersion = 3
 )
 
 // Schema is the Avro schema of a table, with the plan for encoding and decoding
@@ -37,7 +38,8 @@ type Schema struct {
 	fields           []field
 	index            map[string]int // by field name
 	// rowOnly is set if the last field is the row before, and is the schema without it.
-	rowOnly *Schema
+	rowOnly    *Schema
+	hasStructs bool
 }
 
 type field struct {
@@ -54,6 +56,12 @@ type document struct {
 	Table     string          `json:"spezTable"`
 	Version   int             `json:"spezVersion"`
 	Fields    []documentField `json:"fields"`
+}
+
+type nestedRecord struct {
+	Type   string          `json:"type"`
+	Name   string          `json:"name"`
+	Fields []documentField `json:"fields"`
 }
 
 type documentField struct {
@@ -81,11 +89,13 @@ func NewSchema(namespace, table string, cols []Column) (*Schema, error) {
 	if !validNamespace.MatchString(namespace) {
 		return nil, fmt.Errorf("%q is not an Avro namespace: use letters, digits and underscores, with dots between names and no digit first", namespace)
 	}
-	if err := checkColumns(table, cols); err != nil {
+	if err := checkColumns(table, cols, 0); err != nil {
 		return nil, err
 	}
 	s := &Schema{namespace: namespace, table: table, columns: slices.Clone(cols)}
 	s.setFields()
+	namespace, name := s.recordName()
+	s.setRecords(namespace+"."+name, map[string]bool{})
 	s.setText()
 	return s, nil
 }
@@ -109,7 +119,7 @@ func (s *Schema) setText() {
 	s.name = "spez-" + hex.EncodeToString(sum[:16])
 }
 
-func checkColumns(table string, cols []Column) error {
+func checkColumns(table string, cols []Column, depth int) error {
 	if table == "" || len(cols) == 0 {
 		return errors.New("a schema needs a table name and at least one column")
 	}
@@ -122,6 +132,10 @@ func checkColumns(table string, cols []Column) error {
 			return fmt.Errorf("table %s: column %s occurs twice", table, c.Name)
 		case base == "TOKENLIST":
 			return fmt.Errorf("table %s: column %s is a TOKENLIST, which cannot be read: leave it out", table, c.Name)
+		case base == "STRUCT":
+			if err := checkStruct(table, c, depth); err != nil {
+				return err
+			}
 		}
 		seen[c.Name] = true
 	}
@@ -163,15 +177,30 @@ func fieldNames(cols []Column, reserved []string) []string {
 	return names
 }
 
-func (s *Schema) document() document {
-	d := document{Type: "record", Name: s.table, Namespace: s.namespace, Table: s.table, Version: version}
+func (s *Schema) recordName() (namespace, name string) {
+	namespace, name = s.namespace, s.table
 	if schema, table, ok := strings.Cut(s.table, "."); ok {
-		d.Namespace, d.Name = d.Namespace+"."+avroName(schema), table
+		namespace, name = namespace+"."+avroName(schema), table
 	}
-	d.Name = avroName(d.Name)
-	if slices.Contains(typeNames, d.Name) {
-		d.Name += "_"
+	if name = avroName(name); slices.Contains(typeNames, name) {
+		name += "_"
 	}
+	return namespace, name
+}
+
+func (s *Schema) document() document {
+	d := document{Type: "record", Table: s.table, Version: version, Fields: s.documentFields()}
+	d.Namespace, d.Name = s.recordName()
+	if s.hasStructs {
+		d.Version = structVersion
+	}
+	if s.HasBefore() {
+		return d.withBefore()
+	}
+	return d
+}
+
+func (s *Schema) documentFields() (fields []documentField) {
 	for i, c := range s.columns {
 		f := s.fields[i]
 		df := documentField{Name: f.name, Type: json.RawMessage(f.avroType()), SQLType: c.Type, Key: c.Key}
@@ -181,12 +210,9 @@ func (s *Schema) document() document {
 		if c.Name != f.name {
 			df.Column = c.Name
 		}
-		d.Fields = append(d.Fields, df)
+		fields = append(fields, df)
 	}
-	if s.HasBefore() {
-		return d.withBefore()
-	}
-	return d
+	return fields
 }
 
 func (d document) String() string {
@@ -216,8 +242,8 @@ func rebuild(text string, extra int) (*Schema, error) {
 	var d document
 	err := json.Unmarshal([]byte(text), &d)
 	switch {
-	case d.Version > beforeVersion:
-		return nil, fmt.Errorf("schema version %d, and this release reads up to %d: %w", d.Version, beforeVersion, event.ErrNewerVersion)
+	case d.Version > structVersion:
+		return nil, fmt.Errorf("schema version %d, and this release reads up to %d: %w", d.Version, structVersion, event.ErrNewerVersion)
 	case err != nil:
 		return nil, fmt.Errorf("not a Spez schema: %w", err)
 	case d.Version < 1:
@@ -270,6 +296,9 @@ func (s *Schema) Columns() []Column { return slices.Clone(s.columns) }
 func (s *Schema) columnError(i int, err error) error {
 	if i == len(s.columns) {
 		return fmt.Errorf("the row before: %w", err)
+	}
+	if s.fields[i].record != nil { // its type is long, and err names the column within
+		return fmt.Errorf("%s: %w", s.columns[i].Name, err)
 	}
 	return fmt.Errorf("column %s (%s): %w", s.columns[i].Name, s.columns[i].Type, err)
 }

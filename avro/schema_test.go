@@ -86,7 +86,7 @@ func TestParseSchema(t *testing.T) {
 	if got := must(avro.ParseSchema(indented.String())).Name(); got != schema.Name() {
 		t.Errorf("indenting changed the name from %s to %s", schema.Name(), got)
 	}
-	newer := strings.Replace(schema.String(), `"spezVersion":1`, `"spezVersion":3`, 1)
+	newer := strings.Replace(schema.String(), `"spezVersion":1`, `"spezVersion":4`, 1)
 	if _, err := avro.ParseSchema(newer); !errors.Is(err, event.ErrNewerVersion) {
 		t.Errorf("version 2 gave %v", err)
 	}

@@ -82,7 +82,7 @@ func TestWhatIsStoredIsChecked(t *testing.T) {
 	for text, want := range map[string]error{
 		"garbage":                      schemastore.ErrNotFound,
 		schemaOf(t, "others").String(): schemastore.ErrNotFound,
-		`{"spezVersion":3}`:            event.ErrNewerVersion,
+		`{"spezVersion":4}`:            event.ErrNewerVersion,
 	} {
 		if _, err := env.Spanner.Apply(ctx, []*spanner.Mutation{spanner.Replace("spez_schemas", []string{"name", "definition"}, []any{s.Name(), text})}); err != nil {
 			t.Fatal(err)

@@ -201,9 +201,13 @@ func (p *plan) addFields(cols []avro.Column, t reflect.Type, path []int, within 
 			p.steps = append(p.steps, step{column: -1, name: name, field: index})
 		default:
 			c := cols[column]
+			sqlType := c.Type
+			if c.Fields() != nil {
+				sqlType = "embedded"
+			}
 			p.steps = append(p.steps, step{
 				column: column, name: name, field: index, set: setterFor(sourceOf(c), f.Type), nullable: holdsNull(f.Type),
-				label: fmt.Sprintf("column %s (%s) into field %s (%s)", c.Name, c.Type, f.Name, f.Type),
+				label: fmt.Sprintf("column %s (%s) into field %s (%s)", c.Name, sqlType, f.Name, f.Type),
 			})
 		}
 	}

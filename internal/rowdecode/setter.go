@@ -42,11 +42,13 @@ func assign(set setter, dst reflect.Value, v *avro.Value, nullable bool) error {
 type source struct {
 	base  string
 	array bool
+	// fields are the columns of an embedded row.
+	fields []avro.Column
 }
 
 func sourceOf(c avro.Column) source {
 	base, array := c.Base()
-	return source{base, array}
+	return source{base, array, c.Fields()}
 }
 
 // natural is the Go type in which a map or an interface holds a value.
@@ -55,6 +57,8 @@ func (s source) natural() reflect.Type {
 		return reflect.TypeFor[[]any]()
 	}
 	switch s.base {
+	case "STRUCT":
+		return mapType
 	case "BOOL":
 		return reflect.TypeFor[bool]()
 	case "INT64", "ENUM":
@@ -106,9 +110,11 @@ func setterFor(src source, t reflect.Type) setter {
 	case implements[spanner.Decoder](t):
 		return clientSetter(src)
 	case src.array && kind == reflect.Slice:
-		return sliceSetter(setterFor(source{base: src.base}, t.Elem()), t)
+		return sliceSetter(setterFor(source{base: src.base, fields: src.fields}, t.Elem()), t)
 	case src.array:
 		return func(reflect.Value, *avro.Value) error { return errMismatch }
+	case src.fields != nil:
+		return recordSetter(src.fields, t)
 	case src.base == "JSON" && kind != reflect.String && !isBytes(t):
 		return setJSON
 	case implements[proto.Message](t):
@@ -121,6 +127,20 @@ func setterFor(src source, t reflect.Type) setter {
 
 func isBytes(t reflect.Type) bool {
 	return t.Kind() == reflect.Slice && t.Elem().Kind() == reflect.Uint8
+}
+
+// recordSetter fills a struct or a map with an embedded row.
+func recordSetter(fields []avro.Column, t reflect.Type) setter {
+	p, err := newPlan(fields, t)
+	return func(dst reflect.Value, v *avro.Value) error {
+		switch {
+		case err != nil:
+			return err
+		case p.isMap:
+			return p.fillMap(dst, v.List)
+		}
+		return p.fillStruct(dst, v.List, false)
+	}
 }
 
 // pointerSetter always points at a new value: the old one may be another row's.
@@ -144,7 +164,7 @@ func interfaceSetter(src source) setter {
 
 func wrapperSetter(src source, inner reflect.Type) setter {
 	set := setterFor(src, inner)
-	if inner.Kind() == reflect.Interface && src == (source{base: "JSON"}) {
+	if inner.Kind() == reflect.Interface && src.base == "JSON" && !src.array {
 		set = setJSON // NullJSON and PGJsonB hold the document parsed
 	}
 	return func(dst reflect.Value, v *avro.Value) error {
