@@ -10,23 +10,30 @@ import (
 	"github.com/spez/spez/cmd/spez/internal/config"
 )
 
+// TrustingTLS returns a TLS that trusts the authority in a setting's file, if it names one, beside the system's.
+func TrustingTLS(setting, caFile string) (*tls.Config, error) {
+	cfg := &tls.Config{MinVersion: tls.VersionTLS12}
+	if caFile == "" {
+		return cfg, nil
+	}
+	text, err := config.ReadFile(setting, caFile)
+	if err != nil {
+		return nil, err
+	}
+	if cfg.RootCAs, err = x509.SystemCertPool(); err != nil {
+		cfg.RootCAs = x509.NewCertPool()
+	}
+	if !cfg.RootCAs.AppendCertsFromPEM(text) {
+		return nil, errors.New(setting + " holds no certificate in PEM form")
+	}
+	return cfg, nil
+}
+
 // KafkaTLS returns the TLS that a table's settings describe, for its brokers and its registry.
 func KafkaTLS(k config.Kafka) (*tls.Config, error) {
-	cfg := &tls.Config{MinVersion: tls.VersionTLS12}
-	if k.CAFile != "" {
-		text, err := config.ReadFile("kafkaCAFile", k.CAFile)
-		if err != nil {
-			return nil, err
-		}
-		if cfg.RootCAs, err = x509.SystemCertPool(); err != nil {
-			cfg.RootCAs = x509.NewCertPool()
-		}
-		if !cfg.RootCAs.AppendCertsFromPEM(text) {
-			return nil, errors.New("kafkaCAFile holds no certificate in PEM form")
-		}
-	}
-	if k.CertFile == "" {
-		return cfg, nil
+	cfg, err := TrustingTLS("kafkaCAFile", k.CAFile)
+	if err != nil || k.CertFile == "" {
+		return cfg, err
 	}
 	first, err := readKeyPair(k)
 	if err != nil {

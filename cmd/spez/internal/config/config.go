@@ -89,6 +89,7 @@ type Table struct {
 	SinkURL               string // it may hold a password
 	RoundTimestamps       bool
 	Kafka                 Kafka
+	Search                SearchServer
 	WebhookSecrets        []string
 	WebhookHeaders        http.Header
 	WebhookAudience       string
@@ -101,6 +102,7 @@ type Table struct {
 	AttributeColumns, OrderingColumns []string
 	PayloadColumn, TopicColumn        string
 	Topics                            []string // topics or queues
+	Embed                             []Embed
 }
 
 // Error reports settings that are missing or wrong.

@@ -30,6 +30,7 @@ type file struct {
 type tableBlock struct {
 	name, origin string
 	settings     map[string]entry
+	embed        []Embed
 }
 
 func readFile(path string, environ []string) (*file, error) {
@@ -90,6 +91,8 @@ func (f *file) readRoot(root *hocon.Value) {
 		v := section.Fields[name]
 		if name == "tables" {
 			f.readTables("", v)
+		} else if name == "embed" {
+			f.refuse(v, "embed belongs in a table's block, as in tables.Orders.embed { }")
 		} else if e, ok := f.entry(name, v); ok {
 			f.settings[name] = e
 		}
@@ -99,7 +102,7 @@ func (f *file) readRoot(root *hocon.Value) {
 // holdsSetting reports whether a key at any depth of v is one of Spez's.
 func holdsSetting(v *hocon.Value) bool {
 	for name, field := range v.Fields {
-		if keyNamed(name) != nil || holdsSetting(field) {
+		if keyNamed(name) != nil || name == "embed" || holdsSetting(field) {
 			return true
 		}
 	}
@@ -126,7 +129,9 @@ func (f *file) readTables(schema string, block *hocon.Value) {
 		nested := &hocon.Value{Kind: hocon.Object, Fields: map[string]*hocon.Value{}}
 		for _, setting := range inOrder(v) {
 			value := v.Fields[setting]
-			if k := keyNamed(setting); value.Kind == hocon.Object && schema == "" {
+			if k := keyNamed(setting); setting == "embed" {
+				b.embed = f.readEmbeds(value)
+			} else if value.Kind == hocon.Object && schema == "" {
 				nested.Fields[setting] = value // schema.table, which HOCON reads as two keys
 			} else if k != nil && k.setTable == nil {
 				f.refuse(value, "%s is the same for all tables: move it out of the tables block", setting)
@@ -138,7 +143,7 @@ func (f *file) readTables(schema string, block *hocon.Value) {
 			f.readTables(name+".", nested)
 		}
 		switch {
-		case len(nested.Fields) > 0 && len(b.settings) == 0:
+		case len(nested.Fields) > 0 && len(b.settings)+len(b.embed) == 0:
 		case f.blocks.has(b.name):
 			f.refuse(v, "table %s has two blocks that are spelt differently: join them", b.name)
 		default:
@@ -190,7 +195,7 @@ func (f *file) tableNames() []string {
 }
 
 func unknownKey(name string) string {
-	names := []string{"tables"}
+	names := []string{"tables", "embed"}
 	for _, k := range keys {
 		names = append(names, k.name)
 	}

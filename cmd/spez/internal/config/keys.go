@@ -72,7 +72,8 @@ var keys = slices.Concat([]key{
 		setTable: setStart},
 	{name: "publishToPubSub", alias: "PUBLISH_TO_PUBSUB", initial: "true", isBool: true, help: "publish to Pub/Sub; =false sends to a queue in Spanner",
 		setTable: setPublish},
-	{name: "sink", help: "`SINK` that takes the events: pubsub, queue, or a URL of kafka://, https://, postgres:// or bigquery://",
+	{name: "sink",
+		help:     "`SINK`: pubsub, queue, or a URL of kafka://, https://, postgres://, bigquery:// or opensearch://",
 		setTable: setSink},
 	{name: "topic", help: "Pub/Sub or Kafka `TOPIC`, if not one named after each table",
 		setTable: field(anyTopic, func(t *Table) *string { return &t.Topic })},
@@ -83,7 +84,7 @@ var keys = slices.Concat([]key{
 
 	{name: "roundTimestamps", initial: "false", isBool: true, help: "cut nanoseconds for PostgreSQL and BigQuery, where such a row is otherwise rejected",
 		setTable: field(boolean, func(t *Table) *bool { return &t.RoundTimestamps })},
-}, kafkaKeys, []key{
+}, kafkaKeys, searchKeys, []key{
 	{name: "webhookSecret", list: true, help: "`SECRETS` that sign a webhook's requests; better given as a variable",
 		setTable: field(secrets, func(t *Table) *[]string { return &t.WebhookSecrets })},
 	{name: "webhookHeaders", list: true, lines: true, secret: true,
@@ -173,7 +174,7 @@ var (
 	levels = map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
 
 	wordStart = regexp.MustCompile(`[A-Z]`)
-	oneWord   = strings.NewReplacer("PubSub", "Pubsub", "TLS", "Tls", "CAFile", "CaFile")
+	oneWord   = strings.NewReplacer("PubSub", "Pubsub", "TLS", "Tls", "CAFile", "CaFile", "API", "Api")
 )
 
 func setPublish(t *Table, text string) error {

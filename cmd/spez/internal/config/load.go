@@ -164,6 +164,7 @@ func (s *Settings) resolveTables(f *file) (problems []string) {
 	s.blocks = map[string]Table{}
 	for _, b := range f.tables {
 		t := s.Defaults
+		t.Embed = b.embed
 		for _, name := range slices.Sorted(maps.Keys(b.settings)) {
 			problems = append(problems, keyNamed(name).apply(s, &t, b.settings[name])...)
 		}

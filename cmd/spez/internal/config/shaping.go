@@ -22,7 +22,7 @@ func (t Table) Routes() map[string]Table {
 // ReadHashKey returns the key for the table's hashColumns, or nil if it has none. Space around the key is no part of it.
 func (t Table) ReadHashKey() ([]byte, error) {
 	switch {
-	case len(t.HashColumns) == 0:
+	case !t.Hashes():
 		return nil, nil
 	case t.HashKey != "":
 		return []byte(t.HashKey), nil

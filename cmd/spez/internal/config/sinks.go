@@ -17,7 +17,13 @@ const (
 	Webhook   = "https://"
 	Postgres  = "postgres://"
 	BigQuery  = "bigquery://"
+	Search    = "opensearch://"
 )
+
+// otherSchemes are the other spellings of the sinks that a URL names.
+var otherSchemes = map[string]string{
+	"http": Webhook, "postgresql": Postgres, "opensearch+http": Search, "elasticsearch": Search, "elasticsearch+http": Search,
+}
 
 func setSink(t *Table, text string) error {
 	if text == "" {
@@ -27,7 +33,7 @@ func setSink(t *Table, text string) error {
 	scheme = strings.ToLower(scheme)
 	sink, address := scheme, ""
 	if isURL {
-		sink = cmp.Or(map[string]string{"http": Webhook, "postgresql": Postgres}[scheme], scheme+"://")
+		sink = cmp.Or(otherSchemes[scheme], scheme+"://")
 		address = scheme + "://" + rest
 	} else if sink != PubSub && sink != Queue {
 		sink = "unknown" // it may be a connection string, with a password
@@ -78,7 +84,7 @@ func (t Table) topicConflicts() (problems []string) {
 	switch t.Sink {
 	case KafkaSink:
 		check = kafkaTopic
-	case Queue, Webhook, Postgres:
+	case Queue, Webhook, Postgres, Search:
 		return nil
 	}
 	if _, err := check(t.Topic); err != nil {
@@ -97,8 +103,10 @@ func (t Table) sinkConflicts() (problems []string) {
 		holds   bool
 		problem string
 	}{
+		{t.Sink == Search && (t.Search.User == "") != (t.Search.Password == ""), "searchUser and searchPassword go together"},
+		{t.Sink == Search && t.Search.User != "" && t.Search.APIKey != "", "keep one of searchUser and searchAPIKey"},
 		{t.WebhookServiceAccount != "" && t.WebhookAudience == "", "webhookServiceAccount needs webhookAudience"},
-		{t.TopicColumn != "" && slices.Contains([]string{Webhook, Postgres, BigQuery}, t.Sink), "topicColumn needs Pub/Sub, queues or Kafka"},
+		{t.TopicColumn != "" && slices.Contains([]string{Webhook, Postgres, BigQuery, Search}, t.Sink), "topicColumn needs Pub/Sub, queues or Kafka"},
 	} {
 		if c.holds {
 			problems = append(problems, fmt.Sprintf("table %s: %s", t.Name, c.problem))

@@ -119,7 +119,7 @@ func (c Config) table(t config.Table) (table poller.Table, err error) {
 func (c Config) hashKey(t config.Table) ([]byte, error) {
 	type source struct{ hashKey, hashKeyFile string }
 	switch {
-	case len(t.HashColumns) == 0:
+	case !t.Hashes():
 	case c.Sinks, c.HashKeys: // a file is read once for all tables, since it may be a pipe
 		return clients.Shared(c.Clients, source{t.HashKey, t.HashKeyFile}, t.ReadHashKey)
 	case c.NoRows:
