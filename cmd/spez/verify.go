@@ -12,15 +12,20 @@ import (
 
 	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/feed"
-	"github.com/spez/spez/poller/postgressink"
+	"github.com/spez/spez/poller/copycheck"
 )
 
+// verifier is the sink of a copy that can be compared with its source.
+type verifier interface {
+	Verify(context.Context, copycheck.Config) (copycheck.Report, error)
+}
+
 func (a *app) verifyCommand() *cobra.Command {
-	var cfg postgressink.VerifyConfig
+	var cfg copycheck.Config
 	cmd := &cobra.Command{
 		Use:   "verify [TABLE...]",
-		Short: "Compare a PostgreSQL copy with its source",
-		Long: `Compare each table's PostgreSQL copy with the source, while both are written.
+		Short: "Compare a PostgreSQL copy or a search index with its source",
+		Long: `Compare each table's copy with the source, while both are written.
 The feed must be running. It prints the key of each row that differs, and exits
 with 1 if any is left so. Without --repair it changes nothing.`,
 		Example: `  spez verify
@@ -36,12 +41,15 @@ with 1 if any is left so. Without --repair it changes nothing.`,
 	return cmd
 }
 
-func (a *app) verifyAll(ctx context.Context, cfg postgressink.VerifyConfig, tables []string, out io.Writer) error {
+func (a *app) verifyAll(ctx context.Context, cfg copycheck.Config, tables []string, out io.Writer) error {
 	f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: true, Logger: a.log})
 	if err != nil {
 		return err
 	}
-	unverifiable := func(name string) bool { return a.settings.Table(name).Sink != config.Postgres }
+	unverifiable := func(name string) bool {
+		t := a.settings.Table(name)
+		return !t.IsCopy() || t.Sink == config.BigQuery
+	}
 	if len(tables) == 0 {
 		if tables, err = f.Tables(ctx); err != nil {
 			return err
@@ -49,7 +57,7 @@ func (a *app) verifyAll(ctx context.Context, cfg postgressink.VerifyConfig, tabl
 		tables = slices.DeleteFunc(tables, unverifiable)
 	}
 	if len(tables) == 0 || slices.ContainsFunc(tables, unverifiable) {
-		return usagef("verify is for tables whose sink is postgres://")
+		return usagef("verify is for tables whose sink is postgres:// or a search index")
 	}
 	// With one time for all tables, only the first has to wait for the feed.
 	err = withDeadline(ctx, func(ctx context.Context) error {
@@ -74,10 +82,10 @@ func (a *app) verifyAll(ctx context.Context, cfg postgressink.VerifyConfig, tabl
 	return nil
 }
 
-func (a *app) verify(ctx context.Context, cfg postgressink.VerifyConfig, out io.Writer) (postgressink.Report, error) {
-	var last atomic.Pointer[postgressink.Report]
-	cfg.OnProgress = func(r postgressink.Report) { last.Store(&r) }
-	cfg.OnDifference = func(d postgressink.Difference) {
+func (a *app) verify(ctx context.Context, cfg copycheck.Config, out io.Writer) (copycheck.Report, error) {
+	var last atomic.Pointer[copycheck.Report]
+	cfg.OnProgress = func(r copycheck.Report) { last.Store(&r) }
+	cfg.OnDifference = func(d copycheck.Difference) {
 		if d.Repaired {
 			d.Problem += ", repaired"
 		}
@@ -90,7 +98,7 @@ func (a *app) verify(ctx context.Context, cfg postgressink.VerifyConfig, out io.
 		return "waiting for the feed to catch up"
 	})
 	sinks, _ := feed.NewSinks(a.clients, a.settings.Table(cfg.Table)) // the feed has made the like
-	r, err := sinks[""].(*postgressink.Sink).Verify(ctx, cfg)
+	r, err := sinks[""].(verifier).Verify(ctx, cfg)
 	stop()
 	if err == nil {
 		fmt.Fprintf(out, "%s as of %s: %d rows, %d differ, %d repaired\n", cfg.Table, stamp(r.Time), r.Rows, r.Differences, r.Repaired)

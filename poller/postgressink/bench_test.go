@@ -22,7 +22,6 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	proctest.Overlap()
 	proctest.Main(m, proctest.Children{
 		"replica": replicaChild, "once": benchkit.Measured(onceChild), "verify": benchkit.Measured(verifyChild),
 	})
