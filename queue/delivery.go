@@ -1,7 +1,11 @@
 package queue
 
 import (
+	"cmp"
 	"context"
+	"crypto/sha256"
+	"fmt"
+	"strings"
 	"time"
 
 	"cloud.google.com/go/spanner"
@@ -15,6 +19,8 @@ type Delivery struct {
 	Envelope
 	// Attempt counts from 1. Snoozes and releases do not raise it.
 	Attempt int
+	// LastAttempt says that the message becomes a dead letter if this attempt fails.
+	LastAttempt bool
 	// LastError is why the latest failed attempt failed.
 	LastError string
 
@@ -24,7 +30,11 @@ type Delivery struct {
 
 func (r *Receiver) deliveries(leases []*run.Lease) (ds []*Delivery) {
 	for _, l := range leases {
-		ds = append(ds, &Delivery{envelopeWith(l.Row, l.Attributes), int(l.Row.Attempts), l.Row.LastError, r, l})
+		attempt := int(l.Row.Attempts)
+		ds = append(ds, &Delivery{
+			Envelope: envelopeWith(l.Row, l.Attributes), Attempt: attempt, LastAttempt: l.Rule.Exhausted(attempt),
+			LastError: l.Row.LastError, receiver: r, lease: l,
+		})
 	}
 	return ds
 }
@@ -50,6 +60,35 @@ func (d *Delivery) AckTx(ctx context.Context, tx *spanner.ReadWriteTransaction) 
 // message is to come again, so are those behind it in its group. Fail has no
 // effect outside a handler; use [Receiver.Nack] there.
 func (d *Delivery) Fail(err error) { d.lease.Fail(err) }
+
+// IdempotencyKey returns 32 hexadecimal digits to give to a service outside Spanner, so that it can drop a repeat.
+// They are the same at every attempt, also after a redrive, and differ for the next job under the same Key.
+func (d *Delivery) IdempotencyKey() string {
+	r := d.lease.Row
+	id := fmt.Appendf(nil, "%s %d %s", strings.ToLower(d.receiver.q.name), cmp.Or(r.FirstSentAt, r.SentAt).UnixNano(), r.Key)
+	return fmt.Sprintf("%.16x", sha256.Sum256(id))
+}
+
+// SetResult sets the job's [Job.Result], of at most 1 MiB. It is stored with the acknowledgement, so call it
+// before [Delivery.AckTx]. A job with a result is kept for a day, unless [Controls.Keep] says otherwise.
+func (d *Delivery) SetResult(result []byte) error {
+	if err := checkSize("result", len(result), maxResultBytes); err != nil {
+		return Permanent(err)
+	}
+	d.lease.SetResult(append([]byte{}, result...))
+	return nil
+}
+
+// SetProgress stores up to 1 KiB of text as the job's [Job.Progress], until the next attempt. Each call is a commit.
+func (d *Delivery) SetProgress(ctx context.Context, progress string) error {
+	if err := checkSize("progress", len(progress), maxProgressBytes); err != nil {
+		return err
+	}
+	return d.receiver.run.Report(ctx, d.lease, strings.ToValidUTF8(progress, "\uFFFD"))
+}
+
+// IsPermanent reports whether err is or wraps one from [Permanent].
+func IsPermanent(err error) bool { return failure.IsPermanent(err) }
 
 // Permanent marks a failure that no retry can mend. The message becomes a dead
 // letter at once.

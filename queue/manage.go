@@ -71,7 +71,7 @@ type Controls struct {
 	Per  time.Duration
 	// InFlight is the most messages that are held at one time, up to 10,000.
 	InFlight int
-	// Keep is how long an acknowledged message is kept as a finished job, at least.
+	// Keep is how long a message that was acknowledged or cancelled is kept as a [Job], at least.
 	Keep time.Duration
 }
 

@@ -15,6 +15,8 @@ import (
 const (
 	maxPayloadBytes   = 10 << 20 // Spanner's limit on a cell
 	maxAttributeBytes = 1 << 20
+	maxResultBytes    = 1 << 20
+	maxProgressBytes  = 1 << 10
 )
 
 // Message is what a sender puts into a queue.

@@ -19,6 +19,7 @@ type modelMessage struct {
 	attempts   int
 	holder     *Delivery // until it is settled or claimed again
 	asleep     bool      // delayed, backing off, or under a lease that has not run out
+	result     bool      // the attempt that is being settled has set one
 	unique     bool      // its key stays taken after its ack
 }
 
@@ -31,8 +32,8 @@ type model struct {
 	dead       []*modelMessage
 	deliveries []*Delivery // all ever made, so most are stale
 	controls   Controls
-	taken      map[string]bool // by messages that were acknowledged
-	finished   map[string]bool
+	taken      map[string]bool  // by messages that were acknowledged
+	finished   map[string]State // of the jobs that are kept
 	began      time.Time
 	ticks      int // that the schedule has sent
 }
@@ -43,7 +44,7 @@ func TestAgainstAModel(t *testing.T) {
 	t.Parallel()
 	for seed := range uint64(3) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			m := &model{rig: plainRig(t), rand: rand.New(rand.NewPCG(seed, 0)), taken: map[string]bool{}, finished: map[string]bool{}}
+			m := &model{rig: plainRig(t), rand: rand.New(rand.NewPCG(seed, 0)), taken: map[string]bool{}, finished: map[string]State{}}
 			m.began = time.Now().Add(-5 * time.Minute).Truncate(time.Second)
 			if seed > 0 {
 				m.controls.Keep = time.Hour
@@ -97,7 +98,18 @@ func (m *model) remove(msg *modelMessage)      { m.pending = without(m.pending, 
 
 func (m *model) acked(msg *modelMessage) {
 	m.remove(msg)
-	m.taken[msg.key], m.finished[msg.key] = msg.unique, m.controls.Keep > 0
+	m.taken[msg.key] = msg.unique
+	if m.controls.Keep > 0 || msg.result {
+		m.finished[msg.key] = StateFinished
+	}
+}
+
+func (m *model) cancelled(msg *modelMessage) {
+	if m.remove(msg); msg != nil && m.controls.Keep > 0 {
+		m.finished[msg.key] = StateCancelled
+	} else if msg != nil {
+		delete(m.finished, msg.key)
+	}
 }
 
 func (m *model) kill(msg *modelMessage) {
@@ -207,6 +219,9 @@ func (m *model) settleOne() {
 	}
 	r, held := d.receiver, want == nil
 	msg.holder, msg.asleep = nil, true
+	if msg.result = m.rand.IntN(3) == 0; msg.result {
+		m.ok(d.SetResult([]byte("done")))
+	}
 	switch what := pick(m, []string{"ack", "ack in a transaction", "nack", "nack", "fail for good", "snooze", "release"}); what {
 	case "ack":
 		m.expect(what+" "+d.Key, r.Ack(m.ctx, d), want)
@@ -244,7 +259,7 @@ func (m *model) cancelOne() {
 	if m.expect("cancel "+key, err, nil); (n == 1) != (msg != nil) {
 		m.Fatalf("cancelled %d", n)
 	}
-	m.remove(msg)
+	m.cancelled(msg)
 }
 
 func (m *model) redriveOne() {
@@ -279,7 +294,7 @@ func (m *model) abortOne() {
 	key := m.someKey()
 	n, err := m.Abort(m.ctx, key)
 	m.changes("abort "+key, n, err, m.find(key) != nil)
-	m.remove(m.find(key))
+	m.cancelled(m.find(key))
 }
 
 func (m *model) retryOne() {
@@ -346,10 +361,8 @@ func (m *model) lookAtOne() {
 	switch msg := m.find(key); {
 	case byKey(m.dead, key) != nil:
 		want = []State{StateDead}
-	case msg == nil && m.finished[key]:
-		want = []State{StateFinished}
 	case msg == nil:
-		want = []State{""}
+		want = []State{m.finished[key]}
 	case msg.asleep && msg.holder != nil:
 		want = []State{StateInFlight}
 	case msg.asleep:

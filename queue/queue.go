@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"sync"
+	"time"
 
 	"cloud.google.com/go/spanner"
 	database "cloud.google.com/go/spanner/admin/database/apiv1"
@@ -62,6 +64,10 @@ type Queue struct {
 	store *store.Store
 	log   *slog.Logger
 	tel   *observe.Telemetry
+
+	// openedAt and scheduled, the keys of the schedules stored so far, tell a program's start from its later changes.
+	openedAt  time.Time
+	scheduled sync.Map
 }
 
 // New returns a handle on an existing queue. It makes no call to Spanner; use
@@ -79,7 +85,8 @@ func New(cfg Config) (*Queue, error) {
 		return nil, fmt.Errorf("queue %s: %w", cfg.Name, err)
 	}
 	s := &store.Store{Tables: tables, Client: cfg.Client, Committed: tel.Committed}
-	return &Queue{cfg.Name, s, cmp.Or(cfg.Logger, slog.Default()).With("queue", cfg.Name), tel}, nil
+	log := cmp.Or(cfg.Logger, slog.Default()).With("queue", cfg.Name)
+	return &Queue{name: cfg.Name, store: s, log: log, tel: tel, openedAt: time.Now()}, nil
 }
 
 // Name returns the queue's name.

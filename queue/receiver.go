@@ -36,8 +36,8 @@ type ReceiverConfig struct {
 	// MaxBufferBytes is the most bytes of messages held at one time, except that a
 	// larger message is taken alone. The default is 64 MiB.
 	MaxBufferBytes int
-	// PollInterval is the longest pause between looks at an idle queue. After
-	// activity the pauses start at a few milliseconds. The default is 1s.
+	// PollInterval, if set, is the longest pause between this receiver's looks at an idle queue. By
+	// default all idle receivers take turns, at 18 looks a second in all, so that a job starts at once.
 	PollInterval time.Duration
 	// LeaseDuration is how long a claim lasts unless renewed, and so how long a
 	// crashed receiver's messages wait. The default is 30s, and the least 100ms.

@@ -1,9 +1,11 @@
 package queue
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -34,14 +36,16 @@ func TestSchedulesAreStored(t *testing.T) {
 		g.send("", "report") // a message's key is another thing
 		want.Next = time.Now().Add(-90 * time.Minute).Truncate(time.Second)
 		g.owe(want.Key, want.Next)
-		want.Cron = "@every 60m"
-		g.ok(g.Schedule(g.ctx, want)) // a change must not drop the tick that is due
-		if diff := cmp.Diff([]Schedule{want}, must(g.Schedules(g.ctx))); diff != "" {
+		if diff := cmp.Diff([]Schedule{overdue(want)}, must(g.Schedules(g.ctx))); diff != "" {
 			g.Fatal(diff)
 		}
 		g.has(Stats{Due: 1})
 
 		tick := want.Next.Add(time.Hour).UTC().Format(time.RFC3339)
+		g.ok(g.Schedule(g.ctx, Schedule{Key: "report", Cron: "@yearly", Payload: []byte("new")})) // the old one owes a tick
+		if s := must(g.Schedules(g.ctx))[0]; s.Overdue || s.LastFired.IsZero() || s.Next.YearDay() != 1 {
+			g.Errorf("%+v", s)
+		}
 		d := g.claims(g.receiver(ReceiverConfig{}), "report", "report@"+tick)[1]
 		if d.Kind != "k" || d.Group != "g" || string(d.Payload) != "\x00\xff" || d.Attributes[AttrScheduledAt] != tick || d.Attributes["a"] != "b" {
 			g.Errorf("%+v", d.Envelope)
@@ -123,4 +127,52 @@ func TestMissedTicks(t *testing.T) {
 			t.Errorf("%s ticks next in %v", s.Key, left)
 		}
 	}
+}
+
+func overdue(s Schedule) Schedule {
+	s.Overdue = true
+	return s
+}
+
+func TestAnOldProgramsScheduleDoesNotUndoANewOnes(t *testing.T) {
+	g := plainRig(t)
+	var log bytes.Buffer
+	start := func(s Schedule, want string) *Queue {
+		t.Helper()
+		q := must(New(Config{Client: g.store.Client, Name: "jobs", Logger: slog.New(slog.NewTextHandler(&log, nil))}))
+		s.Key = "report"
+		if g.ok(q.Schedule(g.ctx, s)); must(g.Schedules(g.ctx))[0].Cron != want {
+			t.Fatalf("after %+v, the schedule is not %s", s, want)
+		}
+		return q
+	}
+	start(Schedule{Cron: "@daily"}, "@daily")
+	newer := start(Schedule{Cron: "@weekly"}, "@weekly")
+	start(Schedule{Cron: "@daily"}, "@weekly")
+	if text := log.String(); strings.Count(text, "was changed") != 1 || strings.Count(text, "its change stands") != 1 {
+		t.Errorf("the log has:\n%s", text)
+	}
+	// A program that goes back by its own choice is no old one.
+	if g.ok(newer.Schedule(g.ctx, Schedule{Key: "report", Cron: "@daily"})); must(g.Schedules(g.ctx))[0].Cron != "@daily" {
+		t.Error("a later call was not stored")
+	}
+	start(Schedule{Cron: "@weekly", Force: true}, "@weekly")
+}
+
+func TestAScheduleIsFiredByHand(t *testing.T) {
+	bothDialects(t, func(g *rig) {
+		g.ok(g.Schedule(g.ctx, Schedule{Key: "s", Cron: "@every 1000h", Kind: "k", Payload: []byte("p")}))
+		before := must(g.Schedules(g.ctx))[0]
+		d := g.claims(g.receiver(ReceiverConfig{}), must(g.Fire(g.ctx, "s")))[0]
+		after := must(g.Schedules(g.ctx))[0]
+		if d.Kind != "k" || string(d.Payload) != "p" || !before.LastFired.IsZero() || after.LastFired.IsZero() || !after.Next.Equal(before.Next) {
+			g.Errorf("%+v, from %+v", d.Envelope, after)
+		}
+		if _, err := g.Fire(g.ctx, "unknown"); !errors.Is(err, ErrNoJob) {
+			g.Error(err)
+		}
+		if g.owe("s", time.Now().Add(-2*time.Minute)); must(g.depth(g.ctx)).OverdueSchedules != 1 {
+			g.Error("the gauge shows no overdue schedule")
+		}
+	})
 }

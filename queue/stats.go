@@ -1,9 +1,11 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spez/spez/queue/internal/claim"
@@ -47,20 +49,24 @@ func (q *Queue) StatsUpTo(ctx context.Context, limit int) (Stats, error) {
 	return q.count(ctx, limit)
 }
 
-func (q *Queue) count(ctx context.Context, limit int) (Stats, error) {
+func (q *Queue) count(ctx context.Context, limit int) (s Stats, err error) {
+	v, err := q.store.View(ctx, limit > 0)
+	if err == nil {
+		s, err = statsOf(ctx, v, limit)
+	}
+	return s, q.store.Explain(ctx, "stats", err)
+}
+
+func statsOf(ctx context.Context, v store.View, limit int) (Stats, error) {
 	// What was sent by SQL counts, though it is no message yet.
 	withSQL := func(sel store.Selection) store.Selection {
 		sel.States = append([]claim.State{claim.Incoming}, sel.States...)
 		return sel
 	}
-	var counts []store.Count
-	v, err := q.store.View(ctx, limit > 0)
-	if err == nil {
-		counts, err = v.Count(ctx, limit, withSQL(selections[StateDue]), withSQL(selections[StateDelayed]),
-			selections[StateBlocked], selections[StateInFlight], selections[StateDead])
-	}
+	counts, err := v.Count(ctx, limit, withSQL(selections[StateDue]), withSQL(selections[StateDelayed]),
+		selections[StateBlocked], selections[StateInFlight], selections[StateDead])
 	if err != nil {
-		return Stats{}, q.store.Explain(ctx, "stats", err)
+		return Stats{}, err
 	}
 	return Stats{
 		Time: v.At, Due: counts[0].N, Delayed: counts[1].N, Blocked: counts[2].N, InFlight: counts[3].N, Dead: counts[4].N,
@@ -69,17 +75,49 @@ func (q *Queue) count(ctx context.Context, limit int) (Stats, error) {
 	}, nil
 }
 
-// ObserveDepth reports [Queue.StatsUpTo] 10,000 as the gauges spez.queue.depth, spez.queue.depth_capped
-// and spez.queue.oldest_due_age until stop is called. It counts only when metrics are
-// collected, and at most every ten seconds. While a slow count goes on, the gauges
-// show the one before. A running receiver does this itself; call it in a sender to
-// see a queue that has lost all its receivers.
+// ObserveDepth reports [Queue.StatsUpTo] 10,000, and the queue's other gauges, until stop is called. It
+// counts only when metrics are collected, and at most every ten seconds. While a slow count goes on, the
+// gauges show the one before. A running receiver does this itself; call it in a sender to see a queue
+// that has lost all its receivers.
 func (q *Queue) ObserveDepth() (stop func(), err error) {
-	stop, err = q.tel.Depth(q.log, func(ctx context.Context) (observe.Depth, error) {
-		s, err := q.count(ctx, observe.CountLimit)
-		return observe.Depth{Capped: s.Capped, OldestDue: s.OldestDue, ByState: map[string]int64{
-			"due": s.Due, "delayed": s.Delayed, "blocked": s.Blocked, "in_flight": s.InFlight, "dead": s.Dead,
-		}}, err
-	})
+	stop, err = q.tel.Depth(q.log, q.depth)
 	return stop, q.store.Wrap("observe depth", err)
+}
+
+func (q *Queue) depth(ctx context.Context) (observe.Depth, error) {
+	v, err := q.store.View(ctx, true)
+	if err != nil {
+		return observe.Depth{}, err
+	}
+	s, countErr := statsOf(ctx, v, observe.CountLimit)
+	workers, workersErr := v.Workers(ctx)
+	overdue, overdueErr := v.Overdue(ctx, v.At.Add(-overdueAfter), observe.CountLimit)
+	return observe.Depth{
+		ByState: map[string]int64{
+			"due": s.Due, "delayed": s.Delayed, "blocked": s.Blocked, "in_flight": s.InFlight, "dead": s.Dead,
+		},
+		Capped: s.Capped, OldestDue: s.OldestDue, Workers: len(workers), OverdueSchedules: overdue,
+	}, cmp.Or(countErr, workersErr, overdueErr)
+}
+
+// WorkerStatus is a receiver that has said within the last 45 seconds that it is running.
+// One that only calls [Receiver.Claim], or runs Once, does not say so.
+type WorkerStatus struct {
+	// Name is its [ReceiverConfig.Name].
+	Name string
+	// Kinds are those that it has handlers for. It is nil for a [Receiver], which takes any.
+	Kinds []string
+	// Idle says that it had room for a job at SeenAt.
+	Idle              bool
+	StartedAt, SeenAt time.Time
+}
+
+// Workers returns the queue's live receivers, by name.
+func (q *Queue) Workers(ctx context.Context) (all []WorkerStatus, err error) {
+	workers, err := q.store.Latest().Workers(ctx)
+	for _, w := range workers {
+		all = append(all, WorkerStatus{w.Name, w.Kinds, w.Idle, w.StartedAt, w.SeenAt})
+	}
+	slices.SortStableFunc(all, func(a, b WorkerStatus) int { return strings.Compare(a.Name, b.Name) })
+	return all, q.store.Explain(ctx, "list workers", err)
 }

@@ -5,11 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"sync/atomic"
 	"time"
 
+	"cloud.google.com/go/spanner"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/spez/spez/queue/internal/run"
@@ -36,6 +38,36 @@ func (k Kind[T]) Message(value T) (Message, error) {
 	return Message{Kind: k.Name, Payload: payload}, err
 }
 
+// Send sends a value as a job of this kind. One Message may follow it, to give the job a key, a delay and the like.
+func (k Kind[T]) Send(ctx context.Context, q *Queue, value T, with ...Message) error {
+	m, err := k.messageWith(value, with)
+	if err != nil {
+		return q.store.Wrap("send", err)
+	}
+	return q.Send(ctx, m)
+}
+
+// SendTx is like [Kind.Send], and takes effect if tx commits.
+func (k Kind[T]) SendTx(ctx context.Context, tx *spanner.ReadWriteTransaction, q *Queue, value T, with ...Message) error {
+	m, err := k.messageWith(value, with)
+	if err != nil {
+		return q.store.Wrap("send", err)
+	}
+	return q.SendTx(ctx, tx, m)
+}
+
+func (k Kind[T]) messageWith(value T, with []Message) (m Message, err error) {
+	if len(with) > 0 {
+		m = with[0]
+	}
+	if len(with) > 1 || m.Payload != nil || m.Kind != "" {
+		return m, errors.New("at most one Message may follow the value, with no Payload or Kind of its own")
+	}
+	m.Kind = k.Name
+	m.Payload, err = k.codec().Marshal(value)
+	return m, err
+}
+
 // Decode returns the value in a payload. Its error is [Permanent].
 func (k Kind[T]) Decode(payload []byte) (T, error) {
 	return NewTyped(nil, k.codec()).Decode(payload)
@@ -49,6 +81,10 @@ type KindConfig struct {
 	MaxAttempts            int
 	Timeout                time.Duration
 	MinBackoff, MaxBackoff time.Duration
+	// OnDead is called in the transaction that makes a dead letter of a job, also if its last attempt crashed.
+	// So its writes and sends in tx happen exactly once for each dead letter. If it fails, or takes over ten
+	// seconds, the job stays delayed, is not handled again, and OnDead is called again after a backoff.
+	OnDead func(ctx context.Context, tx *spanner.ReadWriteTransaction, d DeadLetter) error
 }
 
 // Weighted is a queue and its share of a worker. The default Weight is 1.
@@ -116,6 +152,11 @@ func Handle[T any](w *Worker, k Kind[T], cfg KindConfig, h func(context.Context,
 	}
 	rule := c.Rule()
 	rule.Slots = &run.Slots{Limit: cfg.Concurrency}
+	if cfg.OnDead != nil {
+		rule.OnDead = func(ctx context.Context, tx *spanner.ReadWriteTransaction, l *run.Lease, reason string) error {
+			return cfg.OnDead(ctx, tx, DeadLetter{envelopeOf(l.Row), int(l.Row.Attempts), reason, time.Now()})
+		}
+	}
 	w.rules[k.Name], w.handlers[rule] = rule, handler
 }
 
@@ -127,7 +168,7 @@ func (w *Worker) Run(ctx context.Context) error {
 	// Jobs must be waiting at the gate for it to have a choice, and those that wait for their kind must keep no others out.
 	cfg := w.checked
 	cfg.Concurrency *= min(len(w.cfg.Queues), 2)
-	rules := run.Rules{For: w.ruleFor}
+	rules := run.Rules{For: w.ruleFor, Kinds: append([]string{}, slices.Sorted(maps.Keys(w.rules))...)}
 	rules.Strictest.MaxAttempts, rules.Laxest.MaxAttempts = math.MaxInt, 1
 	for _, rule := range w.rules {
 		cfg.Concurrency += rule.Slots.Limit
@@ -160,5 +201,5 @@ func (w *Worker) ruleFor(attributes map[string]string) *run.Rule {
 	if last, now := w.warnedAt.Load(), time.Now().Unix(); now-last >= 60 && w.warnedAt.CompareAndSwap(last, now) {
 		w.cfg.Queues[0].Queue.log.Warn("jobs of a kind that this worker does not know wait for one that does", "kind", kind)
 	}
-	return &run.Rule{Refusal: Snooze(10 * w.checked.PollInterval)}
+	return &run.Rule{Refusal: Snooze(10 * cmp.Or(w.checked.PollInterval, time.Second))}
 }

@@ -7,6 +7,7 @@ import (
 	"os/signal"
 	"strings"
 	"syscall"
+	"time"
 
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"github.com/spf13/cobra"
@@ -26,9 +27,9 @@ func (a *app) queueCommand() *cobra.Command {
   spez queue receive jobs --once`,
 	}
 	cmd.AddCommand(a.queueCreate(), a.queueSend(), a.queueSQL(), a.queueReceive(), a.queuePush())
-	cmd.AddCommand(a.queueSchedule(), a.queueSchedules(), a.queueUnschedule())
-	cmd.AddCommand(a.queuePause(), a.queueResume(), a.queueLimit(), a.queueKeep())
-	cmd.AddCommand(a.queueStats(), a.queueList(), a.queueGet(), a.queueCancel(), a.queueRetry())
+	cmd.AddCommand(a.queueSchedule(), a.queueSchedules(), a.queueFire(), a.queueUnschedule())
+	cmd.AddCommand(a.queuePause(), a.queueResume(), a.queueLimit(), a.queueKeep(), a.queueWorkers())
+	cmd.AddCommand(a.queueStats(), a.queueList(), a.queueGet(), a.queueWait(), a.queueCancel(), a.queueRetry())
 	cmd.AddCommand(a.queueDead(), a.queueRedrive(), a.queuePurge())
 	return cmd
 }
@@ -94,6 +95,14 @@ func (a *app) queueCreate() *cobra.Command {
 		_, err = fmt.Fprintf(cmd.OutOrStdout(), "queue %s is ready\n", q.Name())
 		return err
 	})
+}
+
+// pollInterval leaves a receiver to take turns with the others, unless pollRate has been changed.
+func (a *app) pollInterval() time.Duration {
+	if rate := a.settings.Defaults.PollRate; rate != time.Second {
+		return rate
+	}
+	return 0
 }
 
 // printSQL prints SQL in the dialect of the queues' database.
@@ -182,15 +191,15 @@ func (a *app) queueReceive() *cobra.Command {
 		Use:   "receive NAME",
 		Short: "Print messages as JSON lines, and remove them",
 		Long: `Prints each due message as a line that "spez queue send" can read, and then
-acknowledges it. recordLimit is the size of a batch, and pollRate the longest
-pause between looks at an idle queue.`,
+acknowledges it. recordLimit is the size of a batch, and a pollRate other than
+the default is the longest pause between looks at an idle queue.`,
 		Example: "  spez queue receive jobs\n  spez queue receive jobs --once > drained.jsonl",
 	}
 	once := cmd.Flags().Bool("once", false, "end when nothing is due")
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
 		s := a.settings
 		r, err := q.NewReceiver(queue.ReceiverConfig{
-			Once: *once, Concurrency: 1, BatchSize: s.Defaults.RecordLimit, MaxPerGroup: 1000, PollInterval: s.Defaults.PollRate,
+			Once: *once, Concurrency: 1, BatchSize: s.Defaults.RecordLimit, MaxPerGroup: 1000, PollInterval: a.pollInterval(),
 			LeaseDuration: s.LeaseDuration, GracePeriod: s.GracePeriod, MaxBufferBytes: s.MaxBufferBytes,
 			MaxAttempts: queue.Unlimited, Timeout: queue.Unlimited,
 		})

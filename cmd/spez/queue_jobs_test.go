@@ -54,6 +54,15 @@ func TestQueueCommandsForJobs(t *testing.T) {
 
 	wantAll(t, c.ok("queue", "schedule", "jobs", "report", "--cron", "0 6 1 1 *", "--time-zone", "Asia/Tokyo", "--payload", "{}"), "-01-01T06:00:00+09:00")
 	wantAll(t, c.ok("queue", "schedules", "jobs"), `"key":"report"`, `"time_zone":"Asia/Tokyo"`, `"payload":"{}"`)
+	fired := strings.TrimSpace(c.ok("queue", "fire", "jobs", "report"))
+	wantAll(t, c.ok("queue", "schedules", "jobs"), `"last_fired":`)
+	c.printsUntimed("1\n", "queue", "list", "jobs", "--key-prefix", "report@", "--count")
+	c.fails(1, "queue", "wait", "jobs", fired, "--timeout", "200ms").says("has not ended after 200ms")
+	c.fails(1, "queue", "wait", "jobs", "a").says("the job is cancelled")
+	wantAll(t, c.ok("queue", "wait", "jobs", "b"), `"state":"finished"`)
+	receiver := c.start("queue", "receive", "jobs")
+	proctest.Eventually(t, "the worker", func() bool { return strings.Contains(c.ok("queue", "workers", "jobs"), `"kinds":null`) })
+	receiver.stop()
 	c.printsUntimed("schedules removed: 1\n", "queue", "unschedule", "jobs", "report")
 	c.fails(2, "queue", "get", "jobs").says("spez queue get NAME KEY")
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -67,12 +68,25 @@ func (a *app) queueList() *cobra.Command {
 		Long:    "Jobs come in order of due time. Finished jobs are listed only by --state finished.",
 		Example: "  spez queue list jobs --state in_flight | jq -r .worker\n  spez queue list jobs --state delayed --limit 20",
 	}
-	state := cmd.Flags().String("state", "", "only this `STATE`: due, delayed, blocked, in_flight, dead or finished")
+	state := cmd.Flags().String("state", "", "only this `STATE`: due, delayed, blocked, in_flight, dead, finished or cancelled")
 	limit := cmd.Flags().Uint16("limit", 0, "stop after this many, and say how to go on (default: never)")
 	after := cmd.Flags().String("after", "", "go on from this `CURSOR`")
-	_ = cmd.RegisterFlagCompletionFunc("state", cobra.FixedCompletions([]string{"due", "delayed", "blocked", "in_flight", "dead", "finished"}, cobra.ShellCompDirectiveNoFileComp))
+	count := cmd.Flags().Bool("count", false, "print only how many there are, exactly")
+	var opts queue.ListOptions
+	cmd.Flags().StringVar(&opts.KeyPrefix, "key-prefix", "", "only those whose keys begin with this `TEXT`")
+	cmd.Flags().StringVar(&opts.Kind, "kind", "", "only those of this `KIND`")
+	cmd.Flags().StringVar(&opts.Group, "group", "", "only those of this `GROUP`")
+	_ = cmd.RegisterFlagCompletionFunc("state", cobra.FixedCompletions([]string{"due", "delayed", "blocked", "in_flight", "dead", "finished", "cancelled"}, cobra.ShellCompDirectiveNoFileComp))
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
-		opts := queue.ListOptions{State: queue.State(strings.NewReplacer("-", "_", " ", "_").Replace(strings.ToLower(*state))), After: *after}
+		opts.State = queue.State(strings.NewReplacer("-", "_", " ", "_").Replace(strings.ToLower(*state)))
+		opts.After = *after
+		if *count {
+			n, err := q.Count(ctx, opts)
+			if err == nil {
+				_, err = fmt.Fprintln(cmd.OutOrStdout(), n)
+			}
+			return err
+		}
 		for left := int(*limit); ; {
 			opts.Limit = cmp.Or(left, 1000)
 			jobs, next, err := q.List(ctx, opts)
@@ -101,6 +115,52 @@ func (a *app) queueGet() *cobra.Command {
 			return err
 		}
 		return queueline.FromJob(j).Print(cmd.OutOrStdout())
+	})
+}
+
+func (a *app) queueWait() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "wait NAME KEY",
+		Short:   "Wait for a job to end, and print it with its result",
+		Long:    "Exits 1 if the job is dead or was cancelled.",
+		Example: "  spez queue wait jobs export-7 --timeout 10m | jq -r .result",
+	}
+	timeout := cmd.Flags().Duration("timeout", 0, "give up after this long (default: never)")
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
+		waiting, cancel := context.WithTimeout(ctx, cmp.Or(*timeout, math.MaxInt64))
+		defer cancel()
+		j, err := q.Wait(waiting, cmd.Flags().Arg(1))
+		if err != nil && errors.Is(waiting.Err(), context.DeadlineExceeded) {
+			return fmt.Errorf("the job has not ended after %v", *timeout)
+		} else if err != nil {
+			return err
+		}
+		if err := queueline.FromJob(j).Print(cmd.OutOrStdout()); err != nil || j.State == queue.StateFinished {
+			return err
+		}
+		return fmt.Errorf("the job is %s", j.State)
+	})
+}
+
+func (a *app) queueWorkers() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "workers NAME",
+		Short:   "Print the live workers as JSON lines",
+		Long:    "A worker whose kinds are null takes any.",
+		Example: "  spez queue workers jobs",
+	}
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
+		workers, err := q.Workers(ctx)
+		for _, w := range workers {
+			err = cmp.Or(err, json.NewEncoder(cmd.OutOrStdout()).Encode(struct {
+				Name      string    `json:"name"`
+				Kinds     []string  `json:"kinds"`
+				Idle      bool      `json:"idle"`
+				StartedAt time.Time `json:"started_at"`
+				SeenAt    time.Time `json:"seen_at"`
+			}(w)))
+		}
+		return err
 	})
 }
 

@@ -4,9 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
-	"fmt"
 	"net/http"
 	"time"
 
@@ -46,7 +44,7 @@ is a failed attempt.`,
 				return err
 			}
 		}
-		cfg.PollInterval, cfg.LeaseDuration, cfg.GracePeriod, cfg.MaxBufferBytes = s.Defaults.PollRate, s.LeaseDuration, s.GracePeriod, s.MaxBufferBytes
+		cfg.PollInterval, cfg.LeaseDuration, cfg.GracePeriod, cfg.MaxBufferBytes = a.pollInterval(), s.LeaseDuration, s.GracePeriod, s.MaxBufferBytes
 		endpoint, endpointErr := webhook.New(to)
 		r, err := q.NewReceiver(cfg)
 		if err = cmp.Or(endpointErr, err); err != nil {
@@ -55,20 +53,18 @@ is a failed attempt.`,
 			return err
 		}
 		a.log.Info("pushing jobs", "queue", q.Name(), "to", endpoint.String())
-		return r.Run(ctx, func(ctx context.Context, d *queue.Delivery) error { return push(ctx, endpoint, q.Name(), d) })
+		return r.Run(ctx, func(ctx context.Context, d *queue.Delivery) error { return push(ctx, endpoint, d) })
 	})
 }
 
-func push(ctx context.Context, to *webhook.Endpoint, queueName string, d *queue.Delivery) error {
+func push(ctx context.Context, to *webhook.Endpoint, d *queue.Delivery) error {
 	line, body, header := queueline.From(d.Envelope), new(bytes.Buffer), http.Header{"Content-Type": {"application/json"}}
 	line.Attempts = d.Attempt
 	if err := line.Print(body); err != nil {
 		return err
 	}
 	propagation.TraceContext{}.Inject(ctx, propagation.HeaderCarrier(header))
-	// A key can be used again, so the ID also has the time of the send.
-	id := fmt.Sprintf("msg_%.16x", sha256.Sum256(fmt.Appendf(nil, "%s %d %s", queueName, d.SentAt.UnixNano(), d.Key)))
-	switch retryAfter, err := to.Try(ctx, id, header, body.Bytes()); {
+	switch retryAfter, err := to.Try(ctx, "msg_"+d.IdempotencyKey(), header, body.Bytes()); {
 	case errors.Is(err, webhook.ErrRefused), errors.Is(err, webhook.ErrTooLarge):
 		return queue.Permanent(err)
 	case retryAfter > 0:

@@ -32,7 +32,7 @@ queue sends each tick, exactly once, with the attribute spez_scheduled_at.`,
 	payload := cmd.Flags().String("payload", "", "the jobs' payload")
 	_ = cmd.MarkFlagRequired("cron")
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
-		s.Key, s.Payload = cmd.Flags().Arg(1), []byte(*payload)
+		s.Key, s.Payload, s.Force = cmd.Flags().Arg(1), []byte(*payload), true
 		if err := q.Schedule(ctx, s); err != nil {
 			return err
 		}
@@ -60,13 +60,16 @@ func (a *app) queueSchedules() *cobra.Command {
 			s := all[i]
 			err = out.Encode(struct {
 				queueline.Line
-				Cron     string       `json:"cron"`
-				TimeZone string       `json:"time_zone"`
-				Missed   queue.Missed `json:"missed"`
-				Next     time.Time    `json:"next"`
+				Cron      string       `json:"cron"`
+				TimeZone  string       `json:"time_zone"`
+				Missed    queue.Missed `json:"missed"`
+				Next      time.Time    `json:"next"`
+				LastFired time.Time    `json:"last_fired,omitzero"`
+				Overdue   bool         `json:"overdue,omitempty"`
 			}{
 				queueline.From(queue.Envelope{Key: s.Key, Kind: s.Kind, Payload: s.Payload, Group: s.Group, Attributes: s.Attributes}),
 				s.Cron, cmp.Or(s.TimeZone, "UTC"), cmp.Or(s.Missed, queue.MissedOne), nextTick(s),
+				s.LastFired.UTC(), s.Overdue,
 			})
 		}
 		return err
@@ -79,4 +82,19 @@ func (a *app) queueUnschedule() *cobra.Command {
 		Short:   "Remove schedules; the jobs that they have sent stay",
 		Example: "  spez queue unschedule jobs report",
 	}, "schedules removed", "no schedule", (*queue.Queue).Unschedule)
+}
+
+func (a *app) queueFire() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "fire NAME KEY",
+		Short:   "Send a schedule's job now, and print that job's key",
+		Example: "  spez queue fire jobs report",
+	}
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
+		key, err := q.Fire(ctx, cmd.Flags().Arg(1))
+		if err == nil {
+			_, err = fmt.Fprintln(cmd.OutOrStdout(), key)
+		}
+		return err
+	})
 }

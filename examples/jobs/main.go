@@ -43,13 +43,8 @@ type shop struct {
 
 // checkout records an order and asks for it to be charged: both or neither.
 func (s *shop) checkout(ctx context.Context, o Order) error {
-	job, err := charge.Message(o)
-	if err != nil {
-		return err
-	}
-	job.Key = o.ID
-	_, err = s.db.ReadWriteTransaction(ctx, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-		return errors.Join(setStatus(tx, o.ID, "placed"), s.urgent.SendTx(ctx, tx, job))
+	_, err := s.db.ReadWriteTransaction(ctx, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		return errors.Join(setStatus(tx, o.ID, "placed"), charge.SendTx(ctx, tx, s.urgent, o, queue.Message{Key: o.ID}))
 	})
 	return err
 }
@@ -59,25 +54,18 @@ func (s *shop) charge(ctx context.Context, d *queue.Delivery, o Order) error {
 	if o.Cents <= 0 {
 		return queue.Permanent(errors.New("there is nothing to charge"))
 	}
-	receipt, err := email.Message(Email{To: o.Customer, Subject: "Your receipt for " + o.ID})
-	if err != nil {
-		return err
-	}
-	_, err = s.db.ReadWriteTransaction(ctx, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-		return errors.Join(d.AckTx(ctx, tx), setStatus(tx, o.ID, "paid"), s.mail.SendTx(ctx, tx, receipt))
+	receipt := Email{To: o.Customer, Subject: "Your receipt for " + o.ID}
+	_, err := s.db.ReadWriteTransaction(ctx, func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		return errors.Join(d.AckTx(ctx, tx), setStatus(tx, o.ID, "paid"), email.SendTx(ctx, tx, s.mail, receipt))
 	})
 	return err
 }
 
 // cartChanged puts the reminder off until the cart has been left alone for an hour, and allows one a week.
 func (s *shop) cartChanged(ctx context.Context, customer string) error {
-	job, err := email.Message(Email{To: customer, Subject: "You left something in your cart"})
-	if err != nil {
-		return err
-	}
-	job.Key, job.Delay = "cart/"+customer, time.Hour
-	job.IfExists, job.UniqueFor = queue.IfExistsReplace, 7*24*time.Hour
-	return s.mail.Send(ctx, job)
+	return email.Send(ctx, s.mail, Email{To: customer, Subject: "You left something in your cart"}, queue.Message{
+		Key: "cart/" + customer, Delay: time.Hour, IfExists: queue.IfExistsReplace, UniqueFor: 7 * 24 * time.Hour,
+	})
 }
 
 func setStatus(tx *spanner.ReadWriteTransaction, id, status string) error {

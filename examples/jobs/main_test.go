@@ -1,9 +1,11 @@
 package main
 
 import (
+	"context"
 	"runtime"
 	"testing"
 
+	"github.com/spez/spez/queue"
 	"github.com/spez/spez/speztest"
 	"github.com/spez/spez/speztest/queuetest"
 )
@@ -31,6 +33,30 @@ func TestAChargeSendsAReceipt(t *testing.T) {
 	}()
 	if !<-other.failed {
 		t.Error("an email that was never sent passed for sent")
+	}
+}
+
+func TestAFreeOrderFailsForGoodAndAReminderIsSent(t *testing.T) {
+	env := speztest.New(t, speztest.Config{DDL: schema})
+	s := &shop{db: env.Spanner, mail: queuetest.New(t, env, "mail")}
+	err := queuetest.Work(t, env, charge, Order{}, func(ctx context.Context, d *queue.Delivery, o Order) error {
+		if d.Key != "order-2" || d.Attempt != 5 || !d.LastAttempt {
+			t.Errorf("%+v", d)
+		}
+		return s.charge(ctx, d, o)
+	}, queuetest.Attempt{Key: "order-2", Number: 5, Last: true})
+	if !queue.IsPermanent(err) {
+		t.Error(err)
+	}
+
+	if err := s.cartChanged(t.Context(), "customer-9"); err != nil {
+		t.Fatal(err)
+	}
+	job, err := queuetest.Run(t, s.mail, "cart/customer-9", email, func(_ context.Context, d *queue.Delivery, e Email) error {
+		return d.SetResult([]byte(e.To))
+	})
+	if err != nil || job.State != queue.StateFinished || string(job.Result) != "customer-9" {
+		t.Errorf("%+v, %v", job, err)
 	}
 }
 

@@ -2,12 +2,16 @@
 package queuetest
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
+	"math"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/spez/spez/queue"
 	"github.com/spez/spez/speztest"
@@ -31,7 +35,7 @@ type Job[T any] struct {
 // Sent returns the jobs of a kind that are in a queue, oldest commit first. It takes none.
 func Sent[T any](t testing.TB, q *queue.Queue, kind queue.Kind[T]) (sent []Job[T]) {
 	t.Helper()
-	for opts := (queue.ListOptions{}); ; {
+	for opts := (queue.ListOptions{Kind: kind.Name}); ; {
 		page, next, err := q.List(t.Context(), opts)
 		must(t, err)
 		for _, j := range page {
@@ -69,21 +73,66 @@ func RequireSent[T any](t testing.TB, q *queue.Queue, kind queue.Kind[T], want T
 	return found[0]
 }
 
-// Work calls a handler once with a value, and returns its error. The delivery is a real
-// one, from a queue of its own in env's database, so the handler can call AckTx.
-func Work[T any](t testing.TB, env *speztest.Env, kind queue.Kind[T], value T, handler func(context.Context, *queue.Delivery, T) error) error {
+// Attempt says which attempt at which job a handler is to see. Zero means a random key, and the first of many.
+type Attempt struct {
+	Key    string
+	Number int
+	Last   bool
+}
+
+// Work calls a handler once with a value, and returns its error, of which [queue.IsPermanent] tells more. The
+// delivery is a real one, from a queue of its own in env's database, so the handler can call AckTx.
+func Work[T any](
+	t testing.TB, env *speztest.Env, kind queue.Kind[T], value T,
+	handler func(context.Context, *queue.Delivery, T) error, as ...Attempt,
+) error {
 	t.Helper()
-	q := New(t, env, "queuetest_"+strings.ToLower(rand.Text()))
-	m, err := kind.Message(value)
+	q, a := New(t, env, "queuetest_"+strings.ToLower(rand.Text())), cmp.Or(as...)
+	a.Key = cmp.Or(a.Key, strings.ToLower(rand.Text()))
+	must(t, kind.Send(t.Context(), q, value, queue.Message{Key: a.Key}))
+	_, err := Run(t, q, a.Key, kind, func(ctx context.Context, d *queue.Delivery, value T) error {
+		d.Attempt, d.LastAttempt = max(a.Number, 1), a.Last
+		return handler(ctx, d, value)
+	})
+	return err
+}
+
+// Run calls a handler once with the job that has a key, even if it is not due until tomorrow, and settles it as a
+// worker would. It returns the job as it then stands, if it is still there or kept, and the handler's error.
+func Run[T any](
+	t testing.TB, q *queue.Queue, key string, kind queue.Kind[T], handler func(context.Context, *queue.Delivery, T) error,
+) (queue.Job, error) {
+	t.Helper()
+	ctx := t.Context()
+	_, err := q.Retry(ctx, key)
 	must(t, err)
-	must(t, q.Send(t.Context(), m))
-	r, err := q.NewReceiver(queue.ReceiverConfig{})
+	r, err := q.NewReceiver(queue.ReceiverConfig{LeaseDuration: time.Hour})
 	must(t, err)
-	ds, err := r.Claim(t.Context(), 1)
+	ds, err := r.Claim(ctx, math.MaxInt32)
 	must(t, err)
-	value, err = kind.Decode(ds[0].Payload)
-	must(t, err)
-	return handler(t.Context(), ds[0], value)
+	i := slices.IndexFunc(ds, func(d *queue.Delivery) bool { return d.Key == key && d.Kind == kind.Name })
+	if i < 0 {
+		t.Fatalf("queue %s has no job %q of kind %q that can be claimed", q.Name(), key, kind.Name)
+	}
+	d := ds[i]
+	must(t, r.Release(ctx, slices.Delete(ds, i, i+1)...))
+	value, result := kind.Decode(d.Payload)
+	if result == nil {
+		result = handler(ctx, d, value)
+	}
+	if result == nil {
+		err = r.Ack(ctx, d)
+	} else {
+		err = r.Nack(ctx, result, d)
+	}
+	if !errors.Is(err, queue.ErrClaimLost) { // the handler may have settled it
+		must(t, err)
+	}
+	job, err := q.Get(ctx, key)
+	if !errors.Is(err, queue.ErrNoJob) {
+		must(t, err)
+	}
+	return job, result
 }
 
 func must(t testing.TB, err error) {

@@ -25,6 +25,8 @@ type Depth struct {
 	ByState   map[string]int64
 	Capped    bool
 	OldestDue time.Duration
+
+	Workers, OverdueSchedules int
 }
 
 // Depth feeds the gauges from count until stop is called.
@@ -36,7 +38,7 @@ func (t *Telemetry) Depth(log *slog.Logger, count func(context.Context) (Depth, 
 			t.observe(o, d)
 		}
 		return nil // an error would cost the process all its other metrics
-	}, t.depth, t.capped, t.oldestDue)
+	}, t.depth, t.capped, t.oldestDue, t.workers, t.overdue)
 	if err != nil {
 		cancel()
 		return nil, err
@@ -58,6 +60,8 @@ func (t *Telemetry) observe(o metric.Observer, d *Depth) {
 		o.ObserveInt64(t.capped, capped, labels)
 	}
 	o.ObserveFloat64(t.oldestDue, d.OldestDue.Seconds(), t.with())
+	o.ObserveInt64(t.workers, int64(d.Workers), t.with())
+	o.ObserveInt64(t.overdue, int64(d.OverdueSchedules), t.with())
 }
 
 // counter counts in the background, one count at a time.

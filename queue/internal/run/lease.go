@@ -1,11 +1,14 @@
 package run
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
 	"sync"
 	"time"
+
+	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/internal/attempt"
 	"github.com/spez/spez/queue/internal/claim"
@@ -53,6 +56,7 @@ type status struct {
 	mayAck   bool      // an ack went into a commit whose outcome we may not know
 	deferred bool      // the gate had no room for it
 	failure  error     // set by Fail
+	value    []byte    // set by SetResult
 }
 
 func (l *Lease) status() status {
@@ -70,6 +74,9 @@ func (l *Lease) change(f func(*status)) {
 // Fail gives the message an outcome of its own, in place of the one that its handler returns.
 func (l *Lease) Fail(err error) { l.change(func(s *status) { s.failure = attempt.Safe(err) }) }
 
+// SetResult sets what is stored with the job if this attempt is acknowledged.
+func (l *Lease) SetResult(result []byte) { l.change(func(s *status) { s.value = result }) }
+
 func sendOrder(a, b *Lease) int { return claim.SendOrder(&a.Row.Entry, &b.Row.Entry) }
 
 // action is something done to a claimed message. The values label metrics.
@@ -81,6 +88,7 @@ const (
 	snooze     action = "snoozed"
 	release    action = "released"
 	deadLetter action = "dead"
+	reprieve   action = "reprieved" // a death whose hook has failed
 	extend     action = "extended"
 	lose       action = "lost" // only ever a result
 )
@@ -125,6 +133,8 @@ type Rule struct {
 	Timeout time.Duration
 	// Slots are its places at the gate, if there is one.
 	Slots *Slots
+	// OnDead, if set, is called in the transaction that makes a dead letter of the message.
+	OnDead func(ctx context.Context, tx *spanner.ReadWriteTransaction, l *Lease, reason string) error
 	// Refusal, if set, is the result of each attempt. The message is for another receiver, which knows its rule.
 	Refusal error
 }
@@ -132,6 +142,8 @@ type Rule struct {
 // Rules gives each message its rule.
 type Rules struct {
 	For func(attributes map[string]string) *Rule
+	// Kinds are those that it has a rule for, or nil if it has one for all.
+	Kinds []string
 	// Strictest and Laxest allow the fewest and the most attempts of all rules.
 	Strictest, Laxest attempt.Policy
 }

@@ -24,6 +24,7 @@ type loop struct {
 	receiver *Receiver
 	pool     *pool
 	keeper   *renewer
+	presence *presence
 	outage   *outage.Tracker
 	// calls is the context of calls to Spanner, and work that of handlers.
 	calls, work context.Context
@@ -52,7 +53,8 @@ func (l *loop) receive(ctx context.Context) error {
 			l.startSettling(l.handOverRoom(ld))
 		}
 		b := l.budget(ld)
-		pollAt := l.polls.due(b.Messages > 0, l.cfg.PollInterval)
+		l.presence.busy.Store(b.Messages == 0)
+		pollAt := l.polls.due(b.Messages > 0, l.cfg.pollInterval())
 		if !l.polls.running && !pollAt.After(time.Now()) {
 			l.startPoll(b)
 		}
@@ -117,7 +119,7 @@ func (l *loop) settleDue(ld load) bool {
 // frees. It allows none if handlers are slow, if a limit applies, or if busy groups have kept a claim waiting.
 func (l *loop) handOverRoom(ld load) (bytes int64) {
 	limited := l.receiver.finder.latest.Load().limited()
-	if l.batch.size > 0 || !ld.forecast.quick() || limited || time.Since(l.polls.claimedAt) > 2*l.cfg.PollInterval {
+	if l.batch.size > 0 || !ld.forecast.quick() || limited || time.Since(l.polls.claimedAt) > 2*l.cfg.pollInterval() {
 		return 0
 	}
 	for lease := range l.results {

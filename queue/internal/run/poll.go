@@ -48,8 +48,8 @@ func (p *polls) due(room bool, interval time.Duration) time.Time {
 
 func (p *polls) soon() { p.next, p.pause = time.Time{}, 0 }
 
-// plan sets the time of the poll that follows a claim.
-func (p *polls) plan(got claimed, interval time.Duration, now time.Time) {
+// plan sets the time of the poll that follows a claim. turn, if set, is the time until this receiver's shared look.
+func (p *polls) plan(got claimed, interval, turn time.Duration, now time.Time) {
 	if len(got.leases) > 0 {
 		p.pause = 0
 	}
@@ -60,6 +60,8 @@ func (p *polls) plan(got claimed, interval time.Duration, now time.Time) {
 		p.next = now
 	case got.wait > 0: // at random, so that receivers do not all come for one grant
 		p.next = now.Add(min(got.wait+rand.N(claim.GrantPeriod), interval))
+	case turn > 0 && (turn < p.pause || p.pause >= interval/2):
+		p.next = now.Add(turn)
 	default:
 		p.next = now.Add(p.pause - rand.N(p.pause/4+1))
 	}
@@ -90,6 +92,14 @@ type batch struct {
 	leases []*Lease
 	bytes  int64
 	dueAt  time.Time // when it goes out, full or not
+}
+
+// untilTurn returns zero if the loop takes no turns.
+func (l *loop) untilTurn() time.Duration {
+	if t := l.presence.turn.Load(); t != nil {
+		return t.wait(l.receiver.finder.latest.Load().clock.At(time.Now()))
+	}
+	return 0
 }
 
 func (l *loop) claimSize() int { return min(l.receiver.settler.size.Get(), l.mostClaimed) }
@@ -160,7 +170,7 @@ func (l *loop) polled(got claimed, mayEnd, sameRoom bool) error {
 		return errNothingDue
 	}
 	l.polls.foundEmpty = mayEnd && empty
-	l.polls.plan(got, l.cfg.PollInterval, time.Now())
+	l.polls.plan(got, l.cfg.pollInterval(), l.untilTurn(), time.Now())
 	if !got.more && !got.full && got.wait == 0 {
 		l.pool.drained(len(got.leases))
 	}

@@ -39,13 +39,12 @@ type Config struct {
 
 const defaultBatch = 100
 
-// Checked returns c with its defaults, except that of BatchSize, which depends on how it is run.
+// Checked returns c with its defaults, except those of BatchSize and PollInterval, which are no one value.
 func (c Config) Checked() (Config, error) {
 	c.Concurrency = cmp.Or(c.Concurrency, 10)
 	c.MaxPerGroup = cmp.Or(c.MaxPerGroup, 1)
 	c.MaxBufferBytes = cmp.Or(c.MaxBufferBytes, 64<<20)
 	c.BatchBytes = cmp.Or(c.BatchBytes, c.MaxBufferBytes)
-	c.PollInterval = cmp.Or(c.PollInterval, time.Second)
 	c.LeaseDuration = cmp.Or(c.LeaseDuration, 30*time.Second)
 	c.Timeout = cmp.Or(c.Timeout, 10*time.Minute)
 	c.MaxAttempts = cmp.Or(c.MaxAttempts, 20)
@@ -67,7 +66,7 @@ func (c Config) Checked() (Config, error) {
 	need(c.BatchWait >= 0, "BatchWait", "not be negative")
 	need(c.MaxPerGroup > 0 && c.MaxPerGroup <= claim.MaxBatch, "MaxPerGroup", "be from 1 to 1000")
 	need(c.MaxBufferBytes > 0, "MaxBufferBytes", "not be negative")
-	need(c.PollInterval > 0, "PollInterval", "not be negative")
+	need(c.PollInterval >= 0, "PollInterval", "not be negative")
 	need(c.LeaseDuration >= 100*time.Millisecond, "LeaseDuration", "be at least 100ms")
 	need(c.Timeout >= -1, "Timeout", "be positive or Unlimited")
 	need(c.MaxAttempts >= -1, "MaxAttempts", "be positive or Unlimited")
@@ -76,6 +75,9 @@ func (c Config) Checked() (Config, error) {
 	need(c.GracePeriod > 0, "GracePeriod", "not be negative")
 	return c, errors.Join(errs...)
 }
+
+// pollInterval is the longest pause for all but an idle receiver's looks.
+func (c Config) pollInterval() time.Duration { return cmp.Or(c.PollInterval, time.Second) }
 
 // Rule returns the rule that c gives for a message.
 func (c Config) Rule() *Rule {
@@ -113,7 +115,7 @@ func New(q Queue, cfg Config, rules Rules, gate *Gate) *Receiver {
 		renewals: limit(max(cfg.LeaseDuration/16, 250*time.Millisecond)),
 		size:     &pace.Size{Least: min(max(cfg.BatchSize, defaultBatch), claim.MaxBatch), Most: claim.MaxBatch},
 	}
-	f := &finder{Queue: q, reads: limit(usual), commit: s.commit, suspect: rules.suspect, poll: cfg.PollInterval}
+	f := &finder{Queue: q, reads: limit(usual), commit: s.commit, suspect: rules.suspect, poll: cfg.pollInterval()}
 	f.scanner = store.Scanner{Store: q.Store, Reads: f.reads}
 	f.latest.Store(&view{})
 	t := &taker{settler: s, rules: rules, lease: cfg.LeaseDuration}

@@ -3,6 +3,7 @@ package run
 import (
 	"cmp"
 	"context"
+	"math/rand/v2"
 	"sync"
 	"time"
 
@@ -37,6 +38,9 @@ func (r *Receiver) Run(ctx context.Context, batches bool, h Handler) error {
 		outage: outage.New(r.finder.Log, "receive"), ended: make(chan func() error, 2), results: verdicts{},
 		mostClaimed: cmp.Or(r.cfg.BatchSize, claim.MaxBatch),
 	}
+	l.presence = &presence{worker: store.Worker{
+		ID: rand.Int64(), Name: r.cfg.Name, Kinds: r.taker.rules.Kinds, Shares: r.cfg.PollInterval == 0, StartedAt: time.Now(),
+	}}
 	if batches {
 		l.batch.size, l.mostClaimed = cmp.Or(r.cfg.BatchSize, defaultBatch), claim.MaxBatch
 	}
@@ -55,6 +59,9 @@ func (r *Receiver) Run(ctx context.Context, batches bool, h Handler) error {
 			r.finder.raiseFloors(intake)
 		}
 	})
+	if !r.cfg.Once {
+		background.Go(func() { l.presence.run(intake, r.finder.Store) })
+	}
 	err := l.receive(intake)
 	stop()
 	l.finish(cancelCalls)

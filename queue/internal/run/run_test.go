@@ -123,11 +123,36 @@ func TestAClosedPoolGivesBackWhatHasNotStarted(t *testing.T) {
 
 func TestAWakeDuringAPollIsNotLost(t *testing.T) {
 	now, p := time.Now(), polls{pause: time.Hour, next: store.Never}
-	if p.plan(claimed{}, time.Hour, now); p.next.Sub(now) < 45*time.Minute {
+	if p.plan(claimed{}, time.Hour, 0, now); p.next.Sub(now) < 45*time.Minute {
 		t.Errorf("an idle receiver looks again in %v", p.next.Sub(now))
 	}
 	p.soon()
-	if p.plan(claimed{}, time.Hour, now); p.next != now || p.pause != firstPause {
+	if p.plan(claimed{}, time.Hour, 0, now); p.next != now || p.pause != firstPause {
 		t.Errorf("%+v", p)
+	}
+}
+
+func TestIdleReceiversShareTheLooksEvenly(t *testing.T) {
+	for _, n := range []int{1, 2, 50} {
+		workers := []store.Worker{{ID: -1, Shares: true}, {ID: -2, Idle: true}} // one is busy, and one keeps its own time
+		for id := range int64(n) {
+			workers = append(workers, store.Worker{ID: id, Idle: true, Shares: true})
+		}
+		began := time.Unix(1.8e9, 12345)
+		var looks []time.Time
+		for _, w := range workers[2:] {
+			p, mine := polls{pause: time.Second, next: began}, turnOf(w.ID, workers)
+			for p.plan(claimed{}, time.Second, mine.wait(began), began); p.next.Sub(began) < 10*time.Second; {
+				looks = append(looks, p.next)
+				ended := p.next.Add(5 * time.Millisecond)
+				p.plan(claimed{}, time.Second, mine.wait(ended), ended)
+			}
+		}
+		slices.SortFunc(looks, time.Time.Compare)
+		for i := range looks[1:] {
+			if gap := looks[i+1].Sub(looks[i]); gap != lookPeriod {
+				t.Fatalf("%d receivers left a gap of %v", n, gap)
+			}
+		}
 	}
 }

@@ -1,6 +1,7 @@
 package run
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -51,6 +52,19 @@ func (r *Receiver) AckTx(ctx context.Context, rw *spanner.ReadWriteTransaction, 
 			}
 		}
 		return nil
+	}))
+}
+
+// Report stores how far a handler has got, if its claim holds.
+func (r *Receiver) Report(ctx context.Context, l *Lease, progress string) error {
+	s := r.settler.Store
+	return s.Explain(ctx, "report progress", s.Transact(ctx, "progress", func(ctx context.Context, tx *store.Tx) error {
+		rows, err := tx.Fence(ctx, []*claim.Entry{&l.Row.Entry})
+		if row := rows[l.Row.Key]; row == nil || row.Claim != l.Row.Claim {
+			return cmp.Or(err, ErrClaimLost)
+		}
+		tx.Report(l.Row, progress)
+		return err
 	}))
 }
 
@@ -122,6 +136,10 @@ func (vs verdicts) runs() (runs [][]*Lease) {
 
 // settle carries out verdicts, and records the results in the leases.
 func (s *settler) settle(ctx context.Context, p *pace.Pace, vs verdicts) error {
+	vs, err := s.buryWithHooks(ctx, vs)
+	if err != nil {
+		return err
+	}
 	for runs := vs.runs(); len(runs) > 0; {
 		n, messages := fitting(runs, min(2*s.size.Get(), claim.MaxBatch))
 		var st *settlement
@@ -147,7 +165,7 @@ func fitting(runs [][]*Lease, limit int) (n, messages int) {
 	var bytes int64
 	for _, run := range runs {
 		for _, l := range run {
-			bytes += l.Row.Size
+			bytes += l.Row.Size + int64(len(l.status().value))
 		}
 		if n > 0 && (messages+len(run) > limit || bytes > store.CommitBytes) {
 			break
@@ -224,7 +242,11 @@ func (s *settlement) apply(tx *store.Tx, l *Lease, v verdict) {
 	switch v.action {
 	case ack:
 		l.change(func(st *status) { st.mayAck = true })
-		tx.Ack(l.Row, store.Finish{Now: now, Worker: s.name, Keep: l.view.controls.Keep, UniqueFor: l.uniqueFor})
+		tx.Ack(l.Row, store.Finish{
+			Now: now, Worker: s.name, Result: l.status().value, Keep: l.view.controls.Keep, UniqueFor: l.uniqueFor,
+		})
+	case reprieve:
+		tx.Reprieve(l.Row, v.reason, now, v.after)
 	case deadLetter:
 		tx.Bury(l.Row, v.reason, now)
 	case extend:

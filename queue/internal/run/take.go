@@ -110,6 +110,8 @@ func (c *taking) takeRun(tx *store.Tx, planned []*claim.Entry, rows map[string]*
 			l.uniqueFor, _ = time.ParseDuration(text) // anything else keeps no key
 		}
 		switch {
+		case r.Dying:
+			fatal = errors.New(r.LastError)
 		case r.State != claim.Claimed:
 			r.Attempts++
 		case i > 0: // it never had its turn, so this is still the same attempt
@@ -164,7 +166,7 @@ func (t *taker) handOver(ctx context.Context, behind map[*Lease][]*claim.Entry, 
 		if len(next) > 0 && next[0].Size <= bytes && len(heads) < t.settler.size.Get() && room > 0 {
 			heads, wanted = append(heads, l), append(wanted, &l.Row.Entry, next[0])
 			bytes -= next[0].Size
-			room -= l.Row.Size + next[0].Size
+			room -= l.Row.Size + int64(len(l.status().value)) + next[0].Size
 		}
 	}
 	if len(heads) == 0 {

@@ -43,6 +43,15 @@ type Row struct {
 	attributes        string // a JSON object
 	worker, errorList string
 	Timing
+
+	// Progress is the handler's last report. Result and Outcome are those of a finished job.
+	Progress string
+	Result   []byte
+	Outcome  Outcome
+	// Dying says that its attempts are over, and that its kind's hook has yet to succeed.
+	Dying bool
+	// FirstSentAt is zero unless it has been redriven.
+	FirstSentAt time.Time
 }
 
 // The sets of columns that are read.
@@ -54,8 +63,9 @@ var (
 	fenceColumns  = strings.Fields("message_key state sent_at claim is_head")
 	statusColumns = strings.Fields(
 		"message_key state sent_at seq due_at group_key group_id is_head attempts claim " + formatColumn)
-	messageColumns = slices.Concat(statusColumns,
-		strings.Fields("key_hash changed_at payload attributes size last_error errors worker"))
+	// endColumns is what must be known of a message in order to end it.
+	endColumns     = slices.Concat(statusColumns, strings.Fields("changed_at attributes size first_sent_at"))
+	messageColumns = slices.Concat(endColumns, strings.Fields("key_hash payload last_error errors worker progress dying"))
 )
 
 var fields = map[string]func(*Row) any{
@@ -82,6 +92,13 @@ var fields = map[string]func(*Row) any{
 	"cron":          func(r *Row) any { return &r.Cron },
 	"time_zone":     func(r *Row) any { return &r.TimeZone },
 	"missed":        func(r *Row) any { return &r.Missed },
+	"fired_at":      func(r *Row) any { return &r.FiredAt },
+	"superseded":    func(r *Row) any { return &r.Superseded },
+	"progress":      func(r *Row) any { return &r.Progress },
+	"dying":         func(r *Row) any { return &r.Dying },
+	"first_sent_at": func(r *Row) any { return &r.FirstSentAt },
+	"result":        func(r *Row) any { return &r.Result },
+	"outcome":       func(r *Row) any { return (*string)(&r.Outcome) },
 	"next_tick":     func(r *Row) any { return &r.NextTick },
 }
 

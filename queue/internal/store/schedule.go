@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"slices"
+	"strings"
 	"time"
 
 	"cloud.google.com/go/spanner"
@@ -16,10 +17,12 @@ const maxMaintenance = claim.MaxBatch / 2
 // Timing is what the row of a schedule has beside the message that it sends.
 type Timing struct {
 	Cron, TimeZone, Missed string
-	NextTick               time.Time
+	NextTick, FiredAt      time.Time
+	// Superseded is what package queue remembers of the definitions that this one has replaced.
+	Superseded string
 }
 
-var scheduleColumns = slices.Concat(messageColumns, []string{"cron", "time_zone", "missed", "next_tick"})
+var scheduleColumns = slices.Concat(messageColumns, strings.Fields("cron time_zone missed next_tick fired_at superseded"))
 
 // scheduleKey differs from the primary key of a message with the same key.
 func scheduleKey(key string) spanner.Key { return spanner.Key{keyHash(key) + 1, key} }
@@ -69,16 +72,21 @@ func (tx *Tx) PutSchedule(r *Row) {
 	tx.put(scheduleKey(r.Key), claim.Scheduled, r.NextTick, cells{
 		"payload": r.Payload, "attributes": r.attributes, "group_key": r.Group, "size": r.Size,
 		"cron": r.Cron, "time_zone": r.TimeZone, "missed": r.Missed, "next_tick": r.NextTick,
+		"fired_at": r.FiredAt, "superseded": r.Superseded,
 	})
-	tx.newSchedules[r.Key] = r
+	noted := *r
+	noted.DueAt = r.NextTick
+	tx.newSchedules[r.Key] = &noted
 	tx.notify = true
 }
 
-// Advance stores a schedule's next tick, and when receivers are to look at it again.
+// Advance stores a schedule's next tick, when it last fired, and when receivers are to look at it again.
 func (tx *Tx) Advance(r *Row, dueAt time.Time) {
 	tx.write(spanner.UpdateMap(tx.messages, cells{
-		"key_hash": r.Hash, "message_key": r.Key, "next_tick": r.NextTick, "due_at": dueAt, "changed_at": spanner.CommitTimestamp,
+		"key_hash": scheduleKey(r.Key)[0], "message_key": r.Key, "next_tick": r.NextTick, "fired_at": r.FiredAt,
+		"due_at": dueAt, "changed_at": spanner.CommitTimestamp,
 	}))
+	tx.newSchedules[r.Key] = r
 }
 
 // Unschedule deletes the wanted schedules, and returns how many there were.
@@ -141,4 +149,12 @@ func (tx *Tx) Maintain(ctx context.Context, due []*claim.Entry, now time.Time, f
 		}
 	}
 	return skipped, err
+}
+
+// Overdue counts the schedules that should have been looked at by a time, up to a limit.
+func (v View) Overdue(ctx context.Context, by time.Time, limit int) (int, error) {
+	section := Section{State: claim.Scheduled}
+	keys := section.between(v.floors[section], by)
+	rows, _, err := v.rows(ctx, query{index: v.byState, keys: keys, columns: []string{"seq"}, limit: limit, tag: "overdue"})
+	return len(rows), err
 }

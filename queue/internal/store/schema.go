@@ -59,7 +59,17 @@ var (
 	addedColumns = []column{
 		{"worker", "STRING(MAX)"}, {"errors", "STRING(MAX)"},
 		{"cron", "STRING(MAX)"}, {"time_zone", "STRING(MAX)"}, {"missed", "STRING(MAX)"}, {"next_tick", "TIMESTAMP"},
+		{"fired_at", "TIMESTAMP"}, {"superseded", "STRING(MAX)"},
+		{"progress", "STRING(MAX)"},
+		{"dying", "BOOL"},              // its attempts are over, and only its kind's hook has yet to succeed
+		{"first_sent_at", "TIMESTAMP"}, // set by the first redrive
 		{formatColumn, "BOOL"},
+	}
+	addedFinishedColumns = []column{{"result", "BYTES(MAX)"}, {"outcome", "STRING(16)"}}
+	workerColumns        = []column{
+		{"id", "INT64 NOT NULL"}, {"name", "STRING(MAX)"},
+		{"kinds", "STRING(MAX)"}, // a JSON array, or null for all
+		{"idle", "BOOL"}, {"shares_looks", "BOOL"}, {"started_at", "TIMESTAMP"}, {"seen_at", commitTime}, expiry,
 	}
 	finishedColumns = []string{
 		"key_hash", "message_key", "payload", "attributes", "size", "group_key", "sent_at", "changed_at",
@@ -89,9 +99,9 @@ const deliverable = "message_key = '' OR (state IS NOT NULL AND shard IS NOT NUL
 
 // Tables holds the names under which a queue is stored, each with its schema.
 type Tables struct {
-	name, schema                         string
-	messages, finished, controls, floors string
-	byState, byGroup, constraint         string
+	name, schema                          string
+	messages, finished, controls, floors  string
+	workers, byState, byGroup, constraint string
 }
 
 // A name has room for Spanner's longest table name followed by "_queue".
@@ -108,6 +118,7 @@ func TablesOf(name string) (Tables, error) {
 	return Tables{
 		name: name, schema: m[1], messages: with(""), byState: with("_by_state"), byGroup: with("_by_group"),
 		finished: with("_spez_finished"), controls: with("_spez_controls"), floors: with("_spez_floors"),
+		workers:    with("_spez_workers"),
 		constraint: identifier(strings.ReplaceAll(name, ".", "__") + "_use_spez_queue_sql"),
 	}, nil
 }
@@ -134,13 +145,16 @@ func (t Tables) DDL(d dialect.Dialect) []string {
 			d.Quote(name), d.Quote(t.unqualified(name)), d.Quote(t.messages), keys, stored, first)
 	}
 	all := slices.Concat(firstColumns, addedColumns)
-	finished := slices.DeleteFunc(slices.Clone(all), func(c column) bool { return !slices.Contains(finishedColumns, c.name) })
+	finished := slices.DeleteFunc(slices.Clone(all), func(c column) bool {
+		return !slices.Contains(finishedColumns, c.name)
+	})
 	mark := []column{{formatColumn, "BOOL"}} // by which a feed of all tables knows them for Spez's own
 	return []string{
 		createTable(d, t.messages, 2, all, t.constraintDDL(d)),
 		index(t.byState, "state, shard, due_at, changed_at, seq", "sent_at, size, group_id, is_head, attempts"),
 		index(t.byGroup, "group_id, sent_at, seq", "size"),
-		createTable(d, t.finished, 2, append(finished, expiry)),
+		createTable(d, t.finished, 2, slices.Concat(finished, addedFinishedColumns, []column{expiry})),
+		createTable(d, t.workers, 1, slices.Concat(workerColumns, mark)),
 		createTable(d, t.controls, 1, slices.Concat(controlsColumns, mark)),
 		createTable(d, t.floors, 2, slices.Concat(floorColumns, mark)),
 	}
@@ -148,10 +162,17 @@ func (t Tables) DDL(d dialect.Dialect) []string {
 
 // UpgradeDDL returns what a queue of an earlier release may lack. Each statement is safe to repeat.
 func (t Tables) UpgradeDDL(d dialect.Dialect) (statements []string) {
-	for _, c := range addedColumns {
-		statements = append(statements, "ALTER TABLE "+d.Quote(t.messages)+" ADD COLUMN IF NOT EXISTS "+c.ddl(d))
+	add := func(table string, columns []column) {
+		for _, c := range columns {
+			statements = append(statements, "ALTER TABLE "+d.Quote(table)+" ADD COLUMN IF NOT EXISTS "+c.ddl(d))
+		}
 	}
-	return append(statements, t.DDL(d)[1:]...)
+	add(t.messages, addedColumns)
+	created := t.DDL(d)[1:]
+	last := len(created) - 1 // by which [Store.Check] knows that the schema is whole
+	statements = append(statements, created[:last]...)
+	add(t.finished, addedFinishedColumns)
+	return append(statements, created[last])
 }
 
 func (t Tables) constraintDDL(d dialect.Dialect) string {

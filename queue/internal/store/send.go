@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -132,12 +133,13 @@ func (tx *Tx) Abort(ctx context.Context, wanted []*claim.Entry) (int, error) {
 	return tx.cancel(ctx, wanted, true)
 }
 
-func (tx *Tx) cancel(ctx context.Context, wanted []*claim.Entry, abort bool) (n int, err error) {
+func (tx *Tx) cancel(ctx context.Context, wanted []*claim.Entry, abort bool) (int, error) {
 	rows, err := tx.status(ctx, wanted)
 	if err != nil {
 		return 0, err
 	}
 	var now Clock
+	var cancelled []*Row
 	for _, r := range rows {
 		if r.State == claim.Claimed && !abort {
 			if now.Read.IsZero() {
@@ -151,10 +153,10 @@ func (tx *Tx) cancel(ctx context.Context, wanted []*claim.Entry, abort bool) (n 
 		}
 		if r.State.IsMessage() && r.State != claim.Dead {
 			tx.remove(r)
-			n++
+			cancelled = append(cancelled, r)
 		}
 	}
-	return n, nil
+	return len(cancelled), tx.keepCancelled(ctx, cancelled)
 }
 
 // Retry makes the delayed messages among those wanted due now, and redrives the dead letters.
@@ -210,6 +212,8 @@ func (tx *Tx) checkUnblocked(ctx context.Context, delayed []*Row) error {
 func (tx *Tx) Redrive(r *Row) {
 	revived := NewRow(r.Key, r.Group, nil, "", time.Time{})
 	change := cells{"attempts": 0, "last_error": nil, "sent_at": spanner.CommitTimestamp, "seq": revived.Seq}
+	revived.attributes, revived.FirstSentAt = r.attributes, cmp.Or(r.FirstSentAt, r.SentAt)
+	change["first_sent_at"] = revived.FirstSentAt
 	if r.Group != "" {
 		change["group_id"] = revived.GroupID
 	}
@@ -222,7 +226,7 @@ func (tx *Tx) Purge(r *Row) { tx.remove(r) }
 
 // DeadLetters returns those of the wanted messages that had died by a time, and are still dead, in order.
 func (tx *Tx) DeadLetters(ctx context.Context, wanted []*claim.Entry, by time.Time) (dead []*Row, err error) {
-	rows, err := tx.get(ctx, wanted, query{columns: append([]string{"changed_at"}, statusColumns...)})
+	rows, err := tx.get(ctx, wanted, query{columns: endColumns})
 	for _, e := range wanted {
 		if r := rows[e.Key]; r != nil && r.State == claim.Dead && !r.ChangedAt.After(by) {
 			dead = append(dead, r)

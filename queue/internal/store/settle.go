@@ -1,8 +1,10 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"cloud.google.com/go/spanner"
@@ -39,6 +41,9 @@ func (tx *Tx) Claim(r *Row, h Holder, leads bool) {
 	if r.State == claim.Claimed {
 		change["last_error"], change["errors"] = r.LastError, r.errorList
 	}
+	if r.Progress != "" {
+		change["progress"] = nil
+	}
 	r.Claim, r.IsHead = h.Token, leads && r.GroupID != ""
 	if r.IsHead {
 		change["is_head"] = true
@@ -50,21 +55,69 @@ func (tx *Tx) Claim(r *Row, h Holder, leads bool) {
 // Renew makes a lease last until a time.
 func (tx *Tx) Renew(r *Row, until time.Time) { tx.update(r.Key, cells{"due_at": until}) }
 
+// Report stores how far a handler has got.
+func (tx *Tx) Report(r *Row, progress string) { tx.update(r.Key, cells{"progress": progress}) }
+
+// Outcome is how a job in the table of finished ones ended. It is empty after an acknowledgement.
+type Outcome string
+
+const (
+	// Cancelled is a job that was cancelled while finished ones were kept.
+	Cancelled Outcome = "cancelled"
+	// Dropped is one that was cancelled while they were not. It is there only to tell whoever waits for it.
+	Dropped     Outcome = "dropped"
+	droppedKeep         = time.Hour
+	// resultKeep is how long a job with a result is kept, unless the controls say.
+	resultKeep = 24 * time.Hour
+)
+
 // Finish says what stays of an acknowledged message.
 type Finish struct {
 	Now    time.Time
 	Worker string
+	Result []byte
 	// Keep is how long it is kept as a finished job, and UniqueFor how long its key stays taken.
 	Keep, UniqueFor time.Duration
 }
 
+// keep stores a job that has ended, in place of any earlier one with its key.
+func (tx *Tx) keep(r *Row, outcome Outcome, f Finish) {
+	tx.write(spanner.ReplaceMap(tx.finished, cells{
+		"key_hash": keyHash(r.Key), "message_key": r.Key, "payload": r.Payload, "attributes": r.attributes,
+		"size": r.Size + int64(len(f.Result)), "group_key": r.Group, "sent_at": r.SentAt,
+		"changed_at": spanner.CommitTimestamp, "attempts": r.Attempts, "errors": r.errorList, "worker": "0 " + f.Worker,
+		"result": f.Result, "outcome": string(outcome), expiry.name: f.Now.Add(f.Keep), senderColumn: true,
+	}))
+}
+
+// keepCancelled keeps cancelled messages as finished ones are kept, as many as a commit has room for.
+func (tx *Tx) keepCancelled(ctx context.Context, rows []*Row) error {
+	rows = slices.DeleteFunc(rows, func(r *Row) bool { return r.SentAt.IsZero() }) // nobody has seen those
+	if len(rows) == 0 {
+		return nil
+	}
+	c, err := tx.Latest().Controls(ctx)
+	var whole map[string]*Row
+	if entries := Entries(rows); err == nil && c.Keep > 0 {
+		whole, err = tx.Lock(ctx, entries[:claim.Fitting(entries, len(entries), CommitBytes)])
+	}
+	for _, r := range rows {
+		if c.Keep > 0 {
+			tx.keep(cmp.Or(whole[r.Key], r), Cancelled, Finish{Now: time.Now(), Keep: c.Keep})
+		} else {
+			tx.keep(&Row{Entry: r.Entry}, Dropped, Finish{Now: time.Now(), Keep: droppedKeep})
+		}
+	}
+	return err
+}
+
 // Ack removes a claimed message.
 func (tx *Tx) Ack(r *Row, f Finish) {
+	if f.Result != nil {
+		f.Keep = cmp.Or(f.Keep, resultKeep)
+	}
 	if f.Keep > 0 {
-		tx.write(spanner.InsertOrUpdate(tx.finished, append([]string{expiry.name}, finishedColumns...), []any{
-			f.Now.Add(f.Keep), keyHash(r.Key), r.Key, r.Payload, r.attributes, r.Size, r.Group, r.SentAt,
-			spanner.CommitTimestamp, r.Attempts, r.errorList, "0 " + f.Worker, true,
-		}))
+		tx.keep(r, "", f)
 	}
 	switch {
 	case tx.gone(&r.Entry):
@@ -81,6 +134,9 @@ func (tx *Tx) Ack(r *Row, f Finish) {
 // Bury makes a dead letter of a message.
 func (tx *Tx) Bury(r *Row, reason string, now time.Time) {
 	change := r.failed(reason, now)
+	if r.Dying { // that failure is on record
+		change = cells{"dying": nil}
+	}
 	change["group_id"], change["is_head"] = nil, false
 	sentAt := r.SentAt
 	if sentAt.IsZero() { // this transaction has inserted it
@@ -90,7 +146,17 @@ func (tx *Tx) Bury(r *Row, reason string, now time.Time) {
 	tx.leave(r, &Row{Entry: claim.Entry{Key: r.Key, State: claim.Dead}, Group: r.Group})
 }
 
-// GiveBack ends a claim, and makes the message due after a pause. The attempt counts if it has a reason to have failed.
+// Reprieve puts off the death of a message whose kind's hook has failed. It will not be handled again.
+func (tx *Tx) Reprieve(r *Row, reason string, now time.Time, pause time.Duration) {
+	change := cells{}
+	if !r.Dying {
+		change = r.failed(reason, now)
+	}
+	change["dying"] = true
+	tx.move(r.Key, claim.Waiting, now.Add(pause), change)
+}
+
+// GiveBack ends a claim, and makes the message due after a pause. The attempt counts only if it failed.
 func (tx *Tx) GiveBack(r *Row, failed bool, reason string, now time.Time, pause time.Duration) {
 	change := cells{"attempts": r.Attempts - 1}
 	if failed {

@@ -129,7 +129,7 @@ func (tx *Tx) gone(e *claim.Entry) bool {
 
 // status returns where the wanted messages stand after the transaction's own changes.
 func (tx *Tx) status(ctx context.Context, wanted []*claim.Entry) (map[string]*Row, error) {
-	rows, err := tx.get(ctx, wanted, query{columns: statusColumns})
+	rows, err := tx.get(ctx, wanted, query{columns: endColumns})
 	for _, e := range wanted {
 		if r, written := tx.written(e.Key); written && r == nil {
 			delete(rows, e.Key)
@@ -172,7 +172,8 @@ func (tx *Tx) put(key spanner.Key, state claim.State, dueAt time.Time, c cells) 
 	tx.write(spanner.ReplaceMap(tx.messages, c))
 }
 
-// leave notes that a message is no longer in its group, and that now is under its key.
+// leave notes that a message has ended, and that now is under its key. Every end passes through here: an
+// acknowledgement, a death, a cancellation, a replacement and a purge.
 func (tx *Tx) leave(r, now *Row) {
 	tx.changed[r.Key] = now
 	if r.GroupID != "" {

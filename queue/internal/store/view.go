@@ -4,6 +4,7 @@ import (
 	"context"
 	"iter"
 	"slices"
+	"strings"
 	"time"
 
 	"cloud.google.com/go/spanner"
@@ -12,8 +13,12 @@ import (
 	"github.com/spez/spez/queue/internal/claim"
 )
 
-// pageBytes bounds the payloads that a listing holds at one time.
-const pageBytes = 16 << 20
+const (
+	// pageBytes bounds the payloads that a listing holds at one time.
+	pageBytes = 16 << 20
+	// filterBatch is how many messages a filter reads the attributes of at once.
+	filterBatch = 200
+)
 
 // View reads the queue as of one moment.
 type View struct {
@@ -138,28 +143,72 @@ func resumeKey(s Section, after *claim.Entry) spanner.Key {
 	return key
 }
 
-// Finished yields the finished jobs in the order of their keys' hashes, from after an entry if that is set.
-func (v View) Finished(ctx context.Context, after *claim.Entry, expected int) iter.Seq2[*claim.Entry, error] {
+// Finished yields the jobs with some outcomes, in the order of their keys' hashes, from after an entry if that is set.
+func (v View) Finished(ctx context.Context, outcomes []Outcome, after *claim.Entry) iter.Seq2[*claim.Entry, error] {
+	q := query{table: v.finished, columns: []string{"key_hash", "message_key", "size", "outcome"}, limit: claim.MaxBatch}
 	return func(yield func(*claim.Entry, error) bool) {
-		for {
+		for more := true; more; {
 			keys := spanner.Key{}.AsPrefix()
 			if after != nil {
 				keys.Start, keys.Kind = spanner.Key{after.Hash, after.Key}, spanner.OpenClosed
 			}
-			rows, _, err := v.rows(ctx, query{table: v.finished, keys: keys, columns: []string{"key_hash", "message_key", "size"}, limit: expected})
+			q.keys = keys
+			rows, _, err := v.rows(ctx, q)
 			if err != nil {
 				yield(nil, err)
 				return
 			}
-			for _, after = range Entries(rows) {
-				if !yield(after, nil) {
+			for _, r := range rows {
+				after = &r.Entry
+				if slices.Contains(outcomes, r.Outcome) && !yield(after, nil) {
 					return
 				}
 			}
-			if len(rows) < expected {
-				return
+			more = len(rows) == q.limit
+		}
+	}
+}
+
+// Filter yields the entries whose key has a prefix, and whose rows match unless match is nil.
+// The rows have only their attributes and their group.
+func (v View) Filter(
+	ctx context.Context, all iter.Seq2[*claim.Entry, error], finished bool, prefix string, match func(*Row) bool,
+) iter.Seq2[*claim.Entry, error] {
+	q := query{columns: []string{"message_key", "attributes", "group_key"}, tag: "list"}
+	if finished {
+		q.table = v.finished
+	}
+	return func(yield func(*claim.Entry, error) bool) {
+		var unread []*claim.Entry
+		flush := func() bool {
+			rows, err := v.get(ctx, unread, q)
+			if err != nil {
+				yield(nil, err)
+				return false
+			}
+			for _, e := range unread {
+				if r := rows[e.Key]; r != nil && match(r) && !yield(e, nil) {
+					return false
+				}
+			}
+			unread = nil
+			return true
+		}
+		for e, err := range all {
+			switch {
+			case err == nil && !strings.HasPrefix(e.Key, prefix):
+			case err != nil || match == nil:
+				if !yield(e, err) {
+					return
+				}
+			default:
+				unread = append(unread, e)
+				if len(unread) == filterBatch && !flush() {
+					return
+				}
 			}
 		}
+		flush()
 	}
 }
 
@@ -180,7 +229,7 @@ func Page(entries iter.Seq2[*claim.Entry, error], n int) (page []*claim.Entry, m
 func (r Reader) Messages(ctx context.Context, wanted []*claim.Entry, finished bool) ([]*Row, error) {
 	q := query{columns: messageColumns}
 	if finished {
-		q = query{table: r.finished, columns: finishedColumns}
+		q = query{table: r.finished, columns: slices.Concat(finishedColumns, namesOf(addedFinishedColumns))}
 	}
 	byKey, err := r.get(ctx, wanted, q)
 	rows := make([]*Row, len(wanted))

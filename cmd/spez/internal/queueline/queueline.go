@@ -31,6 +31,10 @@ type Line struct {
 	Until  time.Time       `json:"until,omitzero"`
 	Worker string          `json:"worker,omitempty"`
 	Errors []queue.Failure `json:"errors,omitempty"`
+
+	Progress     string  `json:"progress,omitempty"`
+	Result       *string `json:"result,omitempty"`
+	ResultBase64 *string `json:"result_base64,omitempty"`
 }
 
 // FromJob returns the line of a job.
@@ -38,18 +42,25 @@ func FromJob(j queue.Job) Line {
 	l := From(j.Envelope)
 	l.State, l.Since, l.Until = j.State, j.Since.UTC(), j.Until.UTC()
 	l.Attempts, l.Worker, l.Errors = j.Attempts, j.Worker, j.Errors
+	l.Progress = j.Progress
+	if j.Result != nil {
+		l.Result, l.ResultBase64 = textOrBase64(j.Result)
+	}
 	return l
 }
 
 // From returns the line of a message. A payload that is not text goes as base64.
 func From(e queue.Envelope) Line {
 	l := Line{Key: e.Key, Kind: e.Kind, Group: e.Group, Attributes: e.Attributes, SentAt: e.SentAt.UTC()}
-	if utf8.Valid(e.Payload) {
-		l.Payload = new(string(e.Payload))
-	} else {
-		l.Base64 = new(base64.StdEncoding.EncodeToString(e.Payload))
-	}
+	l.Payload, l.Base64 = textOrBase64(e.Payload)
 	return l
+}
+
+func textOrBase64(data []byte) (text, encoded *string) {
+	if utf8.Valid(data) {
+		return new(string(data)), nil
+	}
+	return nil, new(base64.StdEncoding.EncodeToString(data))
 }
 
 // Print writes l and a newline in one call to w.

@@ -137,7 +137,8 @@ func set(m *queue.Message, field string, value gjson.Result) (err error) {
 		m.UniqueFor, err = duration(field, value.Str)
 	case "deliver_at":
 		m.DeliverAt, err = instant(value.Str)
-	case "sent_at", "attempts", "last_error", "died_at", "state", "since", "until", "worker", "errors":
+	case "sent_at", "attempts", "last_error", "died_at", "state", "since", "until", "worker", "errors",
+		"progress", "result", "result_base64":
 		return nil // the commands print these
 	default:
 		return fmt.Errorf("unknown field %q: write it %s", field, example)
