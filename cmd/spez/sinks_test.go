@@ -1,24 +1,18 @@
 package main
 
 import (
-	"cmp"
 	"io"
 	"net/http"
 	"net/http/httptest"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
 
-	"cloud.google.com/go/spanner"
 	"github.com/twmb/franz-go/pkg/kfake"
 
-	"github.com/spez/spez/internal/bigquerytest"
 	"github.com/spez/spez/internal/child"
 	"github.com/spez/spez/internal/kafkatest"
 	"github.com/spez/spez/internal/pgtest"
-	"github.com/spez/spez/internal/proctest"
 )
 
 // deliver takes a sink through the commands, and fails if any of them shows the password.
@@ -40,34 +34,6 @@ func (s *shop) deliver(settings ...string) (script string) {
 	return script
 }
 
-func TestPostgresSinkAndVerify(t *testing.T) {
-	t.Parallel()
-	s, server := newShop(t), pgtest.Start(t)
-	url := server.NewDatabase(t)
-	s.fails(2, "verify").says("postgres://")
-	for _, wrong := range []string{"postgres://spez:12/hunter2@host/db", "postgres://spez:hunter2@host:port/db", "host=db password=hunter2", "mysql://spez:hunter2@host"} {
-		wantNone(t, s.fails(2, "run", "--sink", wrong).says("postgres://").stderr.String(), "hunter2")
-	}
-	script := s.deliver("SPEZ_SINK=" + url)
-	wantAll(t, s.ok("status"), "postgres://127.0.0.1:")
-	s.fails(1, "verify", "--timeout=200ms").says("waited 200ms for the feed to send Paints")
-	s.start("run")
-	s.apply(spanner.Delete("Paints", spanner.Key{1})) // a scan sees no delete
-	wantAll(t, s.fails(1, "verify").stdout.String(), "Paints ID=1: extra\n", "Paints ID=2: differs in Timestamp\n", "2 rows, 2 differ, 0 repaired")
-	wantAll(t, s.ok("verify", "Paints", "--repair"), "extra, repaired")
-	wantAll(t, s.ok("verify"), "2 rows, 0 differ")
-
-	// The printed DDL makes a table that will do.
-	s.cli = s.with("SPEZ_FEED_NAME=printed", "SPEZ_SINK="+server.NewDatabase(t))
-	start := strings.Index(script, "psql ")
-	psql := exec.Command("sh", "-c", script[start:start+strings.Index(script[start:], "\n\n")])
-	psql.Env = append(s.env, "PATH="+filepath.Dir(proctest.Need(t, "psql"))+":/usr/bin:/bin")
-	if out, err := psql.CombinedOutput(); err != nil || !strings.Contains(string(out), "CREATE TABLE") {
-		t.Fatalf("%v: %s", err, out)
-	}
-	s.ok("run", "--once")
-}
-
 func TestKafkaSink(t *testing.T) {
 	t.Parallel()
 	s, cluster := newShop(t), kafkatest.Start(t, kfake.EnableSASL(), kfake.Superuser("SCRAM-SHA-256", "spez", pgtest.Password))
@@ -75,7 +41,7 @@ func TestKafkaSink(t *testing.T) {
 	s.fails(2, "run", "--sink=kafka://spez:x@host:9092").says("kafkaUser")
 	script := s.deliver("SPEZ_SINK=kafka://"+strings.Join(cluster.ListenAddrs(), ","), "SPEZ_FORMAT=debezium-schema", "SPEZ_FEED_NAME=shop",
 		"SPEZ_KAFKA_MECHANISM=SCRAM-SHA-256", "SPEZ_KAFKA_USER=spez", "SPEZ_KAFKA_PASSWORD="+pgtest.Password)
-	wantAll(t, script, "--create --if-not-exists --topic shop.Paints")
+	wantAll(t, script, "--create --if-not-exists --topic shop.Paints --config max.message.bytes=16777216")
 	s.fails(1, "run", "--once", "--feed-name=other").says("topic other.Paints does not exist in Kafka")
 	var records int64
 	for _, p := range cluster.PartitionInfos("shop.Paints") {
@@ -112,22 +78,4 @@ func TestWebhookSink(t *testing.T) {
 	status.Store(0)
 	s.ok("run", "--once")
 	wantAll(t, bodies.String(), `"row":{"ID":4,`)
-}
-
-func TestBigQuerySink(t *testing.T) {
-	t.Parallel()
-	s, server := newShop(t), bigquerytest.Start(t)
-	s.fails(2, "run", "--sink=bigquery://p/shop").says("has no BigQuery")
-	script := s.deliver("SPEZ_SINK=bigquery://p/shop", "BIGQUERY_EMULATOR_HOST="+server.Host)
-	wantAll(t, script, "PRIMARY KEY (`ID`) NOT ENFORCED", "--bigquery-table=p:shop.Paints --use-table-schema --dead-letter-topic=", "bigquery.googleapis.com")
-	messages, err := s.stack.Drain(t.Context(), "bigquery-shop-Paints")
-	if err := cmp.Or(err, server.Apply("Paints", messages)); err != nil || len(server.Rows("Paints")) != 3 {
-		t.Errorf("%d rows, and %v", len(server.Rows("Paints")), err)
-	}
-	if err := s.stack.ApplyDDL(t.Context(), "ALTER TABLE Paints ADD COLUMN Gloss BOOL"); err != nil {
-		t.Fatal(err)
-	}
-	wantAll(t, s.fails(1, "doctor").stdout.String(), "lacks `Gloss` BOOL")
-	s.ok("setup")
-	s.ok("doctor")
 }

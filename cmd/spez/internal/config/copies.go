@@ -8,7 +8,7 @@ import (
 )
 
 // IsCopy reports whether the table's sink holds its present rows, and not its events.
-func (t Table) IsCopy() bool { return t.Sink == Postgres || t.Sink == BigQuery }
+func (t Table) IsCopy() bool { return t.Sink == Postgres || t.Sink == BigQuery || t.Sink == Search }
 
 // applyCopyDefaults gives a feed with a copy its change stream and its snapshot, as the poller
 // does once it has the sinks. The commands that make no sink must see the same feed.

@@ -88,6 +88,7 @@ func Load(flags *pflag.FlagSet, environ []string) (*Settings, error) {
 	problems = append(problems, s.Defaults.publishConflict(publish)...)
 	problems = append(problems, checkFileVariables(environ)...)
 	problems = append(problems, s.resolveTables(file)...)
+	s.applyCopyDefaults()
 	if err := asError(append(problems, s.conflicts()...)); err != nil {
 		return nil, err
 	}

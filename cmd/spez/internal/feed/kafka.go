@@ -138,6 +138,3 @@ func bearer(get clients.TokenFunc) sr.ClientOpt {
 		return err
 	})
 }
-
-// Brokers returns the brokers of a Kafka sink.
-func Brokers(t config.Table) []string { return t.Brokers() }

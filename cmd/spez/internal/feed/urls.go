@@ -1,13 +1,10 @@
 package feed
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net/url"
 	"strings"
-
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/spez/spez/cmd/spez/internal/clients"
 	"github.com/spez/spez/cmd/spez/internal/config"
@@ -20,21 +17,12 @@ import (
 // These are the sinks that a URL names. It may hold a password, so no parser's error about it is passed on.
 
 func newPostgresSink(c *clients.Set, t config.Table) (poller.Sink, error) {
-	pool, err := clients.Shared(c, t.SinkURL, func() (*pgxpool.Pool, error) {
+	return clients.Shared(c, t.SinkURL, func() (*postgressink.Sink, error) {
 		if err := checkPostgresFiles(t.SinkURL); err != nil {
 			return nil, err
 		}
-		cfg, err := pgxpool.ParseConfig(t.SinkURL)
-		if err != nil || strings.Count(t.SinkURL, "@") > 0 && !strings.Contains(strings.SplitN(t.SinkURL, "/", 4)[2], "@") {
-			return nil, errors.New("write postgres://USER:PASSWORD@HOST:PORT/DATABASE?OPTIONS, with signs such as / and @ in the password percent-encoded, or the password in PGPASSWORD")
-		}
-		cfg.ConnConfig.RuntimeParams["client_encoding"] = "UTF8"
-		return pgxpool.NewWithConfig(context.Background(), cfg)
+		return postgressink.Open(t.SinkURL)
 	})
-	if err != nil {
-		return nil, err
-	}
-	return postgressink.New(postgressink.Config{Pool: pool, RoundTimestamps: t.RoundTimestamps})
 }
 
 // checkPostgresFiles looks at the files that a URL's options name, which the driver would read whole.
@@ -66,7 +54,7 @@ func newWebhookSink(c *clients.Set, t config.Table) (poller.Sink, error) {
 }
 
 func newBigQuerySink(c *clients.Set, t config.Table) (_ poller.Sink, err error) {
-	cfg := bigquerysink.Config{RoundTimestamps: t.RoundTimestamps}
+	var cfg bigquerysink.Config
 	if cfg.Project, cfg.Dataset, _ = strings.Cut(strings.TrimSuffix(strings.TrimPrefix(t.SinkURL, config.BigQuery), "/"), "/"); cfg.Dataset == "" {
 		return nil, errors.New("write bigquery://PROJECT/DATASET")
 	}
@@ -76,5 +64,5 @@ func newBigQuerySink(c *clients.Set, t config.Table) (_ poller.Sink, err error) 
 	if cfg.BigQuery, err = c.BigQuery(); err != nil {
 		return nil, err
 	}
-	return bigquerysink.New(cfg)
+	return clients.Shared(c, t.SinkURL, func() (*bigquerysink.Sink, error) { return bigquerysink.New(cfg) })
 }
