@@ -120,10 +120,14 @@ func (r *reader) query(ctx context.Context, sql string, each func(row), args ...
 
 // tableName returns the name of the table that a row is about, after its schema if it has one.
 func (r *reader) tableName(f row) string {
-	if schema := f.text("table_schema"); schema != r.d.DefaultSchema() {
-		return schema + "." + f.text("table_name")
+	return r.qualified(f.text("table_schema"), f.text("table_name"))
+}
+
+func (r *reader) qualified(schema, table string) string {
+	if schema == r.d.DefaultSchema() || strings.Contains(table, ".") {
+		return table
 	}
-	return f.text("table_name")
+	return schema + "." + table
 }
 
 // row is a row of the information schema.
@@ -138,6 +142,11 @@ func (f row) text(column string) string {
 		}
 	}
 	return ""
+}
+
+// isSet reports whether a column is true, in either dialect's spelling.
+func (f row) isSet(column string) bool {
+	return strings.EqualFold(f.text(column), "true") || strings.EqualFold(f.text(column), "yes")
 }
 
 // Unknown names a value in the catalog that this release does not know. It is

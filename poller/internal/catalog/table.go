@@ -18,6 +18,8 @@ type Table struct {
 	Name    string
 	Columns []Column
 	Key     []KeyPart
+	// Parent is the table in which it is interleaved, by [Fold], if any.
+	Parent string
 	// Indexes holds the secondary indexes that are ready to be read.
 	Indexes []Index
 	// CommitTimestamps names the columns that take commit timestamps.
@@ -80,8 +82,10 @@ type Index struct {
 	// Name is qualified like its table's.
 	Name string
 	Key  []KeyPart
-	// Filtered marks an index that leaves rows out.
-	Filtered bool
+	// Filtered marks an index that leaves rows out, and Partial one that does so by a WHERE clause.
+	Filtered, Partial bool
+	// Managed marks an index that Spanner has made for a foreign key.
+	Unique, Managed bool
 }
 
 // Column finds a column. Spanner's names differ by more than case.
@@ -106,6 +110,9 @@ func (c *Catalog) Tables(ctx context.Context, at time.Time, names ...string) (ma
 	tables, keys := r.columns(ctx, names), map[[2]string]*indexKey{}
 	r.perTable(ctx, tables, "*", "tables", "", func(t *Table, f row) {
 		t.Unknown.oneOf("its type", f.text("table_type"), "BASE TABLE")
+		if parent := f.text("parent_table_name"); parent != "" {
+			t.Parent = Fold(r.qualified(f.text("table_schema"), parent))
+		}
 		t.Expiry = parseExpiry(f.text("row_deletion_policy_expression"))
 	})
 	r.perTable(ctx, tables, "index_name, column_name, column_ordering", "index_columns", "AND ordinal_position IS NOT NULL ORDER BY ordinal_position", func(t *Table, f row) {
@@ -212,7 +219,7 @@ func (t *Table) addColumn(f row) {
 	if state == "WRITE_ONLY" || state == "NO_WRITE" {
 		return // it is being added or dropped, and cannot be read
 	}
-	c.Default = f.text("has_default") == "true"
+	c.Default = f.isSet("has_default")
 	c.Nullable = t.Unknown.flag("is_nullable of column "+c.Name, f.text("is_nullable"))
 	c.Virtual = c.Expression != "" && !t.Unknown.flag("is_stored of column "+c.Name, f.text("is_stored"))
 	if t.Columns = append(t.Columns, c); strings.EqualFold(c.Type, "spanner.commit_timestamp") {
@@ -245,8 +252,14 @@ func (t *Table) addIndex(f row, k *indexKey) {
 	if k == nil {
 		return
 	}
-	filtered := k.unknown.flag("is_null_filtered", f.text("is_null_filtered")) || f.text("filter") != ""
-	if schema := t.Name[:strings.IndexByte(t.Name, '.')+1]; k.unknown == "" {
-		t.Indexes = append(t.Indexes, Index{Name: schema + f.text("index_name"), Key: k.parts, Filtered: filtered})
+	index := Index{
+		Name: t.Name[:strings.IndexByte(t.Name, '.')+1] + f.text("index_name"), Key: k.parts,
+		Unique: f.isSet("is_unique"), Managed: f.isSet("spanner_is_managed"),
+	}
+	nullFiltered := k.unknown.flag("is_null_filtered", f.text("is_null_filtered"))
+	// PostgreSQL's catalog may spell out, as a filter, that a foreign key's index lacks NULL.
+	index.Filtered, index.Partial = nullFiltered || f.text("filter") != "", f.text("filter") != "" && !index.Managed
+	if k.unknown == "" {
+		t.Indexes = append(t.Indexes, index)
 	}
 }

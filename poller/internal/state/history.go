@@ -25,6 +25,8 @@ type History struct {
 	Gaps    []Gap   `json:"gaps,omitempty"`
 	Columns Columns `json:"columns,omitempty"`
 	Resync  Resync  `json:"resync,omitzero"`
+	// Document is set if the table's events are documents, or ever were.
+	Document Document `json:"document,omitzero"`
 	// Accounted is kept for a scanned table whose rows expire. What was committed up to
 	// then has been read, or is in a gap, or is from before the feed.
 	Accounted time.Time `json:"accounted,omitzero"`

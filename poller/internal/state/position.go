@@ -49,6 +49,9 @@ type Position struct {
 	// Again, if set, are rows that a table's scan is to send again before it goes on.
 	Again *Again `json:"again,omitempty"`
 
+	// FanOut is set for a unit of that kind, which reads on from Key.
+	FanOut *Cause `json:"fan_out,omitempty"`
+
 	// Parents must all finish before anyone takes this unit. Each strikes
 	// itself off in the transaction that deletes it.
 	Parents []UnitID `json:"parents,omitempty"`

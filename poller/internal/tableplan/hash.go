@@ -66,13 +66,21 @@ func (k HashKey) hash(c avro.Column, v *structpb.Value) *structpb.Value {
 	return structpb.NewStringValue(hex.EncodeToString(mac(k.secret, data)))
 }
 
+// Seal returns a key, or any other values of package rowkey, in a form that may be stored. [HashKey.Open] undoes it.
+func (k HashKey) Seal(key []byte) []byte {
+	if k.block == nil {
+		return key
+	}
+	return k.seal(key)
+}
+
 func (k HashKey) seal(key []byte) []byte {
 	nonce := mac(k.nonceKey, key)[:aes.BlockSize]
 	return append(append([]byte{sealedTag}, nonce...), k.crypt(nonce, key)...)
 }
 
-// open returns a key as it was before it was sealed, or as it is if this HashKey did not seal it.
-func (k HashKey) open(key []byte) []byte {
+// Open returns a key as it was before it was sealed, or as it is if this HashKey did not seal it.
+func (k HashKey) Open(key []byte) []byte {
 	if k.block == nil || len(key) <= aes.BlockSize || key[0] != sealedTag {
 		return key
 	}

@@ -1,6 +1,8 @@
 package tableplan
 
 import (
+	"cmp"
+	"errors"
 	"slices"
 	"strconv"
 	"strings"
@@ -29,23 +31,25 @@ type Layout struct {
 	// shaper is nil if the table has no shaping. sealed is set if a key column is hashed.
 	shaper *shaper
 	sealed bool
+	// embeds counts the schema's last columns, which hold embedded rows.
+	embeds int
 }
 
 // NewLayout returns the layout of rows that have these columns, of which some may not be sent.
-func NewLayout(t *Table, columns []avro.Column, unsent []string) (l Layout, err error) {
-	l = Layout{Table: t, Read: columns, database: t.Catalog.Client.DatabaseName()}
+func NewLayout(t *Table, columns []avro.Column, unsent []string, embeds ...avro.Column) (l Layout, err error) {
+	l = Layout{Table: t, Read: columns, embeds: len(embeds), database: t.Catalog.Client.DatabaseName()}
 	for i, c := range columns {
 		if c.Key {
 			l.keys, l.sealed = append(l.keys, i), l.sealed || ContainsFold(t.Hash, c.Name)
 		}
 	}
-	if !t.none() {
+	if !t.none() || len(unsent) > 0 {
 		if l.shaper, err = newShaper(t, columns); err != nil {
 			return Layout{}, err
 		}
 		columns = l.shaper.choose(unsent)
 	}
-	if l.Schema, err = avro.NewSchema(t.Namespace, t.Name, columns); err != nil {
+	if l.Schema, err = avro.NewSchema(t.Namespace, t.Name, slices.Concat(columns, embeds)); err != nil {
 		return Layout{}, problem.New("mend the Avro namespace, or leave the column out", "table %s has no Avro schema (%v)", t.Name, err)
 	}
 	if t.OldValues {
@@ -86,7 +90,7 @@ func (l *Layout) AppendKey(dst []byte, row []*structpb.Value) []byte {
 
 // keyValues returns a key's values in table order, or nil for the key of a table of another shape.
 func (l *Layout) keyValues(key []byte) []*structpb.Value {
-	values, err := rowkey.Decode(l.Table.HashKey.open(key))
+	values, err := rowkey.Decode(l.Table.HashKey.Open(key))
 	if err != nil || len(values) != len(l.keys) {
 		return nil
 	}
@@ -116,6 +120,9 @@ type Change struct {
 	Approximate bool
 	// MayBeHeld says that the destination may have an earlier version, and needs a delete if this one does not match the filter.
 	MayBeHeld bool
+	// Embedded has a value for each embed of a document, unless it is deleted. Refusal says why they could not be had.
+	Embedded []*structpb.Value
+	Refusal  error
 	// Places counts a stream transaction's changes by row. It is nil elsewhere.
 	Places *Places
 
@@ -151,6 +158,9 @@ func (l *Layout) Encode(buf []byte, row []*structpb.Value, c Change) (it deliver
 		}
 		row, c.Before = s.project(row), s.project(c.Before)
 	}
+	if l.embeds > 0 && it.Refusal == nil {
+		row, it.Refusal = l.withEmbedded(row, c)
+	}
 	it.Event = event.Event{
 		ID: event.NewID(event.Change{
 			Database: l.database, Table: t.ID, Key: it.Key, CommitTime: c.Time,
@@ -176,6 +186,33 @@ func (l *Layout) Encode(buf []byte, row []*structpb.Value, c Change) (it deliver
 		it.Event.Data = grown[len(buf):len(grown):len(grown)]
 	}
 	return it, grown, true
+}
+
+// withEmbedded returns a document's values, given those of its root.
+func (l *Layout) withEmbedded(row []*structpb.Value, c Change) ([]*structpb.Value, error) {
+	switch {
+	case c.Op == event.Delete:
+		return slices.Concat(row, slices.Repeat([]*structpb.Value{null}, l.embeds)), nil
+	case len(c.Embedded) != l.embeds:
+		return nil, cmp.Or(c.Refusal, errors.New("the document's embedded rows were not read"))
+	}
+	return slices.Concat(row, c.Embedded), nil
+}
+
+// Matches reports whether a row passes the table's filter.
+func (l *Layout) Matches(row []*structpb.Value) (bool, error) {
+	if l.shaper == nil || l.shaper.filter.Holds == nil {
+		return true, nil
+	}
+	return l.shaper.filter.Holds(event.Snapshot, row, nil)
+}
+
+// Shown returns the values of a row that are sent, in the form in which they are.
+func (l *Layout) Shown(row []*structpb.Value) []*structpb.Value {
+	if l.shaper == nil {
+		return row
+	}
+	return l.shaper.project(row)
 }
 
 // KeyText shows a key to people, as in ID=7, Region="west". A hashed column shows its hash.

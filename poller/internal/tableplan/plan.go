@@ -35,56 +35,71 @@ type Plan struct {
 	// Unsent are the columns that are read only for shaping.
 	Unsent []string
 
-	keyTypes map[string]*spannerpb.Type
+	// Embeds join the tables whose rows go into this one's. Join is set if this is such a table.
+	Embeds []*Join
+	Join   *Join
+	// Document is set for the root of a document. It is equal among plans that make the same of the same rows.
+	Document string
+
+	// types has the key, and the columns that may be sent.
+	types   map[string]*spannerpb.Type
+	sources documentSchema
 }
 
-func newPlan(t *Table, d dialect.Dialect, info *catalog.Table, types map[string]*spannerpb.Type) (*Plan, error) {
-	p := &Plan{Dialect: d, Info: info, Timestamp: -1, keyTypes: map[string]*spannerpb.Type{}}
-	needed, err := t.needs(info)
+// chooseColumns decides which columns are read, and which of those are sent.
+func (p *Plan) chooseColumns(t *Table) (read []avro.Column, err error) {
+	needed, err := t.needs(p.Info)
 	if err != nil {
 		return nil, err
 	}
-	var read []avro.Column
-	for _, c := range info.Columns {
-		key, recorded := info.IsKey(c.Name), !t.Streaming || info.Recorded(c)
-		sent := key || types[c.Name] != nil && !isTokenList(c) && t.Wants(c.Name) && t.Payload == ""
+	needed = append(needed, p.joinColumns()...)
+	for _, c := range p.Info.Columns {
+		key, recorded := p.Info.IsKey(c.Name), !t.Streaming || p.Info.Recorded(c)
+		sent := key || p.types[c.Name] != nil && !isTokenList(c) && t.Wants(c.Name) && t.Payload == ""
+		if p.inDocument() {
+			recorded = key || p.follows(c)
+		}
+		if p.Join != nil && ContainsFold(t.Exclude, c.Name) { // nobody needs an embedded row's key
+			sent = false
+		}
 		if sent && !recorded && len(t.Include) == 0 {
 			p.Unrecorded, sent = append(p.Unrecorded, c.Name), false
 		}
 		switch {
 		case sent:
-			if err := t.checkSent(info, c); err != nil {
+			if err := t.checkSent(p.Info, c); err != nil {
 				return nil, err
 			}
-		case ContainsFold(needed, c.Name):
+		case key || ContainsFold(needed, c.Name):
 			p.Unsent = append(p.Unsent, c.Name)
 		default:
 			continue
 		}
-		if !recorded {
+		if !recorded && p.inDocument() {
+			return nil, t.misfit("embed", "a document cannot keep up with column %s: have the change stream watch it, "+
+				"or if it is generated, make it STORED and have the stream watch what it is computed from", c.Name)
+		} else if !recorded {
 			p.Extra = append(p.Extra, c.Name)
 		}
-		if key {
-			p.keyTypes[c.Name] = types[c.Name]
-		}
-		// A delete from a stream carries only its key.
-		read = append(read, avro.Column{Name: c.Name, Type: sqlType(c.Type, types[c.Name]), Nullable: c.Nullable || t.Streaming && !key, Key: key})
+		nullable := c.Nullable || t.Streaming && !key && p.Join == nil // a delete from a stream carries only its key
+		read = append(read, avro.Column{Name: c.Name, Type: sqlType(c.Type, p.types[c.Name]), Nullable: nullable, Key: key})
 		p.Columns = append(p.Columns, c.Name)
 		p.Virtual = p.Virtual || c.Virtual
 	}
-	if p.Layout, err = NewLayout(t, read, p.Unsent); err != nil || t.Streaming {
-		return p, err
-	}
+	return read, nil
+}
 
-	ts, err := timestampColumn(t, d, info)
+// planScan finds the timestamp column and the shard index.
+func (p *Plan) planScan() error {
+	ts, err := timestampColumn(p.Table, p.Dialect, p.Info)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if p.Timestamp = slices.Index(p.Columns, ts); p.Timestamp < 0 {
 		p.Timestamp, p.Columns = len(p.Columns), append(p.Columns, ts)
 	}
-	p.Shards, err = shardIndex(t, info, ts)
-	return p, err
+	p.Shards, err = shardIndex(p.Table, p.Info, ts)
+	return err
 }
 
 // KeysPerRead lowers a number of keys to read at once if that takes SQL, whose parameters are limited.

@@ -100,11 +100,38 @@ func (q *Query) InShards(shardColumn string, numbers []int64, null, except bool)
 	if except {
 		test = "NOT COALESCE(" + test + ", FALSE)"
 	} else if index != nil && index.Key[0].Column == shardColumn {
-		name := index.Name[strings.IndexByte(index.Name, '.')+1:] // a hint finds it in its table's schema
-		q.hint = fmt.Sprintf(d.Pick("@{FORCE_INDEX=%s}", " /*@ FORCE_INDEX = %s */"), d.Quote(name))
+		q.force(index)
 	}
 	q.terms = append(q.terms, test)
 	return q
+}
+
+func (q *Query) force(index *catalog.Index) {
+	d := q.plan.Dialect
+	name := index.Name[strings.IndexByte(index.Name, '.')+1:] // a hint finds it in its table's schema
+	q.hint = fmt.Sprintf(d.Pick("@{FORCE_INDEX=%s}", " /*@ FORCE_INDEX = %s */"), d.Quote(name))
+}
+
+// Holding picks the rows of a join's outer table that have some values in its columns.
+func (q *Query) Holding(j *Join, values []*structpb.Value) *Query {
+	for i, name := range j.OuterColumns {
+		equal, _ := q.compare(catalog.KeyPart{Column: name}, values[i])
+		q.terms = append(q.terms, equal)
+	}
+	// Spanner's own index has a name that may change, and a filtered one can be refused. It picks those unasked.
+	if index := j.Up.Index; index != nil && !index.Managed && !index.Filtered {
+		q.force(index)
+	}
+	return q
+}
+
+// Keys selects the columns of the primary key, in its order, and the rows by key.
+func (q *Query) Keys() spanner.Statement {
+	var list []string
+	for _, name := range q.plan.KeyColumns() {
+		list = append(list, q.column(name))
+	}
+	return q.statement(strings.Join(list, ", "), q.orderBy(nil))
 }
 
 // Where picks the rows that meet an operator's own condition.
@@ -157,7 +184,7 @@ func (q *Query) AtKeys(keys []string) *Query {
 // Operators alone will not do, because they are never true of NULL or NaN, which
 // sort before all other values in that order. PostgreSQL keys hold neither.
 func (q *Query) compare(k catalog.KeyPart, v *structpb.Value) (equal, after string) {
-	c, typ := q.column(k.Column), q.plan.keyTypes[k.Column]
+	c, typ := q.column(k.Column), q.plan.types[k.Column]
 	float := typ.GetCode() == spannerpb.TypeCode_FLOAT64 && q.plan.Dialect != dialect.PostgreSQL
 	var above, below string
 	switch {

@@ -31,6 +31,7 @@ type Shaping struct {
 	Payload, Topic       string
 	// Routes has a target for each value that the Topic column may have.
 	Routes map[string]*delivery.Target
+	Embed  []Embed
 }
 
 // Condition is a test that is yet to be bound to a table's columns. Bind is nil if there is none.
@@ -49,7 +50,7 @@ type Test struct {
 }
 
 func (s *Shaping) none() bool {
-	return s.Filter.Bind == nil && s.When.Bind == nil && len(s.Hash)+len(s.copied()) == 0
+	return s.Filter.Bind == nil && s.When.Bind == nil && len(s.Hash)+len(s.copied())+len(s.Embed) == 0
 }
 
 // copied returns the columns that make something other than a field.
@@ -63,7 +64,8 @@ func (s *Shaping) Digest() string {
 		return ""
 	}
 	columns := fmt.Sprintf("%q %q %q %q %q", slices.Sorted(slices.Values(s.Hash)), s.Attributes, s.Ordering, s.Payload, s.Topic)
-	return fmt.Sprintf("%.8x", sha256.Sum256(fmt.Appendf(nil, "%q %q %s %q", s.Filter.Text, s.When.Text, strings.ToLower(columns), slices.Sorted(maps.Keys(s.Routes)))))
+	text := fmt.Sprintf("%q %q %s %q", s.Filter.Text, s.When.Text, strings.ToLower(columns), slices.Sorted(maps.Keys(s.Routes)))
+	return fmt.Sprintf("%.8x", sha256.Sum256([]byte(text+s.embedText())))
 }
 
 // Fingerprint is equal among replicas whose events of the table show the same rows and columns.

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/problem"
 )
@@ -64,12 +63,8 @@ func (p *Plan) ShardDDL() []string {
 		hashes[i] = fmt.Sprintf("ABS(MOD(COALESCE(%s(%s), 0), 16))", d.Pick("FARM_FINGERPRINT", "spanner.farm_fingerprint"), part)
 	}
 	table, column := d.Quote(p.Info.Name), d.Pick("SpezShard", "spez_shard")
-	index := p.Info.Name + "_spez_shards"
-	if d == dialect.PostgreSQL {
-		index = index[strings.IndexByte(index, '.')+1:] // it takes its table's schema
-	}
 	return []string{
 		fmt.Sprintf("ALTER TABLE %s ADD COLUMN %s %s (MOD(%s, 16)) STORED", table, column, d.Pick("INT64 AS", "bigint GENERATED ALWAYS AS"), strings.Join(hashes, " + ")),
-		fmt.Sprintf("CREATE INDEX %s ON %s (%s, %s)", d.Quote(index), table, column, d.Quote(p.Columns[p.Timestamp])),
+		fmt.Sprintf("CREATE INDEX %s ON %s (%s, %s)", indexName(d, p.Info, "_spez_shards"), table, column, d.Quote(p.Columns[p.Timestamp])),
 	}
 }

@@ -4,7 +4,6 @@
 package tableplan
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"reflect"
@@ -115,27 +114,57 @@ func (t *Table) Describe(ctx context.Context, at time.Time) (*Plan, error) {
 
 // PlanFor returns the current plan if it still fits the table's catalog entry, or a new one.
 func (t *Table) PlanFor(ctx context.Context, info *catalog.Table, at time.Time) (*Plan, error) {
-	switch old := t.Plan(); {
-	case info == nil:
-		return nil, problem.New("create it, correct tableName, or grant this account the right to read it",
-			"table %s does not exist in %s", t.Name, t.Catalog.Client.DatabaseName())
-	case info.Unknown != "":
-		return nil, problem.New("name an ordinary table, or upgrade Spez", "Spez does not know how to capture %s, because %s", t.Name, info.Unknown)
-	case old != nil && reflect.DeepEqual(old.Info, info):
+	if err := t.checkReadable(info); err != nil {
+		return nil, err
+	}
+	if t.Embed != nil {
+		return t.planDocument(ctx, at)
+	}
+	if old := t.Plan(); old != nil && reflect.DeepEqual(old.Info, info) {
 		return old, nil
 	}
 	d, err := t.Catalog.Dialect(ctx)
-	if err = cmp.Or(err, t.checkHashed(ctx, info, at)); err != nil {
+	if err != nil {
 		return nil, err
 	}
-	types, err := t.visibleColumns(ctx, d, info, at)
+	p := &Plan{Dialect: d, Info: info, Timestamp: -1}
+	if err := t.fill(ctx, p, at); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+func (t *Table) checkReadable(info *catalog.Table) error {
+	switch {
+	case info == nil:
+		return problem.New("create it, correct its name in the settings, or grant this account the right to read it",
+			"table %s does not exist in %s", t.Name, t.Catalog.Client.DatabaseName())
+	case info.Unknown != "":
+		return problem.New("name an ordinary table, or upgrade Spez", "Spez does not know how to capture %s, because %s", t.Name, info.Unknown)
+	}
+	return nil
+}
+
+// fill completes a plan that has its catalog entry and its joins.
+func (t *Table) fill(ctx context.Context, p *Plan, at time.Time) (err error) {
+	if err := t.checkHashed(ctx, p.Info, at); err != nil {
+		return err
+	}
+	p.types, err = t.visibleColumns(ctx, p.Dialect, p.Info, at)
 	if status.Code(err) == codes.PermissionDenied {
-		return nil, problem.New("grant roles/spanner.databaseReader on "+t.Catalog.Client.DatabaseName()+", or grant the database role SELECT on the table",
+		return problem.New("grant roles/spanner.databaseReader on "+t.Catalog.Client.DatabaseName()+", or grant the database role SELECT on the table",
 			"this account may not read table %s", t.Name)
 	} else if err != nil {
-		return nil, fmt.Errorf("read the columns of %s: %w", t.Name, err)
+		return fmt.Errorf("read the columns of %s: %w", t.Name, err)
 	}
-	return newPlan(t, d, info, types)
+	read, err := p.chooseColumns(t)
+	if err != nil {
+		return err
+	}
+	if p.Layout, err = NewLayout(t, read, p.Unsent, p.embedColumns()...); err != nil || t.Streaming {
+		return err
+	}
+	return p.planScan()
 }
 
 // visibleColumns returns the types of the key and of the columns that may be sent.
