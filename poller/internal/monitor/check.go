@@ -177,6 +177,9 @@ func (f *Feed) checkStream(ctx context.Context, view *state.View, plans []*table
 	f.checkReads(ctx, s, plans, found)
 	f.checkOtherTables(s, found)
 	for _, option := range s.Exclusions {
+		if option == "allow_txn_exclusion" && s.All {
+			continue // that is how such a stream leaves out Spez's own transactions
+		}
 		found.warn("stream", "unset the option if consumers need every change", "change stream %s has %s set, so it leaves changes out", s.Name, option)
 	}
 	for _, option := range s.OtherOptions {

@@ -96,7 +96,7 @@ func (r *Reader) read(ctx context.Context, w window) (pause time.Duration, err e
 	switch {
 	case w.Range != nil:
 		return 0, r.backfillRange(ctx, w)
-	case root && w.Shards != nil && w.Again == nil && !indexes(w.plan, w.Shards):
+	case root && w.Shards != nil && (w.Again != nil || !indexes(w.plan, w.Shards)):
 		return 0, r.Cursor.HandOver(ctx, state.Merge(w.Position))
 	case w.Again != nil:
 		return 0, r.again(ctx, w)
@@ -184,9 +184,7 @@ func (r *Reader) inKeyOrder(ctx context.Context, w window, open reading.Opener) 
 // overtake. The table's shards have been merged for this, so none can send a newer version meanwhile.
 func (r *Reader) again(ctx context.Context, w window) error {
 	pos, until := w.Position, w.Latest()
-	if w.Time = (time.Time{}); w.Shards != nil {
-		until = time.Time{}
-	}
+	w.Time = time.Time{}
 	p := r.newPass(ctx, w, until, r.request("spez-resend").Query(w.plan.Query().Where(pos.Again.Where).AfterKey(pos.Again.Key).InKeyOrder()))
 	p.After = func(_ tableplan.Change, key []byte) state.Position {
 		pos.Again = &state.Again{Where: pos.Again.Where, Key: key}
