@@ -2,6 +2,7 @@ package poller
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -20,6 +21,10 @@ type TableStatus struct {
 	WaitsFor []string
 	// LastProblem is the last failure of the past hour on a live replica. Its Since is when that was.
 	LastProblem Problem
+	// Omitted is set if no replica that is live, and not stopping, is set to capture it.
+	Omitted bool
+	// Unmoved is set while a replica has taken a part of it, and has yet to confirm any progress there.
+	Unmoved bool
 	// Rate is the rows sent in a second, over the last ten.
 	Rate float64
 	// TimeLeft estimates the rest of a backfill. It is zero if that is unknown.
@@ -57,6 +62,7 @@ func (s *Status) addHealth(view *state.View) {
 	}
 	for _, r := range view.Replicas {
 		if !r.LiveAt(view.Time) {
+			s.Silent[r.ID] = r.Renewed
 			continue
 		}
 		h := r.Health
@@ -76,14 +82,48 @@ func (s *Status) addHealth(view *state.View) {
 			past = append(past, t)
 		}
 	}
-	// A position well past the fault shows that other replicas went on without that one.
-	wentOn := func(u UnitStatus) bool { return u.Position.Sub(view.Exit.Since) > 10*time.Second }
-	if len(s.Replicas) == 0 && !slices.ContainsFunc(s.Units, wentOn) {
-		s.Exit = view.Exit
-	}
 	slices.SortFunc(problems, health.Graver)
 	slices.SortFunc(past, func(a, b Problem) int { return b.Since.Compare(a.Since) })
 	s.addTables(view, rates, problems, past)
+	s.addCoverage(view)
+	s.addExit(view.Exit)
+}
+
+// exitNews outlasts the longest pause that Kubernetes makes between the starts of a pod that keeps exiting.
+const exitNews = 10 * time.Minute
+
+func (s *Status) addExit(exit Problem) {
+	// A position well past the fault shows that other replicas went on without that one.
+	wentOn := func(u UnitStatus) bool { return u.Position.Sub(exit.Since) > 10*time.Second }
+	outlived := len(s.Replicas) > 0 || slices.ContainsFunc(slices.Collect(maps.Values(s.Silent)), exit.Since.Before)
+	switch {
+	case !outlived && !slices.ContainsFunc(s.Units, wentOn):
+		s.Exit = exit
+	case outlived && s.Time.Sub(exit.Since) < exitNews:
+		s.PeerExit = exit
+	}
+}
+
+// addCoverage marks the tables that no replica will take, and those that one has only just taken.
+func (s *Status) addCoverage(view *state.View) {
+	staying, omitting, unmoved := 0, map[string]int{}, map[string]bool{}
+	for _, r := range view.Replicas {
+		if !r.LiveAt(view.Time) || r.Health.Stopping {
+			continue
+		}
+		staying++
+		for _, id := range r.Health.Omitted {
+			omitting[id]++
+		}
+		for _, id := range r.Health.Unmoved {
+			unmoved[id] = true
+		}
+	}
+	for name, t := range s.ByTable {
+		id := catalog.Fold(name)
+		t.Omitted, t.Unmoved = omitting[id] == staying, unmoved[id] || unmoved[""]
+		s.ByTable[name] = t
+	}
 }
 
 // addTables takes the problems gravest first, and the past ones latest first.

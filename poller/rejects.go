@@ -1,9 +1,11 @@
 package poller
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spez/spez/poller/internal/catalog"
@@ -33,6 +35,10 @@ type RejectFilter struct {
 	Tables, IDs []string
 	// All picks the rows of every table, if neither of those is set.
 	All bool
+	// Key leaves out the rows whose [Reject.Key] does not contain it, in upper or lower case.
+	Key string
+	// AsOf, if set, keeps a dismissal or a resend from the rows that were rejected later: see [RejectPage.Time].
+	AsOf time.Time
 }
 
 // Rejects returns up to limit rejected rows, and at most 1,000, by table and then by ID. They are those
@@ -48,6 +54,51 @@ func (f Feed) Rejects(ctx context.Context, after Reject, limit int) ([]Reject, e
 		return nil, err
 	}
 	return rejectsOf(view, page), nil
+}
+
+// RejectPage is a part of the rejected rows that a filter picks.
+type RejectPage struct {
+	Rejects []Reject
+	// More is set if rows follow these.
+	More bool
+	// Total counts the rows of all pages, as they were at Time by Spanner's clock.
+	Total int
+	Time  time.Time
+}
+
+// LatestRejects returns up to limit of the rows that a filter picks, and at most 1,000, the last committed first.
+// They follow the CommitTime and the ID of after, unless that is zero. Each call reads all the feed's rejected rows.
+func (f Feed) LatestRejects(ctx context.Context, filter RejectFilter, after Reject, limit int) (RejectPage, error) {
+	limit = min(max(limit, 1), maxListedRejects)
+	previous := state.Reject{ID: after.ID, CommitTime: after.CommitTime}
+	var page RejectPage
+	var latest []state.Reject
+	var err error
+	page.Time, err = f.store().EachReject(ctx, func(r state.Reject) {
+		if !filter.picks(r) {
+			return
+		}
+		page.Total++
+		if after.ID == "" || latestFirst(r, previous) > 0 {
+			i, _ := slices.BinarySearchFunc(latest, r, latestFirst)
+			latest = slices.Insert(latest, i, r)
+			page.More = len(latest) > limit
+			latest = latest[:min(len(latest), limit)]
+		}
+	})
+	if err != nil || len(latest) == 0 {
+		return page, err
+	}
+	byTable := func(a, b state.Reject) int { return cmp.Compare(a.Table, b.Table) }
+	view, err := f.store().Names(ctx, slices.MinFunc(latest, byTable).Table, slices.MaxFunc(latest, byTable).Table)
+	if err == nil {
+		page.Rejects = rejectsOf(view, latest)
+	}
+	return page, err
+}
+
+func latestFirst(a, b state.Reject) int {
+	return cmp.Or(b.CommitTime.Compare(a.CommitTime), cmp.Compare(a.ID, b.ID))
 }
 
 func rejectsOf(view *state.View, stored []state.Reject) (rejects []Reject) {
@@ -74,12 +125,18 @@ func (f Feed) Dismiss(ctx context.Context, filter RejectFilter) (dismissed int, 
 	return dismissed, err
 }
 
-// Resent counts the rejected rows that a resend cleared.
+// ErrStillRejected is returned by a resend that has tried every row, and left some on record.
+var ErrStillRejected = resend.ErrRefused
+
+// Resent says what a resend has made of rejected rows.
 type Resent struct {
 	Sent int
 	// Outdated rows of a scan have since been written again or deleted, so nothing was sent.
 	// Rows that shaping now drops count here too.
 	Outdated int
+	// Refused rows stay on record. Refusals has the first ten, with their new reasons.
+	Refused  int
+	Refusals []Reject
 }
 
 // Resend tries rejected rows again under the present settings, and counts those
@@ -114,7 +171,8 @@ func (f Feed) Resend(ctx context.Context, filter RejectFilter) (Resent, error) {
 		}
 		return r.Resend(ctx, rejects, &result)
 	})
-	return Resent{Sent: result.Sent, Outdated: result.Outdated}, errors.Join(append(result.Failures, err)...)
+	resent := Resent{result.Sent, result.Outdated, result.Refused, rejectsOf(view, result.Refusals)}
+	return resent, cmp.Or(err, errors.Join(result.Failures...))
 }
 
 // eachRejects passes on the chosen rows, in runs of one table.
@@ -127,15 +185,23 @@ func (f Feed) eachRejects(ctx context.Context, filter RejectFilter, do func([]st
 		}
 		page = slices.DeleteFunc(page, func(r state.Reject) bool { return r.Table != page[0].Table })
 		after = page[len(page)-1]
-		if page = slices.DeleteFunc(page, func(r state.Reject) bool { return !filter.picks(r) }); len(page) > 0 {
-			if err := do(page); err != nil {
-				return err
-			}
+		page = slices.DeleteFunc(page, func(r state.Reject) bool { return !filter.picks(r) })
+		if len(page) > 0 && !filter.AsOf.IsZero() {
+			page, err = f.store().RejectedAt(ctx, filter.AsOf, page)
+		}
+		if len(page) > 0 && err == nil {
+			err = do(page)
+		}
+		if err != nil {
+			return err
 		}
 	}
 }
 
 func (f RejectFilter) picks(r state.Reject) bool {
+	if !strings.Contains(strings.ToLower(r.KeyText), strings.ToLower(f.Key)) {
+		return false
+	}
 	if len(f.Tables)+len(f.IDs) == 0 {
 		return f.All
 	}

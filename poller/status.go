@@ -89,8 +89,11 @@ type Status struct {
 	ByReplica map[string]ReplicaStatus
 	// PausedSince is when the feed was paused, or zero.
 	PausedSince time.Time
-	// Exit is the fault that stopped the last replica, while none runs.
-	Exit Problem
+	// Exit is the fault that stopped the last replica, while none runs. PeerExit is one that has
+	// stopped a replica, or kept it from starting, in the last ten minutes and while others run.
+	Exit, PeerExit Problem
+	// Silent has when each replica was last heard of that has neither renewed its lease nor given it up.
+	Silent map[string]time.Time
 }
 
 // Backfill is how far all replicas together have got through a table's existing rows.
@@ -111,7 +114,7 @@ type UnitStatus struct {
 	// Lag is how far Position is behind, not counting the pause between polls.
 	// During a backfill it is the time since that began.
 	Lag time.Duration
-	// Backfilling is set while existing rows are read in key order.
+	// Backfilling is set while the rows that the table already held are read.
 	Backfilling bool
 	// Waiting is set until the units that come before it have finished.
 	Waiting bool
@@ -157,7 +160,7 @@ func readStatus(ctx context.Context, store store.Store, configured tableplan.Tab
 func statusOf(view *state.View) Status {
 	s := Status{
 		Time: view.Time, PausedSince: view.Paused, Rejected: map[string]int{}, Backfills: map[string]Backfill{}, Destinations: map[string]string{},
-		ByTable: map[string]TableStatus{}, ByReplica: map[string]ReplicaStatus{},
+		ByTable: map[string]TableStatus{}, ByReplica: map[string]ReplicaStatus{}, Silent: map[string]time.Time{},
 	}
 	if view.Feed != nil {
 		s.ChangeStream = view.Feed.Stream
@@ -204,7 +207,8 @@ func (s *Status) addUnits(view *state.View) {
 		us := UnitStatus{
 			Unit: Unit{UnitKind(u.Kind), view.Name(u.Table), u.Part}, Position: u.Position.Time,
 			Lag:         capture.Lag(&u, view.History[u.Table].Outline.Poll, view.Time, view.Time),
-			Backfilling: u.Position.Backfill, Waiting: len(u.Position.Parents) > 0,
+			Backfilling: u.Position.Backfill || !u.Position.Existing.IsZero(),
+			Waiting:     len(u.Position.Parents) > 0,
 		}
 		if slices.Contains(s.Replicas, u.Owner) {
 			us.Owner = u.Owner

@@ -1,11 +1,8 @@
 package main
 
 import (
-	"context"
-	"errors"
 	"flag"
 	"fmt"
-	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
@@ -16,13 +13,11 @@ import (
 	"time"
 
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
-	"cloud.google.com/go/spanner"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/cmd/spez/internal/browsertest"
 	"github.com/spez/spez/internal/proctest"
-	"github.com/spez/spez/queue"
 	"github.com/spez/spez/speztest"
 )
 
@@ -33,7 +28,7 @@ const (
 	// markup must be shown as it is, and only to an operator.
 	markup   = `<img src=x onerror=alert(1)><b>s3cret</b>`
 	longName = "InventoryAdjustmentsAwaitingReconciliationByWarehouseAndQuarter"
-	notesDDL = `CREATE TABLE Notes (ID STRING(MAX), Score BYTES(MAX), Timestamp TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`
+	notesDDL = `CREATE TABLE Notes (ID STRING(MAX), Text STRING(MAX), Timestamp TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`
 )
 
 // looksRight checks the page at a desktop's width and a phone's, in both colour schemes.
@@ -99,7 +94,7 @@ func TestLongEveryViewTellsOfAReplicasFaults(t *testing.T) {
 	end := s.stack.Inject(speztest.Fault{Match: publishing("Paints"), Err: status.Error(codes.PermissionDenied, markup)})
 	s.paint("Paints", 1, 3)
 	b.Shows("Failing", "failing Paints since", "Sending fails with PermissionDenied", "To do: Grant the roles")
-	wantAll(t, s.with("SPEZ_TABLE_NAME=").ok("status"), "Paints is failing since 20", "To do: grant the roles", longName)
+	wantAll(t, s.with("SPEZ_TABLE_NAME=").ok("status"), "Paints is failing since 20", "To do: grant the roles that `spez setup --print --feed-name default`", longName)
 	wantAll(t, fetch(t, url+"status.json"), `"failing":true`, `"state":"failing"`, `"stale":false`, `"time":"20`)
 	replicas[owner].says("s3cret")
 	wantNone(t, b.Text()+fetch(t, replicas[owner].adminURL()+"status.json")+fetch(t, replicas[owner].adminURL()+"api/view?feed=default&table=Paints"), "s3cret")
@@ -149,7 +144,8 @@ func TestLongConsoleShowsWaitsAndBackfills(t *testing.T) {
 	s.stack.Inject(speztest.Fault{Match: publishing("Paints"), Delay: 400 * time.Millisecond})
 	s.stack.Inject(speztest.Fault{Match: publishing("Inks"), Stall: true})
 	s.paint("Inks", 1, 1)
-	b := browsertest.Open(t, s.with("SPEZ_TABLE_NAME=").start("console", "--admin-address", "127.0.0.1:0").adminURL())
+	url := s.with("SPEZ_TABLE_NAME=").start("console", "--admin-address", "127.0.0.1:0").adminURL()
+	b := browsertest.Open(t, url)
 	backfill := scan.start("run")
 	stream.start("run")
 	b.Shows("Notes in live waiting for Inks", "% of about 2,000 rows,", " left")
@@ -157,9 +153,16 @@ func TestLongConsoleShowsWaitsAndBackfills(t *testing.T) {
 	wantAll(t, stream.ok("status"), "waiting for Inks")
 	wantAll(t, strings.Join(strings.Fields(s.ok("feeds", "list")), " "), "default backfilling scan 1 1 ", " change stream changes 2 1 ")
 
+	ordered := scan.with("SPEZ_FEED_NAME=ordered", "SPEZ_ORDERING_LANES=1").start("run")
+	b.Shows("Paints in ordered backfilling")
+	ordered.stop()
+
 	backfill.stop()
 	before := s.status().Tables[0]
 	b.Shows("stopped Feed default", "No replica runs")
+	b.Go(url + "#feed=default&table=Paints")
+	wantNone(t, b.Shows("Details", "No replica runs"), "tableName")
+	b.Go(url + "#")
 	scan.start("run")
 	b.Shows("Paints in default backfilling", "% of about 2,000 rows,")
 	if after := s.status().Tables[0]; before.BackfillRows == 0 || after.BackfillRows < before.BackfillRows {
@@ -167,87 +170,46 @@ func TestLongConsoleShowsWaitsAndBackfills(t *testing.T) {
 	}
 }
 
-func TestLongAnOperatorActsInTheConsole(t *testing.T) {
+func TestLongNoVerdictIsFalse(t *testing.T) {
 	proctest.Long(t)
 	t.Parallel()
-	s, ctx := newShop(t, notesDDL), t.Context()
-	s.cli = s.with("SPEZ_TABLE_NAME=Notes", "SPEZ_ADMIN_ADDRESS=127.0.0.1:0", "SPEZ_LEASE_DURATION=3s", "SPEZ_CHECKPOINT_INTERVAL=300ms", "SPEZ_POLL_RATE=300")
-	s.ok("setup")
-	note := func(id string, score []byte) *spanner.Mutation {
-		return spanner.InsertOrUpdateMap("Notes", map[string]any{"ID": id, "Score": score, "Timestamp": spanner.CommitTimestamp})
-	}
-	s.apply(note(markup, tooLargeInJSON), note("mended", tooLargeInJSON))
-	q := troubledQueue(t, s)
-	readOnly := s.start("run")
-	console := s.with("SPEZ_ADMIN_TOKEN=" + adminToken).start("console")
+	s := newShop(t).setUp()
+	longAgo := time.Now().Add(-20 * time.Second).UTC().Format(time.RFC3339)
+	s.cli = s.with("SPEZ_ADMIN_ADDRESS=127.0.0.1:0", "SPEZ_GRACE_PERIOD=6s", "SPEZ_STARTING_TIMESTAMP="+longAgo)
+	s.paint("Paints", 1, 1)
+	var hangs atomic.Bool
+	s.stack.Inject(speztest.Fault{Stall: true, Match: func(c speztest.Call) bool {
+		hangs.CompareAndSwap(false, publishing("Paints")(c))
+		return publishing("Paints")(c)
+	}})
+	replica := s.with(s.stack.EnvironFor("replica")...).start("run")
+	b := browsertest.Open(t, replica.adminURL())
+	b.Shows("Paints")
+	proctest.Eventually(t, "a batch hangs", hangs.Load)
+	b.Eval(`window.seen = new Set(), new MutationObserver(() =>
+		document.querySelectorAll("#verdict, .pill").forEach(e => seen.add(e.innerText))
+	).observe(document, {subtree: true, childList: true, characterData: true})`)
 
-	b := browsertest.Open(t, readOnly.adminURL()+"#rejects=default")
-	b.Shows("2 rejected rows", "only once adminToken is set")
-	b.Go(console.adminURL() + "#queue=jobs")
-	b.Shows("Dead 2", "Delayed 2", "@daily", "Sign in to see messages")
-	for _, path := range []string{"status.json", "api/view?feed=default&table=Notes", "api/schedules?queue=jobs"} {
-		wantNone(t, fetch(t, console.adminURL()+path), "s3cret", "mended")
-	}
-	b.Use("Sign in")
-	b.Type("wrong\r")
-	b.Shows("not accepted")
-	b.Eval(`document.querySelector("dialog input").select()`)
-	b.Type(adminToken + "\r")
+	t.Log("a table that hangs is paused, and taken up again")
+	s.ok("feeds", "pause")
+	b.Shows("paused Feed default", "Paints paused")
+	wantAll(t, b.Eval(`[...seen]`), "pausing")
+	b.Eval("seen.clear()")
+	s.ok("feeds", "resume")
+	b.Shows("The destination does not answer")
+	wantNone(t, b.Eval(`[...seen]`), "Healthy", "topped")
 
-	b.Use("dead " + markup[:4])
-	b.Shows("Payload "+markup+`\u{202e}`, "declined "+markup, "tick "+markup)
-	looksRight(t, b, "queue")
-	b.Use("Purge")
-	b.Use("Go back")
-	for _, steps := range [][]string{{"Redrive"}, {"later 1", "Retry"}, {"later 2", "Cancel", "Cancel the"}, {"Dead", "Purge all", "Purge"}, {"Pause queue", "Pause"}} {
-		b.Eval(`document.querySelectorAll("details").forEach(d => d.open &&= ` + fmt.Sprint(len(steps) == 1) + `), toast("")`)
-		for _, step := range steps {
-			b.Use(step)
-		}
-		b.Until("it is done", func() bool { return strings.HasSuffix(b.Eval(`document.querySelector("#toast").innerText`), ".") })
-	}
-	stats, err1 := q.Stats(ctx)
-	controls, err2 := q.Controls(ctx)
-	if check(t, errors.Join(err1, err2)); stats.Due != 2 || stats.Delayed+stats.Dead != 0 || !controls.Paused {
-		t.Errorf("the queue has %+v and %+v", stats, controls)
-	}
-	b.Use("Resume queue")
-	b.Shows("Pause queue")
+	t.Log("another replica refuses its settings")
+	elsewhere := s.with("SPEZ_TOPIC=elsewhere")
+	elsewhere.ok("setup")
+	elsewhere.fails(1, "run")
+	b.Shows("a replica exited", "switch-sink")
 
-	b.Use("‹ Overview")
-	b.Use("Pause feed")
-	b.Use("Pause")
-	b.Shows("Notes paused")
-	s.apply(note("mended", nil))
-	b.Use("2 rejected rows")
-	b.Shows(markup, "mended", " bytes")
-	looksRight(t, b, "rejects")
-	b.Use("Resend all")
-	b.Use("Resend")
-	b.Shows("Cleared: 1.", "is still rejected", "1 rejected row ")
-	b.Use("Dismiss all")
-	b.Use("Dismiss")
-	b.Shows("Dismissed: 1.", "There are none")
-	b.Use("‹ Overview")
-	b.Use("Resume feed")
-	b.Shows("Healthy", "Notes running")
-	for _, verb := range []string{"redrive", "retry", "cancel", "purge", "pause", "resume", "resend", "dismiss"} {
-		console.says("action=" + verb)
-	}
-	wantNone(t, console.stop().stderr.String(), adminToken, "declined")
-}
-
-// troubledQueue makes a queue with two dead letters, two delayed messages and a schedule.
-func troubledQueue(t *testing.T, s *shop) *queue.Queue {
-	ctx := t.Context()
-	check(t, queue.Create(ctx, s.stack.Admin, s.stack.Spanner, "jobs"))
-	q, err := queue.New(queue.Config{Client: s.stack.Spanner, Name: "jobs", Logger: slog.New(slog.DiscardHandler)})
-	check(t, err)
-	check(t, q.Send(ctx, queue.Message{Key: "dead " + markup, Payload: []byte(markup + "\u202e")}, queue.Message{Key: "dead too", Payload: []byte{0xff}},
-		queue.Message{Key: "later 1", Delay: time.Hour}, queue.Message{Key: "later 2", Delay: time.Hour}))
-	r, err := q.NewReceiver(queue.ReceiverConfig{Once: true})
-	check(t, err)
-	check(t, r.Run(ctx, func(context.Context, *queue.Delivery) error { return queue.Permanent(errors.New("declined " + markup)) }))
-	check(t, q.Schedule(ctx, queue.Schedule{Key: "tick " + markup, Cron: "@daily"}))
-	return q
+	t.Log("the lease lapses, and the replica lives")
+	s.stack.Inject(speztest.Fault{Caller: "replica", Method: "Commit", Err: errAway})
+	wantNone(t, b.Shows("This replica runs, and has yet to take or renew its lease"), "No replica runs", "stopped")
+	b.Go(s.start("console").adminURL())
+	wantNone(t, b.Shows("has lapsed: it has died, or could not reach Spanner"), "No replica runs")
+	looksRight(t, b, "silent")
+	replica.kill()
 }

@@ -152,9 +152,12 @@ func readFeedLine(ctx context.Context, f poller.Feed) feedLine {
 		return feedLine{Feed: f.String(), State: "unreadable", Error: err.Error()}
 	}
 	line := feedLine{Feed: f.String(), Source: s.Source, State: admin.Running, Tables: len(s.Tables), Replicas: len(s.Replicas), PausedSince: s.PausedSince}
-	if !s.PausedSince.IsZero() {
+	switch {
+	case s.View().Pausing():
+		line.State = admin.Pausing
+	case !s.PausedSince.IsZero():
 		line.State = admin.Paused
-	} else if len(s.Replicas) == 0 {
+	case len(s.Replicas) == 0:
 		line.State = admin.Stopped
 	}
 	for _, t := range s.Tables {

@@ -86,7 +86,7 @@ func TestRejectsAreListedPastAThousand(t *testing.T) {
 			"row_key": []byte{}, "row_key_text": fmt.Sprint("ID=", i), "committed_at": time.Now(), "reason": "too large"}))
 	}
 	s.apply(rows...)
-	wantAll(t, s.ok("status"), "and 3 more: `spez rejects list`", "zinc  ")
+	wantAll(t, s.ok("status"), "and 3 more: `spez rejects list --feed-name default`", "zinc  ")
 	all, one := s.ok("rejects", "list", "--json"), s.ok("rejects", "list", "--table", "paints")
 	if strings.Count(all, "\n") != 1003 || strings.Count(one, " Paints ") != 1002 || strings.Contains(one, "zinc") {
 		t.Errorf("got %d lines of all, and %d of one table", strings.Count(all, "\n"), strings.Count(one, "\n"))

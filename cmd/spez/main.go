@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/spez/spez/cmd/spez/internal/admin"
 	"github.com/spez/spez/cmd/spez/internal/brief"
 	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/console"
@@ -52,7 +53,11 @@ func execute(ctx context.Context, args []string) int {
 		return 0
 	}
 
-	fmt.Fprintln(a.console, "spez:", strings.ReplaceAll(strings.TrimSpace(brief.Message(err.Error())), "\n", "\n      "))
+	message := strings.ReplaceAll(strings.TrimSpace(brief.Message(err.Error())), "\n", "\n      ")
+	if s := a.settings; s != nil && s.FeedName != "" && s.FeedName != "default" {
+		message = admin.Aim(message, "--feed-name "+s.FeedName)
+	}
+	fmt.Fprintln(a.console, "spez:", message)
 	if host := os.Getenv("SPANNER_EMULATOR_HOST"); host != "" && unanswered(err) && cmd.Name() != "wait" {
 		fmt.Fprintf(a.console, "SPANNER_EMULATOR_HOST is %s. Is that emulator, or `spez dev`, still running?\n", host)
 	}

@@ -112,7 +112,7 @@ func (a *app) rejectsAction(cmd *cobra.Command, sends bool, act func(context.Con
 		filter.IDs = ids
 		n, err := act(cmd.Context(), cmd.OutOrStdout(), f, filter)
 		if err == nil && n < len(ids) {
-			return fmt.Errorf("%d of the IDs name no rejected row of feed %s: `spez status` lists them", len(ids)-n, a.settings.FeedName)
+			return fmt.Errorf("%d of the IDs name no rejected row of feed %s: `spez rejects list` prints them", len(ids)-n, a.settings.FeedName)
 		}
 		return err
 	}

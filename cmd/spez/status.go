@@ -78,17 +78,15 @@ func (a *app) readStatus(ctx context.Context) (s feed.Status, err error) {
 func printStatus(out io.Writer, s feed.Status, units bool) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "Feed %s (%s) at %s\n", s.Feed, s.Source, s.Time.UTC().Format(time.RFC3339))
+	advise := func(text string) { fmt.Fprintln(w, admin.Aim(text, s.View().Flags)) }
 	var rejected int64
 	printRows(w, "TABLE\tSTATE\tPOSITION\tLAG\tREJECTED\tOWNERS\tDESTINATION", s.Tables, func(t admin.SharedTable) string {
 		rejected += t.Rejected
 		return fmt.Sprintf("%s\t%s\t%s\t%d\t%s\t%s", t.Name, describeState(t), positionAndLag(t.Position, t.LagSeconds), t.Rejected,
 			cmp.Or(strings.Join(t.Owners, ", "), "-"), cmp.Or(t.Destination, "-"))
 	})
-	printProblems(w, s)
+	printProblems(w, s.View())
 	printRows(w, "REPLICA\tUNITS\tSTATE", s.Replicas, func(r admin.Replica) string {
-		if r.Release != "" {
-			r.State += " (" + r.Release + " release: its problems are unknown)"
-		}
 		return fmt.Sprintf("%s\t%d\t%s", r.Name, r.Units, r.State)
 	})
 	if units {
@@ -99,10 +97,10 @@ func printStatus(out io.Writer, s feed.Status, units bool) error {
 	printRows(w, "QUEUE\tDUE\tOLDEST\tIN FLIGHT\tDELAYED\tBLOCKED\tDEAD", s.Queues, describeQueue)
 	printRows(w, rejectsHeading, s.Rejects, describeReject)
 	if more := rejected - int64(len(s.Rejects)); more > 0 {
-		fmt.Fprintf(w, "and %d more: `spez rejects list` prints them all\n", more)
+		advise(fmt.Sprintf("and %d more: `spez rejects list` prints them all", more))
 	}
 	if len(s.Rejects) > 0 {
-		fmt.Fprintln(w, "\nMend the cause and run `spez rejects resend`, or give them up with `spez rejects dismiss`.")
+		advise("\nMend the cause and run `spez rejects resend --all`, or give them up with `spez rejects dismiss --all`.")
 	}
 	printRows(w, "GAP IN\tFROM\tTO\tREASON", s.Gaps, func(g admin.Gap) string {
 		to := "now"
@@ -112,7 +110,7 @@ func printStatus(out io.Writer, s feed.Status, units bool) error {
 		return fmt.Sprintf("%s\t%s\t%s\t%s", g.Table, stamp(g.From), to, g.Reason)
 	})
 	if len(s.Gaps) > 0 {
-		fmt.Fprintln(w, "\nChanges may have been missed. Mend the cause and run `spez gaps resend`, or accept it with `spez gaps dismiss`.")
+		advise("\nChanges may have been missed: " + admin.GapFix("--all") + ".")
 	}
 	if len(s.MixedShaping) > 0 {
 		fmt.Fprintf(w, "\nReplicas filter, hash or route %s differently. Give them all the same settings.\n", strings.Join(s.MixedShaping, ", "))
@@ -135,17 +133,25 @@ func describeState(t admin.SharedTable) string {
 }
 
 // printProblems says what is wrong, since when, and what to do.
-func printProblems(w io.Writer, s feed.Status) {
+func printProblems(w io.Writer, f admin.Feed) {
 	say := func(subject string, p admin.Problem) {
-		fmt.Fprintf(w, "\n%s since %s, on %s: %s\n  To do: %s\n", subject, p.Since.UTC().Format(time.RFC3339), p.Replica, printable(p.What), printable(cmp.Or(p.Fix, "-")))
+		fmt.Fprintf(w, "\n%s since %s, on %s: %s\n", subject, p.Since.UTC().Format(time.RFC3339), p.Replica, printable(p.What))
+		fmt.Fprintf(w, "  To do: %s\n", printable(admin.Aim(cmp.Or(p.Fix, "-"), f.Flags)))
 	}
-	if !s.PausedSince.IsZero() {
-		fmt.Fprintf(w, "\nThe feed is paused since %s: %s.\n", s.PausedSince.UTC().Format(time.RFC3339), admin.PauseFix(admin.Feed{ID: s.Feed, Source: s.Source}))
+	if !f.PausedSince.IsZero() {
+		state := admin.Paused
+		if f.Pausing() {
+			state = admin.Pausing
+		}
+		fmt.Fprintf(w, "\nThe feed is %s since %s: %s.\n", state, f.PausedSince.UTC().Format(time.RFC3339), admin.PauseFix(f))
 	}
-	if s.Exit.What != "" {
-		say("The feed is stopped", s.Exit)
+	if f.Exit.What != "" {
+		say("The feed is stopped", f.Exit)
 	}
-	for _, t := range s.Tables {
+	if f.PeerExit.What != "" {
+		say("A replica is stopped", f.PeerExit)
+	}
+	for _, t := range f.Tables {
 		if t.Problem.What != "" {
 			say(t.Name+" is "+t.State, t.Problem)
 		}
@@ -158,7 +164,7 @@ func describeQueue(q admin.Queue) string {
 	}
 	line := fmt.Sprintf("%s\t%d\t%v\t%d\t%d\t%d\t%d", q.Name, q.Due, roughly(q.OldestDueSeconds), q.InFlight, q.Delayed, q.Blocked, q.Dead)
 	if q.Paused {
-		line += "\tpaused"
+		line += "\tpaused since " + q.PausedSince.UTC().Format(time.RFC3339)
 	}
 	return line
 }

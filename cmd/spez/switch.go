@@ -15,13 +15,17 @@ import (
 func (a *app) switchSourceCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "switch-source",
-		Short: "Move a feed between scanning and a change stream",
+		Short: "Move a feed to another source, or take a table out",
 		Long: `Make the source in the settings the feed's source: a change stream in place of a
 scan, the reverse, or another stream. Until then "spez run" refuses the new
-settings, so that a slip in them cannot skip or repeat changes.`,
+settings, so that a slip in them cannot skip or repeat changes.
+
+It also takes a table out of a change stream's feed, or puts one back: give it
+the new tableName.`,
 		Example: `  spez setup         --change-stream changes
   spez switch-source --change-stream changes
-  spez run           --change-stream changes`,
+  spez run           --change-stream changes
+  spez switch-source --table-name Orders    # takes the other tables out`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return a.withFeed(cmd.Context(), func(ctx context.Context, f *feed.Feed) error {
 				if err := f.Feed().SwitchSource(ctx); err != nil {

@@ -44,7 +44,7 @@ func (c *Capture) Gauges() map[string]health.Gauges {
 		for i := range units {
 			if u := &units[i]; u.Reads(t.ID) && u.Kind != state.Ended {
 				g.Lag, read = max(g.Lag, Lag(u, t.PollInterval, now.Add(-uptime), now)), true
-				g.Backfilling = g.Backfilling || u.Backfills(t.ID)
+				g.Backfilling = g.Backfilling || u.Backfills(t.ID) || !u.Position.Existing.IsZero()
 				if u.Owner != "" {
 					g.Units++
 				}
@@ -70,6 +70,8 @@ func Lag(u *state.Unit, poll time.Duration, start, now time.Time) time.Duration 
 		since = u.Position.Barrier
 	case u.Position.Backfill:
 		since = u.Position.Until
+	case !u.Position.Existing.IsZero():
+		since = u.Position.Existing
 	case u.Kind == state.Range:
 		return 0 // its snapshot's lag stands for it
 	case since.IsZero():

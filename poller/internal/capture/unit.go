@@ -108,7 +108,7 @@ func (u *unit) read(ctx context.Context, reader reading.Reader, cursor *reading.
 		pause, err := reader.Step(step)
 		cursor.Drop()
 		switch {
-		case step.Err() != nil, errors.Is(err, reading.ErrAgain), errors.Is(err, delivery.ErrStalled):
+		case step.Err() != nil, errors.Is(err, delivery.ErrStalled):
 		case err == nil:
 			u.Progressed(ctx)
 			u.pause(step, pause, cursor.Position.Time)

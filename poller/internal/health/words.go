@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	waitFix   = "nothing is lost, and Spez keeps trying; check the service and the network, since a restart does not help"
+	waitFix   = "nothing is lost; check the service and the network, since a restart does not help"
 	grantFix  = "grant the roles that `spez setup --print` lists, or renew the credentials"
 	doctorFix = "run `spez doctor`, and read the whole error in the replica's log"
 )

@@ -43,8 +43,7 @@ func (r *Replica) tick(ctx context.Context) error {
 	if rd.idle() && r.lease.remaining() > rd.self.Lease*3/4 {
 		return nil
 	}
-	rd.self.Health = r.cfg.Health()
-	rd.self.Health.Stopping, rd.self.Health.Paused = r.Leaving(), !view.Paused.IsZero()
+	rd.self.Health = r.health(rd, view)
 	// A commit that fails may still store a lease shorter than the one that we count on.
 	if r.lease.remaining() > rd.self.Lease {
 		r.lease.extend(time.Now().Add(rd.self.Lease))

@@ -31,6 +31,9 @@ const (
 	maxFailures = 10
 )
 
+// ErrRefused is in each of [Result.Failures].
+var ErrRefused = errors.New("is still rejected")
+
 var errRoundFull = errors.New("the round is full")
 
 // Resender resends the rejected rows of one table.
@@ -44,14 +47,19 @@ type Resender struct {
 type Result struct {
 	// Sent rows are cleared, and so are Outdated ones, for which there was nothing to send.
 	Sent, Outdated int
-	// Failures tells of the first few rows that stay on record.
+	// Refused rows stay on record. Refusals has the first few with their new reasons, and Failures the same as errors.
+	Refused  int
+	Refusals []state.Reject
 	Failures []error
 }
 
 // Fail notes that a row stays on record.
 func (res *Result) Fail(table string, r state.Reject, cause error) {
+	res.Refused++
 	if len(res.Failures) < maxFailures {
-		res.Failures = append(res.Failures, fmt.Errorf("%s of table %s is still rejected: %w", r.ID, table, cause))
+		r.Reason = cause.Error()
+		res.Refusals = append(res.Refusals, r)
+		res.Failures = append(res.Failures, fmt.Errorf("%s of table %s %w: %w", r.ID, table, ErrRefused, cause))
 	}
 }
 

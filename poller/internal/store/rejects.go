@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"slices"
+	"time"
 
 	"cloud.google.com/go/spanner"
 
@@ -32,26 +33,52 @@ func (s Store) RejectsAfter(ctx context.Context, after state.Reject, limit int) 
 	}
 	opts := &spanner.ReadOptions{RequestTag: readTag, Limit: limit}
 	rows := s.Client.Single().ReadWithOptions(ctx, rejects.name, keys, rejects.names()[1:], opts)
-	err = rows.Do(func(row *spanner.Row) error {
-		var rej state.Reject
-		err := row.Columns(&rej.Table, &rej.ID, &rej.Key, &rej.KeyText, &rej.CommitTime, &rej.Reason)
-		page = append(page, rej)
-		return err
-	})
+	err = decodeRejects(rows, func(r state.Reject) { page = append(page, r) })
 	return page, s.explain(err)
 }
 
-// StillRejected returns those of one table's rejected rows that are still on record.
-func (tx *Tx) StillRejected(ctx context.Context, rows []state.Reject) ([]state.Reject, error) {
-	keys, found := make([]spanner.Key, len(rows)), map[string]bool{}
-	for i, r := range rows {
-		keys[i] = spanner.Key{tx.feed, r.Table, r.ID}
+// EachReject passes on all rejected rows as they were at one time, which it returns.
+func (s Store) EachReject(ctx context.Context, do func(state.Reject)) (time.Time, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
+	defer cancel()
+	txn := s.Client.Single()
+	r := reader{txn, s.Feed}
+	if err := decodeRejects(r.read(ctx, rejects, r.all(), rejects.names()[1:]...), do); err != nil {
+		return time.Time{}, s.explain(err)
 	}
-	err := tx.read(ctx, rejects, spanner.KeySetFromKeys(keys...), "event_id").Do(func(row *spanner.Row) error {
+	return txn.Timestamp()
+}
+
+func decodeRejects(rows *spanner.RowIterator, do func(state.Reject)) error {
+	return rows.Do(func(row *spanner.Row) error {
+		var r state.Reject
+		if err := row.Columns(&r.Table, &r.ID, &r.Key, &r.KeyText, &r.CommitTime, &r.Reason); err != nil {
+			return err
+		}
+		do(r)
+		return nil
+	})
+}
+
+// RejectedAt returns those of one table's rejected rows that were on record at a time.
+func (s Store) RejectedAt(ctx context.Context, at time.Time, rows []state.Reject) ([]state.Reject, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
+	defer cancel()
+	txn := s.Client.Single().WithTimestampBound(spanner.ReadTimestamp(at))
+	return reader{txn, s.Feed}.StillRejected(ctx, rows)
+}
+
+// StillRejected returns those of one table's rejected rows that are on record.
+func (r reader) StillRejected(ctx context.Context, rows []state.Reject) ([]state.Reject, error) {
+	keys, found := make([]spanner.Key, len(rows)), map[string]bool{}
+	for i, rej := range rows {
+		keys[i] = spanner.Key{r.feed, rej.Table, rej.ID}
+	}
+	err := r.read(ctx, rejects, spanner.KeySetFromKeys(keys...), "event_id").Do(func(row *spanner.Row) error {
 		found[row.ColumnValue(0).GetStringValue()] = true
 		return nil
 	})
-	return slices.DeleteFunc(slices.Clone(rows), func(r state.Reject) bool { return !found[r.ID] }), err
+	return slices.DeleteFunc(slices.Clone(rows), func(rej state.Reject) bool { return !found[rej.ID] }), err
 }
 
 // PutReject records a rejected row.

@@ -44,8 +44,8 @@ type Config struct {
 type Server struct {
 	cfg      Config
 	listener net.Listener
-	feeds    watched[[]Feed]
-	queues   watched[[]Queue]
+	feeds    *watched[[]Feed]
+	queues   *watched[[]Queue]
 	lists    lists
 	picture  atomic.Pointer[picture]
 
@@ -62,8 +62,7 @@ func New(cfg Config) (*Server, error) {
 	}
 	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
 	s := &Server{cfg: cfg, listener: listener, board: board{rateOver: cmp.Or(cfg.RateOver, 10*time.Second)}}
-	s.feeds.wanted, s.queues.wanted = make(chan struct{}, 1), make(chan struct{}, 1)
-	s.queues.rests = true
+	s.feeds, s.queues = newWatched[[]Feed](false), newWatched[[]Queue](true)
 	s.sample()
 	return s, nil
 }

@@ -37,7 +37,7 @@ type hung struct{ Store }
 
 func (hung) Feeds(ctx context.Context) ([]Feed, error)   { <-ctx.Done(); return nil, ctx.Err() }
 func (hung) Queues(ctx context.Context) ([]Queue, error) { <-ctx.Done(); return nil, ctx.Err() }
-func (hung) Act(context.Context, Action) (int, error)    { return 1, nil }
+func (hung) Act(context.Context, Action) (Result, error) { return Result{Changed: 1}, nil }
 
 // expect makes a request such as "GET /healthz", with headers such as "Origin: here".
 func expect(t *testing.T, want int, url, request, body string, headers ...string) string {
@@ -79,7 +79,7 @@ func TestAnswersWhileSpannerHangs(t *testing.T) {
 
 func TestOnlyTheTokenActs(t *testing.T) {
 	t.Parallel()
-	const token, bearer, pause = "0123456789abcdef", "Authorization: Bearer ", `{"verb":"pause"}`
+	const token, bearer, pause = "0123456789abcdef", "Authorization: Bearer ", `{"verb":"pause","queue":"jobs"}`
 	open, guarded := serve(t, Config{Store: hung{}}), serve(t, Config{Store: hung{}, Token: token})
 	const basic = "Authorization: Basic bWU6MDEyMzQ1Njc4OWFiY2RlZg==" // me, and the token
 	for _, request := range []string{"POST /api/actions", "GET /api/jobs", "GET /api/rejects"} {
@@ -92,7 +92,9 @@ func TestOnlyTheTokenActs(t *testing.T) {
 	expect(t, 403, guarded, "POST /api/actions", pause, bearer+token, "Sec-Fetch-Site: cross-site")
 	expect(t, 403, guarded, "POST /api/actions", pause, bearer+token, "Origin: http://elsewhere.example")
 	expect(t, 405, guarded, "GET /api/actions", pause, bearer+token)
-	expect(t, 400, guarded, "POST /api/actions", `{"verb":"purge","key":"misspelt"}`, bearer+token)
+	for _, vague := range []string{`"kye":"misspelt"`, `"key":""`, `"all":true`, `"as_of":"2026-01-01T00:00:00Z"`} {
+		expect(t, 400, guarded, "POST /api/actions", `{"verb":"purge","queue":"jobs",`+vague+`}`, bearer+token)
+	}
 	for _, path := range []string{"", "heap", "profile", "trace"} {
 		expect(t, 401, guarded, "GET /debug/pprof/"+path, "", bearer+"wrong")
 	}

@@ -2,7 +2,7 @@ package admin
 
 import (
 	"cmp"
-	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -28,22 +28,26 @@ type item struct {
 	Problem
 }
 
-const namedTables = 3
+func (it item) isPause() bool { return it.Kind == Paused || it.Kind == Pausing }
+
+const (
+	namedTables     = 3
+	doctorIfItLasts = "if this lasts, run `spez doctor`"
+)
 
 // attend lists what needs attention, gravest first. Tables with the same trouble share an item.
 func attend(p *picture) (items []item) {
-	idle := map[string]bool{}
 	for _, f := range p.feeds.value {
-		items, idle[f.ID] = append(items, feedItems(f)...), len(f.Replicas) == 0
+		items = append(items, feedItems(f)...)
 	}
 	type trouble struct{ feed, kind, what, fix string }
 	places := map[trouble]int{}
 	for i := range p.rows {
 		r := &p.rows[i]
-		for _, it := range tableItems(r, idle[r.Feed], p.feeds.time) {
+		for _, it := range tableItems(p.feed(r.Feed), r, p.feeds.time) {
 			key := trouble{r.Feed, it.Kind, it.What, it.Fix}
 			if _, seen := places[key]; !seen {
-				it.Feed, places[key] = r.Feed, len(items)
+				places[key] = len(items)
 				items = append(items, it)
 			}
 			shared := &items[places[key]]
@@ -64,75 +68,105 @@ func attend(p *picture) (items []item) {
 	return items
 }
 
+// item makes an item of the feed, whose advice can be pasted.
+func (f Feed) item(level, kind string, p Problem) item {
+	p.Fix, p.Table = Aim(p.Fix, f.Flags), ""
+	return item{Level: level, Kind: kind, Feed: f.ID, Problem: p}
+}
+
+// Pausing reports whether the feed is paused, and a replica has yet to let go of its work.
+func (f Feed) Pausing() bool {
+	sending := func(r Replica) bool { return r.State != Paused }
+	return !f.PausedSince.IsZero() && slices.ContainsFunc(f.Replicas, sending)
+}
+
+// feedItems lists what concerns all of a feed's tables. No item hides a pause.
 func feedItems(f Feed) (items []item) {
-	add := func(level, kind string, p Problem) {
-		items = append(items, item{Level: level, Kind: kind, Feed: f.ID, Problem: p})
-	}
+	paused := !f.PausedSince.IsZero()
 	switch {
+	case f.ID == "":
 	case f.Error != "":
-		add(bad, "unreadable", Problem{What: f.Error})
+		items = append(items, f.item(bad, "unreadable", Problem{What: f.Error}))
+	case f.RunsHere && len(f.Replicas) == 0:
+		const what = "this replica runs, and has yet to take or renew its lease"
+		items = append(items, f.item(warn, Starting, Problem{What: what, Fix: doctorIfItLasts}))
 	case f.Exit.What != "":
-		add(bad, Stopped, f.Exit)
-	case !f.PausedSince.IsZero():
-		add(warn, Paused, Problem{What: "nothing is sent while the feed is paused", Since: f.PausedSince, Fix: PauseFix(f)})
-	case len(f.Replicas) == 0:
-		var last time.Time
-		for _, t := range f.Tables {
-			if t.Position.After(last) {
-				last = t.Position
-			}
-		}
-		add(bad, Stopped, Problem{What: "no replica runs", Since: last,
-			Fix: "start `spez run`, and read its log if it exits at once. A feed that is no longer wanted goes with `spez feeds delete " + f.ID + "`"})
+		items = append(items, f.item(bad, Stopped, f.Exit))
+	case len(f.Replicas) == 0 && !paused:
+		items = append(items, noReplica(f))
 	}
-	var unknown []string
-	for _, r := range f.Replicas {
-		if r.Release == "earlier" && !f.PausedSince.IsZero() {
-			add(bad, "not paused", Problem{What: "replica " + r.Name + " is of an earlier release, which knows no pause, and goes on sending", Fix: "stop it, or upgrade it"})
-		} else if r.Release != "" {
-			unknown = append(unknown, r.Name)
-		}
+	if f.PeerExit.What != "" {
+		items = append(items, f.item(warn, "a replica exited", f.PeerExit))
 	}
-	if len(unknown) > 0 {
-		add(warn, "mixed releases", Problem{What: "the problems and rates of " + strings.Join(unknown, ", ") + " are not known here", Fix: "run one release on all replicas"})
+	if paused {
+		kind, what := Paused, "nothing is sent"
+		if f.Pausing() {
+			kind, what = Pausing, "replicas are still sending what they have read"
+		}
+		items = append(items, f.item(warn, kind, Problem{What: what, Since: f.PausedSince, Fix: PauseFix(f)}))
 	}
 	if len(f.MixedShaping) > 0 {
-		add(bad, "mixed settings", Problem{What: "replicas filter, hash or route " + strings.Join(f.MixedShaping, ", ") + " differently", Fix: "give them all the same settings"})
+		items = append(items, f.item(bad, "mixed settings", Problem{
+			What: "replicas filter, hash or route " + strings.Join(f.MixedShaping, ", ") + " differently",
+			Fix:  "give them all the same settings",
+		}))
 	}
 	return items
 }
 
-// PauseFix says how a pause ends, and by when it must.
-func PauseFix(f Feed) string {
-	fix := "resume it with `spez feeds resume " + f.ID + "`"
-	if f.Source != "scan" {
-		fix += ", before its changes are older than the stream's retention"
+// noReplica says only what the leases show: one that has lapsed may be a live replica's, after an outage of Spanner.
+func noReplica(f Feed) item {
+	if len(f.Silent) > 0 {
+		names := slices.Sorted(maps.Keys(f.Silent))
+		return f.item(bad, "silent", Problem{
+			What:  "the lease of " + strings.Join(names, ", ") + " has lapsed: it has died, or could not reach Spanner",
+			Since: slices.MaxFunc(slices.Collect(maps.Values(f.Silent)), time.Time.Compare),
+			Fix:   "if it is not back within seconds, read its log, or start `spez run`",
+		})
 	}
-	return fix
+	var last time.Time
+	for _, t := range f.Tables {
+		if t.Position.After(last) {
+			last = t.Position
+		}
+	}
+	return f.item(bad, Stopped, Problem{
+		What: "no replica runs", Since: last,
+		Fix: "start `spez run`, and read its log if it exits at once. " +
+			"A feed that is no longer wanted goes with `spez feeds delete " + f.ID + "`",
+	})
 }
 
-// tableItems leaves out what the item of an idle feed says for all its tables.
-func tableItems(r *row, idle bool, now time.Time) (items []item) {
-	add := func(level, kind string, p Problem) { items = append(items, item{Level: level, Kind: kind, Problem: p}) }
+// tableItems leaves out what [feedItems] says for all tables.
+func tableItems(f Feed, r *row, now time.Time) (items []item) {
+	add := func(level, kind string, p Problem) { items = append(items, f.item(level, kind, p)) }
+	lagsSince := now.Add(-seconds(r.LagSeconds)).Truncate(time.Second)
 	switch {
 	case r.Problem.What != "":
 		add(bad, r.State, r.Problem)
 	case r.State == Waiting:
-		add(warn, Waiting, Problem{What: "waiting for " + strings.Join(r.WaitsFor, ", ") + ", since a change stream's tables move together", Fix: "mend that first"})
-	case idle:
+		what := "waiting for " + strings.Join(r.WaitsFor, ", ") + ", since a change stream's tables move together"
+		add(warn, Waiting, Problem{What: what, Fix: "mend that first"})
+	case f.ID != "" && len(f.Replicas) == 0:
 	case r.State == Stopped:
-		add(bad, Stopped, Problem{What: "no replica captures it", Since: r.Position, Fix: "check that it is in tableName, and run `spez doctor`"})
+		const fix = "check that it is in tableName, and run `spez doctor`"
+		add(bad, Stopped, Problem{What: "no replica captures it", Since: r.Position, Fix: fix})
 	case r.State == NotStarted:
-		add(warn, NotStarted, Problem{What: "it has no position yet", Fix: "if this lasts, run `spez doctor`"})
+		add(warn, NotStarted, Problem{What: "it has no position yet", Fix: doctorIfItLasts})
+	case r.State == Starting && seconds(r.LagSeconds) > HandoverLag:
+		const what = "changes wait, and the replica that takes it over has yet to move it on"
+		add(warn, Starting, Problem{What: what, Since: lagsSince, Fix: doctorIfItLasts})
 	case r.State == Behind:
-		add(warn, Behind, Problem{What: "changes wait for over a minute", Since: now.Add(-seconds(r.LagSeconds)).Truncate(time.Second), Fix: "if the lag does not fall, run `spez doctor`"})
+		const fix = "if the lag does not fall, run `spez doctor`"
+		add(warn, Behind, Problem{What: "changes wait for over a minute", Since: lagsSince, Fix: fix})
 	}
-	for _, g := range r.Detail.Gaps[:min(len(r.Detail.Gaps), 1)] {
-		add(bad, Incomplete, Problem{What: "changes may have been missed, because " + g.Reason, Since: g.From,
-			Fix: "mend the cause and run `spez gaps resend`, or accept the loss with `spez gaps dismiss`"})
+	if gaps := r.Detail.Gaps; len(gaps) > 0 {
+		what := "changes may have been missed, because " + gaps[0].Reason
+		add(bad, Incomplete, Problem{What: what, Since: gaps[0].From, Fix: GapFix(r.Name)})
 	}
 	if r.Rejected > 0 {
-		add(warn, "rejected rows", Problem{What: "rows were rejected, and consumers lack them", Fix: "mend the cause, and then resend or dismiss them"})
+		const fix = "mend the cause, and then resend or dismiss them"
+		add(warn, "rejected rows", Problem{What: "rows were rejected, and consumers lack them", Fix: fix})
 	}
 	return items
 }
@@ -141,18 +175,27 @@ func queueItems(q Queue, now time.Time) (items []item) {
 	add := func(level, kind string, p Problem) {
 		items = append(items, item{Level: level, Kind: kind, Queue: q.Name, Problem: p})
 	}
-	switch waited := seconds(q.OldestDueSeconds); {
+	dueSince := now.Add(-seconds(q.OldestDueSeconds)).Truncate(time.Second)
+	switch state := queueState(q); {
 	case q.Error != "":
-		add(bad, "unreadable", Problem{What: q.Error})
-	case q.Paused:
-		add(warn, Paused, Problem{What: "receivers take nothing while the queue is paused", Fix: "resume it with `spez queue resume " + q.Name + "`"})
-	case waited > BehindAfter && q.InFlight == 0 && q.RateLimit == 0:
-		add(warn, Behind, Problem{What: "messages are due, and no receiver holds any", Since: now.Add(-waited).Truncate(time.Second), Fix: "start a receiver"})
-	case waited > BehindAfter:
-		add(warn, Behind, Problem{What: "due messages wait for over a minute", Since: now.Add(-waited).Truncate(time.Second), Fix: "add receivers, or raise the queue's limits"})
+		add(bad, state, Problem{What: q.Error})
+	case state == Behind && q.InFlight == 0 && q.RateLimit == 0:
+		const what = "messages are due, and no receiver holds any"
+		add(warn, Behind, Problem{What: what, Since: dueSince, Fix: "start a receiver"})
+	case state == Behind:
+		const fix = "add receivers, or raise the queue's limits"
+		add(warn, Behind, Problem{What: "due messages wait for over a minute", Since: dueSince, Fix: fix})
+	}
+	if q.Paused {
+		kind, what := Paused, "receivers take nothing"
+		if q.InFlight > 0 {
+			kind, what = Pausing, "receivers take nothing new, and are finishing what they hold"
+		}
+		add(warn, kind, Problem{What: what, Since: q.PausedSince, Fix: "resume it with `spez queue resume " + q.Name + "`"})
 	}
 	if q.Dead > 0 {
-		add(warn, "dead letters", Problem{What: "messages have failed for good", Fix: "read their errors, mend the cause, and then redrive or purge them"})
+		const fix = "read their errors, mend the cause, and then redrive or purge them"
+		add(warn, "dead letters", Problem{What: "messages have failed for good", Fix: fix})
 	}
 	return items
 }
@@ -162,6 +205,8 @@ func queueState(q Queue) string {
 	switch {
 	case q.Error != "":
 		return "unreadable"
+	case q.Paused && q.InFlight > 0:
+		return Pausing
 	case q.Paused:
 		return Paused
 	case seconds(q.OldestDueSeconds) > BehindAfter:
@@ -171,50 +216,3 @@ func queueState(q Queue) string {
 }
 
 func seconds(s float64) time.Duration { return time.Duration(min(s, 9e9) * float64(time.Second)) }
-
-// verdict is the whole picture in a few words.
-type verdict struct {
-	Level string `json:"level"`
-	Text  string `json:"text"`
-}
-
-// standing is what both the page and status.json begin with.
-type standing struct {
-	Title   string    `json:"title"`
-	Version string    `json:"version"`
-	Time    time.Time `json:"time"`
-	// Stale is set unless the stored state has been read in the last seconds.
-	Stale       bool    `json:"stale"`
-	SharedError string  `json:"shared_error"`
-	Stopping    bool    `json:"stopping"`
-	Verdict     verdict `json:"verdict"`
-	Attention   []item  `json:"attention"`
-}
-
-func (s *Server) counting(p *picture) bool {
-	return s.cfg.Store != nil && time.Since(p.queues.time) > countsStaleAfter
-}
-
-func (s *Server) standing(p *picture) standing {
-	v := standing{Title: s.cfg.Title, Version: s.cfg.Version, Time: time.Now().UTC(), Stopping: s.stopping(), Attention: append([]item{}, p.attention...)}
-	if err := cmp.Or(p.feeds.err, p.queues.err); err != nil {
-		v.SharedError = err.Error()
-	}
-	v.Stale = s.cfg.Store != nil && (v.SharedError != "" || v.Time.Sub(p.feeds.time) > staleAfter)
-	switch {
-	case v.Stopping:
-		v.Verdict = verdict{warn, "Stopping"}
-	case v.Stale:
-		v.Verdict = verdict{bad, "Stored state cannot be read"}
-	case len(v.Attention) > 0:
-		first := v.Attention[0]
-		if v.Verdict = (verdict{first.Level, strings.ToUpper(first.Kind[:1]) + first.Kind[1:]}); len(v.Attention) > 1 {
-			v.Verdict.Text += fmt.Sprintf(", and %d more", len(v.Attention)-1)
-		}
-	case s.counting(p):
-		v.Verdict = verdict{warn, "Counting the queues"}
-	default:
-		v.Verdict = verdict{good, "Healthy"}
-	}
-	return v
-}

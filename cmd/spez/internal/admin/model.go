@@ -3,6 +3,8 @@ package admin
 import (
 	"context"
 	"time"
+
+	"github.com/spez/spez/poller"
 )
 
 // The JSON of these types is in status.json and in what commands print, so fields are only ever added.
@@ -15,6 +17,7 @@ const (
 	Incomplete  = "incomplete"
 	NotStarted  = "not started"
 	Stopped     = "stopped"
+	Pausing     = "pausing"
 	Paused      = "paused"
 	Behind      = "behind"
 	Stopping    = "stopping"
@@ -23,8 +26,13 @@ const (
 	Running     = "running"
 )
 
-// BehindAfter is the lag, or the wait of a due message, that needs attention.
-const BehindAfter = time.Minute
+const (
+	// BehindAfter is the lag, or the wait of a due message, that needs attention.
+	BehindAfter = time.Minute
+	// HandoverLag is the most lag that a change of owner explains. A table with more may be
+	// stuck, and is not called healthy until its new owner has moved it on.
+	HandoverLag = 3 * time.Second
+)
 
 // Table is this process's work on one table.
 type Table struct {
@@ -44,16 +52,10 @@ type Table struct {
 }
 
 // Problem is what keeps a table's rows from flowing. It holds no row data.
-type Problem struct {
-	What    string    `json:"what"`
-	Fix     string    `json:"fix,omitempty"`
-	Since   time.Time `json:"since,omitzero"`
-	Replica string    `json:"replica,omitempty"`
-	Stalled bool      `json:"stalled,omitempty"`
-}
+type Problem = poller.Problem
 
-// state returns the state of a table that has the problem.
-func (p Problem) state() string {
+// stateWith returns the state of a table that has a problem.
+func stateWith(p Problem) string {
 	if p.Stalled {
 		return Stalled
 	}
@@ -68,13 +70,20 @@ type Feed struct {
 	// Source says where changes come from, such as "scan".
 	Source      string    `json:"source"`
 	PausedSince time.Time `json:"paused_since,omitzero"`
-	// Exit is the fault that stopped the last replica.
-	Exit Problem `json:"exit,omitzero"`
+	// Exit is the fault that stopped the last replica. PeerExit has lately stopped one while others run.
+	Exit     Problem `json:"exit,omitzero"`
+	PeerExit Problem `json:"peer_exit,omitzero"`
 	// MixedShaping lists the tables that live replicas filter, hash or route in different ways.
 	MixedShaping []string `json:"mixed_shaping,omitempty"`
 	// Error says why this one feed cannot be read.
 	Error string `json:"error,omitempty"`
 
+	// Flags make a command act on this feed: see [Aim].
+	Flags string `json:"-"`
+	// Silent has when each replica was last heard of that has neither renewed its lease nor given it up.
+	Silent map[string]time.Time `json:"-"`
+	// RunsHere is set if this process is one of its replicas, whatever the stored leases say.
+	RunsHere bool `json:"-"`
 	// Resends is set if this process has the settings that a resend needs.
 	Resends  bool          `json:"-"`
 	Tables   []SharedTable `json:"-"`
@@ -154,8 +163,6 @@ type Replica struct {
 	// State is [Running], [Stopping] or [Paused].
 	State   string    `json:"state"`
 	Renewed time.Time `json:"renewed,omitzero"`
-	// Release is "earlier" or "later" if the replica's health is unknown for that reason.
-	Release string `json:"release,omitempty"`
 }
 
 // Queue is the depth of a queue, and its controls.
@@ -169,11 +176,14 @@ type Queue struct {
 	OldestDueSeconds float64 `json:"oldest_due_seconds"`
 	// Capped is set if a count stopped at its cap.
 	Capped bool `json:"capped,omitempty"`
+	// CountedAt is the moment that the counts are of, by Spanner's clock.
+	CountedAt time.Time `json:"counted_at,omitzero"`
 
-	Paused        bool    `json:"paused,omitempty"`
-	RateLimit     float64 `json:"rate_limit,omitempty"` // messages a second
-	InFlightLimit int     `json:"in_flight_limit,omitempty"`
-	KeepSeconds   float64 `json:"keep_seconds,omitempty"`
+	Paused        bool      `json:"paused,omitempty"`
+	PausedSince   time.Time `json:"paused_since,omitzero"`
+	RateLimit     float64   `json:"rate_limit,omitempty"` // messages a second
+	InFlightLimit int       `json:"in_flight_limit,omitempty"`
+	KeepSeconds   float64   `json:"keep_seconds,omitempty"`
 	// Error says why this one queue cannot be read. Its counts are then unknown, not zero.
 	Error string `json:"error,omitempty"`
 }
@@ -226,6 +236,11 @@ type Schedule struct {
 type Page[T any] struct {
 	Items []T    `json:"items"`
 	Next  string `json:"next,omitempty"`
+	// Key is the [Query.Key] that found the items.
+	Key string `json:"key,omitempty"`
+	// Total counts the whole list as it was at CountedAt, by Spanner's clock. Only rejected rows have them.
+	Total     int       `json:"total"`
+	CountedAt time.Time `json:"counted_at,omitzero"`
 }
 
 // Query picks a page: of a feed's rejected rows, perhaps of one table, or of a queue's jobs in a state or with a key.
@@ -233,19 +248,6 @@ type Query struct {
 	Feed, Table       string
 	Queue, State, Key string
 	After             string
-}
-
-// Action is something that an operator does: to a feed, to its rejected rows, to a queue or to its jobs.
-type Action struct {
-	// Verb is pause or resume for a feed or a queue, resend or dismiss for rejected rows, and
-	// retry, cancel, redrive or purge for jobs.
-	Verb  string `json:"verb"`
-	Feed  string `json:"feed"`
-	Table string `json:"table"`
-	Queue string `json:"queue"`
-	// Keys are IDs of rejected rows, or keys of jobs. All stands for them all, and is for dead letters and rejected rows.
-	Keys []string `json:"keys"`
-	All  bool     `json:"all"`
 }
 
 // Store is the state that all replicas share.
@@ -256,6 +258,6 @@ type Store interface {
 	Rejects(context.Context, Query) (Page[Reject], error)
 	Jobs(context.Context, Query) (Page[Job], error)
 	Schedules(context.Context, Query) (Page[Schedule], error)
-	// Act returns how many things it has changed, also beside an error.
-	Act(context.Context, Action) (int, error)
+	// Act is given only actions that name what they are for. It returns what it has done, also beside an error.
+	Act(context.Context, Action) (Result, error)
 }

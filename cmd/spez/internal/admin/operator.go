@@ -12,11 +12,7 @@ import (
 	"time"
 )
 
-const (
-	signedIn = "in"
-	// actionTimeout bounds an action, which goes on if its page is closed.
-	actionTimeout = 5 * time.Minute
-)
+const signedIn = "in"
 
 // isToken compares hashes, so that the time it takes tells neither the token nor its length.
 func (s *Server) isToken(given string) bool {
@@ -36,8 +32,8 @@ func (s *Server) access(r *http.Request) string {
 
 // outcome is the answer to an action, and to any request that fails.
 type outcome struct {
-	Changed int    `json:"changed"`
-	Error   string `json:"error,omitempty"`
+	Result
+	Error string `json:"error,omitempty"`
 }
 
 func (s *Server) guard(next http.HandlerFunc) http.HandlerFunc {
@@ -64,30 +60,6 @@ func (s *Server) guardProfile(next http.HandlerFunc) http.HandlerFunc {
 		}
 		next(w, r)
 	}
-}
-
-func (s *Server) serveAction(w http.ResponseWriter, r *http.Request) {
-	var a Action
-	body := json.NewDecoder(http.MaxBytesReader(w, r.Body, 1<<20))
-	body.DisallowUnknownFields()
-	if err := body.Decode(&a); err != nil {
-		reply(w, http.StatusBadRequest, outcome{Error: "that is not an action"})
-		return
-	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), actionTimeout)
-	defer cancel()
-	changed, err := s.cfg.Store.Act(ctx, a)
-	// The error is left out, since it may quote a row.
-	s.cfg.Logger.WarnContext(ctx, "an operator acted in the console", "action", a.Verb, "feed", a.Feed, "table", a.Table, "queue", a.Queue,
-		"keys", a.Keys, "all", a.All, "changed", changed, "failed", err != nil, "from", r.RemoteAddr)
-	s.lists.forget()
-	s.feeds.refresh()
-	s.queues.refresh()
-	if err != nil {
-		reply(w, http.StatusUnprocessableEntity, outcome{changed, err.Error()})
-		return
-	}
-	reply(w, http.StatusOK, outcome{Changed: changed})
 }
 
 // lists keeps the answers of one period, so that pages which show the same list share its read.
@@ -132,7 +104,7 @@ func serveList[T any](s *Server, read func(context.Context, Query) (Page[T], err
 		code, answer := s.lists.get(id, func() (int, json.RawMessage) {
 			ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), readTimeout)
 			defer cancel()
-			page, err := read(ctx, id.Query)
+			page, err := search(ctx, read, id.Query)
 			if err == nil {
 				var text []byte
 				if text, err = json.Marshal(page); err == nil {
@@ -143,11 +115,22 @@ func serveList[T any](s *Server, read func(context.Context, Query) (Page[T], err
 			if id.signedIn {
 				failed.Error = err.Error()
 			}
-			text, _ := json.Marshal(failed) // a number and a string
+			text, _ := json.Marshal(failed) // numbers and strings
 			return http.StatusBadGateway, text
 		})
 		reply(w, code, answer)
 	}
+}
+
+// search reads a list. A key may have spaces around it, but more often they were pasted with it.
+func search[T any](ctx context.Context, read func(context.Context, Query) (Page[T], error), q Query) (Page[T], error) {
+	page, err := read(ctx, q)
+	page.Key = q.Key
+	if trimmed := strings.TrimSpace(q.Key); err == nil && len(page.Items) == 0 && trimmed != q.Key {
+		q.Key = trimmed
+		return search(ctx, read, q)
+	}
+	return page, err
 }
 
 // serveSchedules shows their keys only to an operator.

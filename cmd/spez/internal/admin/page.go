@@ -2,7 +2,7 @@ package admin
 
 import (
 	"crypto/sha256"
-	_ "embed"
+	"embed"
 	"encoding/base64"
 	"io"
 	"net/http"
@@ -10,24 +10,25 @@ import (
 	"sync"
 )
 
-var (
-	//go:embed page/page.html
-	markup string
-	//go:embed page/page.css
-	style string
-	//go:embed page/dom.js
-	domScript string
-	//go:embed page/views.js
-	viewsScript string
-	//go:embed page/main.js
-	mainScript string
-)
+//go:embed page
+var files embed.FS
+
+// joined returns the text of some of the page's files.
+func joined(names ...string) string {
+	var all strings.Builder
+	for _, name := range names {
+		text, _ := files.ReadFile("page/" + name) // they are part of the program
+		all.Write(text)
+	}
+	return all.String()
+}
 
 // page returns the one document, and a policy that lets it run its own script and style and nothing else.
 var page = sync.OnceValues(func() (document, policy string) {
 	policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
-	document = markup
-	for _, part := range [][2]string{{"style", style}, {"script", domScript + viewsScript + mainScript}} {
+	document = joined("page.html")
+	script := joined("dom.js", "views.js", "rejects.js", "queue.js", "actions.js", "main.js")
+	for _, part := range [][2]string{{"style", joined("page.css")}, {"script", script}} {
 		// A browser hashes the text after it has normalised the line ends.
 		element, text := part[0], strings.ReplaceAll(part[1], "\r\n", "\n")
 		sum := sha256.Sum256([]byte(text))

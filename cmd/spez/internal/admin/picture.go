@@ -52,7 +52,7 @@ type totals struct {
 	Rows       int64   `json:"rows"`
 }
 
-var graveFirst = []string{Failing, Stalled, Incomplete, Stopped, NotStarted, Waiting, Behind, Backfilling, Paused}
+var graveFirst = []string{Failing, Stalled, Incomplete, Stopped, NotStarted, Waiting, Behind, Starting, Backfilling, Pausing, Paused}
 
 // Gravity is lower for a state that needs attention sooner.
 func Gravity(state string) int {
@@ -91,6 +91,14 @@ func (s *Server) draw() {
 	s.picture.Store(p)
 }
 
+// feed returns the zero Feed for a table that has no stored state.
+func (p *picture) feed(id string) Feed {
+	if i := slices.IndexFunc(p.feeds.value, func(f Feed) bool { return f.ID == id }); i >= 0 {
+		return p.feeds.value[i]
+	}
+	return Feed{}
+}
+
 func (p *picture) addQueues() {
 	for _, q := range p.queues.value {
 		p.queueRows = append(p.queueRows, queueRow{q, queueState(q), queueItems(q, p.queues.time)})
@@ -123,7 +131,7 @@ func (p *picture) merge() {
 		}
 		r := &p.rows[n]
 		if r.error = l.error; l.Failing && (r.Problem.What == "" || stale) && (!l.Standby || len(r.Owners) == 0) {
-			r.Problem, r.State, r.WaitsFor = l.problem, l.problem.state(), nil
+			r.Problem, r.State, r.WaitsFor = l.problem, stateWith(l.problem), nil
 		}
 		if r.Problem.What != "" {
 			l.Failing, l.LastError, l.ErrorTime = true, r.Problem.What, time.Now()

@@ -40,9 +40,14 @@ type watched[T any] struct {
 	mu           sync.Mutex
 	last         reading[T]
 	began, ended time.Time // of the last attempt
+	endedFrom    time.Time // when the last attempt that has ended began
 	resting      bool
 	hurry        context.CancelFunc
 	changed      cond.Signal
+}
+
+func newWatched[T any](rests bool) *watched[T] {
+	return &watched[T]{wanted: make(chan struct{}, 1), rests: rests, hurry: func() {}}
 }
 
 // run reads whenever that is wanted or idle ticks, and then calls done.
@@ -66,7 +71,10 @@ func (w *watched[T]) run(ctx context.Context, read func(context.Context) (T, err
 			}
 		})
 		done()
-		w.update(func() { w.ended, w.resting = time.Now(), true; w.changed.Raise() })
+		w.update(func() {
+			w.ended, w.endedFrom, w.resting = time.Now(), began, true
+			w.changed.Raise()
+		})
 		// Reads keep to the clock, so how often pages ask changes nothing. Only an action cuts the pause short.
 		next := time.Now().Add(readEvery * 3 / 2)
 		if took := time.Since(began); w.rests && took > readEvery {
@@ -103,14 +111,25 @@ func (w *watched[T]) want() (fresh <-chan struct{}) {
 	return fresh
 }
 
-// refresh asks for a read with no pause before it.
-func (w *watched[T]) refresh() {
-	w.want()
-	w.update(func() {
-		if w.hurry != nil {
-			w.hurry()
+// refresh asks for a read with no pause before it, and waits until that or ctx has ended.
+func (w *watched[T]) refresh(ctx context.Context) {
+	for asked := time.Now(); ctx.Err() == nil; {
+		var changed <-chan struct{}
+		w.update(func() {
+			if w.endedFrom.Before(asked) {
+				changed = w.changed.Next()
+				w.hurry()
+			}
+		})
+		if changed == nil {
+			return
 		}
-	})
+		w.want()
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
 }
 
 // look returns the picture for a request.

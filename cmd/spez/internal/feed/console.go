@@ -2,7 +2,6 @@ package feed
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -25,14 +24,14 @@ const (
 	findEvery = 10 * time.Second
 )
 
-var errNoAction = errors.New("there is no such action, or it needs either keys or all")
-
 // Console is the [admin.Store] of one feed and its queues, or of all in a state database.
 type Console struct {
 	state *spanner.Client
 	// own is the feed that this process has the settings of, or nil.
 	own *Feed
 	all bool
+	// clearing is held while rejected rows are resent or dismissed, so that two pages do not both send a row.
+	clearing sync.Mutex
 
 	mu      sync.Mutex
 	queues  []*queue.Queue
@@ -63,6 +62,17 @@ func (f *Feed) local() (tables []admin.Table) {
 	return tables
 }
 
+// Flags returns the flags with which a command acts on a feed.
+func Flags(f poller.Feed) string {
+	name, source, elsewhere := strings.Cut(f.String(), "@")
+	flags := "--feed-name " + name
+	if parts := strings.Split(source, "/"); elsewhere && len(parts) == 6 { // projects/P/instances/I/databases/D
+		flags += fmt.Sprintf(" --project-id %s --instance-name %s --db-name %s --state-database %s",
+			parts[1], parts[3], parts[5], f.State.DatabaseName())
+	}
+	return flags
+}
+
 func (c *Console) isOwn(f poller.Feed) bool {
 	return c.own != nil && c.own.Feed().String() == f.String()
 }
@@ -91,8 +101,8 @@ func (c *Console) handle(ctx context.Context, id string) (poller.Feed, error) {
 // Feeds reads the feeds' stored state. It passes on no key.
 func (c *Console) Feeds(ctx context.Context) ([]admin.Feed, error) {
 	if !c.all {
-		s, err := c.own.report(ctx)
-		return []admin.Feed{c.feedOf(c.own.Feed(), s)}, err
+		f, err := c.runningFeed(ctx)
+		return []admin.Feed{f}, err
 	}
 	handles, err := c.handles(ctx)
 	if err != nil {
@@ -103,7 +113,9 @@ func (c *Console) Feeds(ctx context.Context) ([]admin.Feed, error) {
 		if err != nil {
 			return admin.Feed{ID: h.String(), Name: h.Name, Error: err.Error()}
 		}
-		return c.feedOf(h, s)
+		f := s.View()
+		f.Resends = c.isOwn(h)
+		return f
 	})
 	var tied []string
 	for _, f := range feeds {
@@ -117,18 +129,17 @@ func (c *Console) Feeds(ctx context.Context) ([]admin.Feed, error) {
 	return feeds, nil
 }
 
-func (c *Console) feedOf(h poller.Feed, s Status) admin.Feed {
-	f := admin.Feed{
-		ID: h.String(), Name: h.Name, Source: s.Source, PausedSince: s.PausedSince, Exit: s.Exit, MixedShaping: s.MixedShaping,
-		Resends: c.isOwn(h), Tables: s.Tables, Replicas: s.Replicas,
-	}
+// runningFeed returns the feed of a replica's own page. Its lease may have lapsed, but it does run.
+func (c *Console) runningFeed(ctx context.Context) (admin.Feed, error) {
+	s, err := c.own.report(ctx)
+	f := s.View()
+	f.RunsHere, f.Resends = true, true
 	for i := range f.Tables {
-		f.Tables[i].Feed = f.ID
+		if len(f.Replicas) == 0 && f.Tables[i].State == admin.Stopped {
+			f.Tables[i].State = admin.Starting
+		}
 	}
-	for i := range f.Replicas {
-		f.Replicas[i].Feed = f.ID
-	}
-	return f
+	return f, err
 }
 
 // knownQueues returns the queues that exist, and those that should.
@@ -142,7 +153,7 @@ func (c *Console) knownQueues(ctx context.Context) ([]*queue.Queue, error) {
 	if recent {
 		return queues, nil
 	}
-	names, err := findQueues(ctx, c.state)
+	names, err := queue.Names(ctx, c.state)
 	if err == nil {
 		queues, err = openQueues(c.state, append(names, tied...))
 	}
@@ -170,16 +181,37 @@ func (c *Console) Queues(ctx context.Context) ([]admin.Queue, error) {
 	if err != nil {
 		return nil, err
 	}
-	return depths(ctx, queues, cappedStats), nil
+	return depths(ctx, queues, countCap), nil
 }
 
-// Rejects returns a page of a feed's rejected rows.
-func (c *Console) Rejects(ctx context.Context, query admin.Query) (admin.Page[admin.Reject], error) {
+// Rejects returns a page of a feed's rejected rows, the latest first.
+func (c *Console) Rejects(ctx context.Context, query admin.Query) (page admin.Page[admin.Reject], err error) {
 	h, err := c.handle(ctx, query.Feed)
 	if err != nil {
-		return admin.Page[admin.Reject]{}, err
+		return page, err
 	}
-	return Rejects(ctx, h, query.Table, query.After, pageSize)
+	var after poller.Reject
+	if at, id, found := strings.Cut(query.After, " "); found {
+		if after.CommitTime, err = time.Parse(time.RFC3339Nano, at); err != nil {
+			return page, fmt.Errorf("the address names no page: %w", err)
+		}
+		after.ID = id
+	}
+	filter := poller.RejectFilter{All: true, Tables: strings.Fields(query.Table), Key: query.Key}
+	found, err := h.LatestRejects(ctx, filter, after, pageSize)
+	page.Items, page.Total, page.CountedAt = rejectsOf(found.Rejects), found.Total, found.Time
+	if err == nil && found.More {
+		last := page.Items[len(page.Items)-1]
+		page.Next = last.CommitTime.UTC().Format(time.RFC3339Nano) + " " + last.ID
+	}
+	return page, err
+}
+
+func rejectsOf(rows []poller.Reject) (rejects []admin.Reject) {
+	for _, r := range rows {
+		rejects = append(rejects, admin.Reject(r))
+	}
+	return rejects
 }
 
 // Rejects returns up to limit rejected rows, which must be fewer than 1,000, of one table or of all. after is the Next of the page before.
@@ -199,42 +231,4 @@ func Rejects(ctx context.Context, f poller.Feed, table, after string, limit int)
 		page.Items, last = append(page.Items, admin.Reject(r)), r
 	}
 	return page, err
-}
-
-// Act does what an operator asks.
-func (c *Console) Act(ctx context.Context, a admin.Action) (int, error) {
-	if a.Queue != "" {
-		q, err := c.queue(ctx, a.Queue)
-		if err != nil {
-			return 0, err
-		}
-		return actOnQueue(ctx, q, a)
-	}
-	h, err := c.handle(ctx, a.Feed)
-	filter := poller.RejectFilter{IDs: a.Keys, All: a.All, Tables: strings.Fields(a.Table)}
-	switch {
-	case err != nil:
-		return 0, err
-	case a.Verb == "pause":
-		return once(h.Pause(ctx))
-	case a.Verb == "resume":
-		return once(h.Resume(ctx))
-	case a.All == (len(a.Keys) > 0):
-	case a.Verb == "dismiss":
-		return h.Dismiss(ctx, filter)
-	case a.Verb == "resend" && c.isOwn(h):
-		r, err := c.own.Feed().Resend(ctx, filter)
-		return r.Sent + r.Outdated, err
-	case a.Verb == "resend":
-		return 0, errors.New("a resend needs the feed's settings: use one of its replicas' pages, or `spez rejects resend`")
-	}
-	return 0, errNoAction
-}
-
-// once counts an action that changes one thing.
-func once(err error) (int, error) {
-	if err != nil {
-		return 0, err
-	}
-	return 1, nil
 }

@@ -15,7 +15,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/spez/spez/cmd/spez/internal/admin"
-	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/queue"
 )
 
@@ -44,55 +43,38 @@ func each[E, R any](all []E, read func(E) R) []R {
 // Depth returns a queue's counts as the commands and the console show them.
 func Depth(name string, s queue.Stats) admin.Queue {
 	return admin.Queue{Name: name, Due: s.Due, Delayed: s.Delayed, Blocked: s.Blocked,
-		InFlight: s.InFlight, Dead: s.Dead, OldestDueSeconds: s.OldestDue.Seconds(), Capped: s.Capped}
+		InFlight: s.InFlight, Dead: s.Dead, OldestDueSeconds: s.OldestDue.Seconds(), Capped: s.Capped, CountedAt: s.Time}
 }
 
 // WithControls adds a queue's pause and limits to its counts.
 func WithControls(d admin.Queue, c queue.Controls) admin.Queue {
-	d.Paused = c.Paused
+	d.Paused, d.PausedSince = c.Paused, c.PausedSince
 	d.RateLimit = float64(c.Rate) / cmp.Or(c.Per, time.Second).Seconds()
 	d.InFlightLimit, d.KeepSeconds = c.InFlight, c.Keep.Seconds()
 	return d
 }
 
-// cappedStats is for the console, which counts every few seconds.
-func cappedStats(q *queue.Queue, ctx context.Context) (queue.Stats, error) { //nolint:revive // It stands in for the method Stats.
-	return q.StatsUpTo(ctx, countCap)
-}
-
-// depths marks a queue that cannot be read, and goes on to the others.
-func depths(ctx context.Context, queues []*queue.Queue, count func(*queue.Queue, context.Context) (queue.Stats, error)) []admin.Queue {
+// depths counts each state up to a limit, or with 0 exactly. It marks a queue that cannot be read, and goes on.
+func depths(ctx context.Context, queues []*queue.Queue, limit int) []admin.Queue {
 	return each(queues, func(q *queue.Queue) admin.Queue {
-		stats, err := count(q, ctx)
-		var c queue.Controls
+		controls, err := q.Controls(ctx)
+		var stats queue.Stats
 		if err == nil {
-			c, err = q.Controls(ctx)
+			stats, err = count(ctx, q, limit)
 		}
+		d := WithControls(Depth(q.Name(), stats), controls)
 		if err != nil {
-			return admin.Queue{Name: q.Name(), Error: err.Error()}
+			d.Error = err.Error()
 		}
-		return WithControls(Depth(q.Name(), stats), c)
+		return d
 	})
 }
 
-// findQueues returns the names of a database's queues. Their tables of finished jobs have the format's column too, but not the other.
-func findQueues(ctx context.Context, client *spanner.Client) (names []string, err error) {
-	d, err := dialect.Of(ctx, client)
-	if err != nil {
-		return nil, err
+func count(ctx context.Context, q *queue.Queue, limit int) (queue.Stats, error) {
+	if limit == 0 {
+		return q.Stats(ctx)
 	}
-	stmt := d.Statement(`SELECT table_schema, table_name FROM information_schema.columns WHERE starts_with(column_name, 'spez_format_') OR column_name = 'last_claim_at'
-		GROUP BY table_schema, table_name HAVING COUNT(*) > 1`)
-	err = client.Single().QueryWithOptions(ctx, stmt, spanner.QueryOptions{RequestTag: "spez-console"}).Do(func(row *spanner.Row) error {
-		var schema, name string
-		err := row.Columns(&schema, &name)
-		if schema != d.DefaultSchema() {
-			name = schema + "." + name
-		}
-		names = append(names, name)
-		return err
-	})
-	return names, err
+	return q.StatsUpTo(ctx, limit)
 }
 
 // destinationQueues returns the queues that tables are tied to, in lower case. A table whose rows name their queue has no one queue.
@@ -124,13 +106,13 @@ func StoredDepths(ctx context.Context, client *spanner.Client, tables []admin.Sh
 	if len(tied) == 0 {
 		return []admin.Queue{}, nil
 	}
-	found, err := findQueues(ctx, client)
+	found, err := queue.Names(ctx, client)
 	if err != nil {
 		return nil, err
 	}
 	found = slices.DeleteFunc(found, func(name string) bool { return !slices.Contains(tied, strings.ToLower(name)) })
 	queues, err := openQueues(client, append(found, tied...))
-	return depths(ctx, queues, (*queue.Queue).Stats), err
+	return depths(ctx, queues, 0), err
 }
 
 // Jobs returns a page of a queue's jobs, or the one with a key.
@@ -181,25 +163,4 @@ func (c *Console) Schedules(ctx context.Context, query admin.Query) (page admin.
 		page.Items = append(page.Items, admin.Schedule{Key: s.Key, Cron: s.Cron, TimeZone: s.TimeZone, Next: s.Next})
 	}
 	return page, err
-}
-
-func actOnQueue(ctx context.Context, q *queue.Queue, a admin.Action) (int, error) {
-	switch some := len(a.Keys) > 0; {
-	case a.Verb == "pause" || a.Verb == "resume":
-		return once(q.UpdateControls(ctx, func(c *queue.Controls) { c.Paused = a.Verb == "pause" }))
-	case some == a.All:
-	case a.Verb == "redrive" && a.All:
-		return q.RedriveAll(ctx)
-	case a.Verb == "purge" && a.All:
-		return q.PurgeAll(ctx)
-	case a.Verb == "redrive":
-		return q.Redrive(ctx, a.Keys...)
-	case a.Verb == "purge":
-		return q.Purge(ctx, a.Keys...)
-	case a.Verb == "retry" && some:
-		return q.Retry(ctx, a.Keys...)
-	case a.Verb == "cancel" && some:
-		return q.Abort(ctx, a.Keys...)
-	}
-	return 0, errNoAction
 }

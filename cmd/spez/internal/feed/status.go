@@ -9,11 +9,7 @@ import (
 	"github.com/spez/spez/cmd/spez/internal/admin"
 	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/poller"
-	"github.com/spez/spez/queue"
 )
-
-// handover is the lag up to which a table with no owner is taken to be between two.
-const handover = 15 * time.Second
 
 // Status is the stored state of a feed. Its JSON is what `spez status --json`
 // prints, so fields are only ever added.
@@ -32,15 +28,35 @@ type Status struct {
 	// MixedShaping lists the tables that live replicas filter, hash or route in different ways.
 	MixedShaping []string  `json:"mixed_shaping,omitempty"`
 	PausedSince  time.Time `json:"paused_since,omitzero"`
-	// Exit is the fault that stopped the last replica.
-	Exit admin.Problem `json:"exit,omitzero"`
+	// Exit is the fault that stopped the last replica. PeerExit has lately stopped one while others run.
+	Exit     admin.Problem `json:"exit,omitzero"`
+	PeerExit admin.Problem `json:"peer_exit,omitzero"`
+
+	handle poller.Feed
+	silent map[string]time.Time
+}
+
+// View returns the feed as the console has it.
+func (s Status) View() admin.Feed {
+	f := admin.Feed{
+		ID: s.handle.String(), Name: s.Feed, Flags: Flags(s.handle), Source: s.Source,
+		PausedSince: s.PausedSince, Exit: s.Exit, PeerExit: s.PeerExit, MixedShaping: s.MixedShaping,
+		Tables: slices.Clone(s.Tables), Replicas: slices.Clone(s.Replicas), Silent: s.silent,
+	}
+	for i := range f.Tables {
+		f.Tables[i].Feed = f.ID
+	}
+	for i := range f.Replicas {
+		f.Replicas[i].Feed = f.ID
+	}
+	return f
 }
 
 // Report reads the feed's stored state and the depth of its queues.
 func (f *Feed) Report(ctx context.Context) (Status, error) {
 	s, err := f.report(ctx)
 	if err == nil {
-		s.Queues = depths(ctx, f.queues, (*queue.Queue).Stats)
+		s.Queues = depths(ctx, f.queues, 0)
 	}
 	return s, err
 }
@@ -53,7 +69,9 @@ func (f *Feed) report(ctx context.Context) (Status, error) {
 	if len(stored.Units) == 0 {
 		stored.ChangeStream = f.cfg.Settings.ChangeStream // the feed has never run
 	}
-	return statusOf(f.cfg.Settings.FeedName, stored, f.reported(stored)), nil
+	s := statusOf(f.cfg.Settings.FeedName, stored, f.reported(stored))
+	s.handle = f.Feed()
+	return s, nil
 }
 
 // reported returns the configured tables, with those that the feed has found in place of "*".
@@ -87,12 +105,15 @@ func withTroubled(names []string, stored poller.Status) []string {
 // Stored reads the state of a feed whose settings are not at hand, without its queues.
 func Stored(ctx context.Context, f poller.Feed) (Status, error) {
 	stored, err := f.Status(ctx)
-	return statusOf(f.Name, stored, withTroubled(slices.Sorted(maps.Keys(stored.ByTable)), stored)), err
+	s := statusOf(f.Name, stored, withTroubled(slices.Sorted(maps.Keys(stored.ByTable)), stored))
+	s.handle = f
+	return s, err
 }
 
 func statusOf(feed string, stored poller.Status, tables []string) Status {
 	s := Status{
-		Feed: feed, Time: stored.Time, Source: "scan", MixedShaping: stored.MixedShaping, PausedSince: stored.PausedSince, Exit: problem(stored.Exit),
+		Feed: feed, Time: stored.Time, Source: "scan", MixedShaping: stored.MixedShaping, PausedSince: stored.PausedSince,
+		Exit: problem(stored.Exit), PeerExit: problem(stored.PeerExit), silent: stored.Silent,
 		Tables: []admin.SharedTable{}, Replicas: []admin.Replica{}, Units: []admin.Unit{}, Rejects: []admin.Reject{}, Queues: []admin.Queue{}, Gaps: []admin.Gap{},
 	}
 	if stored.ChangeStream != "" {
@@ -104,7 +125,7 @@ func statusOf(feed string, stored poller.Status, tables []string) Status {
 		s.Units, units[u.Table], owned[u.Owner] = append(s.Units, unit), append(units[u.Table], unit), owned[u.Owner]+1
 	}
 	for _, name := range stored.Replicas {
-		s.Replicas = append(s.Replicas, replicaOf(name, stored.ByReplica[name], owned[name]))
+		s.Replicas = append(s.Replicas, replicaOf(name, stored, owned[name]))
 	}
 	for _, r := range stored.Rejects {
 		s.Rejects = append(s.Rejects, admin.Reject(r))
@@ -127,15 +148,16 @@ func statusOf(feed string, stored poller.Status, tables []string) Status {
 
 func problem(p poller.Problem) admin.Problem {
 	p.Since = p.Since.UTC()
-	return admin.Problem{What: p.What, Fix: p.Fix, Since: p.Since, Replica: p.Replica, Stalled: p.Stalled}
+	return p
 }
 
-func replicaOf(name string, stored poller.ReplicaStatus, units int) admin.Replica {
-	r := admin.Replica{Name: name, Units: units, State: admin.Running, Renewed: stored.Renewed}
+func replicaOf(name string, stored poller.Status, units int) admin.Replica {
+	says := stored.ByReplica[name]
+	r := admin.Replica{Name: name, Units: units, State: admin.Running, Renewed: says.Renewed}
 	switch {
-	case stored.Stopping:
+	case says.Stopping:
 		r.State = admin.Stopping
-	case stored.Paused:
+	case says.Paused && !stored.PausedSince.IsZero():
 		r.State = admin.Paused
 	}
 	return r
@@ -169,6 +191,8 @@ func tableOf(name string, stored poller.Status, detail admin.Detail) admin.Share
 
 func stateOf(t admin.SharedTable, stored poller.Status, units []admin.Unit) string {
 	staying := func(replica string) bool { return !stored.ByReplica[replica].Stopping }
+	backfilling := slices.ContainsFunc(units, func(u admin.Unit) bool { return u.Backfilling })
+	mayBeStuck := stored.ByTable[t.Name].Unmoved && t.LagSeconds > admin.HandoverLag.Seconds()
 	switch {
 	case t.Problem.Stalled:
 		return admin.Stalled
@@ -182,16 +206,22 @@ func stateOf(t admin.SharedTable, stored poller.Status, units []admin.Unit) stri
 		return admin.NotStarted
 	case len(t.Owners) == 0 && !stored.PausedSince.IsZero():
 		return admin.Paused
-	case len(t.Owners) == 0 && t.LagSeconds < handover.Seconds() && slices.ContainsFunc(stored.Replicas, staying):
-		return admin.Starting
-	case len(t.Owners) == 0:
+	case !stored.PausedSince.IsZero():
+		return admin.Pausing
+	case len(t.Owners) == 0 && stored.ByTable[t.Name].Omitted:
 		return admin.Stopped
+	case len(t.Owners) == 0:
+		return admin.Starting
 	case !slices.ContainsFunc(t.Owners, staying):
 		return admin.Stopping
-	case slices.ContainsFunc(units, func(u admin.Unit) bool { return u.Backfilling }):
+	case backfilling && mayBeStuck && t.Rate == 0 && stored.ChangeStream == "":
+		return admin.Starting // a snapshot is left out, since its tables and partitions wait their turn
+	case backfilling:
 		return admin.Backfilling
 	case t.LagSeconds > admin.BehindAfter.Seconds():
 		return admin.Behind
+	case mayBeStuck:
+		return admin.Starting
 	}
 	return admin.Running
 }

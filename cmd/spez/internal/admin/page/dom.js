@@ -52,14 +52,40 @@ function update(have, want) {
     if (have.data !== want.data) have.data = want.data;
     return;
   }
-  for (const {name} of [...have.attributes]) if (!want.hasAttribute(name) && name !== "open") have.removeAttribute(name);
+  for (const {name} of [...have.attributes]) {
+    if (!want.hasAttribute(name) && name !== "open" && name !== "tabindex") have.removeAttribute(name);
+  }
   for (const {name, value} of want.attributes) if (have.getAttribute(name) !== value) have.setAttribute(name, value);
   if (have.nodeName === "INPUT" && have !== document.activeElement) have.value = want.value;
   have.act = want.act;
   patch(have, want);
 }
 
-const fill = (selector, ...children) => patch(document.querySelector(selector), h("div", ...children));
+// trail is the element that last had the focus outside the dialog and the toast, and then its ancestors,
+// each with its place among its siblings.
+let trail = [];
+addEventListener("focusin", ({target}) => {
+  if (target.closest("dialog, #toast")) return;
+  trail = [];
+  for (let e = target; e.parentElement; e = e.parentElement) trail.push([e, [...e.parentElement.children].indexOf(e)]);
+});
+
+// keepFocus gives the focus of an element that is gone to what has taken its place. That is the next
+// row and not its button, so that one more Enter does nothing.
+function keepFocus() {
+  const kept = trail.findIndex(([e]) => e.isConnected);
+  if (kept < 1 || document.activeElement !== document.body) return;
+  const [parent] = trail[kept], [, place] = trail[kept - 1];
+  const next = parent.children[Math.min(place, parent.children.length - 1)];
+  const heir = !next || next.matches("a, button, input") ? parent : next;
+  heir.tabIndex = -1;
+  heir.focus({preventScroll: true});
+}
+
+function fill(selector, ...children) {
+  patch(document.querySelector(selector), h("div", ...children));
+  keepFocus();
+}
 
 // visible spells out the characters that would hide or reorder the text around them.
 const visible = text => text.replace(/[^\P{C}\n\t]/gu, c => `\\u{${c.codePointAt(0).toString(16)}}`);
@@ -78,13 +104,18 @@ function span(s) {
   return `${(s / size).toFixed(s / size < 10 ? 1 : 0)} ${unit}`;
 }
 
-const timeOfDay = new Intl.DateTimeFormat("en-GB", {timeStyle: "medium"}), dayAndTime = new Intl.DateTimeFormat("en-GB", {dateStyle: "medium", timeStyle: "short"});
-const clock = time => (Math.abs(new Date(time) - Date.now()) < 12 * 3600e3 ? timeOfDay : dayAndTime).format(new Date(time));
+// clock gives a time in the browser's zone, with its date and that zone, so that it can be copied elsewhere.
+const clockFormat = new Intl.DateTimeFormat("en-GB", {
+  year: "numeric", month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit",
+  timeZoneName: "short",
+});
+const clock = time => clockFormat.format(new Date(time));
 
 // when words a time against now, which is the server's.
 function when(time, now) {
   const s = Math.round((new Date(now) - new Date(time)) / 1000), distance = span(Math.abs(s)).replace(".0 ", " ");
-  return h("time", {datetime: time, title: time}, `${clock(time)} (${s < 0 ? "in " + distance : distance + " ago"})`);
+  const relative = s < 0 ? `(in ${distance})` : `(${distance} ago)`;
+  return h("time", {datetime: time, title: time}, h("span", clock(time)), " ", h("span", relative));
 }
 
 // chart draws one figure of points, which are [time, lag, rate], over at least half a minute.

@@ -15,8 +15,7 @@ const silent = () => unansweredSince !== null && Date.now() - unansweredSince > 
 // go changes the address as a search is typed, with no entry in the history for each letter.
 function go(place) {
   history.replaceState(null, "", href(place));
-  lists = {};
-  refresh();
+  startOver();
 }
 
 async function call(path, query, {timeout = 35000, bearer = token, ...options} = {}) {
@@ -26,21 +25,41 @@ async function call(path, query, {timeout = 35000, bearer = token, ...options} =
   return answer.json();
 }
 
-const reading = new Set();
+// reads has the lists that are being read. A read that is no longer here when it ends is out of date.
+const reads = new Map();
+const forgetReads = () => reads.clear();
+
+// startOver drops the lists, which were of another address or another token.
+function startOver() {
+  lists = {};
+  forgetReads();
+  refresh();
+}
 
 // readList reads apart from the view, so that a slow list does not look like a dead server.
 async function readList(name, query) {
-  const address = location.hash, id = name + address;
-  if (reading.has(id)) return;
-  reading.add(id);
-  const list = await call(name, query).catch(() => lists[name] ?? {error: "No answer."});
-  reading.delete(id);
-  if (address === location.hash) {
-    lists[name] = list;
-    render();
-  }
+  if (reads.has(name)) return reads.get(name);
+  const read = call(name, query).catch(() => lists[name] ?? {error: "No answer."});
+  reads.set(name, read);
+  const list = await read;
+  if (reads.get(name) !== read) return;
+  reads.delete(name);
+  lists[name] = list;
+  render();
 }
 
+// readLists reads those that an address shows.
+function readLists(place) {
+  const signedIn = view.access === "in";
+  if (!signedIn) lists = {schedules: lists.schedules};
+  return Promise.all([
+    signedIn && place.rejects && readList("rejects", {...place, feed: place.rejects}),
+    signedIn && place.queue && readList("jobs", place),
+    place.queue && readList("schedules", {queue: place.queue}),
+  ]);
+}
+
+// refresh asks for the view, and again every second. It resolves once the view and its lists are drawn.
 async function refresh() {
   const turn = ++asked, place = here(), address = location.hash;
   clearTimeout(timer);
@@ -48,14 +67,11 @@ async function refresh() {
   const answer = await call("view", {...place, feed: place.feed ?? place.rejects}, {timeout: 4000}).catch(() => null);
   if (turn !== asked) return;
   timer = setTimeout(refresh, 1000);
-  if (answer?.verdict) {
-    [view, viewFor, answeredAt, unansweredSince] = [answer, address, Date.now(), null];
-    if (view.access !== "in") delete lists.jobs, delete lists.rejects;
-    else if (place.rejects) readList("rejects", {feed: place.rejects, table: place.table, after: place.after});
-    else if (place.queue) readList("jobs", place);
-    if (place.queue) readList("schedules", {queue: place.queue});
-  }
+  if (!answer?.verdict) return render();
+  [view, viewFor, answeredAt, unansweredSince] = [answer, address, Date.now(), null];
+  const reading = readLists(place);
   render();
+  await reading;
 }
 
 function render() {
@@ -72,65 +88,9 @@ function render() {
     : v?.stale && [h("strong", v.shared_error ? "The stored state cannot be read. " : "Spanner does not answer. "), note(v.shared_time), v.shared_error && data(v.shared_error)]);
   if (!v || viewFor !== location.hash) return;
   const place = here(), show = place.queue ? queueView : place.rejects ? rejectsView : place.table ? tableView : overview;
-  fill("main", show(v, place, lists));
+  fill("main", pauses(v), show(v, place, lists));
   fill("footer", [v.version, v.stored && v.access === "none" && "read-only, since adminToken is not set"].filter(Boolean).join(" · "),
     [["status.json", "status.json"], ["metrics", "Metrics"], ["debug/pprof/", "Profiles"]].map(([to, text]) => [" · ", h("a", {href: to}, text)]));
-}
-
-// ask opens the dialog, and resolves to whether it was confirmed. The safe choice has the focus.
-function ask(title, body, label, {danger, check} = {}) {
-  const dialog = document.querySelector("dialog");
-  const submit = async e => {
-    e.preventDefault();
-    if (!check || await check()) dialog.close("yes");
-  };
-  const form = h("form", h("h2", {id: "dialog-title"}, visible(title)), body,
-    h("div.row", h("span.end"), button("Go back", () => dialog.close()), h(danger ? "button.primary.danger" : "button.primary", label)));
-  form.addEventListener("submit", submit);
-  dialog.replaceChildren(form);
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise(resolve => dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), {once: true}));
-}
-
-let toastTimer;
-
-function toast(text, {failed, stays = failed} = {}) {
-  clearTimeout(toastTimer);
-  fill("#toast", text && h("div.row", h(failed ? "p.bad" : "p", prose(text)), failed && button("Close", () => toast(""))));
-  if (text && !stays) toastTimer = setTimeout(() => toast(""), 5000);
-}
-
-// act asks first, if there is a question.
-async function act(action, done, question, warning, danger) {
-  const label = action.verb[0].toUpperCase() + action.verb.slice(1);
-  if (question && !await ask(question, h("p", warning), action.verb === "cancel" ? "Cancel the message" : label, {danger})) return;
-  toast("Working…", {stays: true});
-  const result = await call("actions", {}, {method: "POST", body: JSON.stringify(action), timeout: 310000})
-    .catch(() => ({error: "No answer. It may have been done all the same."}));
-  if (result.error) toast((result.changed ? `${done}: ${count(result.changed)}. ` : "") + result.error, {failed: true});
-  else if (result.changed === 0) toast("Nothing was changed: it had already moved on.");
-  else toast(action.keys || action.all ? `${done}: ${count(result.changed)}.` : done + ".");
-  refresh();
-}
-
-// The token is kept for this tab alone, and sent in a header, so no other site's request carries it.
-function setToken(value) {
-  token = value;
-  if (value) sessionStorage.setItem("token", value);
-  else sessionStorage.removeItem("token");
-  lists = {};
-  refresh();
-}
-
-async function signIn() {
-  const input = h("input", {type: "password", "aria-label": "Admin token", autocomplete: "current-password", required: ""}), wrong = h("p.bad", {role: "alert"});
-  const check = async () => {
-    const answer = await call("view", {}, {bearer: input.value.trim(), timeout: 5000}).catch(() => null);
-    wrong.textContent = answer?.access === "in" ? "" : "That token was not accepted.";
-    return answer?.access === "in";
-  };
-  if (await ask("Sign in", [h("p.soft", prose("Enter this process's `adminToken`.")), input, wrong], "Sign in", {check})) setToken(input.value.trim());
 }
 
 function arrive() {
@@ -139,11 +99,15 @@ function arrive() {
     history.replaceState(null, "", href(place));
     return setToken(given);
   }
-  lists = {};
-  refresh();
+  startOver();
 }
 
-addEventListener("click", e => e.target.closest("button")?.act?.(e));
+addEventListener("click", e => {
+  const pressed = e.target.closest("button");
+  // By its second click, a double click may be over a dialog's button or the next row's.
+  if (pressed && e.detail > 1) e.preventDefault();
+  else pressed?.act?.(e);
+});
 addEventListener("input", e => e.target.act?.(e));
 addEventListener("keydown", e => {
   const search = document.querySelector("main input");

@@ -2,7 +2,7 @@
 
 const tones = {
   failing: "bad", stalled: "bad", incomplete: "bad", stopped: "bad", dead: "bad", unreadable: "bad",
-  waiting: "warn", behind: "warn", paused: "warn", stopping: "warn", "not started": "warn", blocked: "warn",
+  waiting: "warn", behind: "warn", pausing: "warn", paused: "warn", stopping: "warn", "not started": "warn", blocked: "warn",
   backfilling: "info", starting: "info", due: "info", in_flight: "info", running: "good", active: "good", finished: "good",
 };
 const statePill = state => pill(tones[state] ?? "soft", state.replace("_", " "));
@@ -15,6 +15,26 @@ const tile = (label, value, props) => h(props ? "a.tile" : "div.tile", {key: lab
 const heading = (...parts) => h("div", {key: "heading"}, h("div.note", link({}, "‹ Overview")), h("div.row", parts));
 const counting = () => card("Queues", null, empty("Counting…"));
 const missing = what => [heading(h("h1", "Not found")), h("p.soft", `There is no such ${what} here.`)];
+
+const searchField = (hint, value, search) => h("input", {
+  type: "search", placeholder: hint, "aria-label": hint, value, act: e => search(e.target.value),
+});
+
+// pauses goes above every view, since a pause explains whatever stands still.
+function pauses(v) {
+  const line = it => {
+    const kind = it.queue ? "queue" : "feed";
+    const name = it.queue ? link({queue: it.queue}, it.queue) : v.feeds.find(f => f.id === it.feed).name;
+    const resume = () => act({verb: "resume", feed: it.feed, queue: it.queue});
+    return h("li.item", {key: [it.feed, it.queue].join()},
+      h("div.row", pill("warn", it.kind), h("span.subject", it.queue ? "Queue " : "Feed ", name),
+        h("span", sentence(it.what)), h("span.note.end", it.since && ["since ", when(it.since, v.time)]),
+        v.access === "in" && button("Resume " + kind, resume)),
+      h("p.soft", h("strong", "To do: "), sentence(it.fix)));
+  };
+  const more = v.more_pauses > 0 && h("li.item.note", `and ${plural(v.more_pauses, "more pause")}`);
+  return v.pauses && h("section.pauses", {key: "pauses", "aria-label": "Pauses"}, h("ul", v.pauses.map(line), more));
+}
 
 function locked(v, what, command) {
   return v.access === "out" ? h("div.body.row", h("span.soft", `Sign in to see ${what}.`), button("Sign in", signIn))
@@ -48,9 +68,8 @@ function backfill(t) {
 function paged(v, place, name, title, key, columns) {
   const {items, offset, matches} = v[name], hint = "Find by name or state";
   const turn = (label, from) => h("a.button", {key: label, href: href({...place, [name + "_from"]: from})}, label);
-  const search = (v.totals[name] > 8 || place[name]) && h("input.end", {
-    type: "search", placeholder: hint, "aria-label": hint, value: place[name], act: e => go({...here(), [name]: e.target.value, [name + "_from"]: 0}),
-  });
+  const find = text => go({...here(), [name]: text, [name + "_from"]: 0});
+  const search = (v.totals[name] > 8 || place[name]) && [h("span.end"), searchField(hint, place[name], find)];
   return card(title, search, items.length === 0 ? empty(place[name] ? "None matches." : "Nothing has come yet.") : grid(items, key, columns),
     matches > items.length && h("div.row", {key: "pages"}, h("span.note", `${count(offset + 1)} to ${count(offset + items.length)} of ${count(matches)}, those in trouble first`),
       h("span.end"), offset > 0 && turn("Previous", offset - 20), offset + items.length < matches && turn("Next", offset + items.length)));
@@ -78,14 +97,18 @@ const queuesCard = (v, place) => paged(v, place, "queues", "Queues", q => q.name
 ]);
 
 function feedCard(v, f) {
-  const toggle = f.paused_since ? button("Resume feed", () => act({verb: "resume", feed: f.id}, "Resumed"))
-    : button("Pause feed", () => act({verb: "pause", feed: f.id}, "Paused", `Pause feed ${f.name}?`, "Nothing is sent until it is resumed. " +
-      (f.source === "scan" ? "It then goes on from where it stopped." : "Changes are lost if the pause outlasts the change stream's retention.")));
+  const risk = f.source === "scan" ? "It then goes on from where it stopped."
+    : "Changes are lost if the pause outlasts the change stream's retention.";
+  const pause = () => act({verb: "pause", feed: f.id}, {
+    question: `Pause feed ${f.name}?`,
+    warning: "Replicas finish what they have read. Nothing more is sent until it is resumed. " + risk,
+  });
   return h("section", {key: f.id, "aria-label": "Feed " + f.name},
-    h("div.row", h("h2", "Feed " + f.name), h("span.note", f.source, f.id !== f.name && ` of ${f.id.split("/").at(-1)}`), f.paused_since && statePill("paused"),
-      h("span.end"), f.rejected > 0 && link({rejects: f.id}, plural(f.rejected, "rejected row")), v.access === "in" && !f.error && toggle),
-    !f.replicas?.length ? empty(f.error ?? "No replica runs.") : grid(f.replicas, r => r.name, [
-      ["Replica", "", r => [r.name, r.release && h("span.note", ` ${r.release} release`)]],
+    h("div.row", h("h2", "Feed " + f.name), h("span.note", f.source, f.id !== f.name && ` of ${f.id.split("/").at(-1)}`),
+      h("span.end"), f.rejected > 0 && link({rejects: f.id}, plural(f.rejected, "rejected row")),
+      v.access === "in" && !f.error && !f.paused_since && button("Pause feed", pause)),
+    !f.replicas?.length ? empty(f.error ?? "No replica holds a lease.") : grid(f.replicas, r => r.name, [
+      ["Replica", "", r => r.name],
       ["State", "", r => statePill(r.state)],
       ["Units", "number", r => count(r.units)],
       ["Last heard", "number.soft", r => span(Math.max(new Date(v.time) - new Date(r.renewed), 0) / 1000) + " ago"],
@@ -154,80 +177,4 @@ function listed(list, place, nothing, show) {
   return [list.items ? show(list.items) : empty(nothing), (list.next || place.after) && h("div.row", {key: "pages"}, h("span.end"),
     place.after && h("a.button", {key: "first", href: href({...place, after: ""})}, "First page"),
     list.next && h("a.button", {key: "next", href: href({...place, after: list.next})}, "Next"))];
-}
-
-function rejectsView(v, place, {rejects}) {
-  const f = v.feeds?.find(f => f.id === place.rejects);
-  if (!f) return missing("feed");
-  const n = place.table ? v.table?.rejected ?? 0 : f.rejected, title = plural(n, "rejected row");
-  const actions = (which, suffix, what) => [
-    f.resends && button("Resend" + suffix, () => act({verb: "resend", feed: f.id, ...which}, "Cleared", suffix && `Resend ${what}?`, "Each is read anew, and sent as it is now.")),
-    button("Dismiss" + suffix, () => act({verb: "dismiss", feed: f.id, ...which}, "Dismissed", `Dismiss ${what}?`, "Consumers will never get this change, and no record of it is kept.", true), "danger"),
-  ];
-  return [
-    heading(h("h1", "Rejected rows"), h("span.soft", "of ", place.table && [link({feed: f.id, table: place.table}, place.table), " in "], "feed " + f.name)),
-    h("p.soft", prose("These rows could not be sent, and consumers lack them. The rows behind them flow." +
-      (f.resends || v.access !== "in" ? "" : " To resend them, use a replica's page or `spez rejects resend`."))),
-    h("section", {key: "rejects"}, h("div.row", h("h2", title), h("span.end"), v.access === "in" && n > 0 && actions({table: place.table, all: true}, " all", title)),
-      v.access !== "in" ? locked(v, "keys and reasons", "spez rejects list") : listed(rejects, place, "There are none.", items => grid(items, r => r.table + r.id, [
-        ["Key", "wide", r => data(r.key)],
-        ["Table", "wide.full", r => r.table],
-        ["Reason", "full", r => data(r.reason)],
-        ["Committed", "full.soft", r => when(r.commit_ts, v.time)],
-        ["Actions", "bare.full.number", r => actions({table: r.table, keys: [r.id]}, "", `the row ${r.key}`).map(b => [b, " "])],
-      ]))),
-  ];
-}
-
-function job(v, q, j) {
-  const one = (verb, done, warning) => button(verb, () => act({verb: verb.toLowerCase(), queue: q.name, keys: [j.key]}, done, warning && `${verb} ${j.key}?`, warning, true), warning && "danger");
-  const cancel = one("Cancel", "Cancelled", "The message is deleted for good." + (j.state === "in_flight" ? " Its handler is told to stop, and may already have done its work." : ""));
-  const actions = {dead: [one("Redrive", "Redriven"), one("Purge", "Purged", "The message is deleted for good.")], delayed: [one("Retry", "Made due"), cancel], finished: []}[j.state] ?? [cancel];
-  return h("li", {key: j.key}, h("details",
-    h("summary.row", h("strong", data(j.key)), statePill(j.state), h("span.excerpt.soft", visible(j.errors?.at(-1).error ?? j.kind ?? "")),
-      h("span.note", j.attempts > 0 && plural(j.attempts, "attempt") + ", ", when(j.state === "delayed" ? j.until : j.since, v.time))),
-    h("div.body", facts([
-      ["Sent", j.sent_at && when(j.sent_at, v.time)], [j.state === "in_flight" ? "Lease ends" : "Due", j.until && when(j.until, v.time)],
-      ["Kind", j.kind && data(j.kind)], ["Group", j.group && data(j.group)], ["Worker", j.worker && data(j.worker)],
-      ["Attributes", j.attributes && h("pre", visible(Object.entries(j.attributes).map(a => a.join(" = ")).join("\n")))],
-      ["Payload", [j.size > 0 && h("pre", visible(j.payload)), h("span.note", plural(j.size, "byte"), j.binary && ", in hex", j.cut && ", of which this is the beginning")]],
-      ["Errors", j.errors?.toReversed().map(e => h("div", {key: e.attempt + e.time}, h("span.note", e.attempt > 0 && `Attempt ${e.attempt}, `, e.time && when(e.time, v.time)), h("pre", visible(e.error))))],
-    ]), h("div.row", actions))));
-}
-
-function queueView(v, place, {jobs, schedules}) {
-  const q = v.queue;
-  if (v.counting) return counting();
-  if (!q) return missing("queue");
-  const queue = q.name, states = [["Due", "due"], ["In flight", "in_flight"], ["Delayed", "delayed"], ["Blocked", "blocked"], ["Dead", "dead"]];
-  const tab = (label, state, value) => tile(label, value, {href: href({queue, state}), "aria-current": (place.state ?? "") === state && !place.key && "true"});
-  const dead = depth(q, q.dead) + (q.dead === 1 ? " dead letter" : " dead letters");
-  return [
-    heading(h("h1", queue), statePill(q.state), h("span.end"), v.access === "in" && !q.error && (q.paused ? button("Resume queue", () => act({verb: "resume", queue}, "Resumed"))
-      : button("Pause queue", () => act({verb: "pause", queue}, "Paused", `Pause queue ${queue}?`, "Receivers take no more messages until it is resumed. Sends go on.")))),
-    attention(v, q.attention),
-    !q.error && [
-      h("nav.tiles", {"aria-label": "Messages by state"},
-        tab("All", "", count(states.reduce((n, [, s]) => n + q[s], 0)) + (q.capped ? "+" : "")),
-        states.map(([label, s]) => tab(label, s, s === "dead" ? flagged(q.dead, depth(q, q.dead)) : depth(q, q[s]))),
-        q.keep_seconds && tab("Finished", "finished", "kept")),
-      card("Messages", v.access === "in" && [h("span.end"), place.state === "dead" && q.dead > 0 && [
-        button("Redrive all", () => act({verb: "redrive", queue, all: true}, "Redriven", `Redrive ${dead}?`, "They become due again, with all their attempts.")),
-        button("Purge all", () => act({verb: "purge", queue, all: true}, "Purged", `Purge ${dead}?`, "They are deleted for good.", true), "danger"),
-      ], h("input", {type: "search", placeholder: "Find by whole key", "aria-label": "Find by whole key", value: place.key, act: e => go({queue, key: e.target.value})})],
-      v.access !== "in" ? locked(v, "messages", "spez queue list " + queue)
-        : listed(jobs, place, place.key ? "No message has this key." : "There are none.", items => h("ul", items.map(j => job(v, q, j))))),
-      h("div.pair", {key: "controls"},
-        card("Schedules", schedules?.next && h("span.note", `and ${schedules.next} that tick later`),
-          listed(schedules && {...schedules, next: ""}, {}, "There are none.", items => grid(items, s => s.key, [
-            v.access === "in" && ["Key", "", s => data(s.key ?? "")],
-            ["When", "full", s => [data(s.cron), h("span.note", " " + (s.time_zone ?? "UTC"))]], ["Next", "full.soft", s => when(s.next, v.time)],
-          ]))),
-        card("Limits", null, h("div.body", facts([
-          ["Rate", !q.rate_limit ? "no limit" : q.rate_limit < 1 ? `one in ${span(1 / q.rate_limit)}` : `${rate(q.rate_limit)} a second`],
-          ["In flight", q.in_flight_limit ? `at most ${count(q.in_flight_limit)}` : "no limit"],
-          ["Finished jobs", q.keep_seconds ? `kept for ${span(q.keep_seconds)}` : "not kept"],
-        ])))),
-    ],
-  ];
 }
