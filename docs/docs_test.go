@@ -49,7 +49,9 @@ func TestGoBlocksAreCompiledCode(t *testing.T) {
 func TestLinksLeadSomewhere(t *testing.T) {
 	pages := files(t, ".md")
 	heading, punctuation := regexp.MustCompile(`(?m)^#+ (.*)`), regexp.MustCompile(`[^\w -]`)
+	code := regexp.MustCompile("(?s)```.*?```")
 	for page, text := range pages {
+		text = code.ReplaceAllString(text, "")
 		for _, link := range regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]*))?\)`).FindAllStringSubmatch(text, -1) {
 			target, anchor := page, link[2]
 			if link[1] != "" {

@@ -220,7 +220,7 @@ func TestAnExcludedColumnStaysOutAfterItIsDropped(t *testing.T) {
 	}
 }
 
-func TestAnExcludedKeyColumnIsWarnedOf(t *testing.T) {
+func TestAnExcludedKeyColumnIsRefused(t *testing.T) {
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	cfg := s.config(&recorder{})

@@ -24,6 +24,7 @@ type Delivery struct {
 	// LastError is why the latest failed attempt failed.
 	LastError string
 
+	claimHold
 	receiver *Receiver
 	lease    *run.Lease
 }
@@ -33,7 +34,7 @@ func (r *Receiver) deliveries(leases []*run.Lease) (ds []*Delivery) {
 		attempt := int(l.Row.Attempts)
 		ds = append(ds, &Delivery{
 			Envelope: envelopeWith(l.Row, l.Attributes), Attempt: attempt, LastAttempt: l.Rule.Exhausted(attempt),
-			LastError: l.Row.LastError, receiver: r, lease: l,
+			LastError: l.Row.LastError, claimHold: r.run.HoldOn(l), receiver: r, lease: l,
 		})
 	}
 	return ds
@@ -60,6 +61,9 @@ func (d *Delivery) AckTx(ctx context.Context, tx *spanner.ReadWriteTransaction) 
 // message is to come again, so are those behind it in its group. Fail has no
 // effect outside a handler; use [Receiver.Nack] there.
 func (d *Delivery) Fail(err error) { d.lease.Fail(err) }
+
+// Queue returns the queue that the message came from.
+func (d *Delivery) Queue() *Queue { return d.receiver.q }
 
 // IdempotencyKey returns 32 hexadecimal digits to give to a service outside Spanner, so that it can drop a repeat.
 // They are the same at every attempt, also after a redrive, and differ for the next job under the same Key.

@@ -60,6 +60,7 @@ type Config struct {
 
 // Queue is a handle on one queue. It is safe for concurrent use.
 type Queue struct {
+	storeHandle
 	name  string
 	store *store.Store
 	log   *slog.Logger
@@ -69,6 +70,12 @@ type Queue struct {
 	openedAt  time.Time
 	scheduled sync.Map
 }
+
+// These let package workflow reach a Queue's tables and a Delivery's claim.
+type (
+	storeHandle = store.Handle
+	claimHold   = run.Hold
+)
 
 // New returns a handle on an existing queue. It makes no call to Spanner; use
 // [Queue.Check] to learn at startup whether the queue is there.
@@ -86,7 +93,7 @@ func New(cfg Config) (*Queue, error) {
 	}
 	s := &store.Store{Tables: tables, Client: cfg.Client, Committed: tel.Committed}
 	log := cmp.Or(cfg.Logger, slog.Default()).With("queue", cfg.Name)
-	return &Queue{name: cfg.Name, store: s, log: log, tel: tel, openedAt: time.Now()}, nil
+	return &Queue{storeHandle: store.HandleOn(s), name: cfg.Name, store: s, log: log, tel: tel, openedAt: time.Now()}, nil
 }
 
 // Name returns the queue's name.

@@ -26,10 +26,10 @@ func (a *app) queueCommand() *cobra.Command {
   echo '{"key": "a", "payload": "hello"}' | spez queue send jobs
   spez queue receive jobs --once`,
 	}
-	cmd.AddCommand(a.queueCreate(), a.queueSend(), a.queueSQL(), a.queueReceive(), a.queuePush())
+	cmd.AddCommand(a.queueCreate(), a.queueSend(), a.queueSQL(), a.queueSignalSQL(), a.queueReceive(), a.queuePush())
 	cmd.AddCommand(a.queueSchedule(), a.queueSchedules(), a.queueFire(), a.queueUnschedule())
 	cmd.AddCommand(a.queuePause(), a.queueResume(), a.queueLimit(), a.queueKeep(), a.queueWorkers())
-	cmd.AddCommand(a.queueStats(), a.queueList(), a.queueGet(), a.queueWait(), a.queueCancel(), a.queueRetry())
+	cmd.AddCommand(a.queueStats(), a.queueList(), a.queueGet(), a.queueWait(), a.queueCancel(), a.queueRetry(), a.queueSignal())
 	cmd.AddCommand(a.queueDead(), a.queueRedrive(), a.queuePurge())
 	return cmd
 }

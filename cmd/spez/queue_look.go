@@ -16,6 +16,7 @@ import (
 	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/cmd/spez/internal/queueline"
 	"github.com/spez/spez/queue"
+	"github.com/spez/spez/queue/workflow"
 )
 
 // countLimit is where `queue stats` stops a count.
@@ -106,7 +107,7 @@ func (a *app) queueList() *cobra.Command {
 }
 
 func (a *app) queueGet() *cobra.Command {
-	cmd := &cobra.Command{Use: "get NAME KEY", Short: "Print one job, with its state, worker and errors", Example: "  spez queue get jobs order-7 | jq .errors"}
+	cmd := &cobra.Command{Use: "get NAME KEY", Short: "Print one job, with its state, worker, errors and steps", Example: "  spez queue get jobs order-7 | jq .errors"}
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
 		j, err := q.Get(ctx, cmd.Flags().Arg(1))
 		if errors.Is(err, queue.ErrNoJob) {
@@ -114,7 +115,11 @@ func (a *app) queueGet() *cobra.Command {
 		} else if err != nil {
 			return err
 		}
-		return queueline.FromJob(j).Print(cmd.OutOrStdout())
+		line := queueline.FromJob(j)
+		if line.Steps, err = workflow.Steps(ctx, q, j.Key); err != nil {
+			return err
+		}
+		return line.Print(cmd.OutOrStdout())
 	})
 }
 

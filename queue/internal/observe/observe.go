@@ -153,6 +153,17 @@ func (t *Telemetry) Process(
 	}
 }
 
+// Step starts the span of a workflow's step. end is not given the error, whose text may quote a payload.
+func (t *Telemetry) Step(ctx context.Context, name string) (_ context.Context, end func(failed bool)) {
+	ctx, span := t.tracer.Start(ctx, "step "+name, trace.WithAttributes(t.labels...))
+	return ctx, func(failed bool) {
+		if failed {
+			span.SetStatus(codes.Error, "the step failed")
+		}
+		span.End()
+	}
+}
+
 // Committed records one of the queue's own transactions.
 func (t *Telemetry) Committed(ctx context.Context, what string, began time.Time, err error) {
 	t.operationTime.Record(ctx, time.Since(began).Seconds(), t.withResult(what, err))

@@ -50,6 +50,8 @@ type Row struct {
 	Outcome  Outcome
 	// Dying says that its attempts are over, and that its kind's hook has yet to succeed.
 	Dying bool
+	// IsRun says that it is a workflow's run, and so has steps.
+	IsRun bool
 	// FirstSentAt is zero unless it has been redriven.
 	FirstSentAt time.Time
 }
@@ -64,7 +66,7 @@ var (
 	statusColumns = strings.Fields(
 		"message_key state sent_at seq due_at group_key group_id is_head attempts claim " + formatColumn)
 	// endColumns is what must be known of a message in order to end it.
-	endColumns     = slices.Concat(statusColumns, strings.Fields("changed_at attributes size first_sent_at"))
+	endColumns     = slices.Concat(statusColumns, strings.Fields("changed_at attributes size first_sent_at is_run"))
 	messageColumns = slices.Concat(endColumns, strings.Fields("key_hash payload last_error errors worker progress dying"))
 )
 
@@ -95,6 +97,7 @@ var fields = map[string]func(*Row) any{
 	"fired_at":      func(r *Row) any { return &r.FiredAt },
 	"superseded":    func(r *Row) any { return &r.Superseded },
 	"progress":      func(r *Row) any { return &r.Progress },
+	"is_run":        func(r *Row) any { return &r.IsRun },
 	"dying":         func(r *Row) any { return &r.Dying },
 	"first_sent_at": func(r *Row) any { return &r.FirstSentAt },
 	"result":        func(r *Row) any { return &r.Result },

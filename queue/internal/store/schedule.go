@@ -123,7 +123,13 @@ func (tx *Tx) Maintain(ctx context.Context, due []*claim.Entry, now time.Time, f
 	var sends []Outgoing
 	send := func(r *Row) { sends = append(sends, Outgoing{Row: r, Check: true, Skip: true}) }
 	for _, r := range rows {
+		run, signal, isSignal := signalIn(r.Key)
 		switch {
+		case r.State == claim.Incoming && isSignal:
+			tx.write(spanner.Delete(tx.messages, spanner.Key{r.Hash, r.Key}))
+			if _, err := tx.Signal(ctx, run, signal, r.Payload, r.ChangedAt); err != nil {
+				return nil, err
+			}
 		case r.State == claim.Incoming, misplaced(&r.Entry):
 			tx.write(spanner.Delete(tx.messages, spanner.Key{r.Hash, r.Key}))
 			if !r.DueAt.After(now) {

@@ -61,7 +61,8 @@ var (
 		{"cron", "STRING(MAX)"}, {"time_zone", "STRING(MAX)"}, {"missed", "STRING(MAX)"}, {"next_tick", "TIMESTAMP"},
 		{"fired_at", "TIMESTAMP"}, {"superseded", "STRING(MAX)"},
 		{"progress", "STRING(MAX)"},
-		{"dying", "BOOL"},              // its attempts are over, and only its kind's hook has yet to succeed
+		{"dying", "BOOL"}, // its attempts are over, and only its kind's hook has yet to succeed
+		{"is_run", "BOOL"},
 		{"first_sent_at", "TIMESTAMP"}, // set by the first redrive
 		{formatColumn, "BOOL"},
 	}
@@ -102,6 +103,7 @@ type Tables struct {
 	name, schema                          string
 	messages, finished, controls, floors  string
 	workers, byState, byGroup, constraint string
+	runs, steps                           string
 }
 
 // A name has room for Spanner's longest table name followed by "_queue".
@@ -118,7 +120,7 @@ func TablesOf(name string) (Tables, error) {
 	return Tables{
 		name: name, schema: m[1], messages: with(""), byState: with("_by_state"), byGroup: with("_by_group"),
 		finished: with("_spez_finished"), controls: with("_spez_controls"), floors: with("_spez_floors"),
-		workers:    with("_spez_workers"),
+		workers: with("_spez_workers"), runs: with("_spez_runs"), steps: with("_spez_steps"),
 		constraint: identifier(strings.ReplaceAll(name, ".", "__") + "_use_spez_queue_sql"),
 	}, nil
 }
@@ -155,6 +157,8 @@ func (t Tables) DDL(d dialect.Dialect) []string {
 		index(t.byGroup, "group_id, sent_at, seq", "size"),
 		createTable(d, t.finished, 2, slices.Concat(finished, addedFinishedColumns, []column{expiry})),
 		createTable(d, t.workers, 1, slices.Concat(workerColumns, mark)),
+		createTable(d, t.runs, 2, runColumns),
+		createTable(d, t.steps, 4, stepColumns) + interleavedIn(d, t.runs),
 		createTable(d, t.controls, 1, slices.Concat(controlsColumns, mark)),
 		createTable(d, t.floors, 2, slices.Concat(floorColumns, mark)),
 	}

@@ -213,6 +213,7 @@ func (tx *Tx) Redrive(r *Row) {
 	revived := NewRow(r.Key, r.Group, nil, "", time.Time{})
 	change := cells{"attempts": 0, "last_error": nil, "sent_at": spanner.CommitTimestamp, "seq": revived.Seq}
 	revived.attributes, revived.FirstSentAt = r.attributes, cmp.Or(r.FirstSentAt, r.SentAt)
+	revived.IsRun = r.IsRun
 	change["first_sent_at"] = revived.FirstSentAt
 	if r.Group != "" {
 		change["group_id"] = revived.GroupID

@@ -98,12 +98,20 @@ func (tx *Tx) keepCancelled(ctx context.Context, rows []*Row) error {
 	}
 	c, err := tx.Latest().Controls(ctx)
 	var whole map[string]*Row
-	if entries := Entries(rows); err == nil && c.Keep > 0 {
+	keepFor := func(r *Row) time.Duration {
+		if r.IsRun { // as one that finishes is, for its result
+			return cmp.Or(c.Keep, resultKeep)
+		}
+		return c.Keep
+	}
+	entries := Entries(slices.DeleteFunc(slices.Clone(rows), func(r *Row) bool { return keepFor(r) == 0 }))
+	if err == nil && len(entries) > 0 {
 		whole, err = tx.Lock(ctx, entries[:claim.Fitting(entries, len(entries), CommitBytes)])
 	}
 	for _, r := range rows {
-		if c.Keep > 0 {
-			tx.keep(cmp.Or(whole[r.Key], r), Cancelled, Finish{Now: time.Now(), Keep: c.Keep})
+		if f := (Finish{Now: time.Now(), Keep: keepFor(r)}); f.Keep > 0 {
+			tx.keep(cmp.Or(whole[r.Key], r), Cancelled, f)
+			tx.endRunAs(r, runEnd{failure: "it was cancelled", keepUntil: f.Now.Add(f.Keep)})
 		} else {
 			tx.keep(&Row{Entry: r.Entry}, Dropped, Finish{Now: time.Now(), Keep: droppedKeep})
 		}
@@ -129,6 +137,7 @@ func (tx *Tx) Ack(r *Row, f Finish) {
 		tx.acked = append(tx.acked, primaryKey(r.Key))
 		tx.leave(r, nil)
 	}
+	tx.endRunAs(r, runEnd{result: f.Result, keepUntil: f.Now.Add(f.Keep)})
 }
 
 // Bury makes a dead letter of a message.
@@ -143,7 +152,8 @@ func (tx *Tx) Bury(r *Row, reason string, now time.Time) {
 		sentAt = now
 	}
 	tx.move(r.Key, claim.Dead, sentAt, change)
-	tx.leave(r, &Row{Entry: claim.Entry{Key: r.Key, State: claim.Dead}, Group: r.Group})
+	tx.leave(r, &Row{Entry: claim.Entry{Key: r.Key, State: claim.Dead}, Group: r.Group, IsRun: r.IsRun})
+	tx.endRunAs(r, runEnd{failure: cmp.Or(reason, "it died"), dead: true})
 }
 
 // Reprieve puts off the death of a message whose kind's hook has failed. It will not be handled again.

@@ -26,7 +26,8 @@ type Tx struct {
 	earlier *journal // of the calls before this one
 
 	mutations []*spanner.Mutation
-	acked     []spanner.Key  // deleted by one mutation
+	acked     []spanner.Key // deleted by one mutation
+	endedRuns []*runEnd
 	leaving   []*claim.Entry // from their groups
 	notify    bool
 	// Woke says that a message has become due.
@@ -40,12 +41,17 @@ type journal struct {
 	changed      map[string]*Row
 	newSchedules map[string]*Row
 	newControls  map[string]Controls
+	newRuns      map[string]*runRow
+	newSteps     map[runStep]Step
 	// left counts the stored messages that have left each group.
 	left map[string]int
 }
 
 func newJournal() journal {
-	return journal{map[string]*Row{}, map[string]*Row{}, map[string]Controls{}, map[string]int{}}
+	return journal{
+		changed: map[string]*Row{}, newSchedules: map[string]*Row{}, newControls: map[string]Controls{},
+		newRuns: map[string]*runRow{}, newSteps: map[runStep]Step{}, left: map[string]int{},
+	}
 }
 
 // Transact runs f in a transaction of the queue's own.
@@ -96,6 +102,9 @@ func (s *Store) call(ctx context.Context, rw *spanner.ReadWriteTransaction, j *j
 	if err := f(ctx, tx); err != nil {
 		return err
 	}
+	if err := tx.endRuns(ctx); err != nil {
+		return err
+	}
 	if err := tx.wakeGroups(ctx); err != nil {
 		return err
 	}
@@ -108,6 +117,8 @@ func (s *Store) call(ctx context.Context, rw *spanner.ReadWriteTransaction, j *j
 	maps.Copy(j.changed, tx.changed)
 	maps.Copy(j.newSchedules, tx.newSchedules)
 	maps.Copy(j.newControls, tx.newControls)
+	maps.Copy(j.newRuns, tx.newRuns)
+	maps.Copy(j.newSteps, tx.newSteps)
 	maps.Copy(j.left, tx.left)
 	return rw.BufferWrite(tx.mutations)
 }
@@ -176,6 +187,9 @@ func (tx *Tx) put(key spanner.Key, state claim.State, dueAt time.Time, c cells) 
 // acknowledgement, a death, a cancellation, a replacement and a purge.
 func (tx *Tx) leave(r, now *Row) {
 	tx.changed[r.Key] = now
+	if r.IsRun {
+		tx.endedRuns = append(tx.endedRuns, &runEnd{key: r.Key, failure: "it was cancelled"})
+	}
 	if r.GroupID != "" {
 		tx.leaving = append(tx.leaving, &r.Entry)
 	}

@@ -10,6 +10,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/spez/spez/queue"
+	"github.com/spez/spez/queue/workflow"
 )
 
 // Line is one message as it is printed. [Read] ignores SentAt and the fields after it.
@@ -35,6 +36,8 @@ type Line struct {
 	Progress     string  `json:"progress,omitempty"`
 	Result       *string `json:"result,omitempty"`
 	ResultBase64 *string `json:"result_base64,omitempty"`
+	// Steps are those of a workflow's run.
+	Steps []workflow.StepStatus `json:"steps,omitempty"`
 }
 
 // FromJob returns the line of a job.

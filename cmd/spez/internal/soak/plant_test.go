@@ -50,6 +50,14 @@ var plantedFaults = []struct{ name, file, old, new, complaint string }{
 		"c.InFlight-len(rows))", "c.InFlight-len(rows[:0]))", `limits: \d+ tasks were in flight`,
 	},
 	{
+		"a step commits without its result", "queue/workflow/run.go",
+		"\ttx.PutStep(r.Key(), s)\n", "", `sagas: order\d+ has the steps`,
+	},
+	{
+		"a signal wakes no run", "queue/internal/store/workflow_signals.go",
+		"fate == SignalTaken && message.State", "fate == SignalLate && message.State", `queue sagas is stuck`,
+	},
+	{
 		"consumer forgets the ids it has handled", "consumer/once.go",
 		"[]any{id, source, spanner.CommitTimestamp}", "[]any{fmt.Sprintf(\"%s%p\", id, tx), source, spanner.CommitTimestamp}", `consumer of \w+: repeated`,
 	},
@@ -71,7 +79,7 @@ var plantedFaults = []struct{ name, file, old, new, complaint string }{
 	},
 	{
 		"each read leaks a goroutine", "poller/internal/reading/request.go",
-		"\t\t\tcase <-ctx.Done():\n\t\t\t\treturn\n", "", `leak: poller0`,
+		"\t\tcase <-ctx.Done():\n\t\t\treturn\n", "", `leak: poller0`,
 	},
 }
 

@@ -141,6 +141,7 @@ func work(ctx context.Context, p *process) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return p.handleJobs(ctx) })
 	group.Go(func() error { return p.handleTasks(ctx) })
+	group.Go(func() error { return p.handleSagas(ctx) })
 	for _, f := range feeds {
 		group.Go(func() error { return p.handleEvents(ctx, f) })
 	}

@@ -103,6 +103,7 @@ func TestSoak(t *testing.T) {
 	}
 	s.awaitFeeds(c, "every feed has begun", func(st poller.Status) bool { return len(st.Units) > 0 })
 	c.add("writer", 2)
+	stopOrdering := s.orderSagas()
 	for _, step := range append(operatorSteps, func(*soak) {}) {
 		c.run(*duration / time.Duration(len(operatorSteps)+1))
 		step(s)
@@ -112,13 +113,16 @@ func TestSoak(t *testing.T) {
 	c.checkLevels()
 
 	c.stop("writer")
+	orders := stopOrdering()
 	s.endJobSystem(c)
+	s.awaitEmpty(c, sagas)
 	gaps := s.mendGaps(c)
 	s.settle(c)
 	c.stop("poller", "worker", "archiver")
 	t.Log(c.tally)
 	s.check(gaps)
 	s.checkJobSystem()
+	s.checkSagas(orders)
 }
 
 func (s *soak) must(err error) {
@@ -146,6 +150,7 @@ func newSoak(t *testing.T) *soak {
 	s.must(poller.Create(ctx, s.Admin, s.Spanner))
 	s.must(consumer.Create(ctx, s.Admin, s.Spanner))
 	s.must(queue.Create(ctx, s.Admin, s.Spanner, jobs))
+	s.must(queue.Create(ctx, s.Admin, s.Spanner, sagas))
 	s.startJobSystem()
 	s.must(s.Storage.Bucket(bucket).Create(ctx, s.Project, nil))
 	for _, f := range feeds {

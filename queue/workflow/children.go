@@ -1,0 +1,134 @@
+package workflow
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/queue"
+	"github.com/spez/spez/queue/internal/store"
+)
+
+// childrenDeadline is when a run that waits for children is due although none has woken it. It then sleeps again.
+const childrenDeadline = 30 * 24 * time.Hour
+
+// All starts a run of a kind for each input, in the same queue and for the same tenant, and returns their results
+// in order once each has finished, died or been cancelled. Until then it returns an error which the function must
+// return. If any did not finish, the error is a [*StepError], and the others' results are there all the same.
+func All[In, Out any](_ context.Context, r *Run, name string, kind Kind[In, Out], inputs []In) ([]Out, error) {
+	all, err := r.enter(name, store.KindAll)
+	switch {
+	case err != nil:
+		return nil, err
+	case all == nil && len(inputs) == 0:
+		return []Out{}, nil
+	case all == nil:
+		return nil, startChildren(r, name, kind, inputs)
+	case all.Children != int64(len(inputs)):
+		return nil, r.stop(queue.Permanent(fmt.Errorf(
+			"workflow: %q has started %d children, and now has %d inputs: get the inputs from a step",
+			name, all.Children, len(inputs))))
+	case r.retried(all):
+		return nil, r.suspend(r.reviveChildren(*all))
+	case all.Pending > 0:
+		return nil, r.suspend(r.awaitChildren(all.StepID))
+	}
+	results, failures := make([]Out, len(inputs)), map[int]string{}
+	for i := range results {
+		child := r.stored(store.StepID{Name: name, Item: int64(i)})
+		if child.State == store.StepFailed {
+			failures[i] = child.Failure
+		} else if results[i], err = decodeStored[Out](r, fmt.Sprintf("the result of child %d of %s", i, name), child.Result); err != nil {
+			return nil, err
+		}
+	}
+	if len(failures) == 0 {
+		return results, nil
+	}
+	first := slices.Min(slices.Collect(maps.Keys(failures)))
+	message := fmt.Sprintf("%d of %d children did not finish, such as number %d: %s",
+		len(failures), len(inputs), first, failures[first])
+	return results, &StepError{Step: name, Message: message, Children: failures}
+}
+
+// startChildren has the children sent in the commit that puts their parent to sleep.
+func startChildren[In, Out any](r *Run, name string, kind Kind[In, Out], inputs []In) error {
+	if len(inputs) > MaxChildren {
+		return r.stop(queue.Permanent(fmt.Errorf(
+			"workflow: %q has %d inputs, and the limit is %d: let each child take several, or start children of its own",
+			name, len(inputs), MaxChildren)))
+	}
+	all := store.Step{
+		StepID: store.StepID{Name: name, Item: store.OwnItem}, Kind: store.KindAll, State: store.StepWaiting,
+		Began: r.now(), Family: r.uniqueKey(name)[:8], Children: int64(len(inputs)), Pending: int64(len(inputs)),
+	}
+	messages, keys, size := make([]queue.Message, len(inputs)), make([]string, len(inputs)), 0
+	for i, in := range inputs {
+		keys[i] = store.ChildKey(r.Key(), &all, int64(i))
+		m, err := kind.message(keys[i], in)
+		if size += len(m.Payload); err == nil && size > MaxRunBytes {
+			err = fmt.Errorf("workflow: %w: the inputs of %q pass %d bytes in all", queue.ErrTooLarge, name, MaxRunBytes)
+		}
+		if err != nil {
+			return r.stop(queue.Permanent(err))
+		}
+		//TENANT
+		messages[i] = m
+	}
+	parent := func(i int) store.Parent {
+		return store.Parent{Key: r.Key(), StepID: store.StepID{Name: name, Item: int64(i)}, Family: all.Family}
+	}
+	return r.suspend(func(ctx context.Context, rw *spanner.ReadWriteTransaction) (time.Time, error) {
+		if err := r.delivery.Queue().SendTx(ctx, rw, messages...); err != nil {
+			return time.Time{}, err
+		}
+		return r.now().Add(childrenDeadline), r.write(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
+			tx.PutStep(r.Key(), all)
+			tx.NoteChildren(r.Key())
+			return tx.BeginRuns(ctx, keys, parent)
+		})
+	})
+}
+
+// awaitChildren sleeps on, unless the last child has ended during this pass, and so woke nobody.
+func (r *Run) awaitChildren(id store.StepID) sleep {
+	return func(ctx context.Context, rw *spanner.ReadWriteTransaction) (until time.Time, _ error) {
+		err := r.write(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
+			all, err := tx.Step(ctx, r.Key(), id)
+			if all != nil && all.Pending > 0 {
+				until = r.now().Add(childrenDeadline)
+			}
+			return err
+		})
+		return until, err
+	}
+}
+
+// reviveChildren retries the dead children of a run that has died of them, and been retried itself.
+func (r *Run) reviveChildren(all store.Step) sleep {
+	var failed []int64
+	for item := range all.Children {
+		if r.stored(store.StepID{Name: all.Name, Item: item}).State == store.StepFailed {
+			failed = append(failed, item)
+		}
+	}
+	return func(ctx context.Context, rw *spanner.ReadWriteTransaction) (until time.Time, _ error) {
+		err := r.write(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
+			underWay, err := tx.ReviveChildren(ctx, r.Key(), &all, failed)
+			for _, item := range underWay {
+				tx.PutStep(r.Key(), store.Step{StepID: store.StepID{Name: all.Name, Item: item}, State: store.StepWaiting})
+			}
+			all.KilledSend, all.Pending = time.Time{}, int64(len(underWay))
+			if all.Pending > 0 {
+				all.State, all.Ended, until = store.StepWaiting, time.Time{}, r.now().Add(childrenDeadline)
+			}
+			tx.PutStep(r.Key(), all)
+			return err
+		})
+		return until, err
+	}
+}

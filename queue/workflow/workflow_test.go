@@ -1,0 +1,468 @@
+package workflow_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/queue"
+	"github.com/spez/spez/queue/workflow"
+	"github.com/spez/spez/speztest"
+	"github.com/spez/spez/speztest/queuetest"
+)
+
+const (
+	googleSQL  = databasepb.DatabaseDialect_GOOGLE_STANDARD_SQL
+	postgreSQL = databasepb.DatabaseDialect_POSTGRESQL
+	days       = 24 * time.Hour
+)
+
+var (
+	flow  = workflow.Kind[int, string]{Name: "flow"}
+	child = workflow.Kind[int, string]{Name: "child"}
+)
+
+type body = func(context.Context, *workflow.Run, int) (string, error)
+
+// rig is a queue, and a table in which StepTx leaves a row for each time that it commits.
+type rig struct {
+	*speztest.Env
+	t testing.TB
+	q *queue.Queue
+}
+
+func newRig(t testing.TB, d databasepb.DatabaseDialect) rig {
+	ddl := "CREATE TABLE effects (name STRING(MAX), n INT64) PRIMARY KEY (name, n)"
+	if d == postgreSQL {
+		ddl = "CREATE TABLE effects (name text, n bigint, PRIMARY KEY (name, n))"
+	}
+	env := speztest.New(t, speztest.Config{Dialect: d, DDL: append(must(queue.DDL(d, "jobs")), ddl)})
+	log := slog.New(slog.NewTextHandler(t.Output(), nil))
+	return rig{env, t, must(queue.New(queue.Config{Client: env.Spanner, Name: "jobs", Logger: log}))}
+}
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func equal[T comparable](t testing.TB, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+func wantError(t testing.TB, err error, texts ...string) {
+	t.Helper()
+	for _, text := range texts {
+		if err == nil || !strings.Contains(err.Error(), text) {
+			t.Fatalf("got %v, want an error with %q", err, text)
+		}
+	}
+}
+
+// worker knows the kind flow, and child if it is given a second function.
+func (g rig) worker(bodies ...body) *queue.Worker {
+	w := must(queue.NewWorker(queue.WorkerConfig{
+		Queues:   []queue.Weighted{{Queue: g.q}},
+		Receiver: queue.ReceiverConfig{LeaseDuration: time.Minute, MaxAttempts: 3},
+	}))
+	for i, f := range bodies {
+		workflow.Handle(w, []workflow.Kind[int, string]{flow, child}[i], queue.KindConfig{}, f)
+	}
+	return w
+}
+
+func (g rig) start(key string, in int) { must(0, flow.Start(g.t.Context(), g.q, key, in)) }
+
+func (g rig) finish(key string, bodies ...body) (string, error) {
+	g.t.Helper()
+	return queuetest.Finish(g.t, g.q, g.worker(bodies...), flow, key)
+}
+
+// untilAsleep returns the run's steps, as in "a done, b waiting".
+func (g rig) untilAsleep(key string, bodies ...body) string {
+	g.t.Helper()
+	return show(queuetest.UntilAsleep(g.t, g.q, g.worker(bodies...), key))
+}
+
+func show(steps []workflow.StepStatus) string {
+	var texts []string
+	for _, s := range steps {
+		texts = append(texts, s.Name+" "+s.State)
+	}
+	return strings.Join(texts, ", ")
+}
+
+var effectNumber atomic.Int64
+
+func effect(ctx context.Context, r *workflow.Run, name string) (string, error) {
+	return workflow.StepTx(ctx, r, name, func(_ context.Context, tx *spanner.ReadWriteTransaction) (string, error) {
+		row := []any{r.Key() + " " + name, effectNumber.Add(1)}
+		return name, tx.BufferWrite([]*spanner.Mutation{spanner.Insert("effects", []string{"name", "n"}, row)})
+	})
+}
+
+func (g rig) column(table, column string) (values []string) {
+	rows := g.Spanner.Single().Read(g.t.Context(), table, spanner.AllKeys(), []string{column})
+	must(0, rows.Do(func(r *spanner.Row) error {
+		values = append(values, r.ColumnValue(0).GetStringValue())
+		return nil
+	}))
+	return values
+}
+
+func (g rig) effects() string { return strings.Join(g.column("effects", "name"), ", ") }
+
+func (g rig) signalBySQL(d databasepb.DatabaseDialect, key, name, payload string) {
+	stmt := spanner.NewStatement(must(workflow.SignalSQL(d, "jobs")))
+	stmt.Params = map[string]any{"key": key, "signal": name, "payload": payload}
+	if d == postgreSQL {
+		stmt.Params = map[string]any{"p1": key, "p2": name, "p3": payload}
+	}
+	must(g.Spanner.ReadWriteTransaction(g.t.Context(), func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		_, err := tx.Update(ctx, stmt)
+		return err
+	}))
+}
+
+// saga waits three days for a parcel, and refunds if none comes.
+func saga(ctx context.Context, r *workflow.Run, _ int) (string, error) {
+	if _, err := effect(ctx, r, "charge"); err != nil {
+		return "", err
+	}
+	parcel, err := workflow.Await[string](ctx, r, "shipped", 3*days)
+	if errors.Is(err, workflow.ErrTimeout) {
+		parcel, err = effect(ctx, r, "refund")
+	}
+	if err != nil {
+		return "", err
+	}
+	return parcel, workflow.Sleep(ctx, r, "survey", days)
+}
+
+func TestASignalOrItsTimeoutWins(t *testing.T) {
+	t.Parallel()
+	for _, d := range []databasepb.DatabaseDialect{googleSQL, postgreSQL} {
+		t.Run(d.String(), func(t *testing.T) {
+			t.Parallel()
+			g, ctx := newRig(t, d), t.Context()
+			signal := func(key, value string, want workflow.Fate) {
+				t.Helper()
+				equal(t, "the signal's fate", must(workflow.Deliver(ctx, g.q, key, "shipped", value)), want)
+			}
+			signal("early", "p1", workflow.Early)
+			for _, key := range []string{"early", "awaited", "sql", "late", "sql-at-deadline", "early"} {
+				g.start(key, 0)
+			}
+			for _, key := range []string{"awaited", "sql", "late", "sql-at-deadline"} {
+				equal(t, "steps", g.untilAsleep(key, saga), "charge done, shipped waiting")
+			}
+			signal("awaited", "p2", workflow.Taken)
+			signal("awaited", "another", workflow.Repeat)
+			g.signalBySQL(d, "sql", "shipped", `"p\\3"`)
+			must(workflow.Hurry(ctx, g.q, "late"))
+			equal(t, "steps", g.untilAsleep("late", saga), "charge done, shipped timed out, refund done, survey waiting")
+			signal("late", "p4", workflow.Late)
+
+			// The worker has the run, past its deadline, when a signal commits that no receiver has delivered.
+			must(workflow.Hurry(ctx, g.q, "sql-at-deadline"))
+			must(queuetest.Run(t, g.q, "sql-at-deadline", queue.Kind[int]{Name: flow.Name}, workflow.Handler(
+				func(ctx context.Context, r *workflow.Run, in int) (string, error) {
+					g.signalBySQL(d, r.Key(), "shipped", `"p5"`)
+					return saga(ctx, r, in)
+				})))
+
+			for key, want := range map[string]string{
+				"early": "p1", "awaited": "p2", "sql": `p\3`, "late": "refund", "sql-at-deadline": "p5",
+			} {
+				equal(t, key, must(g.finish(key, saga)), want)
+			}
+			g.start("early", 0)
+			equal(t, "a finished run that is started again", must(g.q.Get(ctx, "early")).State, queue.StateFinished)
+			equal(t, "effects", g.effects(),
+				"awaited charge, early charge, late charge, late refund, sql charge, sql-at-deadline charge")
+			equal(t, "steps", show(must(workflow.Steps(ctx, g.q, "awaited"))), "charge done, shipped done, survey done")
+		})
+	}
+}
+
+func TestAFailedStepIsStoredAndARetryTakesItUp(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, googleSQL)
+	var calls atomic.Int64
+	var keys sync.Map
+	var mended atomic.Bool
+	f := func(ctx context.Context, r *workflow.Run, compensates int) (string, error) {
+		_, err := workflow.StepTx(ctx, r, "charge", func(_ context.Context, tx *spanner.ReadWriteTransaction) (int, error) {
+			if mended.Load() {
+				return 0, nil
+			}
+			must(0, tx.BufferWrite([]*spanner.Mutation{spanner.Insert("effects", []string{"name", "n"}, []any{"lost", 0})}))
+			return 0, queue.Permanent(errors.New("declined"))
+		})
+		if errors.As(err, new(*workflow.StepError)) && compensates == 1 {
+			if err := workflow.Sleep(ctx, r, "think", days); err != nil {
+				return "", err
+			}
+			_, undone := effect(ctx, r, "release")
+			return "", errors.Join(err, undone)
+		}
+		// Each fails twice, which is more in all than the three attempts allow.
+		for i := 0; i < 3 && err == nil; i++ {
+			_, err = workflow.Step(ctx, r, fmt.Sprint("flaky", i), func(_ context.Context, key string) (int, error) {
+				if keys.Store(key, true); calls.Add(1)%3 != 0 {
+					return 0, errors.New("away")
+				}
+				return 0, nil
+			})
+		}
+		return "done", err
+	}
+	for compensates, key := range []string{"plain", "compensates"} {
+		g.start(key, compensates)
+		_, err := g.finish(key, f)
+		wantError(t, err, "dead letter", "step charge failed", "declined")
+	}
+	mended.Store(true)
+	equal(t, "retried", must(g.q.Retry(t.Context(), "plain", "compensates")), 2)
+	equal(t, "the result", must(g.finish("plain", f)), "done")
+	_, err := g.finish("compensates", f)
+	wantError(t, err, "declined")
+	equal(t, "effects", g.effects(), "compensates release")
+	distinct := 0
+	keys.Range(func(_, _ any) bool { distinct++; return true })
+	equal(t, "keys of nine calls", distinct, 3)
+}
+
+func TestADeployMayAddDropAndMoveSteps(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, googleSQL)
+	version := func(names ...string) body {
+		return func(ctx context.Context, r *workflow.Run, _ int) (all string, err error) {
+			for _, name := range names {
+				got := ""
+				if strings.HasPrefix(name, "wait") {
+					err = workflow.Sleep(ctx, r, name, days)
+				} else {
+					got, err = effect(ctx, r, name)
+				}
+				if all += got; err != nil {
+					return "", err
+				}
+			}
+			return all, nil
+		}
+	}
+	// A job that is sent like any other becomes a run too.
+	must(0, queue.Kind[int]{Name: flow.Name}.Send(t.Context(), g.q, 0, queue.Message{Key: "k"}))
+	g.untilAsleep("k", version("a", "b", "c", "wait1", "d"))
+	equal(t, "the result", must(g.finish("k", version("new", "c", "wait2", "a", "d"))), "newcad")
+	equal(t, "effects", g.effects(), "k a, k b, k c, k d, k new")
+}
+
+func TestMisuseFailsClearly(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, googleSQL)
+	text := func(n int) func(context.Context, string) (string, error) {
+		return func(context.Context, string) (string, error) { return strings.Repeat("x", n), nil }
+	}
+	cases := []struct {
+		want string
+		f    func(context.Context, *workflow.Run)
+	}{
+		{"used twice", func(ctx context.Context, r *workflow.Run) {
+			_, _ = workflow.Step(ctx, r, "a", text(1))
+			_, _ = workflow.Step(ctx, r, "a", text(1))
+		}},
+		{"does not decode as int", func(ctx context.Context, r *workflow.Run) {
+			_, _ = workflow.Step(ctx, r, "before", func(context.Context, string) (int, error) { return 1, nil })
+		}},
+		{"stored as a step, and is now a sleep", func(ctx context.Context, r *workflow.Run) {
+			_ = workflow.Sleep(ctx, r, "before", 0)
+		}},
+		{"went on after the error", func(ctx context.Context, r *workflow.Run) { _ = workflow.Sleep(ctx, r, "a", days) }},
+		{"went on after the error", func(ctx context.Context, r *workflow.Run) {
+			_, _ = workflow.Await[int](ctx, r, "a", days)
+			_, _ = effect(ctx, r, "too soon")
+		}},
+		{"step a: away", func(ctx context.Context, r *workflow.Run) {
+			_, _ = workflow.Step(ctx, r, "a", func(context.Context, string) (int, error) { return 0, errors.New("away") })
+			_, _ = effect(ctx, r, "compensates for what may yet succeed")
+		}},
+		{"limit is 262144", func(ctx context.Context, r *workflow.Run) {
+			_, _ = workflow.Step(ctx, r, "a", text(workflow.MaxValueBytes))
+		}},
+		{"at most 1000 steps", func(ctx context.Context, r *workflow.Run) {
+			for i := range workflow.MaxSteps + 1 {
+				_ = workflow.Sleep(ctx, r, fmt.Sprint(i), 0)
+			}
+		}},
+		{"limit is 1000", func(ctx context.Context, r *workflow.Run) {
+			_, _ = workflow.All(ctx, r, "a", child, make([]int, workflow.MaxChildren+1))
+		}},
+	}
+	for i := range cases {
+		g.start(fmt.Sprint(i), i)
+	}
+	for i := range cases {
+		g.untilAsleep(fmt.Sprint(i), func(ctx context.Context, r *workflow.Run, _ int) (string, error) {
+			must(workflow.Step(ctx, r, "before", text(1)))
+			return "", workflow.Sleep(ctx, r, "deploy", days)
+		})
+	}
+	for i, c := range cases {
+		_, err := g.finish(fmt.Sprint(i), func(ctx context.Context, r *workflow.Run, i int) (string, error) {
+			cases[i].f(ctx, r)
+			return "wrong", nil
+		})
+		wantError(t, err, c.want)
+	}
+	equal(t, "effects", g.effects(), "")
+}
+
+func fanOut(ctx context.Context, r *workflow.Run, n int) (string, error) {
+	inputs := make([]int, n)
+	for i := range inputs {
+		inputs[i] = i
+	}
+	results, err := workflow.All(ctx, r, "parts", child, inputs)
+	return strings.Join(results, ""), err
+}
+
+func TestAllReturnsWhenEachChildHasEndedOrDied(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, postgreSQL)
+	var passes atomic.Int64
+	var mended atomic.Bool
+	parent := func(ctx context.Context, r *workflow.Run, n int) (string, error) {
+		passes.Add(1)
+		return fanOut(ctx, r, n)
+	}
+	part := func(ctx context.Context, r *workflow.Run, i int) (string, error) {
+		if i == 2 && !mended.Load() {
+			return "", errors.New("jammed")
+		}
+		return effect(ctx, r, fmt.Sprint(i))
+	}
+	g.start("k", 5)
+	_, err := g.finish("k", parent, part)
+	wantError(t, err, "1 of 5 children", "number 2: jammed")
+	equal(t, "passes of the parent", passes.Load(), 2)
+	equal(t, "steps", show(must(workflow.Steps(t.Context(), g.q, "k"))), "parts failed")
+
+	mended.Store(true)
+	must(g.q.Retry(t.Context(), "k"))
+	equal(t, "the result", must(g.finish("k", parent, part)), "01234")
+	equal(t, "effects", len(g.column("effects", "name")), 5)
+}
+
+func TestCancellingARunCancelsItsDescendants(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	part := func(ctx context.Context, r *workflow.Run, i int) (string, error) {
+		if i == 1 && strings.Count(r.Key(), "@") == 1 {
+			return fanOut(ctx, r, 2)
+		}
+		return saga(ctx, r, i)
+	}
+	g.start("k", 3)
+	children := queuetest.UntilAsleep(t, g.q, g.worker(fanOut, part), "k")[0].Children
+	must(g.q.Cancel(ctx, children[0].Key))
+	equal(t, "what its parent knows", must(workflow.Steps(ctx, g.q, "k"))[0].Children[0].Error, "it was cancelled")
+
+	must(g.q.Cancel(ctx, "k"))
+	_, err := flow.Result(ctx, g.q, "k")
+	equal(t, "the result", err, workflow.ErrCancelled)
+	equal(t, "a child", must(g.q.Get(ctx, children[2].Key)).State, queue.StateCancelled)
+	g.untilAsleep(children[1].Key, fanOut, part)
+	equal(t, "jobs left", must(g.q.Count(ctx, queue.ListOptions{})), 0)
+	equal(t, "cancelled", must(g.q.Count(ctx, queue.ListOptions{State: queue.StateCancelled})), 6)
+}
+
+func TestARunsStepsGoWhenItDoes(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	f := func(ctx context.Context, r *workflow.Run, in int) (string, error) {
+		got, err := workflow.Step(ctx, r, "a", func(context.Context, string) (int, error) { return in, nil })
+		if err == nil && in == 0 {
+			err = queue.Permanent(errors.New("no"))
+		}
+		return fmt.Sprint(got), err
+	}
+	g.start("k", 0)
+	_, err := g.finish("k", f)
+	wantError(t, err, "dead letter")
+	must(g.q.Purge(ctx, "k"))
+	equal(t, "steps after a purge", len(g.column("jobs_spez_steps", "step_name")), 0)
+
+	g.start("k", 1)
+	equal(t, "the result", must(g.finish("k", f)), "1")
+	equal(t, "when the steps go", g.column("jobs_spez_runs", "expires_at")[0], g.column("jobs_spez_finished", "expires_at")[0])
+
+	// Spanner deletes what has expired only within days.
+	must(g.Spanner.PartitionedUpdate(ctx, spanner.NewStatement("UPDATE jobs_spez_runs SET expires_at = '2020-01-01' WHERE TRUE")))
+	g.start("k", 2)
+	equal(t, "the next run's result", must(g.finish("k", f)), "2")
+}
+
+func TestAStepIsOneCommitAndASpanOfTheRunsTrace(t *testing.T) {
+	t.Parallel()
+	g, spans := newRig(t, googleSQL), tracetest.NewSpanRecorder()
+	tracers := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans))
+	g.q = must(queue.New(queue.Config{Client: g.Spanner, Name: "jobs", TracerProvider: tracers}))
+	var resumes, commits atomic.Int64
+	g.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
+		switch req := c.Request.(type) {
+		case *spannerpb.ReadRequest:
+			if req.Table == "jobs_spez_steps" {
+				resumes.Add(1)
+			}
+		case *spannerpb.CommitRequest:
+			if req.RequestOptions.GetTransactionTag() == "spez-queue-step" {
+				commits.Add(1)
+			}
+		}
+		return false
+	}})
+	g.start("k", 0)
+	for _, upTo := range []int{20, 21} {
+		must(queuetest.Run(t, g.q, "k", queue.Kind[int]{Name: flow.Name}, workflow.Handler(
+			func(ctx context.Context, r *workflow.Run, _ int) (string, error) {
+				for i := range upTo {
+					must(workflow.Step(ctx, r, fmt.Sprint(i), func(context.Context, string) (int, error) { return i, nil }))
+				}
+				return "", workflow.Sleep(ctx, r, fmt.Sprint("after ", upTo), days)
+			})))
+	}
+	equal(t, "commits of 21 steps and two sleeps", commits.Load(), 23)
+	equal(t, "reads of two passes", resumes.Load(), 2)
+
+	spans.Reset()
+	g.start("traced", 2)
+	must(g.finish("traced", fanOut, saga))
+	traces, steps := map[string]bool{}, 0
+	proctest.Eventually(t, "the spans end", func() bool { return len(spans.Ended()) == len(spans.Started()) })
+	for _, s := range spans.Ended() {
+		if traces[s.SpanContext().TraceID().String()] = true; strings.HasPrefix(s.Name(), "step ") {
+			steps++
+		}
+	}
+	equal(t, "traces and spans of steps", fmt.Sprint(len(traces), steps), "1 4")
+}
