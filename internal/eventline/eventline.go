@@ -58,21 +58,26 @@ var textSchemas cache.Cache[string, *avro.Schema]
 func AppendWithTextIntegers(dst []byte, e *event.Event, s *avro.Schema) (_ []byte, err error) {
 	out := textSchemas.Get(s.Name())
 	if out == nil {
-		// Spanner's API spells an integer as a string, so the same values fit both schemas.
-		columns := s.Columns()
-		for i, c := range columns {
-			switch base, array := c.Base(); {
-			case base != "INT64" && base != "ENUM":
-			case array:
-				columns[i].Type = "ARRAY<STRING>"
-			default:
-				columns[i].Type = "STRING"
-			}
-		}
-		if out, err = avro.NewSchema("", s.Table(), columns); err != nil {
+		if out, err = avro.NewSchema("", s.Table(), withTextIntegers(s.Columns())); err != nil {
 			return dst, err
 		}
 		textSchemas.Put(s.Name(), out, len(out.String()))
 	}
 	return appendAs(dst, e, s, out)
+}
+
+// withTextIntegers changes the types of columns. Spanner's API spells an integer as a string, so the same values fit.
+func withTextIntegers(columns []avro.Column) []avro.Column {
+	for i, c := range columns {
+		switch base, array := c.Base(); {
+		case c.Fields() != nil:
+			columns[i].Type = avro.Struct(c.Name, withTextIntegers(c.Fields()), array).Type
+		case base != "INT64" && base != "ENUM":
+		case array:
+			columns[i].Type = "ARRAY<STRING>"
+		default:
+			columns[i].Type = "STRING"
+		}
+	}
+	return columns
 }

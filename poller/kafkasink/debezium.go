@@ -105,13 +105,16 @@ type connectSchema struct {
 
 var connectTypes = map[string]string{"BOOL": "boolean", "INT64": "int64", "ENUM": "int64", "FLOAT32": "float", "FLOAT64": "double", "BYTES": "bytes", "PROTO": "bytes"}
 
-func connectColumns(name, field string, s *avro.Schema) connectSchema {
+func connectColumns(name, field string, columns []avro.Column) connectSchema {
 	record := connectSchema{Type: "struct", Name: name, Field: field, Optional: field != ""}
-	for _, c := range s.Columns() {
+	for _, c := range columns {
 		base, array := c.Base()
 		f := connectSchema{Type: cmp.Or(connectTypes[base], "string"), Optional: true}
 		if base == "UUID" {
 			f.Name, f.Version = "io.debezium.data.Uuid", 1
+		}
+		if embedded := c.Fields(); embedded != nil {
+			f = connectColumns(name+"."+c.Name, "", embedded)
 		}
 		if array {
 			f = connectSchema{Type: "array", Items: new(f)}
@@ -151,9 +154,10 @@ func newEnvelope(d *Debezium, enc *encoder) *envelope {
 		Project: path[1], Instance: path[3], Database: path[5], Stream: d.ChangeStream, Table: table,
 	}}
 	if d.Schemas {
-		env.keySchema, _ = json.Marshal(connectColumns(table+".Key", "", enc.key)) // strings always encode
+		env.keySchema, _ = json.Marshal(connectColumns(table+".Key", "", enc.key.Columns())) // strings always encode
 		env.valueSchema, _ = json.Marshal(connectSchema{Type: "struct", Name: enc.topic + ".Envelope", Fields: slices.Concat([]connectSchema{
-			connectColumns(table+".Value", "before", enc.schema), connectColumns(table+".Value", "after", enc.schema),
+			connectColumns(table+".Value", "before", enc.schema.Columns()),
+			connectColumns(table+".Value", "after", enc.schema.Columns()),
 			{Type: "struct", Name: "com.google.spanner.connector.Source", Field: "source",
 				Fields: connectFields(reflect.TypeFor[source]())},
 			{Type: "string", Field: "op"},

@@ -24,6 +24,8 @@ type encoder struct {
 	keyPlaces []int
 	// keysCollide is set if another table's row can have the same key.
 	keysCollide bool
+	// embeds is set if the events are documents, which can overtake each other.
+	embeds bool
 	// keyLead and valueLead go before Avro data, if there is a registry.
 	keyLead, valueLead []byte
 	envelope           *envelope
@@ -50,7 +52,7 @@ func (s *Sink) encoder(ctx context.Context, schema *avro.Schema) (*encoder, erro
 }
 
 func (s *Sink) newEncoder(ctx context.Context, schema *avro.Schema) (enc *encoder, err error) {
-	enc = &encoder{topic: s.Topic(schema.Table()), schema: schema, keysCollide: s.keysCollide(schema)}
+	enc = &encoder{topic: s.Topic(schema.Table()), schema: schema, keysCollide: s.keysCollide(schema), embeds: hasEmbeds(schema)}
 	if err := enc.findKey(s.cfg.Debezium); err != nil {
 		return nil, err
 	}
@@ -103,6 +105,15 @@ func errSharedKeys(topic string) error {
 		"or set the topic's cleanup.policy to delete", topic)
 }
 
+func hasEmbeds(schema *avro.Schema) bool {
+	return slices.ContainsFunc(schema.Columns(), func(c avro.Column) bool { return c.Fields() != nil })
+}
+
+func errCompactedDocuments(topic string) error {
+	return failure.Refuse("topic %s is compacted, and Kafka would keep a document's last record, which need not be "+
+		"its latest: set the topic's cleanup.policy to delete", topic)
+}
+
 // keyedByGroup reports whether an event's key is its group, in place of its key columns.
 func (enc *encoder) keyedByGroup(e *event.Event) bool {
 	return enc.key == nil || enc.envelope == nil && e.Attribute(event.AttrGroup) != ""
@@ -110,6 +121,9 @@ func (enc *encoder) keyedByGroup(e *event.Event) bool {
 
 // records returns a record for each event, and a tombstone after each delete that needs one.
 func (enc *encoder) records(events []event.Event, topic topicSettings) ([]*kgo.Record, error) {
+	if enc.embeds && topic.compacted {
+		return nil, errCompactedDocuments(enc.topic)
+	}
 	b := recordBuilder{
 		encoder: enc, maxBytes: topic.maxBytes - batchOverhead, keyValues: make([]*structpb.Value, len(enc.keyPlaces)),
 		text: make([]byte, 0, 192*len(events)), headers: make([]kgo.RecordHeader, 0, 8*len(events)),

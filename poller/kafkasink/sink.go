@@ -160,11 +160,14 @@ func (s *Sink) send(ctx context.Context, b poller.Batch) error {
 // CheckSchema returns an error, with its fix, if the registry would refuse a table's schema,
 // or compaction would lose its rows. It registers nothing.
 func (s *Sink) CheckSchema(ctx context.Context, schema *avro.Schema) error {
-	if s.keysCollide(schema) {
-		if t, err := s.describeTopic(ctx, s.Topic(schema.Table())); err != nil {
+	if topic := s.Topic(schema.Table()); s.keysCollide(schema) || hasEmbeds(schema) {
+		switch t, err := s.describeTopic(ctx, topic); {
+		case err != nil:
 			return err
-		} else if t.compacted {
-			return errSharedKeys(s.cfg.Topic)
+		case t.compacted && hasEmbeds(schema):
+			return errCompactedDocuments(topic)
+		case t.compacted:
+			return errSharedKeys(topic)
 		}
 	}
 	if s.cfg.Registry == nil || s.encoders.Get(schema.Name()) != nil {

@@ -267,3 +267,25 @@ func TestDebeziumsSchemasAreTheConnectors(t *testing.T) {
 		}
 	}
 }
+
+func TestDocumentsHaveNestedSchemasAndAreNotCompacted(t *testing.T) {
+	t.Parallel()
+	cluster := kafkatest.Start(t, kfake.SeedTopics(1, "shop.Orders"))
+	must(0, cluster.CreateTopic("Orders", 1, map[string]string{"cleanup.policy": "compact"}))
+	schema := must(avro.NewSchema("", "Orders", []avro.Column{
+		{Name: "ID", Type: "INT64", Key: true}, avro.Struct("items", []avro.Column{{Name: "Line", Type: "INT64"}}, true),
+	}))
+	e := event.Event{Op: event.Upsert, Format: event.Plain, Data: []byte(`{"ID":7,"items":[{"Line":1}]}`)}
+	b := poller.Batch{Schema: schema, Events: []event.Event{e}}
+	debezium := &kafkasink.Debezium{Name: "shop", Schemas: true}
+	must(0, newSink(t, cluster, kafkasink.Config{Debezium: debezium}).Send(t.Context(), b))
+	if v := gjson.ParseBytes(cluster.Take("shop.Orders")[0].Value); !conforms(v.Get("schema"), v.Get("payload")) {
+		t.Errorf("the value does not fit its schema: %s", v)
+	}
+	sink := newSink(t, cluster, kafkasink.Config{})
+	for _, err := range []error{sink.CheckSchema(t.Context(), schema), sink.Send(t.Context(), b)} {
+		if !strings.Contains(fmt.Sprint(err), "need not be its latest") {
+			t.Errorf("on a compacted topic: %v", err)
+		}
+	}
+}
