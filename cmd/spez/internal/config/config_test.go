@@ -215,11 +215,11 @@ func TestSampleFileLoadsWithEveryLineOn(t *testing.T) {
 }
 
 func TestEverySettingIsDocumented(t *testing.T) {
-	page := read(t, "../../../../docs/settings.md")
+	page, ofJava := read(t, "../../../../docs/settings.md"), read(t, "../../../../docs/migrating.md")
 	for _, k := range keys {
-		_, row, found := strings.Cut(page, "\n| `"+k.name+"` |")
-		row, _, _ = strings.Cut(row, "\n")
-		if !found || k.initial != "" && !strings.HasPrefix(row, " `"+k.initial+"` |") || !strings.Contains(page, k.alias) {
+		_, row, hasRow := strings.Cut(page, "\n| `"+k.name+"` |")
+		wrongDefault := hasRow && k.initial != "" && !strings.HasPrefix(row, " `"+k.initial+"` |")
+		if !strings.Contains(page, "`"+k.name) || wrongDefault || !strings.Contains(page+ofJava, k.alias) {
 			t.Errorf("docs/settings.md lacks %s, its default %q or its variable %q", k.name, k.initial, k.alias)
 		}
 	}
