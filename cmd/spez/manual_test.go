@@ -1,6 +1,7 @@
 package main
 
 import (
+	"crypto/rand"
 	"crypto/tls"
 	"encoding/pem"
 	"fmt"
@@ -18,6 +19,8 @@ import (
 	"github.com/spez/spez/internal/bigquerytest"
 	"github.com/spez/spez/internal/kafkatest"
 	"github.com/spez/spez/internal/pgtest"
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/internal/searchtest"
 	"github.com/spez/spez/speztest"
 )
 
@@ -40,11 +43,12 @@ CREATE TABLE sales.Leads (ID INT64 NOT NULL, UpdatedAt STAMP) PRIMARY KEY (ID)`,
 
 var (
 	settingsExample = regexp.MustCompile("(?s)```hocon\n(.*?)```")
-	quotedURL       = regexp.MustCompile(`"(\w+)://[^"]*"`)
+	quotedURL       = regexp.MustCompile(`"([\w+]+)://[^"]*"`)
 	tablesNamed     = regexp.MustCompile(`tableName|tables`)
 )
 
-func TestEverySettingsExampleOfTheManualRuns(t *testing.T) {
+func TestLongEverySettingsExampleOfTheManualRuns(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	pages, _ := filepath.Glob("../../docs/*.md")
 	for _, page := range append(pages, "../../README.md") {
@@ -112,6 +116,8 @@ func standIn(t *testing.T, scheme, settings string) (address string, environ []s
 		return pgtest.Start(t).NewDatabase(t), nil
 	case scheme == "bigquery":
 		return "bigquery://p/shop", []string{"BIGQUERY_EMULATOR_HOST=" + bigquerytest.Start(t).Host}
+	case strings.HasPrefix(scheme, "opensearch"), strings.HasPrefix(scheme, "elasticsearch"):
+		return "opensearch+" + searchtest.Start(t).URL, []string{"SPEZ_SEARCH_PREFIX=" + strings.ToLower(rand.Text())}
 	case scheme == "gs":
 		return "gs://archive", nil
 	case scheme == "https" && strings.Contains(settings, "schemaRegistry"):

@@ -138,6 +138,3 @@ func principalOf(ctx context.Context, creds *auth.Credentials) (principal string
 	}
 	return principal, nil
 }
-
-// IDToken returns this account's own ID tokens for an audience.
-func IDToken(audience string) (TokenFunc, error) { return new(Set).IDToken(audience, "") }

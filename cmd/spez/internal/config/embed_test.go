@@ -16,7 +16,8 @@ func TestEmbeds(t *testing.T) {
 		}
 		customer { includeColumns = [Name], filter = "row.Active" }
 	}`, "", "")
-	product := Embed{Name: "product", Table: "Products", On: map[string]string{"ProductID": "ID"}, HashColumns: []string{"Maker"}}
+	product := Embed{Name: "product", Table: "Products", On: map[string]string{"ProductID": "ID"},
+		HashColumns: []string{"Maker"}}
 	want := []Embed{
 		{Name: "customer", IncludeColumns: []string{"Name"}, Filter: "row.Active"},
 		{Name: "items", Table: "sales.OrderItems", Embed: []Embed{product}},

@@ -82,7 +82,8 @@ var keys = slices.Concat([]key{
 	{name: "orderingLanes", initial: "16", help: "`NUMBER` of ordering keys per table; 0 turns ordering off",
 		setTable: field(integer(0, 1024), func(t *Table) *int { return &t.OrderingLanes })},
 
-	{name: "roundTimestamps", initial: "false", isBool: true, help: "has no effect: a copy cuts nanoseconds, and keeps the exact time beside the row",
+	{name: "roundTimestamps", initial: "false", isBool: true,
+		help:     "has no effect: a copy cuts nanoseconds, and keeps the exact time beside the row",
 		setTable: field(boolean, func(t *Table) *bool { return &t.RoundTimestamps })},
 }, kafkaKeys, searchKeys, []key{
 	{name: "webhookSecret", list: true, help: "`SECRETS` that sign a webhook's requests; better given as a variable",

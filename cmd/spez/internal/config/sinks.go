@@ -22,7 +22,8 @@ const (
 
 // otherSchemes are the other spellings of the sinks that a URL names.
 var otherSchemes = map[string]string{
-	"http": Webhook, "postgresql": Postgres, "opensearch+http": Search, "elasticsearch": Search, "elasticsearch+http": Search,
+	"http": Webhook, "postgresql": Postgres, "opensearch+http": Search, "elasticsearch": Search,
+	"elasticsearch+http": Search,
 }
 
 func setSink(t *Table, text string) error {
@@ -106,7 +107,8 @@ func (t Table) sinkConflicts() (problems []string) {
 		{t.Sink == Search && (t.Search.User == "") != (t.Search.Password == ""), "searchUser and searchPassword go together"},
 		{t.Sink == Search && t.Search.User != "" && t.Search.APIKey != "", "keep one of searchUser and searchAPIKey"},
 		{t.WebhookServiceAccount != "" && t.WebhookAudience == "", "webhookServiceAccount needs webhookAudience"},
-		{t.TopicColumn != "" && slices.Contains([]string{Webhook, Postgres, BigQuery, Search}, t.Sink), "topicColumn needs Pub/Sub, queues or Kafka"},
+		{t.TopicColumn != "" && slices.Contains([]string{Webhook, Postgres, BigQuery, Search}, t.Sink),
+			"topicColumn needs Pub/Sub, queues or Kafka"},
 	} {
 		if c.holds {
 			problems = append(problems, fmt.Sprintf("table %s: %s", t.Name, c.problem))

@@ -12,7 +12,7 @@ func (c Config) checkSamples(ctx context.Context, f *feed.Feed) (notes []string,
 	tables, _ := f.Tables(ctx) // checkSchemas reports a failure
 	previews, checks := make([]*poller.Preview, len(tables)), []check{}
 	for i, name := range tables {
-		if t := c.Settings.Table(name); t.Filter+t.When+t.TopicColumn+t.PayloadColumn == "" && len(t.AttributeColumns) == 0 {
+		if t := c.Settings.Table(name); t.Filter+t.When+t.TopicColumn+t.PayloadColumn == "" && len(t.AttributeColumns)+len(t.Embed) == 0 {
 			continue
 		}
 		checks = append(checks, func(ctx context.Context) findings {

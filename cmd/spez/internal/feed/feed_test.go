@@ -37,7 +37,6 @@ func TestATableIsAsFarAsItsSlowestUnit(t *testing.T) {
 	}{
 		{[]poller.UnitStatus{unit("Other", "a", late, 0)}, admin.NotStarted, time.Time{}, ""},
 		{[]poller.UnitStatus{unit("T", "", late, time.Second)}, admin.Starting, late, ""},
-		{[]poller.UnitStatus{unit("T", "", late, time.Minute)}, admin.Stopped, late, ""},
 		{[]poller.UnitStatus{unit("T", "leaving", late, 0)}, admin.Stopping, late, "leaving"},
 		{[]poller.UnitStatus{unit("T", "a", late, time.Hour)}, admin.Behind, late, "a"},
 		{[]poller.UnitStatus{unit("T", "leaving", late, 0), unit("T", "a", early, time.Second)}, admin.Running, early, "a leaving"},

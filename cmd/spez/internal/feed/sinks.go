@@ -22,6 +22,7 @@ var sinks = map[string]func(*clients.Set, config.Table) (poller.Sink, error){
 	config.Webhook:   newWebhookSink,
 	config.Postgres:  newPostgresSink,
 	config.BigQuery:  newBigQuerySink,
+	config.Search:    newSearchSink,
 }
 
 // CheckSinks refuses settings that name a sink which there is none of.

@@ -15,6 +15,7 @@ import (
 	"github.com/spez/spez/poller/bigquerysink"
 	"github.com/spez/spez/poller/kafkasink"
 	"github.com/spez/spez/poller/postgressink"
+	"github.com/spez/spez/poller/searchsink"
 )
 
 // planSinks works out the steps for the tables whose sink is a URL. A webhook has none.
@@ -41,6 +42,8 @@ func (p *planner) planSink(ctx context.Context, t config.Table) error {
 			step = createKafkaTopic(sink, t)
 		case *postgressink.Sink:
 			step, err = postgresTable(sink, schema, t.SinkURL)
+		case *searchsink.Sink:
+			step = searchIndex(sink, schema, t)
 		case *bigquerysink.Sink:
 			step, err = p.bigQueryTable(sink, schema)
 		}

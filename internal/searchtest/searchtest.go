@@ -1,0 +1,105 @@
+// Package searchtest runs OpenSearch for a test, on loopback.
+package searchtest
+
+import (
+	"cmp"
+	"io"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/spez/spez/internal/child"
+	"github.com/spez/spez/internal/proctest"
+)
+
+// startTimeout is several times what a start takes on two busy cores.
+const startTimeout = 5 * time.Minute
+
+// Server is an OpenSearch or an Elasticsearch with no login.
+type Server struct {
+	// URL has the form http://HOST:PORT.
+	URL string
+}
+
+// Start returns the server that SPEZ_SEARCH_URL names, or else starts conda-forge's OpenSearch until the test
+// ends. Without that in SPEZ_OPENSEARCH, by default /opt/spez-opensearch, the test is skipped, or fails in CI.
+func Start(t testing.TB) *Server {
+	t.Helper()
+	if url := os.Getenv("SPEZ_SEARCH_URL"); url != "" {
+		return &Server{URL: url}
+	}
+	prefix := cmp.Or(os.Getenv("SPEZ_OPENSEARCH"), "/opt/spez-opensearch")
+	proctest.Need(t, prefix+"/bin/opensearch")
+	home, port := makeHome(t, prefix+"/libexec/opensearch"), proctest.FreePort(t)
+	args := []string{
+		home + "/bin/opensearch", "-Ediscovery.type=single-node", "-Enetwork.host=127.0.0.1", "-Ehttp.port=" + port,
+		"-Etransport.port=" + proctest.FreePort(t), "-Ecluster.routing.allocation.disk.threshold_enabled=false",
+	}
+	if os.Geteuid() == 0 { // it refuses to run as root
+		args = append([]string{"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=KILL"}, args...)
+	}
+	cmd, log := exec.Command(args[0], args[1:]...), &child.Output{Limit: 1 << 20}
+	cmd.Stdout, cmd.Stderr = log, log
+	cmd.Env = []string{
+		"PATH=" + os.Getenv("PATH"), "OPENSEARCH_JAVA_HOME=" + prefix + "/lib/jvm",
+		"OPENSEARCH_TMPDIR=" + home + "/logs", "OPENSEARCH_JAVA_OPTS=-Xms768m -Xmx768m",
+	}
+	process, err := child.Start(cmd)
+	must(t, err)
+	t.Cleanup(process.Kill)
+	for deadline := time.After(startTimeout); !strings.Contains(log.String(), "indices into cluster_state"); {
+		select {
+		case <-process.Done():
+			t.Fatalf("OpenSearch has ended:\n%s", log)
+		case <-deadline:
+			t.Fatalf("OpenSearch has not started:\n%s", log)
+		case <-time.After(250 * time.Millisecond):
+		}
+	}
+	return &Server{URL: "http://127.0.0.1:" + port}
+}
+
+// makeHome returns a home that any user may write, with the programs of an installed one.
+func makeHome(t testing.TB, installed string) string {
+	home, err := os.MkdirTemp("", "spez-opensearch") // the test's own folder is closed to other users
+	must(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(home) })
+	for _, name := range []string{"", "plugins", "extensions", "logs", "config"} {
+		must(t, os.MkdirAll(filepath.Join(home, name), 0o777))
+		must(t, os.Chmod(filepath.Join(home, name), 0o777))
+	}
+	for _, name := range []string{"bin", "config"} {
+		must(t, os.CopyFS(filepath.Join(home, name), os.DirFS(filepath.Join(installed, name))))
+	}
+	for _, name := range []string{"agent", "lib", "modules"} {
+		must(t, os.Symlink(filepath.Join(installed, name), filepath.Join(home, name)))
+	}
+	return home
+}
+
+// Do makes a request that must succeed, and returns the answer.
+func (s *Server) Do(t testing.TB, method, path, body string) string {
+	t.Helper()
+	req, err := http.NewRequestWithContext(t.Context(), method, s.URL+"/"+path, strings.NewReader(body))
+	must(t, err)
+	req.Header.Set("Content-Type", "application/json")
+	reply, err := http.DefaultClient.Do(req)
+	must(t, err)
+	defer reply.Body.Close()
+	text, err := io.ReadAll(reply.Body)
+	if err != nil || reply.StatusCode >= http.StatusMultipleChoices {
+		t.Fatalf("%s %s: %s, %v: %.2000s", method, path, reply.Status, err, text)
+	}
+	return string(text)
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
