@@ -82,9 +82,11 @@ func (f *footprint) read(req *sppb.ReadRequest) {
 func TestReadsStartAtFloorsAndTransactionsLockNoRange(t *testing.T) {
 	g := plainRig(t)
 	f := g.footprint()
-	g.control(Controls{InFlight: 50, Keep: time.Hour})
+	g.control(Controls{InFlight: 50, Keep: time.Hour, PerTenant: Limit{InFlight: 10, Rate: 1000}})
 	g.ok(g.Schedule(g.ctx, Schedule{Key: "s", Cron: "@yearly"}))
-	g.claims(g.receiver(ReceiverConfig{})) // the queue's first receiver stores the floors
+	g.ok(g.Send(g.ctx, Message{Key: "t", Tenant: "t"}))
+	first := g.receiver(ReceiverConfig{}) // it stores the floors
+	g.ok(first.Ack(g.ctx, g.claims(first, "t")...))
 	f.mu.Lock()
 	f.oldest = time.Now().Add(-20 * time.Minute)
 	f.mu.Unlock()
@@ -99,9 +101,14 @@ func TestReadsStartAtFloorsAndTransactionsLockNoRange(t *testing.T) {
 		ds := g.claims(r, numbered("g", 20)...)
 		g.ok(errors.Join(g.inTx(ds[0].AckTx), r.Extend(g.ctx, time.Hour, ds[1:]...), r.Ack(g.ctx, ds[1:]...)))
 		must(g.Cancel(g.ctx, "follower", "later"))
+		g.ok(g.Send(g.ctx, Message{Key: "t", Tenant: "t"}))
+		d := g.claims(r, "t")[0]
+		g.ok(errors.Join(d.SetProgress(g.ctx, "half"), d.SetResult([]byte("done")), r.Ack(g.ctx, d)))
 		if round%4 == 0 {
 			must(g.StatsUpTo(g.ctx, 10))
 			must(g.Schedules(g.ctx))
+			must(g.depth(g.ctx))
+			must(g.Tenants(g.ctx))
 			must(g.store.RaiseFloors(g.ctx, 0, false))
 			_, _, err := g.List(g.ctx, ListOptions{})
 			g.ok(err)
@@ -118,7 +125,7 @@ func TestReadsStartAtFloorsAndTransactionsLockNoRange(t *testing.T) {
 	if !slices.ContainsFunc(slices.Collect(maps.Values(f.unfloored)), func(n int) bool { return n < 12 }) {
 		t.Errorf("every group was read from its start in every round: %v", f.unfloored)
 	}
-	for _, tag := range []string{"scan", "stats", "list", "group", "controls", "floors"} {
+	for _, tag := range []string{"scan", "stats", "list", "group", "controls", "floors", "lanes", "overdue"} {
 		if !f.seen[tag] {
 			t.Errorf("no read was tagged %s", tag)
 		}

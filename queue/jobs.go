@@ -31,8 +31,8 @@ const (
 
 // selections has the rows that are jobs of each state.
 var selections = map[State]store.Selection{
-	"":            {States: []claim.State{claim.Claimed, claim.Dead, claim.Parked, claim.Ready, claim.Waiting}},
-	StateDue:      {States: []claim.State{claim.Claimed, claim.Ready, claim.Waiting}, Due: true},
+	"":            {States: []claim.State{claim.Claimed, claim.Dead, claim.Parked, claim.Queued, claim.Ready, claim.Waiting}},
+	StateDue:      {States: []claim.State{claim.Claimed, claim.Queued, claim.Ready, claim.Waiting}, Due: true},
 	StateDelayed:  {States: []claim.State{claim.Waiting}, NotDue: true},
 	StateBlocked:  {States: []claim.State{claim.Parked}},
 	StateInFlight: {States: []claim.State{claim.Claimed}, NotDue: true},
@@ -147,12 +147,12 @@ type ListOptions struct {
 	// After is what the call for the page before returned.
 	After string
 	// Each of these that is set leaves out the jobs that do not match. That reads on until the page is full.
-	KeyPrefix, Kind, Group string
+	KeyPrefix, Kind, Group, Tenant string
 }
 
 func (o ListOptions) matches(r *store.Row) bool {
 	e := envelopeOf(r)
-	return cmp.Or(o.Kind, e.Kind) == e.Kind && cmp.Or(o.Group, e.Group) == e.Group
+	return cmp.Or(o.Kind, e.Kind) == e.Kind && cmp.Or(o.Group, e.Group) == e.Group && cmp.Or(o.Tenant, e.Tenant) == e.Tenant
 }
 
 // entries yields all that the options pick, from their cursor on.
@@ -165,9 +165,9 @@ func (q *Queue) entries(ctx context.Context, o ListOptions) (v store.View, _ ite
 	} else if o.After != "" && (err != nil || json.Unmarshal(text, &after) != nil) || o.Limit < 0 {
 		return v, nil, errors.New("the limit is negative, or the cursor is none that a listing gave")
 	}
-	v, err = q.store.View(ctx, true)
+	v, err = q.view(ctx, true)
 	var match func(*store.Row) bool
-	if o.Kind+o.Group != "" {
+	if o.Kind+o.Group+o.Tenant != "" {
 		match = o.matches
 	}
 	if match != nil || o.KeyPrefix != "" {

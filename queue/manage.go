@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -73,22 +74,30 @@ type Controls struct {
 	InFlight int
 	// Keep is how long a message that was acknowledged or cancelled is kept as a [Job], at least.
 	Keep time.Duration
+	// PerTenant holds for each tenant by itself, unless [Queue.SetTenantLimit] has given it another.
+	PerTenant Limit
 }
 
-const maxInFlight = 10_000
-
-func controlsOf(c store.Controls) Controls {
-	return Controls{!c.PausedAt.IsZero(), c.PausedAt, int(c.Rate), c.Per, int(c.InFlight), c.Keep}
+func controlsOf(scopes store.Scopes) Controls {
+	c := scopes[""]
+	return Controls{
+		Paused: !c.PausedAt.IsZero(), PausedSince: c.PausedAt, Keep: c.Keep,
+		Rate: int(c.Rate), Per: c.Per, InFlight: int(c.InFlight), PerTenant: limitOf(scopes[store.EachTenant].Limit),
+	}
 }
 
 // Controls returns the queue's controls.
 func (q *Queue) Controls(ctx context.Context) (Controls, error) {
-	var c store.Controls
+	scopes, err := q.scopes(ctx)
+	return controlsOf(scopes), err
+}
+
+func (q *Queue) scopes(ctx context.Context) (scopes store.Scopes, err error) {
 	v, err := q.store.View(ctx, false)
 	if err == nil {
-		c, err = v.Controls(ctx)
+		scopes, err = v.AllControls(ctx)
 	}
-	return controlsOf(c), q.store.Explain(ctx, "read controls", err)
+	return scopes, q.store.Explain(ctx, "read controls", err)
 }
 
 // UpdateControls changes the queue's controls. edit may be called more than once.
@@ -105,16 +114,18 @@ func (q *Queue) UpdateControlsTx(ctx context.Context, tx *spanner.ReadWriteTrans
 
 func editControls(edit func(*Controls)) change {
 	return func(ctx context.Context, tx *store.Tx) (int, error) {
-		stored, err := tx.Controls(ctx)
+		scopes, err := tx.LockControls(ctx, "", store.EachTenant)
 		if err != nil {
 			return 0, err
 		}
-		c := controlsOf(stored)
+		stored, c := scopes[""], controlsOf(scopes)
 		edit(&c)
-		if min(c.Rate, c.InFlight) < 0 || min(c.Per, c.Keep) < 0 || c.InFlight > maxInFlight {
-			return 0, errors.New("no control may be negative, and the limit on messages in flight is at most 10,000")
+		whole := Limit{c.Rate, c.Per, c.InFlight}
+		if err := cmp.Or(whole.check(), c.PerTenant.check()); err != nil || c.Keep < 0 {
+			return 0, cmp.Or(err, errors.New("no control may be negative"))
 		}
-		stored.Rate, stored.Per, stored.InFlight, stored.Keep = int64(c.Rate), c.Per, int64(c.InFlight), c.Keep
+		tx.PutControls(store.Controls{Scope: store.EachTenant, Limit: c.PerTenant.stored(time.Time{})})
+		stored.Limit, stored.Keep = whole.stored(stored.Spent), c.Keep
 		if !c.Paused {
 			stored.PausedAt = time.Time{}
 		} else if stored.PausedAt.IsZero() {

@@ -37,6 +37,9 @@ type Message struct {
 	Delay time.Duration
 	// DeliverAt holds the message back until this time. Set at most one of the two.
 	DeliverAt time.Time
+	// Tenant is whom the message is for. Tenants with due messages are served in turn, and each can have a [Limit].
+	// It is one line of at most 256 bytes, and travels as the attribute spez_tenant.
+	Tenant string
 	// Kind chooses the handler of a [Worker]. It travels as the attribute spez_kind.
 	Kind string
 	// IfExists says what happens if the key is taken. Any choice but the default costs a read.
@@ -65,8 +68,8 @@ type Envelope struct {
 	Attributes map[string]string
 	// Group is as sent.
 	Group string
-	// Kind is as sent.
-	Kind string
+	// Kind and Tenant are as sent.
+	Kind, Tenant string
 	// SentAt is when the send, or the latest redrive, committed.
 	SentAt time.Time
 }
@@ -80,7 +83,7 @@ func envelopeOf(r *store.Row) Envelope {
 func envelopeWith(r *store.Row, attributes map[string]string) Envelope {
 	return Envelope{
 		Key: r.Key, Payload: r.Payload, Attributes: attributes, Group: r.Group, SentAt: r.SentAt,
-		Kind: attributes[store.AttrKind],
+		Kind: attributes[store.AttrKind], Tenant: attributes[store.AttrTenant],
 	}
 }
 
@@ -128,6 +131,12 @@ func (m Message) encodeAttributes() (string, error) {
 	all, size := m.Attributes, 0
 	if m.Kind != "" {
 		all = with(all, store.AttrKind, m.Kind)
+	}
+	if m.Tenant != "" {
+		all = with(all, store.AttrTenant, m.Tenant)
+	}
+	if err := checkTenant(all[store.AttrTenant]); err != nil {
+		return "", err
 	}
 	if m.UniqueFor > 0 {
 		all = with(all, store.AttrUniqueFor, m.UniqueFor.String())

@@ -15,12 +15,12 @@ import (
 
 // modelMessage is a message as the documentation describes it.
 type modelMessage struct {
-	key, group string
-	attempts   int
-	holder     *Delivery // until it is settled or claimed again
-	asleep     bool      // delayed, backing off, or under a lease that has not run out
-	result     bool      // the attempt that is being settled has set one
-	unique     bool      // its key stays taken after its ack
+	key, group, tenant string
+	attempts           int
+	holder             *Delivery // until it is settled or claimed again
+	asleep             bool      // delayed, backing off, or under a lease that has not run out
+	result             bool      // the attempt that is being settled has set one
+	unique             bool      // its key stays taken after its ack
 }
 
 // model drives a real queue and a plain list side by side.
@@ -34,6 +34,7 @@ type model struct {
 	controls   Controls
 	taken      map[string]bool  // by messages that were acknowledged
 	finished   map[string]State // of the jobs that are kept
+	tenants    bool
 	began      time.Time
 	ticks      int // that the schedule has sent
 }
@@ -45,6 +46,7 @@ func TestAgainstAModel(t *testing.T) {
 	for seed := range uint64(3) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			m := &model{rig: plainRig(t), rand: rand.New(rand.NewPCG(seed, 0)), taken: map[string]bool{}, finished: map[string]State{}}
+			m.tenants = seed != 1
 			m.began = time.Now().Add(-5 * time.Minute).Truncate(time.Second)
 			if seed > 0 {
 				m.controls.Keep = time.Hour
@@ -60,7 +62,7 @@ func TestAgainstAModel(t *testing.T) {
 			for range 300 {
 				pick(m, steps)()
 			}
-			m.controls.Paused, m.controls.InFlight = false, 0
+			m.controls = Controls{Keep: m.controls.Keep}
 			m.control(m.controls)
 			// Nothing may be stranded: whatever is left can be worked off.
 			for len(m.pending) > 0 {
@@ -128,6 +130,10 @@ func (m *model) expect(what string, err, want error) {
 func (m *model) sendOne() {
 	msg := &modelMessage{key: m.someKey(), group: pick(m, []string{"", "a", "a", "b"}), asleep: m.rand.IntN(6) == 0}
 	out := Message{Key: msg.key, Group: msg.group, IfExists: pick(m, []IfExists{"", "", IfExistsSkip, IfExistsReplace})}
+	if m.tenants {
+		msg.tenant = pick(m, []string{"", "x", "x", "y"})
+		out.Tenant = msg.tenant
+	}
 	if msg.asleep {
 		out.Delay = time.Hour
 	}
@@ -152,6 +158,9 @@ func (m *model) claimAll() { m.claim() }
 
 func (m *model) claim() (all []*Delivery) {
 	for r := pick(m, m.receivers); ; {
+		if m.tenants { // one that its tenant's limit has turned down would pass over that tenant for a while
+			r = m.receiver(ReceiverConfig{MaxAttempts: modelAttempts, MinBackoff: time.Hour})
+		}
 		r.run.SweepNext()
 		ds := must(r.Claim(m.ctx, 1+m.rand.IntN(5)))
 		if len(ds) == 0 {
@@ -164,13 +173,16 @@ func (m *model) claim() (all []*Delivery) {
 		got[d.Key] = d
 	}
 	m.Log("claim", keysOf(all))
+	var waiting []*modelMessage
 	busy, want, passed := map[string]bool{}, 0, 0
 	for _, msg := range m.pending {
 		switch d := got[msg.key]; {
 		case m.controls.Paused || msg.asleep || msg.group != "" && busy[msg.group]:
-		case msg.holder != nil && msg.attempts == modelAttempts && (m.controls.InFlight == 0 || m.job(msg.key).State == StateDead):
+		case msg.holder != nil && msg.attempts == modelAttempts && (m.controls.InFlight == 0 && !m.tenants || m.job(msg.key).State == StateDead):
 			m.kill(msg)
 			continue
+		case d == nil && msg.tenant != "" && m.controls.PerTenant.InFlight > 0:
+			waiting = append(waiting, msg)
 		case d == nil && m.controls.InFlight > 0:
 			passed++
 		case d == nil || d.Attempt != msg.attempts+1:
@@ -187,8 +199,32 @@ func (m *model) claim() (all []*Delivery) {
 	if limit, held := m.controls.InFlight, m.held(); limit > 0 && (want > 0 && held > limit || passed > 0 && held < limit) {
 		m.Fatalf("with a limit of %d, %d are held and %d were passed over", limit, held, passed)
 	}
+	m.checkTenants(all, waiting)
 	m.deliveries = append(m.deliveries, all...)
 	return all
+}
+
+// checkTenants checks that no tenant has passed its limit, and that none was passed over while it had room.
+func (m *model) checkTenants(claimed []*Delivery, waiting []*modelMessage) {
+	limit, held := m.controls.PerTenant.InFlight, map[string]int{}
+	for _, msg := range m.pending {
+		if msg.holder != nil && msg.asleep {
+			held[msg.tenant]++
+		}
+	}
+	for _, d := range claimed {
+		if d.Tenant != "" && limit > 0 && held[d.Tenant] > limit {
+			m.Fatalf("tenant %s has %d in flight", d.Tenant, held[d.Tenant])
+		}
+	}
+	for _, msg := range waiting {
+		if full := m.controls.InFlight > 0 && m.held() >= m.controls.InFlight; !full && held[msg.tenant] < limit {
+			m.Fatalf("%+v was passed over", *msg)
+		}
+		if m.job(msg.key).Until.IsZero() { // if its lease had run out, it has been put back into its lane
+			msg.holder = nil
+		}
+	}
 }
 
 func (m *model) wake(msg *modelMessage) {
@@ -271,7 +307,7 @@ func (m *model) redriveOne() {
 	if m.expect("redrive "+msg.key, err, nil); n != 1 {
 		m.Fatalf("redrove %d", n)
 	}
-	m.dead, m.pending = without(m.dead, msg), append(m.pending, &modelMessage{key: msg.key, group: msg.group, unique: msg.unique})
+	m.dead, m.pending = without(m.dead, msg), append(m.pending, &modelMessage{key: msg.key, group: msg.group, tenant: msg.tenant, unique: msg.unique})
 }
 
 func (m *model) held() (n int) {
@@ -302,7 +338,7 @@ func (m *model) retryOne() {
 	n, err := m.Retry(m.ctx, key)
 	if msg := byKey(m.dead, key); msg != nil {
 		m.changes("retry dead "+key, n, err, true)
-		m.dead, m.pending = without(m.dead, msg), append(m.pending, &modelMessage{key: key, group: msg.group, unique: msg.unique})
+		m.dead, m.pending = without(m.dead, msg), append(m.pending, &modelMessage{key: key, group: msg.group, tenant: msg.tenant, unique: msg.unique})
 	} else if msg := m.find(key); msg != nil && msg.holder == nil && msg.asleep && m.follows(msg) {
 		m.expect("retry "+key, err, ErrBlocked)
 	} else if msg != nil && msg.holder == nil && msg.asleep {
@@ -321,6 +357,7 @@ func (m *model) follows(msg *modelMessage) bool {
 
 func (m *model) setControls() {
 	m.controls.Paused, m.controls.InFlight = m.rand.IntN(4) == 0, pick(m, []int{0, 0, 2, 4})
+	m.controls.PerTenant.InFlight = pick(m, []int{0, 1, 2})
 	m.Logf("%+v", m.controls)
 	m.control(m.controls)
 }

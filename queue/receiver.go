@@ -75,7 +75,7 @@ func (q *Queue) NewReceiver(cfg ReceiverConfig) (*Receiver, error) {
 		return nil, fmt.Errorf("queue %s: %w", q.name, err)
 	}
 	rule := checked.Rule()
-	rules := run.Rules{For: func(map[string]string) *run.Rule { return rule }, Strictest: rule.Policy, Laxest: rule.Policy}
+	rules := run.Rules{For: func(string) *run.Rule { return rule }, Strictest: rule.Policy, Laxest: rule.Policy}
 	return q.newReceiver(checked, rules, nil), nil
 }
 

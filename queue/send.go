@@ -17,7 +17,7 @@ import (
 	"github.com/spez/spez/queue/internal/store"
 )
 
-// maxCommitMessages is how many messages fit a commit's 80,000 cells. One that replaces another counts twice.
+// maxCommitMessages is how many messages fit a commit's 80,000 cells. Each of a tenant and a replacement takes as many again.
 const maxCommitMessages = 2000
 
 // Sent is what became of a message.
@@ -65,15 +65,16 @@ func (q *Queue) EnqueueTx(ctx context.Context, tx *spanner.ReadWriteTransaction,
 // Mutations is like [Queue.SendTx], but returns the mutations, for
 // [spanner.Client.Apply]. Messages of one commit keep the order of the calls that
 // made them. No other call sees them until they have committed.
-func (q *Queue) Mutations(ctx context.Context, msgs ...Message) (ms []*spanner.Mutation, err error) {
+func (q *Queue) Mutations(ctx context.Context, msgs ...Message) ([]*spanner.Mutation, error) {
 	out, err := q.oneCommit(ctx, msgs)
+	var rows []*store.Row
 	for _, m := range out {
 		if m.Check {
 			return nil, q.store.Wrap("send", errors.New("IfExists and UniqueFor take a read, so use SendTx"))
 		}
-		ms = append(ms, q.store.Inserts(m.Row)...)
+		rows = append(rows, m.Row)
 	}
-	return ms, err
+	return q.store.Inserts(rows...), err
 }
 
 // oneCommit prepares messages for a commit that the caller makes.
@@ -145,7 +146,7 @@ func sending(out []store.Outgoing, sent *[]Sent) change {
 // prepare checks messages, gives them ctx's trace, and cuts them into commits.
 func (q *Queue) prepare(ctx context.Context, msgs []Message) (commits [][]store.Outgoing, err error) {
 	out, entries := make([]store.Outgoing, len(msgs)), make([]*claim.Entry, len(msgs))
-	now, carrier, most := time.Now(), observe.Carrier(ctx), maxCommitMessages
+	now, carrier, replaces, tenants := time.Now(), observe.Carrier(ctx), 0, 0
 	for i, m := range msgs {
 		if len(carrier) > 0 && m.Attributes["traceparent"] == "" {
 			m.Attributes = maps.Clone(carrier)
@@ -156,12 +157,15 @@ func (q *Queue) prepare(ctx context.Context, msgs []Message) (commits [][]store.
 		}
 		entries[i] = &out[i].Entry
 		if out[i].Replace {
-			most = maxCommitMessages / 2
+			replaces = 1
+		}
+		if out[i].Tenant != "" {
+			tenants = 1
 		}
 	}
 	bytes, err := q.store.SendBytes(ctx, entries)
 	for err == nil && len(out) > 0 {
-		n := claim.Fitting(entries, most, bytes)
+		n := claim.Fitting(entries, maxCommitMessages/(1+replaces+tenants), bytes)
 		commits = append(commits, out[:n])
 		out, entries = out[n:], entries[n:]
 	}

@@ -50,11 +50,20 @@ func (q *Queue) StatsUpTo(ctx context.Context, limit int) (Stats, error) {
 }
 
 func (q *Queue) count(ctx context.Context, limit int) (s Stats, err error) {
-	v, err := q.store.View(ctx, limit > 0)
+	v, err := q.view(ctx, limit > 0)
 	if err == nil {
 		s, err = statsOf(ctx, v, limit)
 	}
 	return s, q.store.Explain(ctx, "stats", err)
+}
+
+// view returns the queue as of now, with its lanes.
+func (q *Queue) view(ctx context.Context, floors bool) (store.View, error) {
+	v, err := q.store.View(ctx, floors)
+	if err != nil {
+		return v, err
+	}
+	return v.WithLanes(ctx)
 }
 
 func statsOf(ctx context.Context, v store.View, limit int) (Stats, error) {
@@ -85,19 +94,25 @@ func (q *Queue) ObserveDepth() (stop func(), err error) {
 }
 
 func (q *Queue) depth(ctx context.Context) (observe.Depth, error) {
-	v, err := q.store.View(ctx, true)
+	v, err := q.view(ctx, true)
 	if err != nil {
 		return observe.Depth{}, err
 	}
 	s, countErr := statsOf(ctx, v, observe.CountLimit)
 	workers, workersErr := v.Workers(ctx)
 	overdue, overdueErr := v.Overdue(ctx, v.At.Add(-overdueAfter), observe.CountLimit)
+	unknown, unknownErr := unknownKinds(ctx, v, workers)
+	tenants := map[string]bool{"": true}
+	for _, l := range v.Lanes {
+		tenants[l.Tenant] = true
+	}
 	return observe.Depth{
 		ByState: map[string]int64{
 			"due": s.Due, "delayed": s.Delayed, "blocked": s.Blocked, "in_flight": s.InFlight, "dead": s.Dead,
 		},
 		Capped: s.Capped, OldestDue: s.OldestDue, Workers: len(workers), OverdueSchedules: overdue,
-	}, cmp.Or(countErr, workersErr, overdueErr)
+		Tenants: len(tenants) - 1, UnknownKinds: len(unknown),
+	}, cmp.Or(countErr, workersErr, overdueErr, unknownErr)
 }
 
 // WorkerStatus is a receiver that has said within the last 45 seconds that it is running.

@@ -57,6 +57,7 @@ type Item[T any] struct {
 	Key        string
 	Attributes map[string]string
 	Group      string
+	Tenant     string
 	Delay      time.Duration
 	DeliverAt  time.Time
 	IfExists   IfExists
@@ -71,7 +72,7 @@ func (t *Typed[T]) encode(items []Item[T]) ([]Message, error) {
 			return nil, t.q.store.Wrap("send", fmt.Errorf("encode message %d of %d: %w", i+1, len(items), err))
 		}
 		msgs[i] = Message{
-			Key: it.Key, Payload: payload, Attributes: it.Attributes, Group: it.Group,
+			Key: it.Key, Payload: payload, Attributes: it.Attributes, Group: it.Group, Tenant: it.Tenant,
 			Delay: it.Delay, DeliverAt: it.DeliverAt, IfExists: it.IfExists, UniqueFor: it.UniqueFor,
 		}
 	}

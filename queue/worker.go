@@ -8,7 +8,6 @@ import (
 	"maps"
 	"math"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"cloud.google.com/go/spanner"
@@ -104,14 +103,13 @@ type WorkerConfig struct {
 }
 
 // Worker receives from one or more queues, and hands each job to the handler of its kind.
-// A job of an unknown kind is put off, with no attempt lost, until a worker that knows it runs.
+// A job of an unknown kind is set aside, with no attempt lost, for any worker that knows it.
 type Worker struct {
 	cfg      WorkerConfig
 	checked  run.Config
 	rules    map[string]*run.Rule // by kind
 	handlers map[*run.Rule]Handler
-	errs     []error      // of Handle
-	warnedAt atomic.Int64 // of an unknown kind, in Unix seconds
+	errs     []error // of Handle
 }
 
 // NewWorker returns a Worker with no handlers. It makes no call to Spanner.
@@ -143,6 +141,8 @@ func Handle[T any](w *Worker, k Kind[T], cfg KindConfig, h func(context.Context,
 	c.MinBackoff = cmp.Or(cfg.MinBackoff, min(c.MinBackoff, c.MaxBackoff))
 	if _, err := c.Checked(); err != nil {
 		w.errs = append(w.errs, fmt.Errorf("queue: kind %q: %w", k.Name, err))
+	} else if len(k.Name) > store.MaxLaneText {
+		w.errs = append(w.errs, fmt.Errorf("queue: the name of kind %.40q is over %d bytes", k.Name, store.MaxLaneText))
 	} else if w.rules[k.Name] != nil {
 		w.errs = append(w.errs, fmt.Errorf("queue: kind %q has two handlers", k.Name))
 	}
@@ -168,7 +168,8 @@ func (w *Worker) Run(ctx context.Context) error {
 	// Jobs must be waiting at the gate for it to have a choice, and those that wait for their kind must keep no others out.
 	cfg := w.checked
 	cfg.Concurrency *= min(len(w.cfg.Queues), 2)
-	rules := run.Rules{For: w.ruleFor, Kinds: append([]string{}, slices.Sorted(maps.Keys(w.rules))...)}
+	rules := run.Rules{For: func(kind string) *run.Rule { return w.rules[kind] }}
+	rules.Kinds = append([]string{}, slices.Sorted(maps.Keys(w.rules))...)
 	rules.Strictest.MaxAttempts, rules.Laxest.MaxAttempts = math.MaxInt, 1
 	for _, rule := range w.rules {
 		cfg.Concurrency += rule.Slots.Limit
@@ -191,15 +192,4 @@ func (w *Worker) Run(ctx context.Context) error {
 		})
 	}
 	return group.Wait()
-}
-
-func (w *Worker) ruleFor(attributes map[string]string) *run.Rule {
-	kind := attributes[store.AttrKind]
-	if rule := w.rules[kind]; rule != nil {
-		return rule
-	}
-	if last, now := w.warnedAt.Load(), time.Now().Unix(); now-last >= 60 && w.warnedAt.CompareAndSwap(last, now) {
-		w.cfg.Queues[0].Queue.log.Warn("jobs of a kind that this worker does not know wait for one that does", "kind", kind)
-	}
-	return &run.Rule{Refusal: Snooze(10 * cmp.Or(w.checked.PollInterval, time.Second))}
 }

@@ -60,7 +60,13 @@ func TestEachKindHasItsOwnRules(t *testing.T) {
 		})
 		Handle(w, charge, KindConfig{MaxAttempts: 3, MinBackoff: time.Millisecond}, func(_ context.Context, _ *Delivery, n int) error { return fmt.Errorf("no %d", n) })
 		stop := g.start(w.Run)
-		g.reaches(Stats{Dead: 3, Delayed: 1})
+		g.reaches(Stats{Dead: 3, Due: 1})
+		if unknown := must(g.UnknownKinds(g.ctx)); len(unknown) != 1 || unknown[0].Name != "newer" || unknown[0].OldestDue <= 0 {
+			g.Errorf("unknown kinds: %+v", unknown)
+		}
+		if d := must(g.depth(g.ctx)); d.UnknownKinds != 1 || d.Tenants != 0 {
+			g.Errorf("the gauges show %+v", d)
+		}
 		stop()
 		for key, want := range map[string]string{"b": "1 the handler timed out", "c": "3 no 5", "d": "1 decode"} {
 			if j := g.job(key); !strings.HasPrefix(fmt.Sprint(j.Attempts, " ", j.Errors[0].Error), want) {

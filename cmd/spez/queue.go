@@ -28,8 +28,9 @@ func (a *app) queueCommand() *cobra.Command {
 	}
 	cmd.AddCommand(a.queueCreate(), a.queueSend(), a.queueSQL(), a.queueSignalSQL(), a.queueReceive(), a.queuePush())
 	cmd.AddCommand(a.queueSchedule(), a.queueSchedules(), a.queueFire(), a.queueUnschedule())
-	cmd.AddCommand(a.queuePause(), a.queueResume(), a.queueLimit(), a.queueKeep(), a.queueWorkers())
-	cmd.AddCommand(a.queueStats(), a.queueList(), a.queueGet(), a.queueWait(), a.queueCancel(), a.queueRetry(), a.queueSignal())
+	cmd.AddCommand(a.queuePause(), a.queueResume(), a.queueLimit(), a.queueKeep(), a.queueWorkers(), a.queueTenants())
+	cmd.AddCommand(a.queueStats(), a.queueList(), a.queueGet(), a.queueWait(), a.queueCancel(), a.queueRetry())
+	cmd.AddCommand(a.queueSignal())
 	cmd.AddCommand(a.queueDead(), a.queueRedrive(), a.queuePurge())
 	return cmd
 }
@@ -148,9 +149,9 @@ func (a *app) queueSend() *cobra.Command {
 		Short: "Send JSON lines from standard input",
 		Long: `Sends a message for each line of standard input. A line is a JSON object with
 payload (text, or a JSON object or array) or payload_base64. It may have key,
-kind, group, attributes, delay ("90s") or deliver_at (RFC 3339), if_exists (fail,
-skip or replace) and unique_for ("24h"). Lines are committed 1,000 at a time; an
-error says how far they were sent.`,
+kind, group, tenant, attributes, delay ("90s") or deliver_at (RFC 3339), if_exists
+(fail, skip or replace) and unique_for ("24h"). Lines are committed 1,000 at a time;
+an error says how far they were sent.`,
 		Example: `  echo '{"key": "order-7", "payload": "ship it", "delay": "1h"}' | spez queue send jobs
   echo '{"kind": "email", "payload": {"to": "ops@example.com"}}' | spez queue send jobs --keys
   spez queue send jobs < messages.jsonl`,

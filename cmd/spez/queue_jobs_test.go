@@ -67,6 +67,18 @@ func TestQueueCommandsForJobs(t *testing.T) {
 	c.fails(2, "queue", "get", "jobs").says("spez queue get NAME KEY")
 }
 
+func TestQueueCommandsForTenants(t *testing.T) {
+	c, _ := queueCLI(t)
+	c.input(`{"key":"a","tenant":"acme","payload":""}`).ok("queue", "send", "jobs")
+	wantAll(t, c.ok("queue", "tenants", "jobs"), `{"tenant":"acme","oldest_due_seconds":`)
+	wantAll(t, c.ok("queue", "list", "jobs", "--tenant", "acme"), `"tenant":"acme"`)
+	c.ok("queue", "limit", "jobs", "--per-tenant", "--rate", "5/s", "--in-flight", "2")
+	wantAll(t, c.ok("queue", "limit", "jobs", "--tenant", "acme", "--in-flight", "9"), "rate           no limit",
+		"each tenant    rate 5 in 1s, in flight at most 2", `"acme": rate 5 in 1s, in flight at most 9`)
+	c.fails(2, "queue", "limit", "jobs", "--tenant", "", "--rate", "1").says("needs a name")
+	wantNone(t, c.ok("queue", "limit", "jobs", "--tenant", "acme", "--reset"), "acme")
+}
+
 func TestParseRate(t *testing.T) {
 	for text, want := range map[string]time.Duration{"20": time.Second, "20/s": time.Second, "20/min": time.Minute, "20/10s": 10 * time.Second, "20/0s": 0, "0.5/s": 0, "-1": 0, "": 0} {
 		if n, per, err := parseRate(text); per != want || (err == nil) != (n == 20) {

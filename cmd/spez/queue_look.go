@@ -77,6 +77,7 @@ func (a *app) queueList() *cobra.Command {
 	cmd.Flags().StringVar(&opts.KeyPrefix, "key-prefix", "", "only those whose keys begin with this `TEXT`")
 	cmd.Flags().StringVar(&opts.Kind, "kind", "", "only those of this `KIND`")
 	cmd.Flags().StringVar(&opts.Group, "group", "", "only those of this `GROUP`")
+	cmd.Flags().StringVar(&opts.Tenant, "tenant", "", "only those of this `TENANT`")
 	_ = cmd.RegisterFlagCompletionFunc("state", cobra.FixedCompletions([]string{"due", "delayed", "blocked", "in_flight", "dead", "finished", "cancelled"}, cobra.ShellCompDirectiveNoFileComp))
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
 		opts.State = queue.State(strings.NewReplacer("-", "_", " ", "_").Replace(strings.ToLower(*state)))
@@ -151,7 +152,7 @@ func (a *app) queueWorkers() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "workers NAME",
 		Short:   "Print the live workers as JSON lines",
-		Long:    "A worker whose kinds are null takes any.",
+		Long:    "A worker whose kinds are null takes any. A kind that none knows is a warning.",
 		Example: "  spez queue workers jobs",
 	}
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
@@ -164,6 +165,31 @@ func (a *app) queueWorkers() *cobra.Command {
 				StartedAt time.Time `json:"started_at"`
 				SeenAt    time.Time `json:"seen_at"`
 			}(w)))
+		}
+		if err != nil {
+			return err
+		}
+		unknown, err := q.UnknownKinds(ctx)
+		for _, kind := range unknown {
+			a.log.Warn("no live worker knows a kind that has due jobs", "kind", kind.Name, "oldest_due", kind.OldestDue.Round(time.Second))
+		}
+		return err
+	})
+}
+
+func (a *app) queueTenants() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "tenants NAME",
+		Short:   "Print the tenants that have due jobs, as JSON lines",
+		Example: "  spez queue tenants jobs | head",
+	}
+	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {
+		tenants, err := q.Tenants(ctx)
+		for _, t := range tenants {
+			err = cmp.Or(err, json.NewEncoder(cmd.OutOrStdout()).Encode(struct {
+				Tenant    string  `json:"tenant"`
+				OldestDue float64 `json:"oldest_due_seconds"`
+			}{t.Name, t.OldestDue.Seconds()}))
 		}
 		return err
 	})

@@ -76,7 +76,7 @@ func startChildren[In, Out any](r *Run, name string, kind Kind[In, Out], inputs 
 		if err != nil {
 			return r.stop(queue.Permanent(err))
 		}
-		//TENANT
+		m.Tenant = r.delivery.Tenant
 		messages[i] = m
 	}
 	parent := func(i int) store.Parent {

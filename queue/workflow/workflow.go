@@ -43,7 +43,7 @@ type Kind[In, Out any] struct {
 type Option func(*queue.Message)
 
 // Tenant makes a run, and its children, jobs of a tenant.
-func Tenant(name string) Option { return func(m *queue.Message) { _ = name } }
+func Tenant(name string) Option { return func(m *queue.Message) { m.Tenant = name } }
 
 // Handle gives a worker the function of a kind. The config's attempts count from the last step that ended,
 // and its timeout holds for the time between two waits.

@@ -37,3 +37,31 @@ func TestFitting(t *testing.T) {
 		t.Errorf("got %v", got)
 	}
 }
+
+func TestNoLaneIsStarved(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for _, tenants := range []int{1, 3, 40, 1000} {
+		var ls Lanes
+		for id := range int64(tenants) {
+			ls.Ring(id, LaneName{}, time.Time{})
+		}
+		endless := func(lanes []*Lane, depth int) (map[int64][]*Entry, error) {
+			heads := map[int64][]*Entry{}
+			for _, l := range lanes {
+				heads[l.ID] = slices.Repeat([]*Entry{{Shard: l.ID}}, depth)
+			}
+			return heads, nil
+		}
+		last := map[int64]int{} // the claim that last served each lane
+		for round := 1; round < 3000; round++ {
+			n := 1 + random.IntN(30)
+			chosen, _, _ := ls.Interleave(slices.Repeat([]*Entry{{Shard: -1}}, 64), n, time.Time{}, endless)
+			for _, e := range chosen[:n] {
+				last[e.Shard] = round
+			}
+			if id := int64(round%(tenants+1)) - 1; round-last[id] > tenants+1 {
+				t.Fatalf("of %d lanes, %d has waited for %d claims", tenants, id, round-last[id])
+			}
+		}
+	}
+}

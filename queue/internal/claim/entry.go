@@ -16,6 +16,7 @@ const (
 	Waiting State = "waiting" // due at DueAt
 	Claimed State = "claimed" // held by the receiver that knows its claim, and due again at DueAt
 	Parked  State = "parked"  // due, but behind another message of its group
+	Queued  State = "queued"  // due, in the lane whose ID is its Shard
 	Dead    State = "dead"    // DueAt repeats SentAt, which lists dead letters in the order sent
 )
 
@@ -23,6 +24,7 @@ const (
 const (
 	Notice    State = "_changed"  // changes whenever receivers must read the controls and check their claims
 	Incoming  State = "_incoming" // sent by SQL, which cannot work out a message's primary key
+	Bell      State = "_lane"     // a lane has had a message since it was last seen empty, at ChangedAt
 	Scheduled State = "_schedule" // a schedule, due at DueAt
 	Taken     State = "_taken"    // the key of an acknowledged message, kept until DueAt
 )

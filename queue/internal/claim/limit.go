@@ -37,6 +37,15 @@ func (l Limit) Room(wanted, held int, now time.Time) (n int, wait time.Duration)
 	return min(wanted, int(have/each)), 0
 }
 
+// Burst returns the most messages that one claim could be allowed.
+func (l Limit) Burst() int {
+	most := int(cmp.Or(l.InFlight, MaxBatch))
+	if l.Rate > 0 {
+		most = min(most, max(int(2*GrantPeriod/l.interval()), 1))
+	}
+	return most
+}
+
 // Spend uses the rate for n messages.
 func (l *Limit) Spend(n int, now time.Time) {
 	if l.Rate > 0 {

@@ -6,8 +6,8 @@ import (
 )
 
 const (
-	// maxParkings keeps a claim with all its parkings within one commit.
-	maxParkings = MaxBatch / 2
+	// MaxParkings keeps a claim with all its parkings and promotions within one commit.
+	MaxParkings = MaxBatch / 2
 	// maxBlockers is the most groups that one query looks past.
 	maxBlockers = 32
 )
@@ -28,6 +28,8 @@ type Plan struct {
 	Runs [][]*Entry
 	// Parkings are messages that are due but not their group's head.
 	Parkings []Parking
+	// Promotions are messages of tenants that have fallen due outside their lanes.
+	Promotions []*Entry
 	// Full says that a due message did not fit into the bytes allowed.
 	Full bool
 	// Stale says that a rival got to a candidate first, so another look may find more.
@@ -76,7 +78,7 @@ func Choose(candidates []*Entry, fronts map[string][]*Entry, b Budget, suspect f
 		case c.GroupID == "" || taken[c.Key]:
 		case len(front) == 0:
 			p.Stale = true
-		case front[0].Key != c.Key && len(p.Parkings) < maxParkings:
+		case front[0].Key != c.Key && len(p.Parkings) < MaxParkings:
 			p.Parkings = append(p.Parkings, Parking{Message: c, Head: front[0]})
 		}
 	}
@@ -89,7 +91,7 @@ func (p Plan) Blockers(candidates int) []string {
 	for _, parking := range p.Parkings {
 		groups[parking.Message.GroupID] = true
 	}
-	if p.Full || len(groups) > maxBlockers || len(p.Parkings) < min(candidates/2, maxParkings) {
+	if p.Full || len(groups) > maxBlockers || len(p.Parkings) < min(candidates/2, MaxParkings) {
 		return nil
 	}
 	return slices.Collect(maps.Keys(groups))

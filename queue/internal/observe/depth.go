@@ -26,7 +26,7 @@ type Depth struct {
 	Capped    bool
 	OldestDue time.Duration
 
-	Workers, OverdueSchedules int
+	Workers, OverdueSchedules, Tenants, UnknownKinds int
 }
 
 // Depth feeds the gauges from count until stop is called.
@@ -38,7 +38,7 @@ func (t *Telemetry) Depth(log *slog.Logger, count func(context.Context) (Depth, 
 			t.observe(o, d)
 		}
 		return nil // an error would cost the process all its other metrics
-	}, t.depth, t.capped, t.oldestDue, t.workers, t.overdue)
+	}, t.depth, t.capped, t.oldestDue, t.workers, t.overdue, t.tenants, t.unknownKinds)
 	if err != nil {
 		cancel()
 		return nil, err
@@ -62,6 +62,8 @@ func (t *Telemetry) observe(o metric.Observer, d *Depth) {
 	o.ObserveFloat64(t.oldestDue, d.OldestDue.Seconds(), t.with())
 	o.ObserveInt64(t.workers, int64(d.Workers), t.with())
 	o.ObserveInt64(t.overdue, int64(d.OverdueSchedules), t.with())
+	o.ObserveInt64(t.tenants, int64(d.Tenants), t.with())
+	o.ObserveInt64(t.unknownKinds, int64(d.UnknownKinds), t.with())
 }
 
 // counter counts in the background, one count at a time.

@@ -39,7 +39,7 @@ type Telemetry struct {
 	sent, consumed, outcomes, deadLetters, timeouts, errors metric.Int64Counter
 	attempts                                                metric.Int64Histogram
 	operationTime, handlerTime                              metric.Float64Histogram
-	depth, capped, workers, overdue                         metric.Int64ObservableGauge
+	depth, capped, workers, overdue, tenants, unknownKinds  metric.Int64ObservableGauge
 	oldestDue                                               metric.Float64ObservableGauge
 }
 
@@ -51,7 +51,7 @@ func New(name string, tracers trace.TracerProvider, meters metric.MeterProvider)
 	t.labels = append(t.labels, attribute.String("messaging.destination.name", name))
 	text, unit, messages := metric.WithDescription, metric.WithUnit, metric.WithUnit("{message}")
 	seconds := metric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-	var errs [14]error
+	var errs [16]error
 	t.sent, errs[0] = m.Int64Counter("messaging.client.sent.messages", messages,
 		text("Number of messages producer attempted to send to the broker."))
 	t.consumed, errs[1] = m.Int64Counter("messaging.client.consumed.messages", messages,
@@ -76,6 +76,10 @@ func New(name string, tracers trace.TracerProvider, meters metric.MeterProvider)
 	t.workers, errs[12] = m.Int64ObservableGauge("spez.queue.workers", unit("{worker}"), text("Receivers that are alive."))
 	t.overdue, errs[13] = m.Int64ObservableGauge("spez.queue.overdue_schedules", unit("{schedule}"),
 		text("Schedules whose tick is over a minute late."))
+	t.tenants, errs[14] = m.Int64ObservableGauge("spez.queue.tenants", unit("{tenant}"),
+		text("Tenants that have had due messages in about the last minute."))
+	t.unknownKinds, errs[15] = m.Int64ObservableGauge("spez.queue.unknown_kinds", unit("{kind}"),
+		text("Kinds that have due messages, and that no live worker knows."))
 	return t, errors.Join(errs[:]...)
 }
 

@@ -59,60 +59,105 @@ func (r *Receiver) claim(ctx context.Context, asked claim.Budget, backToBack boo
 	f, b := r.finder, asked
 	defer func() { err = f.Store.Explain(ctx, "claim", err) }()
 	b.Messages, b.Bytes = min(b.Messages, r.settler.size.Get()), min(b.Bytes, store.CommitBytes)
-	candidates, backlog, err := f.candidates(ctx, b.Messages, backToBack)
+	c, err := f.choose(ctx, b, backToBack, r.taker.contended)
+	got = claimed{more: f.maintained || c.Stale, full: c.Full && b.Bytes == asked.Bytes, wait: c.wait}
+	if err != nil || len(c.Runs)+len(c.Parkings)+len(c.Promotions) == 0 {
+		return got, err
+	}
 	v := f.latest.Load()
-	if err == nil && len(candidates) > 0 && b.Messages > 0 && v.limited() {
-		err = f.reads.Try(ctx, func(ctx context.Context) (err error) {
-			b.Messages, got.wait, err = room(ctx, f.Store, v, min(b.Messages, len(candidates)*b.PerGroup))
-			return err
-		})
-	}
-	if got.more = f.maintained; err != nil || b.Messages == 0 {
-		return got, err
-	}
-	p, err := f.plan(ctx, candidates, b)
-	if err != nil {
-		return got, err
-	} else if backlog {
-		p = f.skipBlockers(ctx, p, candidates, b)
-	}
-	f.parked = len(p.Parkings)
-	got.full, got.more = p.Full && b.Bytes == asked.Bytes, got.more || p.Stale
-	if len(p.Runs) == 0 && len(p.Parkings) == 0 {
-		return got, nil
-	}
 	var prefetching sync.WaitGroup
-	if backToBack && backlog && len(p.Runs) >= min(len(candidates), b.Messages) && b.Messages >= minScan &&
-		!r.taker.contended && !v.limited() {
-		prefetching.Go(func() { f.prefetch(ctx, p, b.Messages) })
+	if backToBack && c.backlog && len(c.Runs) >= min(c.candidates, b.Messages) && b.Messages >= minScan &&
+		!r.taker.contended && !v.limited() && !f.lanes.Used() {
+		prefetching.Go(func() { f.prefetch(ctx, c.Plan, b.Messages) })
 	}
-	got.leases, err = r.taker.take(ctx, p, v)
+	t, err := r.taker.take(ctx, c.Plan, v)
 	if prefetching.Wait(); err != nil || r.taker.contended {
 		f.prefetched = nil
 		f.scanner.MoveAway()
 	}
 	if errors.Is(err, errNoRoom) {
 		return claimed{wait: claim.GrantPeriod / 2}, nil
+	} else if err != nil {
+		return claimed{}, err
 	}
-	n := len(got.leases)
-	got.more = got.more || r.taker.contended || backlog || len(candidates) > n || n == b.Messages
-	got.capped = n == b.Messages && n < asked.Messages || p.Full && !got.full
-	return got, err
+	for id, q := range t.denied {
+		f.lanes.Deny(id, time.Now(), q.wait, q.full)
+	}
+	n := len(t.leases)
+	got.leases = t.leases
+	got.more = got.more || r.taker.contended || c.backlog || c.candidates > n || n == c.messages || f.lanes.Used()
+	got.capped = n == c.messages && n < asked.Messages || c.Full && !got.full
+	return got, nil
 }
 
-// room returns how many of the wanted messages the controls would allow, or else when to ask again. It takes no
-// locks, so that receivers for which there is no room do not hold up the one for which there is.
-func room(ctx context.Context, s *store.Store, v *view, wanted int) (n int, wait time.Duration, err error) {
-	c := v.controls
+// choice is a plan, and what it was made from.
+type choice struct {
+	claim.Plan
+	// messages is how many it could have taken, and candidates how many it chose among.
+	messages, candidates int
+	// backlog says that more are due than were looked at.
+	backlog bool
+	wait    time.Duration
+}
+
+// choose looks at the queue, and plans a claim within a budget and the queue's limits.
+func (f *finder) choose(ctx context.Context, b claim.Budget, backToBack, contended bool) (c choice, err error) {
+	var t turns
+	t.candidates, c.backlog, err = f.candidates(ctx, b.Messages, backToBack)
+	if f.lanes.Active() > 0 {
+		b.Messages = min(b.Messages, max(turnSize, b.PerGroup))
+	}
+	if v := f.latest.Load(); err == nil && len(t.candidates)+f.lanes.Active() > 0 && b.Messages > 0 && v.limited() {
+		wanted := min(b.Messages, len(t.candidates)*b.PerGroup+f.lanes.Active()*turnSize)
+		err = f.reads.Try(ctx, func(ctx context.Context) (err error) {
+			b.Messages, c.wait, err = room(ctx, f.Store.Latest(), v.controls, wanted, v.clock.Read)
+			return err
+		})
+	}
+	if err != nil || b.Messages == 0 {
+		return c, err
+	}
+	if f.lanes.Used() {
+		err = f.reads.Try(ctx, func(ctx context.Context) (err error) {
+			t, err = f.inTurn(ctx, t.candidates, b.Messages, contended)
+			return err
+		})
+		if err != nil {
+			return c, err
+		}
+		f.saveLanes(ctx)
+	}
+	if c.Plan, err = f.plan(ctx, t.candidates, b); err == nil && c.backlog {
+		c.Plan = f.skipBlockers(ctx, c.Plan, t.candidates, b)
+	}
+	c.Promotions = t.promotions[:min(len(t.promotions), claim.MaxParkings-len(c.Parkings))]
+	c.messages, c.candidates, c.wait = b.Messages, len(t.candidates), t.wait
+	f.parked = len(c.Parkings) + len(c.Promotions)
+	return c, err
+}
+
+// room returns how many of the wanted messages the controls allow, or else when to ask again. Before a claim it is
+// asked without locks, so that receivers for which there is no room do not hold up the one for which there is.
+func room(
+	ctx context.Context, r store.Reader, c store.Controls, wanted int, now time.Time,
+) (n int, wait time.Duration, err error) {
 	if !c.PausedAt.IsZero() {
 		return 0, 0, nil
 	}
 	if c.Rate > 0 {
-		if c, err = s.Latest().Controls(ctx); err != nil {
+		if c, err = r.Controls(ctx); err != nil {
 			return 0, 0, err
 		}
 	}
-	held, err := s.Held(ctx, v.clock.Read, int(c.InFlight))
-	n, wait = c.Room(wanted, held, v.clock.Read)
+	return roomBeside(ctx, r.Store, c.Limit, wanted, now)
+}
+
+func roomBeside(ctx context.Context, s *store.Store, l claim.Limit, wanted int, now time.Time) (int, time.Duration, error) {
+	var held []*claim.Entry
+	var err error
+	if l.InFlight > 0 {
+		held, err = s.Held(ctx, now, int(l.InFlight))
+	}
+	n, wait := l.Room(wanted, len(held), now)
 	return n, wait, err
 }

@@ -22,7 +22,8 @@ const (
 // view is what a receiver learnt at its last look. It never changes.
 type view struct {
 	clock    store.Clock
-	controls store.Controls
+	controls store.Controls // of the whole queue
+	scopes   store.Scopes
 	notice   time.Time
 }
 
@@ -31,10 +32,10 @@ func (v *view) limited() bool { return !v.controls.PausedAt.IsZero() || v.contro
 // finder finds messages to claim. Spanner has no SKIP LOCKED, so it reads without locks, and the claim checks again.
 type finder struct {
 	Queue
-	reads   *pace.Pace
-	commit  func(ctx context.Context, what string, messages int, f func(context.Context, *store.Tx) error) error
-	suspect func(*claim.Entry) bool
-	poll    time.Duration
+	reads  *pace.Pace
+	commit func(ctx context.Context, what string, messages int, f store.Func) error
+	rules  Rules
+	poll   time.Duration
 
 	latest atomic.Pointer[view]
 	floors atomic.Pointer[store.Floors]
@@ -42,9 +43,14 @@ type finder struct {
 	raiseAt     atomic.Int64
 	raiseFailed atomic.Bool
 
+	// inTurns says that lanes are being served, and freed that messages have been settled since the last claim.
+	inTurns, freed atomic.Bool
+
 	// The rest is for one claim at a time.
-	scanner   store.Scanner
-	startedAt store.Clock
+	scanner      store.Scanner
+	startedAt    store.Clock
+	lanes        claim.Lanes
+	lanesSavedAt time.Time
 	// prefetched are the candidates that were found beside the last claim's transaction.
 	prefetched []*claim.Entry
 	// The more the last claim parked, the further the next one looks.
@@ -72,13 +78,15 @@ func (f *finder) look(ctx context.Context, limit int) ([]*claim.Entry, error) {
 		}
 	}
 	found, err := f.scanner.Scan(ctx, limit, f.startedAt, *f.floors.Load())
+	f.ring(found.Rung) // no later scan reports these again
 	if err != nil {
 		return nil, err
 	}
-	v := &view{found.Clock, f.latest.Load().controls, found.Notice}
+	v := &view{found.Clock, f.latest.Load().controls, f.latest.Load().scopes, found.Notice}
 	if !v.notice.Equal(f.latest.Load().notice) {
 		err = f.reads.Try(ctx, func(ctx context.Context) (err error) {
-			v.controls, err = f.Store.Latest().Controls(ctx)
+			v.scopes, err = f.Store.Latest().AllControls(ctx)
+			v.controls = v.scopes[""]
 			return err
 		})
 	}
@@ -141,7 +149,7 @@ func (f *finder) plan(ctx context.Context, candidates []*claim.Entry, b claim.Bu
 	asked, known := claim.FrontsToRead(candidates, b)
 	fronts, err := f.fronts(ctx, asked)
 	maps.Copy(known, fronts)
-	return claim.Choose(candidates, known, b, f.suspect), err
+	return claim.Choose(candidates, known, b, f.rules.suspect), err
 }
 
 func (f *finder) fronts(ctx context.Context, asked map[string]claim.Front) (fronts map[string][]*claim.Entry, err error) {

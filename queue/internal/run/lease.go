@@ -77,6 +77,11 @@ func (l *Lease) Fail(err error) { l.change(func(s *status) { s.failure = attempt
 // SetResult sets what is stored with the job if this attempt is acknowledged.
 func (l *Lease) SetResult(result []byte) { l.change(func(s *status) { s.value = result }) }
 
+// counted reports whether the message takes a place under a limit on those in flight.
+func (l *Lease) counted() bool {
+	return l.view.controls.InFlight > 0 || l.view.scopes.Tenant(l.Row.Tenant).InFlight > 0
+}
+
 func sendOrder(a, b *Lease) int { return claim.SendOrder(&a.Row.Entry, &b.Row.Entry) }
 
 // action is something done to a claimed message. The values label metrics.
@@ -135,13 +140,12 @@ type Rule struct {
 	Slots *Slots
 	// OnDead, if set, is called in the transaction that makes a dead letter of the message.
 	OnDead func(ctx context.Context, tx *spanner.ReadWriteTransaction, l *Lease, reason string) error
-	// Refusal, if set, is the result of each attempt. The message is for another receiver, which knows its rule.
-	Refusal error
 }
 
 // Rules gives each message its rule.
 type Rules struct {
-	For func(attributes map[string]string) *Rule
+	// For returns nil for a kind that this receiver does not know.
+	For func(kind string) *Rule
 	// Kinds are those that it has a rule for, or nil if it has one for all.
 	Kinds []string
 	// Strictest and Laxest allow the fewest and the most attempts of all rules.

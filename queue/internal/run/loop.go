@@ -173,6 +173,7 @@ func (l *loop) settled(results verdicts, next []*Lease, err error) error {
 		l.buffer.add(lease, -1)
 	}
 	l.keeper.forget(results)
+	l.receiver.finder.freed.Store(true)
 	l.buffer.full = false
 	l.buffer.settlements++
 	// An ack in the handler's own transaction may have woken a group unannounced.

@@ -113,6 +113,9 @@ func (l *loop) budget(ld load) claim.Budget {
 	}
 	// These three count calls of the handler.
 	idle, ahead, size := l.cfg.Concurrency-ld.calls, ld.forecast.ahead(l.cfg.Concurrency), l.claimSize()
+	if l.receiver.finder.inTurns.Load() { // what is claimed ahead stands in the way of a tenant that has just come
+		ahead = min(ahead, ld.forecast.within(turnTime, l.cfg.Concurrency))
+	}
 	if gate := l.receiver.gate; gate != nil {
 		idle = min(idle, gate.vacancy(ld.calls))
 	}

@@ -172,8 +172,12 @@ func (f forecast) quick() bool { return f.took > 0 && f.took < time.Second }
 
 // ahead returns how many calls so many handlers are expected to start within a second.
 func (f forecast) ahead(handlers int) int {
+	return min(f.trusted, f.within(time.Second, handlers))
+}
+
+func (f forecast) within(d time.Duration, handlers int) int {
 	if !f.quick() {
 		return 0
 	}
-	return min(f.trusted, min(handlers, claim.MaxBatch)*int(time.Second/f.took))
+	return int(time.Duration(min(handlers, claim.MaxBatch)) * d / f.took)
 }

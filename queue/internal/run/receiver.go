@@ -115,7 +115,7 @@ func New(q Queue, cfg Config, rules Rules, gate *Gate) *Receiver {
 		renewals: limit(max(cfg.LeaseDuration/16, 250*time.Millisecond)),
 		size:     &pace.Size{Least: min(max(cfg.BatchSize, defaultBatch), claim.MaxBatch), Most: claim.MaxBatch},
 	}
-	f := &finder{Queue: q, reads: limit(usual), commit: s.commit, suspect: rules.suspect, poll: cfg.pollInterval()}
+	f := &finder{Queue: q, reads: limit(usual), commit: s.commit, rules: rules, poll: cfg.pollInterval()}
 	f.scanner = store.Scanner{Store: q.Store, Reads: f.reads}
 	f.latest.Store(&view{})
 	t := &taker{settler: s, rules: rules, lease: cfg.LeaseDuration}

@@ -81,9 +81,6 @@ func (r *Receiver) renew(ctx context.Context, vs verdicts) error {
 // enter calls the handler once it is the call's turn at the gate.
 func (r *Receiver) enter(intake context.Context, c *call, changed chan struct{}, keeper *renewer, h Handler) error {
 	first := c.leases[0]
-	if first.Rule.Refusal != nil {
-		return first.Rule.Refusal
-	}
 	if r.gate != nil {
 		leave, err := r.gate.enter(intake, first.Rule.Slots, func() { signal(changed) })
 		if err != nil {

@@ -79,12 +79,12 @@ type settler struct {
 }
 
 // commit runs a transaction for some messages. If it runs out of time, the next is smaller.
-func (s *settler) commit(ctx context.Context, what string, messages int, f func(context.Context, *store.Tx) error) error {
+func (s *settler) commit(ctx context.Context, what string, messages int, f store.Func) error {
 	return s.commitWithin(ctx, s.commits, what, messages, f)
 }
 
 func (s *settler) commitWithin(
-	ctx context.Context, p *pace.Pace, what string, messages int, f func(context.Context, *store.Tx) error,
+	ctx context.Context, p *pace.Pace, what string, messages int, f store.Func,
 ) error {
 	err := p.Try(ctx, func(ctx context.Context) error { return s.Store.Transact(ctx, what, f) })
 	if errors.Is(err, pace.ErrTimedOut) {
@@ -226,7 +226,7 @@ func (s *settlement) decideRun(tx *store.Tx, run []*Lease, vs verdicts, rows map
 			}
 		case broken:
 			s.apply(tx, l, verdict{action: release})
-		case v.action == extend && l.view.controls.InFlight > 0 && l.status().until.Before(s.now):
+		case v.action == extend && l.counted() && l.status().until.Before(s.now):
 			// Its place under the limit may have gone to another since its lease ran out.
 			s.results[l], broken = verdict{action: lose}, true
 		case asked:

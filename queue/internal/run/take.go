@@ -34,16 +34,19 @@ type taking struct {
 	// unfit are claimed only to be made dead letters.
 	unfit     verdicts
 	metARival bool
+	// quotas are by tenant. denied has those that had no room for a message, by the ID of its lane.
+	quotas map[string]*quota
+	denied map[int64]*quota
 }
 
 func (t *taker) begin(v *view) *taking {
 	until := time.Now().Add(t.lease)
 	holder := store.Holder{Token: rand.Int64() | 1, Name: t.settler.name, Until: v.clock.At(until)}
-	return &taking{taker: t, view: v, holder: holder, until: until, unfit: verdicts{}}
+	return &taking{taker: t, view: v, holder: holder, until: until, unfit: verdicts{}, denied: map[int64]*quota{}}
 }
 
 // take carries out as much of a plan as still holds.
-func (t *taker) take(ctx context.Context, p claim.Plan, v *view) ([]*Lease, error) {
+func (t *taker) take(ctx context.Context, p claim.Plan, v *view) (*taking, error) {
 	wanted, now := slices.Concat(p.Runs...), v.clock.Read
 	c, began := t.begin(v), time.Now()
 	err := t.settler.commit(ctx, "claim", len(wanted), func(ctx context.Context, tx *store.Tx) (err error) {
@@ -58,32 +61,51 @@ func (t *taker) take(ctx context.Context, p claim.Plan, v *view) ([]*Lease, erro
 			return err
 		}
 		c = t.begin(v)
+		if c.quotas, err = lockQuotas(ctx, tx, rows, v); err != nil {
+			return err
+		}
 		for _, run := range p.Runs {
 			c.takeRun(tx, run[:min(len(run), room-c.count())], rows)
 		}
-		if c.count() > 0 {
-			tx.MarkClaim()
-		}
-		if c.count() > 0 && controls.Set() {
-			controls.Spend(c.count(), now)
-			tx.Spend(controls)
+		c.spend(tx, controls)
+		if err := tx.Promote(ctx, p.Promotions, now); err != nil {
+			return err
 		}
 		return tx.Park(ctx, p.Parkings, now)
 	})
 	if t.contended = c.metARival; err == nil {
 		t.settler.size.Record(len(c.leases), time.Since(began), t.settler.commits.Quickest())
 	}
-	return c.end(ctx, err)
+	_, err = c.end(ctx, err)
+	return c, err
+}
+
+// spend stores that the claim was made, and what it has used of each limit.
+func (c *taking) spend(tx *store.Tx, controls store.Controls) {
+	if c.count() == 0 {
+		return
+	}
+	tx.MarkClaim()
+	if controls.Set() {
+		controls.Spend(c.count(), c.view.clock.Read)
+		tx.Spend(controls)
+	}
+	for tenant, q := range c.quotas {
+		if q.taken > 0 {
+			q.Spend(q.taken, c.view.clock.Read)
+			tx.SpendTenant(tenant, q.Limit)
+		}
+	}
 }
 
 // lockRoom returns the controls, and how many of the wanted messages they allow this transaction.
 func lockRoom(ctx context.Context, tx *store.Tx, wanted int, now time.Time) (store.Controls, int, error) {
-	c, err := tx.Controls(ctx)
+	scopes, err := tx.LockControls(ctx, "")
+	c := scopes[""]
 	if err != nil {
 		return c, 0, err
 	}
-	held, err := tx.Held(ctx, now, int(c.InFlight))
-	n, _ := c.Room(wanted, held, now)
+	n, _, err := roomBeside(ctx, tx.Store, c.Limit, wanted, now)
 	if n == 0 || !c.PausedAt.IsZero() {
 		err = cmp.Or(err, errNoRoom)
 	}
@@ -92,7 +114,7 @@ func lockRoom(ctx context.Context, tx *store.Tx, wanted int, now time.Time) (sto
 
 func (c *taking) count() int { return len(c.leases) + len(c.unfit) }
 
-// takeRun claims consecutive messages of a group, up to the first that is gone or not due.
+// takeRun claims consecutive messages of a group, up to the first that is gone, not due or not to be had now.
 func (c *taking) takeRun(tx *store.Tx, planned []*claim.Entry, rows map[string]*store.Row) {
 	run, now := new([]*Lease), c.view.clock.Read
 	for i, seen := range planned {
@@ -101,35 +123,74 @@ func (c *taking) takeRun(tx *store.Tx, planned []*claim.Entry, rows map[string]*
 			c.metARival = c.metARival || i == 0
 			return
 		}
-		attributes, fatal := r.Attributes()
-		l := &Lease{
-			Row: r, Attributes: attributes, Rule: c.rules.For(attributes), queue: tx.Address(), run: run, view: c.view,
-			claimedAt: time.Now(), suspect: c.rules.suspect(&r.Entry), woken: r.IsHead, current: status{until: c.until},
-		}
-		if text := attributes[store.AttrUniqueFor]; text != "" {
-			l.uniqueFor, _ = time.ParseDuration(text) // anything else keeps no key
-		}
+		l, fatal := c.newLease(tx, r)
+		// A follower whose lease ran out never had its turn, so it is still at the same attempt.
+		expired := r.State == claim.Claimed && i == 0
 		switch {
+		case fatal != nil || l.Rule == nil:
 		case r.Dying:
 			fatal = errors.New(r.LastError)
-		case r.State != claim.Claimed:
-			r.Attempts++
-		case i > 0: // it never had its turn, so this is still the same attempt
-		case l.Rule.Exhausted(int(r.Attempts)):
+		case expired && l.Rule.Exhausted(int(r.Attempts)):
 			fatal = ErrLeaseExpired
-		default:
+		}
+		if expired && fatal == nil {
 			r.Expire(ErrLeaseExpired.Error(), now)
+		}
+		if fatal == nil && !c.admit(tx, l, i == 0) {
+			return
+		}
+		if fatal != nil {
+			l.Rule, l.run = cmp.Or(l.Rule, &Rule{}), &[]*Lease{l}
+			c.unfit[l] = verdict{action: deadLetter, reason: fatal.Error()}
+			tx.Claim(r, c.holder, i == 0)
+			return
+		}
+		if expired || r.State != claim.Claimed {
 			r.Attempts++
 		}
 		tx.Claim(r, c.holder, i == 0)
-		if fatal != nil {
-			l.run = &[]*Lease{l}
-			c.unfit[l] = verdict{action: deadLetter, reason: fatal.Error()}
-			return
-		}
+		l.run = run
 		*run = append(*run, l)
 		c.leases = append(c.leases, l)
 	}
+}
+
+// newLease gives no Rule to a message of a kind that the receiver does not know.
+func (c *taking) newLease(tx *store.Tx, r *store.Row) (*Lease, error) {
+	attributes, err := r.Attributes()
+	l := &Lease{
+		Row: r, Attributes: attributes, Rule: c.rules.For(attributes[store.AttrKind]), queue: tx.Address(), view: c.view,
+		claimedAt: time.Now(), suspect: c.rules.suspect(&r.Entry), woken: r.IsHead, current: status{until: c.until},
+	}
+	if text := attributes[store.AttrUniqueFor]; text != "" {
+		l.uniqueFor, _ = time.ParseDuration(text) // anything else keeps no key
+	}
+	return l, err
+}
+
+// admit reports whether a message may be claimed now. If not, and it leads its run, it is left in or moved to a
+// lane, where it waits for a receiver that knows its kind, for its tenant's turn, or for room under that one's limit.
+func (c *taking) admit(tx *store.Tx, l *Lease, leads bool) bool {
+	r, lane := l.Row, claim.LaneName{Tenant: l.Row.Tenant}
+	q := c.quotas[r.Tenant]
+	switch {
+	case l.Rule == nil:
+		lane.Kind, lane.ByKind = l.Attributes[store.AttrKind], true
+	case leads && r.Tenant != "" && r.State != claim.Queued && r.State != claim.Claimed:
+	case q != nil && q.taken == q.room && r.State == claim.Queued:
+		c.denied[r.Shard] = q
+		return false
+	case q != nil && q.taken == q.room:
+	case q != nil:
+		q.taken++
+		return true
+	default:
+		return true
+	}
+	if leads {
+		tx.Enqueue(r, lane)
+	}
+	return false
 }
 
 // end follows the commit, and returns the leases in the order sent.
@@ -178,7 +239,8 @@ func (t *taker) handOver(ctx context.Context, behind map[*Lease][]*claim.Entry, 
 		c, acks = t.begin(v), t.settler.begin()
 		for _, l := range heads {
 			head, next := rows[l.Row.Key], rows[behind[l][0].Key]
-			if head == nil || head.Claim != l.Row.Claim || !next.Is(behind[l][0]) || next.State.Timed() {
+			if head == nil || head.Claim != l.Row.Claim || !next.Is(behind[l][0]) || next.State.Timed() ||
+				next.Tenant != "" || next.State == claim.Queued { // one of a lane must wait for its turn
 				continue
 			}
 			acks.apply(tx, l, verdict{action: ack})

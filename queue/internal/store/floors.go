@@ -36,7 +36,7 @@ const (
 )
 
 var (
-	floored = sectionsOf(claim.Notice, claim.Incoming, claim.Scheduled, claim.Taken,
+	floored = sectionsOf(claim.Notice, claim.Incoming, claim.Bell, claim.Scheduled, claim.Taken,
 		claim.Claimed, claim.Parked, claim.Ready, claim.Waiting)
 	// These two hold when the floors were last raised, and when those of delays were last worked out from nothing.
 	raisedAt, recheckedAt = Section{State: "raised"}, Section{State: "rechecked"}

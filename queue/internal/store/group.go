@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"time"
@@ -57,7 +58,7 @@ func (tx *Tx) Park(ctx context.Context, parkings []claim.Parking, now time.Time)
 		if !m.Is(p.Message) || !m.Due(now) || m.State == claim.Parked || !rows[p.Head.Key].Is(p.Head) {
 			continue
 		}
-		change := cells{}
+		change := m.leaveLane(cells{})
 		if m.State == claim.Claimed { // it never had its turn
 			change["attempts"] = m.Attempts - 1
 		}
@@ -65,7 +66,7 @@ func (tx *Tx) Park(ctx context.Context, parkings []claim.Parking, now time.Time)
 		heads[p.Head.Key] = true
 	}
 	for key := range heads {
-		tx.update(key, cells{"is_head": true})
+		tx.update(key, cells{"is_head": true, "group_version": rand.Int64()})
 	}
 	return err
 }
@@ -120,7 +121,7 @@ func (tx *Tx) wakeNext(ctx context.Context, asked map[string]claim.Front) error 
 			asked[e.GroupID] = claim.Front{From: behind, Depth: asked[e.GroupID].Depth}
 			continue
 		}
-		change := cells{"is_head": asked[e.GroupID].From.IsHead}
+		change := cells{"is_head": asked[e.GroupID].From.IsHead, "group_version": rand.Int64()}
 		if r.State == claim.Parked {
 			tx.move(e.Key, claim.Ready, claim.Untimed, change)
 		} else {

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"iter"
 	"slices"
@@ -26,10 +27,9 @@ func sectionOf(e *claim.Entry) Section { return Section{e.State, e.Shard} }
 // sectionsOf returns the sections of states, which must be given in the order of the index.
 func sectionsOf(states ...claim.State) (all []Section) {
 	for _, state := range states {
-		for shard := range int64(shards) {
-			if shard == 0 || state != claim.Notice && state != claim.Scheduled {
-				all = append(all, Section{state, shard})
-			}
+		n := map[claim.State]int64{claim.Notice: 1, claim.Scheduled: 1, claim.Bell: bells}[state]
+		for shard := range cmp.Or(n, shards) {
+			all = append(all, Section{state, shard})
 		}
 	}
 	return all

@@ -32,16 +32,17 @@ const (
 const (
 	AttrKind      = "spez_kind"
 	AttrUniqueFor = "spez_unique_for"
+	AttrTenant    = "spez_tenant"
 )
 
 // Row is a message or a schedule as stored. Each read fills in only the columns that it names.
 type Row struct {
 	claim.Entry
-	Payload           []byte
-	Group, LastError  string
-	Claim             int64
-	attributes        string // a JSON object
-	worker, errorList string
+	Payload                  []byte
+	Group, Tenant, LastError string
+	Claim                    int64
+	attributes               string // a JSON object
+	worker, errorList        string
 	Timing
 
 	// Progress is the handler's last report. Result and Outcome are those of a finished job.
@@ -62,12 +63,12 @@ var (
 		"key_hash message_key state shard due_at changed_at seq sent_at size group_id is_head attempts")
 	groupIndexColumns = strings.Fields("message_key group_id sent_at seq size")
 	// fenceColumns leaves out due_at, so that a transaction which has checked its claim holds no lock that a renewal needs.
-	fenceColumns  = strings.Fields("message_key state sent_at claim is_head")
+	fenceColumns  = strings.Fields("message_key state sent_at claim is_head group_version")
 	statusColumns = strings.Fields(
-		"message_key state sent_at seq due_at group_key group_id is_head attempts claim " + formatColumn)
+		"message_key state sent_at seq due_at group_key group_id is_head group_version attempts claim tenant " + formatColumn)
 	// endColumns is what must be known of a message in order to end it.
 	endColumns     = slices.Concat(statusColumns, strings.Fields("changed_at attributes size first_sent_at is_run"))
-	messageColumns = slices.Concat(endColumns, strings.Fields("key_hash payload last_error errors worker progress dying"))
+	messageColumns = slices.Concat(endColumns, strings.Fields("key_hash shard payload last_error errors worker progress dying"))
 )
 
 var fields = map[string]func(*Row) any{
@@ -96,6 +97,7 @@ var fields = map[string]func(*Row) any{
 	"missed":        func(r *Row) any { return &r.Missed },
 	"fired_at":      func(r *Row) any { return &r.FiredAt },
 	"superseded":    func(r *Row) any { return &r.Superseded },
+	"tenant":        func(r *Row) any { return &r.Tenant },
 	"progress":      func(r *Row) any { return &r.Progress },
 	"is_run":        func(r *Row) any { return &r.IsRun },
 	"dying":         func(r *Row) any { return &r.Dying },
@@ -137,8 +139,14 @@ func NewRow(key, group string, payload []byte, attributes string, dueAt time.Tim
 	r := &Row{Group: group, Payload: payload, attributes: attributes}
 	r.Entry = claim.Entry{Key: key, GroupID: groupID(group), Seq: nextSeq(), State: claim.Ready, DueAt: claim.Untimed}
 	r.Size = int64(len(key) + len(group) + len(payload) + len(attributes))
+	if strings.Contains(attributes, AttrTenant) {
+		all, _ := r.Attributes() // if they are unreadable, it is a dead letter
+		r.Tenant = laneText(all[AttrTenant])
+	}
 	if !dueAt.IsZero() {
 		r.State, r.DueAt = claim.Waiting, dueAt
+	} else if r.Tenant != "" {
+		r.State = claim.Queued
 	}
 	return r
 }

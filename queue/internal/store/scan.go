@@ -22,7 +22,7 @@ const (
 
 var (
 	messageSections = sectionsOf(claim.Claimed, claim.Ready, claim.Waiting)
-	otherSections   = sectionsOf(claim.Notice, claim.Incoming, claim.Scheduled)
+	otherSections   = sectionsOf(claim.Notice, claim.Incoming, claim.Bell, claim.Scheduled)
 )
 
 // Scanner finds what is due, with reads that block no sender. It is for one goroutine at a time.
@@ -55,6 +55,8 @@ type Found struct {
 	Messages []*claim.Entry
 	// Maintenance is for [Tx.Maintain].
 	Maintenance []*claim.Entry
+	// Rung are the lanes that have got a message since the scan before.
+	Rung []claim.Lane
 	// Notice changes when the controls have, or when a claim may have been taken away. It is zero until then.
 	Notice time.Time
 	Clock  Clock
@@ -135,6 +137,12 @@ func (s *Scanner) read(ctx context.Context, sections []Section, limit int, f *Fo
 		return nil, err
 	}
 	s.clock = clock
+	if len(rows) == limit && rows[limit-1].State == claim.Bell { // each is reported once, so none may be left out
+		f.Rung, err = s.Latest().rung(ctx, s.floors)
+		if err != nil {
+			return nil, err
+		}
+	}
 	if len(rows) == limit {
 		last := sectionOf(&rows[limit-1].Entry)
 		if last.State.IsMessage() {
@@ -158,6 +166,10 @@ func (s *Scanner) read(ctx context.Context, sections []Section, limit int, f *Fo
 
 // note adds an entry to f. It may go unclaimed, so it has to stay above the floor.
 func (s *Scanner) note(e *claim.Entry, f *Found) {
+	if e.State == claim.Bell {
+		f.Rung = append(f.Rung, laneOf(e))
+		return
+	}
 	s.floors[sectionOf(e)] = earlier(s.floors[sectionOf(e)], e.DueSince())
 	switch {
 	case e.State == claim.Notice:

@@ -60,8 +60,9 @@ var (
 		{"worker", "STRING(MAX)"}, {"errors", "STRING(MAX)"},
 		{"cron", "STRING(MAX)"}, {"time_zone", "STRING(MAX)"}, {"missed", "STRING(MAX)"}, {"next_tick", "TIMESTAMP"},
 		{"fired_at", "TIMESTAMP"}, {"superseded", "STRING(MAX)"},
-		{"progress", "STRING(MAX)"},
-		{"dying", "BOOL"}, // its attempts are over, and only its kind's hook has yet to succeed
+		{"progress", "STRING(MAX)"}, {"tenant", "STRING(MAX)"},
+		{"group_version", "INT64"}, // changes with each write of is_head, so that a transaction which is replayed notices
+		{"dying", "BOOL"},          // its attempts are over, and only its kind's hook has yet to succeed
 		{"is_run", "BOOL"},
 		{"first_sent_at", "TIMESTAMP"}, // set by the first redrive
 		{formatColumn, "BOOL"},
@@ -77,9 +78,9 @@ var (
 		"attempts", "errors", "worker", senderColumn,
 	}
 	controlsColumns = []column{
-		{"scope", "STRING(MAX) NOT NULL"}, // empty for the whole queue
+		{"scope", "STRING(MAX) NOT NULL"}, // see Controls.Scope
 		{"paused_at", "TIMESTAMP"}, {"keep_nanoseconds", "INT64"}, {"in_flight", "INT64"},
-		{"rate", "INT64"}, {"rate_nanoseconds", "INT64"}, {"rate_spent_until", "TIMESTAMP"},
+		{"rate", "INT64"}, {"rate_nanoseconds", "INT64"}, {"rate_spent_until", "TIMESTAMP"}, expiry,
 	}
 	floorColumns = []column{
 		{"state_or_group", "STRING(MAX) NOT NULL"}, {"shard", "INT64 NOT NULL"}, {"floor_at", "TIMESTAMP"}, expiry,
@@ -200,9 +201,10 @@ func createTable(d dialect.Dialect, name string, keyColumns int, columns []colum
 // SQL returns the INSERT by which any program sends a message. The flags add parameters.
 func (t Tables) SQL(d dialect.Dialect, group, attributes, deliverAt bool) string {
 	n := 0
-	parameter := func(name, pgType string) string {
+	parameter := func(name, kind string) string {
 		n++
-		return d.Pick("@"+name, fmt.Sprintf("$%d::%s", n, pgType))
+		pgType := map[string]string{"STRING": "text", "BYTES": "bytea", "TIMESTAMP": "timestamptz"}[kind]
+		return d.Pick(fmt.Sprintf("CAST(@%s AS %s)", name, kind), fmt.Sprintf("$%d::%s", n, pgType))
 	}
 	var columns, values []string
 	set := func(column, value string) {
@@ -210,25 +212,25 @@ func (t Tables) SQL(d dialect.Dialect, group, attributes, deliverAt bool) string
 		values = append(values, value)
 	}
 	fingerprint := d.Pick("FARM_FINGERPRINT", "spanner.farm_fingerprint")
-	key, payload := parameter("key", "text"), parameter("payload", "bytea")
+	key, payload := parameter("key", "STRING"), parameter("payload", "BYTES")
 	set("key_hash, message_key, payload", fmt.Sprintf("%s(%s), %[2]s, %s", fingerprint, key, payload))
 	set("state, seq", "'_incoming', 0")
 	set("changed_at, "+senderColumn, d.Pick("PENDING_COMMIT_TIMESTAMP", "spanner.pending_commit_timestamp")+"(), TRUE")
 	if group { // it stays in one shard, where it is in commit order
-		name := parameter("group_key", "text")
+		name := parameter("group_key", "STRING")
 		set("group_key", name)
 		key = fmt.Sprintf("COALESCE(NULLIF(%s, ''), %s)", name, key)
 	}
 	set("shard", fmt.Sprintf("%s(%s) & %d", fingerprint, key, shards-1))
 	size := "COALESCE(LENGTH(" + payload + "), 0)"
 	if attributes {
-		text := parameter("attributes", "text")
+		text := parameter("attributes", "STRING")
 		set("attributes", text)
 		size += " + COALESCE(LENGTH(" + text + "), 0)"
 	}
 	due := d.Pick("TIMESTAMP '1970-01-01T00:00:00Z'", "'1970-01-01T00:00:00Z'::timestamptz")
 	if deliverAt {
-		due = fmt.Sprintf("GREATEST(COALESCE(%s, %s), %[2]s)", parameter("deliver_at", "timestamptz"), due)
+		due = fmt.Sprintf("GREATEST(COALESCE(%s, %s), %[2]s)", parameter("deliver_at", "TIMESTAMP"), due)
 	}
 	set("size, due_at", size+", "+due)
 	return fmt.Sprintf("INSERT INTO %s (%s) VALUES (%s)",

@@ -61,7 +61,7 @@ func (tx *Tx) Send(ctx context.Context, msgs []Outgoing) ([]Sent, error) {
 		}
 		r := *m.Row // the transaction may be tried again
 		// One that follows another of its group in the same commit is parked at once, which spares a receiver the write.
-		if r.GroupID != "" && groups[r.GroupID] && r.State == claim.Ready {
+		if r.GroupID != "" && groups[r.GroupID] && r.State != claim.Waiting {
 			r.State = claim.Parked
 		}
 		groups[r.GroupID] = true
@@ -71,32 +71,50 @@ func (tx *Tx) Send(ctx context.Context, msgs []Outgoing) ([]Sent, error) {
 }
 
 func (tx *Tx) insert(r *Row) {
-	tx.write(tx.Inserts(r)...)
+	tx.writes = append(tx.writes, tx.insertion(r))
+	if r.State == claim.Queued {
+		tx.ring(claim.LaneName{Tenant: r.Tenant})
+	}
 	noted := *r
 	noted.Payload = nil // a journal outlives its transaction until the next collection
 	tx.changed[r.Key] = &noted
 }
 
-var insertColumns = strings.Fields("key_hash message_key payload attributes size sent_at seq state shard due_at changed_at " +
-	senderColumn + " " + formatColumn + " group_key group_id")
+var insertColumns = slices.Concat(
+	strings.Fields("key_hash message_key payload attributes size sent_at seq state shard due_at changed_at"),
+	[]string{senderColumn, formatColumn})
 
-// Inserts returns the mutations that add a message.
-func (t Tables) Inserts(r *Row) []*spanner.Mutation {
+func (t Tables) insertion(r *Row) write {
 	hash := keyHash(r.Key)
-	values := []any{
+	shard := hash & (shards - 1)
+	if r.State == claim.Queued {
+		shard = LaneID(claim.LaneName{Tenant: r.Tenant})
+	}
+	w := write{verb: insert, table: t.messages, columns: slices.Clip(insertColumns), values: []any{
 		hash, r.Key, r.Payload, r.attributes, r.Size, spanner.CommitTimestamp, r.Seq,
-		string(r.State), hash & (shards - 1), r.DueAt, spanner.CommitTimestamp, true, true,
-	}
+		string(r.State), shard, r.DueAt, spanner.CommitTimestamp, true, true,
+	}}
 	if r.GroupID != "" {
-		values = append(values, r.Group, r.GroupID)
+		w.columns, w.values = append(w.columns, "group_key", "group_id"), append(w.values, r.Group, r.GroupID)
 	}
-	ms := []*spanner.Mutation{spanner.Insert(t.messages, insertColumns[:len(values)], values)}
-	// To begin a transaction that has read nothing, the client sends one of its mutations in a request of at
-	// most 10 MiB. It prefers any other kind to an insert, so give it a small one that changes nothing.
-	if r.Size > 1<<20 {
-		ms = append(ms, spanner.Delete(t.messages, primaryKey("")))
+	if r.Tenant != "" {
+		w.columns, w.values = append(w.columns, "tenant"), append(w.values, r.Tenant)
 	}
-	return ms
+	return w
+}
+
+// Inserts returns the mutations that add messages, for a commit that the caller makes.
+func (t Tables) Inserts(rows ...*Row) []*spanner.Mutation {
+	var writes []write
+	rung := map[string]bool{}
+	for _, r := range rows {
+		writes = append(writes, t.insertion(r))
+		if r.State == claim.Queued && !rung[r.Tenant] {
+			rung[r.Tenant] = true
+			writes = append(writes, t.bell(claim.LaneName{Tenant: r.Tenant}))
+		}
+	}
+	return mutations(writes)
 }
 
 // SendBytes returns how many bytes of messages one commit takes: 64 MiB, or half of that if a change stream

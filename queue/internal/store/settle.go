@@ -49,7 +49,7 @@ func (tx *Tx) Claim(r *Row, h Holder, leads bool) {
 		change["is_head"] = true
 		tx.raiseGroupFloor(&r.Entry)
 	}
-	tx.move(r.Key, claim.Claimed, h.Until, change)
+	tx.move(r.Key, claim.Claimed, h.Until, r.leaveLane(change))
 }
 
 // Renew makes a lease last until a time.
@@ -82,12 +82,12 @@ type Finish struct {
 
 // keep stores a job that has ended, in place of any earlier one with its key.
 func (tx *Tx) keep(r *Row, outcome Outcome, f Finish) {
-	tx.write(spanner.ReplaceMap(tx.finished, cells{
+	tx.writeRow(replace, tx.finished, cells{
 		"key_hash": keyHash(r.Key), "message_key": r.Key, "payload": r.Payload, "attributes": r.attributes,
 		"size": r.Size + int64(len(f.Result)), "group_key": r.Group, "sent_at": r.SentAt,
 		"changed_at": spanner.CommitTimestamp, "attempts": r.Attempts, "errors": r.errorList, "worker": "0 " + f.Worker,
 		"result": f.Result, "outcome": string(outcome), expiry.name: f.Now.Add(f.Keep), senderColumn: true,
-	}))
+	})
 }
 
 // keepCancelled keeps cancelled messages as finished ones are kept, as many as a commit has room for.
@@ -131,10 +131,12 @@ func (tx *Tx) Ack(r *Row, f Finish) {
 	case tx.gone(&r.Entry):
 	case f.UniqueFor > 0:
 		kept := &Row{Entry: claim.Entry{Key: r.Key, State: claim.Taken, DueAt: f.Now.Add(f.UniqueFor)}}
-		tx.put(primaryKey(r.Key), claim.Taken, kept.DueAt, cells{"sent_at": spanner.CommitTimestamp})
+		tx.put(primaryKey(r.Key), claim.Taken, kept.DueAt, cells{
+			"sent_at": spanner.CommitTimestamp, "shard": keyHash(r.Key) & (shards - 1),
+		})
 		tx.leave(r, kept)
 	default:
-		tx.acked = append(tx.acked, primaryKey(r.Key))
+		tx.acked = append(tx.acked, r.Key)
 		tx.leave(r, nil)
 	}
 	tx.endRunAs(r, runEnd{result: f.Result, keepUntil: f.Now.Add(f.Keep)})
@@ -151,7 +153,7 @@ func (tx *Tx) Bury(r *Row, reason string, now time.Time) {
 	if sentAt.IsZero() { // this transaction has inserted it
 		sentAt = now
 	}
-	tx.move(r.Key, claim.Dead, sentAt, change)
+	tx.move(r.Key, claim.Dead, sentAt, r.leaveLane(change))
 	tx.leave(r, &Row{Entry: claim.Entry{Key: r.Key, State: claim.Dead}, Group: r.Group, IsRun: r.IsRun})
 	tx.endRunAs(r, runEnd{failure: cmp.Or(reason, "it died"), dead: true})
 }

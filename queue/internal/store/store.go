@@ -7,6 +7,7 @@ package store
 import (
 	"cmp"
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"regexp"
@@ -126,8 +127,9 @@ func (c Clock) At(local time.Time) time.Time { return c.Read.Add(local.Sub(c.loc
 // Reader reads without locks: as of a time, or the latest if that is zero. Only the one in a [Tx] locks.
 type Reader struct {
 	*Store
-	At time.Time
-	rw *spanner.ReadWriteTransaction
+	At    time.Time
+	rw    *spanner.ReadWriteTransaction
+	sqlTx *sql.Tx
 }
 
 // Latest returns a Reader whose every read is a strong one.
@@ -188,6 +190,11 @@ func (r Reader) get(ctx context.Context, wanted []*claim.Entry, q query) (map[st
 	byKey := make(map[string]*Row, len(wanted))
 	if len(wanted) == 0 {
 		return byKey, nil
+	}
+	if r.sqlTx != nil {
+		if err := r.lockBySQL(ctx, wanted); err != nil {
+			return nil, err
+		}
 	}
 	keys := make([]spanner.Key, len(wanted))
 	for i, e := range wanted {

@@ -2,6 +2,8 @@ package store
 
 import (
 	"context"
+	"database/sql"
+	"errors"
 	"maps"
 	"runtime"
 	"slices"
@@ -25,11 +27,11 @@ type Tx struct {
 	journal
 	earlier *journal // of the calls before this one
 
-	mutations []*spanner.Mutation
-	acked     []spanner.Key // deleted by one mutation
-	endedRuns []*runEnd
+	writes    []write
+	acked     []string       // deleted by one mutation
 	leaving   []*claim.Entry // from their groups
 	notify    bool
+	endedRuns []*runEnd
 	// Woke says that a message has become due.
 	Woke bool
 }
@@ -43,6 +45,7 @@ type journal struct {
 	newControls  map[string]Controls
 	newRuns      map[string]*runRow
 	newSteps     map[runStep]Step
+	rungLanes    map[claim.LaneName]bool
 	// left counts the stored messages that have left each group.
 	left map[string]int
 }
@@ -51,17 +54,22 @@ func newJournal() journal {
 	return journal{
 		changed: map[string]*Row{}, newSchedules: map[string]*Row{}, newControls: map[string]Controls{},
 		newRuns: map[string]*runRow{}, newSteps: map[runStep]Step{}, left: map[string]int{},
+		rungLanes: map[claim.LaneName]bool{},
 	}
 }
 
+// Func is a call's part in a transaction.
+type Func func(context.Context, *Tx) error
+
 // Transact runs f in a transaction of the queue's own.
-func (s *Store) Transact(ctx context.Context, what string, f func(context.Context, *Tx) error) error {
+func (s *Store) Transact(ctx context.Context, what string, f Func) error {
 	ctx, cancel := context.WithTimeout(ctx, CallTimeout)
 	defer cancel()
 	began := time.Now()
-	_, err := s.Client.ReadWriteTransactionWithOptions(ctx, func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
-		return s.call(ctx, rw, new(newJournal()), f)
-	}, spanner.TransactionOptions{
+	try := func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
+		return Reader{Store: s, rw: rw}.call(ctx, new(newJournal()), f)
+	}
+	_, err := s.Client.ReadWriteTransactionWithOptions(ctx, try, spanner.TransactionOptions{
 		TransactionTag:              "spez-queue-" + what,
 		IsolationLevel:              sppb.TransactionOptions_SERIALIZABLE, // whatever the client's default
 		ExcludeTxnFromChangeStreams: true,
@@ -76,6 +84,7 @@ var journals sync.Map
 
 type journalKey struct {
 	tx      weak.Pointer[spanner.ReadWriteTransaction]
+	sqlTx   weak.Pointer[sql.Tx]
 	address string
 }
 
@@ -84,21 +93,31 @@ type sharedJournal struct {
 	journal
 }
 
-// Within runs f in a caller's transaction, in sight of all earlier calls in it.
-func (s *Store) Within(ctx context.Context, rw *spanner.ReadWriteTransaction, f func(context.Context, *Tx) error) error {
-	key := journalKey{weak.Make(rw), s.Address()}
+// Within runs f in a caller's transaction, in sight of all earlier calls in it. If rw is nil,
+// the transaction is the one that [WithSQL] has put into ctx.
+func (s *Store) Within(ctx context.Context, rw *spanner.ReadWriteTransaction, f Func) error {
+	r := Reader{Store: s, rw: rw}
+	if rw == nil {
+		r.sqlTx, _ = ctx.Value(sqlTxKey{}).(*sql.Tx)
+	}
+	if rw == nil && r.sqlTx == nil {
+		return errors.New("the transaction is nil")
+	}
+	key := journalKey{weak.Make(rw), weak.Make(r.sqlTx), s.Address()}
 	entry, found := journals.LoadOrStore(key, &sharedJournal{journal: newJournal()})
-	if !found {
-		runtime.AddCleanup(rw, func(key journalKey) { journals.Delete(key) }, key)
+	if forget := func(key journalKey) { journals.Delete(key) }; !found && rw != nil {
+		runtime.AddCleanup(rw, forget, key)
+	} else if !found {
+		runtime.AddCleanup(r.sqlTx, forget, key)
 	}
 	shared := entry.(*sharedJournal)
 	shared.Lock()
 	defer shared.Unlock()
-	return s.call(ctx, rw, &shared.journal, f)
+	return r.call(ctx, &shared.journal, f)
 }
 
-func (s *Store) call(ctx context.Context, rw *spanner.ReadWriteTransaction, j *journal, f func(context.Context, *Tx) error) error {
-	tx := &Tx{Reader: Reader{Store: s, rw: rw}, journal: newJournal(), earlier: j}
+func (r Reader) call(ctx context.Context, j *journal, f Func) error {
+	tx := &Tx{Reader: r, journal: newJournal(), earlier: j}
 	if err := f(ctx, tx); err != nil {
 		return err
 	}
@@ -108,19 +127,20 @@ func (s *Store) call(ctx context.Context, rw *spanner.ReadWriteTransaction, j *j
 	if err := tx.wakeGroups(ctx); err != nil {
 		return err
 	}
-	if len(tx.acked) > 0 {
-		tx.mutations = slices.Insert(tx.mutations, 0, spanner.Delete(s.messages, spanner.KeySetFromKeys(tx.acked...)))
-	}
 	if tx.notify {
 		tx.put(noticeKey, claim.Notice, claim.Untimed, cells{})
+	}
+	if err := tx.flush(ctx); err != nil {
+		return err
 	}
 	maps.Copy(j.changed, tx.changed)
 	maps.Copy(j.newSchedules, tx.newSchedules)
 	maps.Copy(j.newControls, tx.newControls)
 	maps.Copy(j.newRuns, tx.newRuns)
 	maps.Copy(j.newSteps, tx.newSteps)
+	maps.Copy(j.rungLanes, tx.rungLanes)
 	maps.Copy(j.left, tx.left)
-	return rw.BufferWrite(tx.mutations)
+	return nil
 }
 
 // written returns what the transaction has put under a key, if it has.
@@ -140,25 +160,25 @@ func (tx *Tx) gone(e *claim.Entry) bool {
 
 // status returns where the wanted messages stand after the transaction's own changes.
 func (tx *Tx) status(ctx context.Context, wanted []*claim.Entry) (map[string]*Row, error) {
-	rows, err := tx.get(ctx, wanted, query{columns: endColumns})
+	unwritten := slices.DeleteFunc(slices.Clone(wanted), func(e *claim.Entry) bool {
+		_, written := tx.written(e.Key)
+		return written
+	})
+	rows, err := tx.get(ctx, unwritten, query{columns: endColumns})
+	if err != nil {
+		return nil, err
+	}
 	for _, e := range wanted {
-		if r, written := tx.written(e.Key); written && r == nil {
-			delete(rows, e.Key)
-		} else if written {
+		if r, _ := tx.written(e.Key); r != nil {
 			rows[e.Key] = r
 		}
 	}
 	return rows, err
 }
 
-// cells are values by column name.
-type cells map[string]any
-
-func (tx *Tx) write(ms ...*spanner.Mutation) { tx.mutations = append(tx.mutations, ms...) }
-
 func (tx *Tx) update(key string, c cells) {
 	c["key_hash"], c["message_key"] = keyHash(key), key
-	tx.write(spanner.UpdateMap(tx.messages, c))
+	tx.writeRow(update, tx.messages, c)
 }
 
 // move puts a message into a state, and voids any claim that c does not set.
@@ -173,14 +193,16 @@ func (tx *Tx) move(key string, state claim.State, dueAt time.Time, c cells) {
 
 // put writes a row that is no message, in place of any with its primary key.
 func (tx *Tx) put(key spanner.Key, state claim.State, dueAt time.Time, c cells) {
-	maps.Copy(c, cells{
-		"key_hash": key[0], "message_key": key[1], "state": string(state), "shard": 0, "seq": nextSeq(),
+	tx.writes = append(tx.writes, tx.otherRow(key, state, dueAt, c))
+}
+
+func (t Tables) otherRow(key spanner.Key, state claim.State, dueAt time.Time, more cells) write {
+	c := cells{
+		"key_hash": key[0], "message_key": key[1], "state": string(state), "shard": int64(0), "seq": nextSeq(),
 		"due_at": dueAt, "changed_at": spanner.CommitTimestamp, senderColumn: true,
-	})
-	if state == claim.Taken {
-		c["shard"] = key[0].(int64) & (shards - 1)
 	}
-	tx.write(spanner.ReplaceMap(tx.messages, c))
+	maps.Copy(c, more)
+	return rowWrite(replace, t.messages, c)
 }
 
 // leave notes that a message has ended, and that now is under its key. Every end passes through here: an
@@ -197,7 +219,7 @@ func (tx *Tx) leave(r, now *Row) {
 
 // remove deletes a row. If a receiver holds it, that one soon learns of it.
 func (tx *Tx) remove(r *Row) {
-	tx.write(spanner.Delete(tx.messages, primaryKey(r.Key)))
+	tx.writeRow(remove, tx.messages, cells{"key_hash": keyHash(r.Key), "message_key": r.Key})
 	tx.leave(r, nil)
 	tx.notify = tx.notify || r.State == claim.Claimed
 }

@@ -24,6 +24,8 @@ const (
 type View struct {
 	Reader
 	floors Floors
+	// Lanes is set by [View.WithLanes].
+	Lanes []*claim.Lane
 }
 
 // View returns the queue as of now. Reads that recur must use floors, which takes one more call.
@@ -44,15 +46,22 @@ type Selection struct {
 }
 
 func (v View) spans(sel Selection, depth int) (spans []span[Section]) {
-	for _, s := range sectionsOf(sel.States...) {
-		keys := s.between(v.floors[s], Never)
-		now := spanner.Key{string(s.State), s.Shard, v.At}
-		if timed := s.State.Timed() || s.State == claim.Incoming; timed && sel.Due {
-			keys.End = now
-		} else if timed && sel.NotDue {
-			keys.Start, keys.Kind = now, spanner.OpenClosed
+	for _, state := range sel.States {
+		if state == claim.Queued {
+			for _, l := range v.Lanes {
+				spans = append(spans, span[Section]{laneSection(l.ID), laneSection(l.ID).between(l.Floor, Never), depth})
+			}
+			continue
 		}
-		spans = append(spans, span[Section]{s, keys, depth})
+		for _, s := range sectionsOf(state) {
+			keys, now := s.between(v.floors[s], Never), spanner.Key{string(state), s.Shard, v.At}
+			if timed := state.Timed() || state == claim.Incoming; timed && sel.Due {
+				keys.End = now
+			} else if timed && sel.NotDue {
+				keys.Start, keys.Kind = now, spanner.OpenClosed
+			}
+			spans = append(spans, span[Section]{s, keys, depth})
+		}
 	}
 	return spans
 }

@@ -51,10 +51,7 @@ func (s *Store) Watch(ctx context.Context, since, until time.Time, f func(*Row) 
 }
 
 func (s *Store) sentBetween(ctx context.Context, since, until time.Time) ([]sighting, error) {
-	var unclaimed, markers []spanner.KeySet
-	for _, section := range sectionsOf(claim.Parked, claim.Ready) {
-		unclaimed = append(unclaimed, section.between(since, Never))
-	}
+	var markers []spanner.KeySet
 	for i := range shards {
 		markers = append(markers, markerKey(i))
 	}
@@ -65,15 +62,16 @@ func (s *Store) sentBetween(ctx context.Context, since, until time.Time) ([]sigh
 	seen := map[identity]sighting{}
 	for at := until; at.After(since); {
 		r := Reader{Store: s, At: at}
-		stamps, _, err := r.rows(ctx, query{keys: spanner.KeySets(markers...), columns: []string{"last_claim_at"}, tag: "watch"})
+		q := query{keys: spanner.KeySets(markers...), columns: []string{"last_claim_at"}, tag: "watch"}
+		stamps, _, err := r.rows(ctx, q)
 		if err != nil {
 			return nil, err
 		}
-		rows, _, err := r.rows(ctx, query{index: s.byState, keys: spanner.KeySets(unclaimed...), columns: stateIndexColumns, tag: "watch"})
+		unclaimed, err := r.changedSince(ctx, since, sectionsOf(claim.Bell, claim.Parked, claim.Ready))
 		if err != nil {
 			return nil, err
 		}
-		for _, e := range Entries(rows) {
+		for _, e := range unclaimed {
 			if e.SentAt.After(since) {
 				seen[identity{e.Key, e.SentAt.UnixNano()}] = sighting{e, at}
 			}
@@ -84,4 +82,23 @@ func (s *Store) sentBetween(ctx context.Context, since, until time.Time) ([]sigh
 		}
 	}
 	return slices.SortedFunc(maps.Values(seen), func(a, b sighting) int { return claim.SendOrder(a.Entry, b.Entry) }), nil
+}
+
+// changedSince returns what has come into sections since a time, and into the lanes of any bells among that.
+func (r Reader) changedSince(ctx context.Context, since time.Time, sections []Section) ([]*claim.Entry, error) {
+	ranges := make([]spanner.KeySet, len(sections))
+	for i, s := range sections {
+		ranges[i] = s.between(since, Never)
+	}
+	q := query{index: r.byState, keys: spanner.KeySets(ranges...), columns: stateIndexColumns, tag: "watch"}
+	rows, _, err := r.rows(ctx, q)
+	entries, lanes := Entries(rows), []Section(nil)
+	for ; len(entries) > 0 && entries[0].State == claim.Bell; entries = entries[1:] {
+		lanes = append(lanes, laneSection(laneOf(entries[0]).ID))
+	}
+	if err != nil || len(lanes) == 0 {
+		return entries, err
+	}
+	queued, err := r.changedSince(ctx, since, lanes)
+	return append(entries, queued...), err
 }

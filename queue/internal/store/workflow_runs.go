@@ -164,7 +164,7 @@ func (tx *Tx) makeDue(r *Row) {
 	due.State, due.Claim = claim.Ready, 0
 	tx.changed[r.Key] = &due
 	tx.notify = tx.notify || r.State == claim.Claimed
-	tx.move(r.Key, claim.Ready, claim.Untimed, cells{})
+	tx.move(r.Key, claim.Ready, claim.Untimed, r.leaveLane(cells{}))
 }
 
 // Handle lets package workflow reach the Store of a public type that embeds it, which exports nothing by that.

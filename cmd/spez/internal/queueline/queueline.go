@@ -20,6 +20,7 @@ type Line struct {
 	Payload    *string           `json:"payload,omitempty"`
 	Base64     *string           `json:"payload_base64,omitempty"`
 	Group      string            `json:"group,omitempty"`
+	Tenant     string            `json:"tenant,omitempty"`
 	Attributes map[string]string `json:"attributes,omitempty"`
 
 	SentAt    time.Time `json:"sent_at,omitzero"`
@@ -54,7 +55,7 @@ func FromJob(j queue.Job) Line {
 
 // From returns the line of a message. A payload that is not text goes as base64.
 func From(e queue.Envelope) Line {
-	l := Line{Key: e.Key, Kind: e.Kind, Group: e.Group, Attributes: e.Attributes, SentAt: e.SentAt.UTC()}
+	l := Line{Key: e.Key, Kind: e.Kind, Group: e.Group, Tenant: e.Tenant, Attributes: e.Attributes, SentAt: e.SentAt.UTC()}
 	l.Payload, l.Base64 = textOrBase64(e.Payload)
 	return l
 }

@@ -119,6 +119,8 @@ func set(m *queue.Message, field string, value gjson.Result) (err error) {
 		m.Kind = strings.Clone(value.Str)
 	case "group":
 		m.Group = strings.Clone(value.Str)
+	case "tenant":
+		m.Tenant = strings.Clone(value.Str)
 	case "if_exists":
 		m.IfExists = queue.IfExists(strings.Clone(value.Str))
 	case "payload": // an object or an array is sent byte for byte

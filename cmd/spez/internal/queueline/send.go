@@ -117,7 +117,7 @@ func (s *Sender) add(in Input) {
 	}
 	s.lineOf[in.Key] = in.Line
 	s.batch, s.lastLine = append(s.batch, in.Message), in.Line
-	s.bytes += len(in.Key) + len(in.Group) + len(in.Payload) + 6*len(in.Kind)
+	s.bytes += len(in.Key) + len(in.Group) + len(in.Payload) + 6*(len(in.Kind)+len(in.Tenant))
 	for name, value := range in.Attributes {
 		s.bytes += 6 * (len(name) + len(value) + 1) // the most that they take as JSON
 	}

@@ -1,0 +1,150 @@
+package store
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"cloud.google.com/go/spanner"
+	"google.golang.org/grpc/codes"
+
+	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/queue/internal/claim"
+)
+
+// A *sql.Tx can buffer no mutations, so there each write is a statement.
+
+// maxParameters and maxStatementBytes keep a statement within Spanner's limits on a request.
+const (
+	maxParameters     = 900
+	maxStatementBytes = 7 << 20
+)
+
+type sqlTxKey struct{}
+
+// WithSQL returns a context in which [Store.Within] works on tx.
+func WithSQL(ctx context.Context, tx *sql.Tx) context.Context {
+	return context.WithValue(ctx, sqlTxKey{}, tx)
+}
+
+// statement gathers the arguments of one statement.
+type statement struct {
+	dialect dialect.Dialect
+	args    []any
+	bytes   int
+}
+
+// bind returns the SQL for a value.
+func (s *statement) bind(value any) string {
+	switch v := value.(type) {
+	case nil:
+		return "NULL"
+	case time.Time:
+		if v == spanner.CommitTimestamp { //nolint:staticcheck // it is told by its zone's identity
+			return s.dialect.Pick("PENDING_COMMIT_TIMESTAMP()", "spanner.pending_commit_timestamp()")
+		}
+	case []byte:
+		if v == nil {
+			return "NULL"
+		}
+		s.bytes += len(v)
+	case string:
+		s.bytes += len(v)
+	}
+	s.args = append(s.args, value)
+	return fmt.Sprint(s.dialect.Pick("@p", "$"), len(s.args))
+}
+
+func (s *statement) key(hash, key any) string {
+	return fmt.Sprintf("(key_hash = %s AND message_key = %s)", s.bind(hash), s.bind(key))
+}
+
+// lockBySQL reads the columns by which a transaction conflicts with any rival for these messages. While they are
+// locked, a read beside the transaction shows the rest, even those that a pending commit timestamp hides from it.
+func (r Reader) lockBySQL(ctx context.Context, wanted []*claim.Entry) error {
+	d, err := r.Dialect(ctx)
+	if err != nil {
+		return err
+	}
+	for part := range slices.Chunk(wanted, 50) {
+		s, keys := &statement{dialect: d}, make([]string, len(part))
+		for i, e := range part {
+			keys[i] = s.key(keyHash(e.Key), e.Key)
+		}
+		text := "SELECT message_key, seq, state, claim, group_version FROM " + d.Quote(r.messages) +
+			" WHERE " + strings.Join(keys, " OR ") + " ORDER BY message_key"
+		rows, err := r.sqlTx.QueryContext(ctx, text, s.args...)
+		if err != nil {
+			return err
+		}
+		for rows.Next() { //nolint:revive // a driver that replays the transaction compares only the rows that were read
+		}
+		if err := errors.Join(rows.Err(), rows.Close()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (tx *Tx) flushBySQL(ctx context.Context) error {
+	d, err := tx.Dialect(ctx)
+	var writes []write
+	for _, key := range tx.acked {
+		writes = append(writes, rowWrite(remove, tx.messages, cells{"key_hash": keyHash(key), "message_key": key}))
+	}
+	for _, w := range tx.writes {
+		if w.mutation != nil {
+			return errors.New("this cannot be done in a transaction of database/sql")
+		} else if w.verb == replace {
+			writes = append(writes, write{verb: remove, table: w.table, values: w.values})
+			w.verb = insert
+		}
+		writes = append(writes, w)
+	}
+	for err == nil && len(writes) > 0 {
+		s := &statement{dialect: d}
+		text, n := s.of(writes)
+		if _, err = tx.sqlTx.ExecContext(ctx, text, s.args...); spanner.ErrCode(err) == codes.AlreadyExists {
+			err = fmt.Errorf("%w: %w", ErrDuplicate, err)
+		} else if spanner.ErrCode(err) == codes.InvalidArgument && len(tx.earlier.changed) > 0 {
+			err = fmt.Errorf("after a send Spanner lets a transaction only add to a queue, so acknowledge first: %w", err)
+		}
+		writes = writes[n:]
+	}
+	return err
+}
+
+// of returns a statement for the first n of the writes.
+func (s *statement) of(writes []write) (text string, n int) {
+	w := writes[0]
+	table := s.dialect.Quote(w.table)
+	var parts []string
+	switch w.verb {
+	case remove:
+		return "DELETE FROM " + table + " WHERE " + s.key(w.values[0], w.values[1]), 1
+	case update:
+		for i := 2; i < len(w.columns); i++ {
+			parts = append(parts, w.columns[i]+" = "+s.bind(w.values[i]))
+		}
+		return "UPDATE " + table + " SET " + strings.Join(parts, ", ") + " WHERE " + s.key(w.values[0], w.values[1]), 1
+	}
+	for _, next := range writes {
+		if next.verb != insert || next.table != w.table || !slices.Equal(next.columns, w.columns) {
+			break
+		}
+		before, values := len(s.args), make([]string, len(next.values))
+		for i, v := range next.values {
+			values[i] = s.bind(v)
+		}
+		if len(parts) > 0 && (len(s.args) > maxParameters || s.bytes > maxStatementBytes) {
+			s.args = s.args[:before]
+			break
+		}
+		parts = append(parts, "("+strings.Join(values, ", ")+")")
+	}
+	return "INSERT INTO " + table + " (" + strings.Join(w.columns, ", ") + ") VALUES " + strings.Join(parts, ", "), len(parts)
+}
