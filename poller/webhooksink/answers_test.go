@@ -143,14 +143,20 @@ func TestHeadersAndIntegersAsText(t *testing.T) {
 	})
 	schema := must(avro.NewSchema("", "t", []avro.Column{
 		{Name: "id", Type: "bigint"}, {Name: "ns", Type: "ARRAY<INT64>"}, {Name: "x", Type: "FLOAT64"},
-		avro.Struct("e", []avro.Column{{Name: "n", Type: "INT64"}}, true),
 	})).WithBefore()
-	data := `{"id":9007199254740993,"ns":[1,null],"x":1.5,"e":[{"n":3}],"_spez_before":{"id":1,"ns":[],"x":2,"e":[]}}`
+	data := `{"id":9007199254740993,"ns":[1,null],"x":1.5,"_spez_before":{"id":1,"ns":[],"x":2}}`
 	must(0, sink.Send(t.Context(), poller.Batch{Schema: schema,
 		Events: []event.Event{{Format: event.Plain, Data: []byte(data)}}}))
-	const want = `"row":{"id":"9007199254740993","ns":["1",null],"x":1.5,"e":[{"n":"3"}]},"before":{"id":"1","ns":[],"x":2`
+	const want = `"row":{"id":"9007199254740993","ns":["1",null],"x":1.5},"before":{"id":"1","ns":[],"x":2`
 	if !strings.HasPrefix(got, "hunter2 ") || !strings.Contains(got, want) {
 		t.Errorf("got %s", got)
+	}
+
+	schema = must(avro.NewSchema("", "t", []avro.Column{avro.Struct("e", []avro.Column{{Name: "n", Type: "INT64"}}, true)}))
+	document := event.Event{Format: event.Plain, Data: []byte(`{"e":[{"n":3}]}`)}
+	must(0, sink.Send(t.Context(), poller.Batch{Schema: schema, Events: []event.Event{document}}))
+	if !strings.Contains(got, `"row":{"e":[{"n":"3"}]}`) {
+		t.Errorf("with an embed: %s", got)
 	}
 
 	for _, header := range []http.Header{{"Webhook-Id": {"hunter2"}}, {"Key": {"hunter2\r\nHost: x"}},
