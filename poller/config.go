@@ -160,8 +160,8 @@ type Table struct {
 
 	// Sink overrides [Config.Sink].
 	Sink Sink
-	// BatchSize is the most events in a [Batch]. The default is 200. No batch
-	// exceeds 1,000 events, whatever this says.
+	// BatchSize is the most events in a [Batch]. The default is 200, which
+	// stands for 1,000 with a copy. No batch exceeds 1,000 events, whatever this says.
 	BatchSize int
 	// OrderingLanes is the number of ordering keys, and of batches in flight for
 	// each unit. The default is 16. With 1, a scan sends rows in commit order.
@@ -171,9 +171,10 @@ type Table struct {
 }
 
 const (
-	maxBatchSize = 1000 // Pub/Sub's limit, and far inside a commit's
-	maxLanes     = 1024
-	minLease     = 100 * time.Millisecond
+	defaultBatchSize = 200
+	maxBatchSize     = 1000 // Pub/Sub's limit, and far inside a commit's
+	maxLanes         = 1024
+	minLease         = 100 * time.Millisecond
 )
 
 var (
@@ -206,7 +207,7 @@ func (c Config) withDefaults() Config {
 		t.Format = cmp.Or(t.Format, event.JSON)
 		t.TimestampColumn = cmp.Or(t.TimestampColumn, "Timestamp")
 		t.PollInterval = cmp.Or(t.PollInterval, time.Second)
-		t.BatchSize = min(cmp.Or(t.BatchSize, 200), maxBatchSize)
+		t.BatchSize = min(cmp.Or(t.BatchSize, defaultBatchSize), maxBatchSize)
 		t.OrderingLanes = cmp.Or(t.OrderingLanes, event.DefaultLanes)
 		if len(t.Topics) > 0 {
 			t.Sink = t.sinks()[0] // it stands for the kind of them all

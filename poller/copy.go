@@ -28,6 +28,11 @@ func (c Config) withCopyDefaults() Config {
 		c.CheckpointInterval = min(c.CheckpointInterval, copyCheckpoint)
 		c.Snapshot = c.Snapshot || !slices.ContainsFunc(c.Tables, func(t Table) bool { return !t.isCopy() })
 	}
+	for i, t := range c.Tables {
+		if t.isCopy() && t.BatchSize == defaultBatchSize { // a copy pays for each commit, and sees no batches
+			c.Tables[i].BatchSize = maxBatchSize
+		}
+	}
 	return c
 }
 

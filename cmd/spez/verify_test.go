@@ -111,3 +111,16 @@ func TestBigQueryCopy(t *testing.T) {
 		t.Errorf("%d rows, and %v", len(server.Rows("Paints")), err)
 	}
 }
+
+func TestSetupAddsATableToACopysOwnStream(t *testing.T) {
+	t.Parallel()
+	s := newShop(t)
+	if err := s.stack.ApplyDDL(t.Context(), "CREATE TABLE Brushes (ID INT64) PRIMARY KEY (ID)"); err != nil {
+		t.Fatal(err)
+	}
+	s.cli = s.with("SPEZ_SINK=" + pgtest.Start(t).NewDatabase(t))
+	s.ok("setup")
+	s.cli = s.with("SPEZ_TABLE_NAME=Paints,Brushes")
+	s.ok("setup")
+	s.ok("run", "--once")
+}

@@ -44,8 +44,6 @@ type Config struct {
 	// BigQuery looks at tables, adds their columns, and finds the rows that a resync must remove.
 	BigQuery         *bigquery.Service
 	Project, Dataset string
-	// RoundTimestamps has no effect.
-	RoundTimestamps bool
 }
 
 // Sink is a [poller.Sink] that keeps a copy. It is safe for concurrent use.

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -124,7 +125,7 @@ func TestTheCopyFollows(t *testing.T) {
 	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
 		"the source's columns": followsColumns, "changes made while it was stopped": followsWhileStopped,
 		"the settings": followsSettings, "one feed": belongsToOneFeed, "an earlier release": migrates,
-		"or is verified and repaired": verifyAndRepair,
+		"or is verified and repaired": verifyAndRepair, "all tables": followsAllTables, "beside a sink of events": besideEvents,
 	})
 }
 
@@ -195,6 +196,38 @@ func followsSettings(t *testing.T, server *pgtest.Server) {
 	r.once()
 	r.expect(`SELECT (length("ID"), length("Email"), "Item") FROM "Orders"`, "(64,64,b)")
 	r.expect("SELECT count(*) FROM spez_copy_staged", "0")
+}
+
+func followsAllTables(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, poller.AllTables, ordersDDL, "CREATE TABLE Old (k INT64) PRIMARY KEY (k)")
+	r.apply(order(1, "a"), put("Old", "k", 1))
+	p := r.start()
+	p.wait()
+	r.alter("CREATE TABLE Fresh (k INT64) PRIMARY KEY (k)", "DROP TABLE Old")
+	r.apply(put("Fresh", "k", 7), order(2, "b"))
+	p.wait()
+	r.expect(`SELECT k FROM "Fresh"`, "7")
+	r.expect(orders, "1a 2b")
+	r.expectComplete(true)
+}
+
+// The other table gets no snapshot, since nobody has asked for one.
+func besideEvents(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders,Mail", ordersDDL, "CREATE TABLE Mail (k INT64) PRIMARY KEY (k)")
+	var sent atomic.Int64
+	r.cfg.Tables[1].Sink = poller.SinkFunc(func(_ context.Context, b poller.Batch) error {
+		sent.Add(int64(len(b.Events)))
+		return nil
+	})
+	r.apply(order(1, "a"), order(2, "a"), put("Mail", "k", 1))
+	r.once()
+	r.apply(remove("Orders", 1))
+	must(r.poller().Feed().Rewind(t.Context(), r.apply(order(2, "b"))))
+	r.apply(put("Mail", "k", 2))
+	r.once()
+	if r.expect(orders, "2b"); sent.Load() != 1 {
+		t.Errorf("%d events were sent", sent.Load())
+	}
 }
 
 func belongsToOneFeed(t *testing.T, server *pgtest.Server) {

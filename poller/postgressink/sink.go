@@ -29,8 +29,6 @@ type Config struct {
 	// Pool reaches the database of the copy. It is required. A table in no named
 	// schema goes into the first of its search path.
 	Pool *pgxpool.Pool
-	// RoundTimestamps has no effect.
-	RoundTimestamps bool
 }
 
 // Sink is a [poller.Sink] that keeps a copy. It is safe for concurrent use.

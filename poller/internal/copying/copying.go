@@ -97,7 +97,10 @@ func (d *Driver) Start(ctx context.Context) error {
 	for _, c := range d.copies {
 		for again := true; again; {
 			var err error
-			if again, err = d.pass(ctx, c, false); err != nil {
+			again, err = d.pass(ctx, c, false)
+			if held, ok := errors.AsType[*copysink.Held](err); ok && held.Passing {
+				break // rows can be staged meanwhile, and Run reports it
+			} else if err != nil {
 				return asProblem(c.Copy, err)
 			}
 		}

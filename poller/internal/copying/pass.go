@@ -35,14 +35,15 @@ type pass struct {
 func (d *Driver) pass(ctx context.Context, c *driven, advance bool) (again bool, err error) {
 	p := &pass{Driver: d, copy: c, histories: map[time.Time]history{}}
 	for _, t := range c.Tables {
-		if d.schema.plans[t.ID] != nil || !t.Discovered {
+		gone := d.cfg.Feed.Settings.Tables[slices.Index(d.cfg.Feed.Tables, t)].Gone
+		if !t.Discovered || !gone && d.schema.plans[t.ID] != nil {
 			p.tables = append(p.tables, t)
 		}
 	}
 	if again, err = p.run(ctx, advance); errors.Is(err, copysink.ErrStale) {
 		return true, nil
 	}
-	return again, err
+	return again && err == nil, err
 }
 
 func (p *pass) run(ctx context.Context, advance bool) (again bool, err error) {

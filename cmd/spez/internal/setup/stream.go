@@ -15,7 +15,7 @@ import (
 // stream creates the change stream if it is missing. One that exists may have other readers, so it is
 // checked and never altered, unless it is the feed's own and lacks one of the feed's tables.
 func (p *planner) stream() Step {
-	create := p.createStream()
+	create := p.createStream(clients.Emulated())
 	step := Step{What: "change stream " + p.Settings.ChangeStream, Apply: func(ctx context.Context) error {
 		if len(create) == 0 {
 			return p.mendStream(ctx)
@@ -43,9 +43,10 @@ func (p *planner) stream() Step {
 // A stream for all tables would also record Spez's own, and so each queued payload at every claim. Spanner can
 // leave out no table, but it can leave out the commits that ask for that, as Spez's do. A user's may ask too,
 // so the stream of a copy, which must miss nothing, does not allow it. No emulator knows the option.
-func (p *planner) createStream() []string {
-	watchesOwnTables := p.Settings.HasAllTables() && p.state == p.source
-	if len(p.sourceDDL.Stream) == 0 || !watchesOwnTables || slices.ContainsFunc(p.Settings.Tables, config.Table.IsCopy) || clients.Emulated() {
+func (p *planner) createStream(emulated bool) []string {
+	allTables := slices.ContainsFunc(p.Settings.Tables, func(t config.Table) bool { return t.Name == config.AllTables })
+	hasCopy := slices.ContainsFunc(p.Settings.Tables, config.Table.IsCopy)
+	if len(p.sourceDDL.Stream) == 0 || !allTables || p.state != p.source || hasCopy || emulated {
 		return p.sourceDDL.Stream
 	}
 	return []string{strings.TrimSuffix(p.sourceDDL.Stream[0], ")") + ", allow_txn_exclusion = true)"}
