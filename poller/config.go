@@ -140,6 +140,8 @@ type Table struct {
 	// Any other value rejects the row.
 	TopicColumn string
 	Topics      map[string]Sink
+	// Embed makes each event a document, with the rows of other tables that belong to its row.
+	Embed []Embed
 
 	// Start is the position to begin after while none is stored, and StartNow
 	// begins at Spanner's present time. The default is the beginning. A change

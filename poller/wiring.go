@@ -119,7 +119,7 @@ func (w *wiring) feedOf(tables []Table) *monitor.Feed {
 			ID: planned.ID, Start: t.Start, StartNow: t.StartNow, InCommitOrder: t.inCommitOrder(),
 			Outbox: t.PayloadColumn != "",
 			Binding: state.Binding{
-				Destination: t.destination(), HashKey: planned.HashKey.ID, Hashed: tableplan.Folded(t.HashColumns),
+				Destination: t.destination(), HashKey: planned.HashKey.ID, Hashed: planned.Hashed(),
 				Shaping: planned.Digest(), Filter: t.Filter.Text, Copy: t.isCopy(),
 			},
 		})

@@ -66,7 +66,7 @@ func (s Settings) restartStream(v *View, start time.Time, newSnapshot bool) Chan
 		if u.UnitID == SnapshotID && keep {
 			u.Position.Barrier = v.Time
 			c.Reset = append(c.Reset, u)
-		} else if u.Kind == Range && keep && slices.Contains(c.Feed.Tables, u.Table) {
+		} else if (u.Kind == Range || u.Kind == FanOut) && keep && slices.Contains(c.Feed.Tables, u.Table) {
 			c.Reset = append(c.Reset, u)
 		} else {
 			c.Delete = append(c.Delete, u.UnitID)
@@ -145,7 +145,7 @@ func (s Settings) switchTables(v *View) Change {
 	feed.Removed = without(slices.Concat(feed.Removed, dropped), ids...)
 	c := Change{Feed: &feed}
 	for _, u := range v.Units {
-		if u.Kind == Range && slices.Contains(dropped, u.Table) {
+		if slices.Contains(dropped, u.Table) {
 			c.Delete = append(c.Delete, u.UnitID)
 		}
 	}

@@ -57,7 +57,7 @@ const (
 )
 
 // HasWatermark reports whether a unit of the kind follows changes through time.
-func (k Kind) HasWatermark() bool { return k == Scan || k == Shard || k == Partition }
+func (k Kind) HasWatermark() bool { return k == Scan || k == Shard || k == Partition || k == FanOut }
 
 // UnitID names a unit within its feed.
 type UnitID struct {
