@@ -57,10 +57,16 @@ func (p *planner) mendStream(ctx context.Context) error {
 		return p.checkStream(ctx)
 	}
 	for _, f := range p.feed.Check(ctx) {
-		if !f.Warning && strings.HasPrefix(f.Fix, "ALTER CHANGE STREAM ") {
-			if err := p.alterSource(ctx, []string{f.Fix}); err != nil {
-				return err
-			}
+		alter, _, setsTables := strings.Cut(f.Fix, " SET FOR ")
+		if f.Warning || !setsTables || !strings.HasPrefix(alter, "ALTER CHANGE STREAM ") {
+			continue
+		}
+		statements := []string{f.Fix}
+		if clients.Emulated() { // it would forget the tables that the stream has watched so far
+			statements = []string{alter + " DROP FOR ALL", f.Fix}
+		}
+		if err := p.alterSource(ctx, statements); err != nil {
+			return err
 		}
 	}
 	return p.checkStream(ctx)
