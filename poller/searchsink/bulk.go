@@ -11,9 +11,6 @@ import (
 	"github.com/spez/spez/poller"
 )
 
-// notOlder has the server take a write unless it has a later version. A repeat is then no error.
-const notOlder = "external_gte"
-
 // target is the document that a part of a bulk request is for, and on what condition.
 type target struct {
 	Index       string `json:"_index"`
@@ -22,6 +19,12 @@ type target struct {
 	VersionType string `json:"version_type,omitempty"`
 	IfSeqNo     *int64 `json:"if_seq_no,omitempty"`
 	IfTerm      int64  `json:"if_primary_term,omitempty"`
+}
+
+// at has the server take a write unless it has a later version. A repeat is then no error.
+func (t target) at(version int64) target {
+	t.Version, t.VersionType = version, "external_gte"
+	return t
 }
 
 // bulk is the body of a bulk request.

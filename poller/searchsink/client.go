@@ -55,7 +55,8 @@ func (e *serverError) explain() error {
 	case e.status == http.StatusUnauthorized:
 		return lastingError{e, "check searchUser and searchPassword, or searchAPIKey"}
 	case e.status == http.StatusForbidden:
-		return lastingError{e, "let this user create, manage, read and write the tables' indexes, spez-copies and spez-deleted"}
+		return lastingError{e, "let this user create, manage, read and write the tables' indexes, " +
+			"spez-copies and spez-deleted"}
 	}
 	return lastingError{e, "check the sink's URL, and the server's log"}
 }

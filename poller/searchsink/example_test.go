@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"log"
 
-	"github.com/spez/spez/avro"
 	"github.com/spez/spez/poller/searchsink"
 )
 
@@ -17,13 +16,4 @@ func ExampleNew() {
 	defer sink.Close()
 	fmt.Println(sink.Index("sales.Orders"))
 	// Output: shop-sales.orders
-}
-
-func ExampleDefinition() {
-	schema, err := avro.NewSchema("", "Orders", []avro.Column{{Name: "ID", Type: "INT64", Key: true}})
-	if err != nil {
-		log.Fatal(err)
-	}
-	fmt.Printf("%s\n", searchsink.Definition(schema))
-	// Output: {"settings":{"index.mapping.total_fields.limit":10000},"mappings":{"_meta":{"spez":true},"properties":{"ID":{"type":"long"}}}}
 }

@@ -85,7 +85,8 @@ type shop struct {
 const ordersDDL = "CREATE TABLE Orders (ID INT64 NOT NULL, Item STRING(MAX)) PRIMARY KEY (ID)"
 
 func newShop(t *testing.T, server *searchtest.Server, table string) *shop {
-	ddl := append(poller.DDL(0), table, "CREATE CHANGE STREAM spez_default FOR Orders OPTIONS (value_capture_type = 'NEW_ROW')")
+	ddl := append(poller.DDL(0), table,
+		"CREATE CHANGE STREAM spez_default FOR Orders OPTIONS (value_capture_type = 'NEW_ROW')")
 	return &shop{newFront(t, server), speztest.New(t, speztest.Config{DDL: ddl})}
 }
 

@@ -251,17 +251,18 @@ func later(a, b time.Time) time.Time {
 	return b
 }
 
-// sweep deletes the documents from before a resync. The deletes count as made just before it, so none removes a later write.
+// sweep deletes the documents from before a resync.
+// The deletes count as made just before it, so none removes a later write.
 func (k keeper) sweep(ctx context.Context, table string, since time.Time) error {
 	index := k.Index(table)
 	err := k.scroll(ctx, index, func(page []hit) error {
-		var request bulk
+		var deletes []document
 		for _, h := range page {
 			if h.Version < since.UnixNano() {
-				k.addDelete(&request, index, h.ID, since.UnixNano()-1)
+				deletes = append(deletes, document{id: h.ID, version: since.UnixNano() - 1})
 			}
 		}
-		return k.write(ctx, request, nil)
+		return k.store(ctx, index, deletes)
 	})
 	if err == nil {
 		err = k.refresh(ctx, index)

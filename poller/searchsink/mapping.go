@@ -66,7 +66,9 @@ type mapping struct {
 // Definition returns the settings and the mapping with which the sink creates a table's index, as JSON.
 func Definition(schema *avro.Schema) []byte {
 	// A table may have 1,024 columns, a string takes two fields, and embeds add their own.
-	const form = `{"settings":{"index.mapping.total_fields.limit":10000},"mappings":{"_meta":{"spez":true},"properties":%s}}`
+	// The server is to remember a delete for longer than any request can be under way.
+	const form = `{"settings":{"index.mapping.total_fields.limit":10000,"index.gc_deletes":"5m"},` +
+		`"mappings":{"_meta":{"spez":true},"properties":%s}}`
 	return fmt.Appendf(nil, form, encode(propertiesOf(schema.Columns())))
 }
 
@@ -113,7 +115,8 @@ func only[T any](name string, indexes map[string]T) (found T, err error) {
 			return found, nil
 		}
 	}
-	return found, failure.Refuse("%s stands for %d indexes, and a copy needs one: mend the alias, or check the URL", name, len(indexes))
+	return found, failure.Refuse("%s stands for %d indexes, and a copy needs one: mend the alias, or check the URL",
+		name, len(indexes))
 }
 
 // identityOf returns what changes when an index is made anew, restored, or put behind its alias in another's place.

@@ -14,6 +14,7 @@ import (
 	"net/http"
 	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -114,20 +115,11 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 		}
 	}
 	index := s.Index(b.Schema.Table())
-	deleted, err := s.deletions(ctx, index, docs)
+	deleted, err := s.deletedLater(ctx, index, docs)
 	if err != nil {
 		return err
 	}
-	var request bulk
-	for i, d := range docs {
-		switch {
-		case d.body == nil:
-			s.addDelete(&request, index, d.id, d.version)
-		case d.version >= deleted[i]:
-			request.add("index", target{Index: index, ID: d.id, Version: d.version, VersionType: notOlder}, d.body)
-		}
-	}
-	return s.write(ctx, request, nil)
+	return s.store(ctx, index, slices.DeleteFunc(docs, func(d document) bool { return d.version < deleted[d.id] }))
 }
 
 // CheckSchema returns an error, with its fix, if the login fails, or a table's

@@ -305,7 +305,7 @@ func checkStored(t *testing.T, server *searchtest.Server) {
 	s.apply(remove(1))
 	s.catchUp("")
 	s.do("POST", "spez-deleted/_refresh", "")
-	if left := s.do("GET", "spez-deleted/_search", "").Get("hits.hits.#._id").Array(); len(left) != 1 ||
+	if left := s.do("GET", "spez-deleted/_search?q=at:*", "").Get("hits.hits.#._id").Array(); len(left) != 1 ||
 		left[0].Str == "old" {
 		t.Errorf("the tombstones are %v", left)
 	}

@@ -1,6 +1,7 @@
 package searchsink
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/base64"
@@ -23,41 +24,77 @@ func tombstoneID(index, id string) string {
 	return base64.RawURLEncoding.EncodeToString(sum[:18])
 }
 
-func (s *Sink) addDelete(b *bulk, index, id string, version int64) {
-	tombstone := target{Index: s.tombstoneIndex(), ID: tombstoneID(index, id), Version: version, VersionType: notOlder}
-	b.add("index", tombstone, fmt.Appendf(nil, `{"index":%q,"at":%d}`, index, version))
-	b.add("delete", target{Index: index, ID: id, Version: version, VersionType: notOlder}, nil)
+// No row has either of these IDs: see [documentID].
+const (
+	absentID = "%absent"
+	// lastDeleteID has a tombstone with the version of an index's latest delete. A later write needs no other look.
+	lastDeleteID = "%any"
+)
+
+func (s *Sink) tombstoneOf(index, id string) target {
+	return target{Index: s.tombstoneIndex(), ID: tombstoneID(index, id)}
 }
 
-// deletions returns the version at which each document was last deleted, or zero. A delete that comes between
-// this and the write is one that the server still remembers.
+// store writes and deletes documents in one request, and leaves a tombstone for each delete.
+func (s *Sink) store(ctx context.Context, index string, docs []document) error {
+	var request bulk
+	var lastDelete int64
+	for _, d := range docs {
+		t := target{Index: index, ID: d.id}.at(d.version)
+		if d.body != nil {
+			request.add("index", t, d.body)
+			continue
+		}
+		request.add("index", s.tombstoneOf(index, d.id).at(d.version), fmt.Appendf(nil, `{"index":%q,"at":%d}`, index, d.version))
+		request.add("delete", t, nil)
+		lastDelete = max(lastDelete, d.version)
+	}
+	if lastDelete > 0 {
+		request.add("index", s.tombstoneOf(index, lastDeleteID).at(lastDelete), []byte("{}"))
+	}
+	return s.write(ctx, request, nil)
+}
+
+// deletedLater returns, by ID, the version of each delete that is later than one of the documents.
+// A delete that comes between this and a write is one that the server still remembers.
 //
 // It fails if the index is missing, which a write would create with a mapping of the server's own guessing.
-func (s *Sink) deletions(ctx context.Context, index string, docs []document) ([]int64, error) {
-	wanted := make([]target, 0, len(docs)+1)
-	for _, d := range docs {
-		wanted = append(wanted, target{Index: s.tombstoneIndex(), ID: tombstoneID(index, d.id)})
-	}
-	wanted = append(wanted, target{Index: index, ID: "%none"})
-	var reply struct{ Docs []hit }
-	const path = "_mget?_source=false&filter_path=docs.found,docs._version,docs.error.type"
-	err := s.call(ctx, http.MethodPost, path, encode(map[string][]target{"docs": wanted}), &reply)
-	if err == nil {
-		err = checkHits(reply.Docs, len(wanted))
-	}
+func (s *Sink) deletedLater(ctx context.Context, index string, docs []document) (map[string]int64, error) {
+	last, err := s.versions(ctx, []target{s.tombstoneOf(index, lastDeleteID), {Index: index, ID: absentID}})
 	if missingIndex(err) {
-		if err := s.createOwnIndexes(ctx); err != nil {
-			return nil, err
-		}
+		err = cmp.Or(s.createOwnIndexes(ctx), err)
 	}
 	if err != nil {
 		return nil, err
 	}
-	versions := make([]int64, len(docs))
-	for i := range versions {
-		versions[i] = reply.Docs[i].Version
+	var older []document
+	var tombstones []target
+	for _, d := range docs {
+		if d.version < last[0].Version {
+			older, tombstones = append(older, d), append(tombstones, s.tombstoneOf(index, d.id))
+		}
 	}
-	return versions, nil
+	deleted := map[string]int64{}
+	if len(older) == 0 {
+		return deleted, nil
+	}
+	found, err := s.versions(ctx, tombstones)
+	for i, h := range found {
+		if h.Version > older[i].version {
+			deleted[older[i].id] = h.Version
+		}
+	}
+	return deleted, err
+}
+
+func (s *Sink) versions(ctx context.Context, wanted []target) ([]hit, error) {
+	const path = "_mget?_source=false&filter_path=docs.found,docs._version,docs.error.type"
+	var reply struct{ Docs []hit }
+	err := s.call(ctx, http.MethodPost, path, encode(map[string][]target{"docs": wanted}), &reply)
+	if err = cmp.Or(err, checkHits(reply.Docs, len(wanted))); err != nil {
+		return nil, err
+	}
+	return reply.Docs, nil
 }
 
 // deletedSince reports whether the sink has deleted any of an index's documents after a time.
@@ -70,7 +107,7 @@ func (s *Sink) deletedSince(ctx context.Context, index string, since time.Time) 
 	return n > 0, err
 }
 
-// purgeTombstones now and then removes some of those that no change can be older than, once all up to a time are confirmed.
+// purgeTombstones now and then removes some that no change can be older than, since all up to a time are confirmed.
 func (s *Sink) purgeTombstones(ctx context.Context, tables []string, through time.Time) error {
 	if through.Sub(time.Unix(s.lastPurge.Load(), 0)) < purgeInterval {
 		return nil

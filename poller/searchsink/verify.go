@@ -77,14 +77,14 @@ func (c *comparison) compareRows(ctx context.Context, b poller.Batch) error {
 	if err != nil {
 		return err
 	}
-	deleted, err := c.deletions(ctx, c.index, docs)
+	deleted, err := c.deletedLater(ctx, c.index, docs)
 	if err != nil {
 		return err
 	}
 	c.report.Rows += int64(len(docs))
 	for i, h := range found {
 		switch {
-		case c.changedSince(h.Version), c.changedSince(deleted[i]):
+		case c.changedSince(h.Version), c.changedSince(deleted[ids[i]]):
 		case !h.Found:
 			c.differs(ids[i], "missing")
 		case bytes.Equal(h.Source, docs[i].body):

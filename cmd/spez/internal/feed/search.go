@@ -12,7 +12,8 @@ import (
 
 func newSearchSink(c *clients.Set, t config.Table) (poller.Sink, error) {
 	if strings.ContainsAny(t.SinkURL, "@?#") {
-		return nil, errors.New("write opensearch://HOST:PORT, and put the login into searchUser and searchPassword, or searchAPIKey")
+		return nil, errors.New("write opensearch://HOST:PORT, " +
+			"and put the login into searchUser and searchPassword, or searchAPIKey")
 	}
 	s := t.Search
 	cfg := searchsink.Config{URL: t.SearchURL(), Prefix: s.Prefix, User: s.User, Password: s.Password, APIKey: s.APIKey}
