@@ -93,12 +93,15 @@ func (c Config) table(t config.Table) (table poller.Table, err error) {
 	if t.SinkURL != "" && (t.Sink != config.KafkaSink || t.Kafka.Registry != "") {
 		table.Format = event.Binary
 	}
-	table.OldValues = t.OldValues || t.Kafka.Debezium && c.Settings.ChangeStream != ""
+	table.OldValues = t.OldValues || t.Kafka.Debezium && c.Settings.ChangeStream != "" && len(t.Embed) == 0
 	if table.Filter, err = expression.Filter(t.Filter); err != nil {
 		return table, &config.Error{Problems: []string{fmt.Sprintf("the filter of table %s is wrong %v", t.Name, err)}}
 	}
 	if table.When, err = expression.When(t.When); err != nil {
 		return table, &config.Error{Problems: []string{fmt.Sprintf("when of table %s is wrong %v", t.Name, err)}}
+	}
+	if table.Embed, err = embedsOf(t.Name, t.Embed); err != nil {
+		return table, err
 	}
 	if table.HashKey, err = c.hashKey(t); err != nil {
 		return table, err
