@@ -29,6 +29,9 @@ type TableStatus struct {
 	Rate float64
 	// TimeLeft estimates the rest of a backfill. It is zero if that is unknown.
 	TimeLeft time.Duration
+	// ResyncBegan and ResyncReason are of the last time that all its rows were sent anew.
+	ResyncBegan  time.Time
+	ResyncReason string
 	// Schema names the schema of its events, which have these Columns.
 	Schema  string
 	Columns []avro.Column
@@ -145,6 +148,7 @@ func (s *Status) addTables(view *state.View, rates map[string]state.Rate, proble
 	for id, name := range names {
 		outline := view.History[id].Outline
 		t := TableStatus{Problem: cmp.Or(gravest[id], gravest[""]), LastProblem: last[id], Rate: rates[id].Sent, Schema: outline.Schema}
+		t.ResyncBegan, t.ResyncReason = view.History[id].Resync.Began, view.History[id].Resync.Reason
 		if last[""].Since.After(t.LastProblem.Since) {
 			t.LastProblem = last[""]
 		}

@@ -30,8 +30,8 @@ const (
 	doomedDDL   = `CREATE TABLE Doomed (ID INT64 NOT NULL, Timestamp TIMESTAMP OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`
 )
 
-// startApplication runs what a user's program would: a consumer of Paints, a receiver of the
-// queue jobs that fails for good on the payload "bad", and a watch on the queue unserved.
+// startApplication runs what a user's program would: a consumer of Paints, a worker of the
+// queue jobs that knows no named kind and fails for good on any payload but a JSON truth value, and a watch on the queue unserved.
 func (s *shop) startApplication() (metricsURL string) {
 	t, quiet := s.t, slog.New(slog.DiscardHandler)
 	t.Helper()
@@ -43,7 +43,7 @@ func (s *shop) startApplication() (metricsURL string) {
 	if err := errors.Join(err1, err2, err3, err4); err != nil {
 		t.Fatal(err)
 	}
-	receiver, err1 := jobs.NewReceiver(queue.ReceiverConfig{})
+	worker, err1 := queue.NewWorker(queue.WorkerConfig{Queues: []queue.Weighted{{Queue: jobs}}})
 	stop, err2 := unserved.ObserveDepth()
 	if err := errors.Join(err1, err2); err != nil {
 		t.Fatal(err)
@@ -52,14 +52,8 @@ func (s *shop) startApplication() (metricsURL string) {
 	runUntilCleanup(t, func(ctx context.Context) error {
 		return c.Run(ctx, func(context.Context, *consumer.Event) error { return nil })
 	})
-	runUntilCleanup(t, func(ctx context.Context) error {
-		return receiver.Run(ctx, func(_ context.Context, d *queue.Delivery) error {
-			if string(d.Payload) == "bad" {
-				return queue.Permanent(errors.New("bad"))
-			}
-			return nil
-		})
-	})
+	queue.Handle(worker, queue.Kind[bool]{}, queue.KindConfig{}, func(context.Context, *queue.Delivery, bool) error { return nil })
+	runUntilCleanup(t, worker.Run)
 	server := httptest.NewServer(tel.Metrics)
 	t.Cleanup(server.Close)
 	return server.URL
@@ -111,7 +105,7 @@ func TestReleaseAlertsAndDashboard(t *testing.T) {
 	old, fresh := func(v float64) bool { return v > 300 }, func(v float64) bool { return v >= 0 && v < 60 }
 	work := func(id int) {
 		s.paint("Paints", id, id)
-		s.input(`{"payload": "good"}`).ok("queue", "send", "jobs")
+		s.input(`{"payload": "true"}`).ok("queue", "send", "jobs")
 		r.awaitRise("spez_poller_rows_total.*Paints", "spez_archiver_events_total", "spez_consumer_lag_seconds_count", "spez_queue_settled_total")
 	}
 	sendUnsendable := func(id int) {
@@ -158,6 +152,9 @@ func TestReleaseAlertsAndDashboard(t *testing.T) {
 	mendPubSub := s.stack.Inject(speztest.Fault{Caller: "paints", Method: "Publish", Err: errAway})
 	s.input(`{"payload": "bad"}`).ok("queue", "send", "jobs")
 	s.input(`{"payload": "old"}`).ok("queue", "send", "unserved")
+	s.input(`{"key": "stray", "kind": "unheard-of", "payload": "true"}`).ok("queue", "send", "jobs")
+	s.ok("queue", "schedule", "unserved", "nightly", "--cron", "@yearly")
+	s.makeSchedulesOverdue("unserved")
 	// No test can wait the minutes that these alerts ask for, so the position and the message are back-dated.
 	stop("paints")
 	for _, statement := range []string{
@@ -174,6 +171,7 @@ func TestReleaseAlertsAndDashboard(t *testing.T) {
 		t.Fatal(err)
 	}
 	r.await(positive, "spez_poller_errors_total.*Paints", "spez_poller_gaps", "spez_queue_depth.*dead")
+	r.await(positive, "spez_queue_unknown_kinds", "spez_queue_overdue_schedules")
 	r.await(old, "spez_poller_lag.*Paints", "spez_queue_oldest_due_age")
 	r.await(zero, "spez_poller_units.*Spare")
 	r.await(positive, "spez_poller_errors_total.*late", "spez_poller_errors_total.*Doomed")
@@ -181,6 +179,7 @@ func TestReleaseAlertsAndDashboard(t *testing.T) {
 	r.pass(25)
 	firing(`SpezLagHigh spez_table="Paints"`, `SpezErrors spez_table="Paints"`, "SpezErrors",
 		`SpezErrors spez_table="Doomed"`, `SpezTableUnowned spez_table="Spare"`, `SpezGap spez_table="Doomed"`,
+		`SpezUnknownKind messaging_destination_name="jobs"`, `SpezScheduleOverdue messaging_destination_name="unserved"`,
 		rejected, poison, deadOnPubSub, unservedStalled, `SpezDeadLetters messaging_destination_name="jobs"`, "SpezArchiveFailing")
 	says("SpezArchiveFailing", "The archiver cannot store events.", map[string]string{"severity": "warning"})
 
@@ -192,6 +191,8 @@ func TestReleaseAlertsAndDashboard(t *testing.T) {
 		t.Fatal(err)
 	}
 	s.ok("queue", "purge", "jobs", "--all")
+	s.ok("queue", "cancel", "jobs", "stray")
+	s.ok("queue", "unschedule", "unserved", "nightly")
 	wantAll(t, s.ok("queue", "receive", "unserved", "--once"), `"old"`)
 	r.await(positive, tablesOwned...)
 	proctest.Eventually(t, "the gap has ended", func() bool {
@@ -200,7 +201,7 @@ func TestReleaseAlertsAndDashboard(t *testing.T) {
 	})
 	s.ok(append([]string{"gaps", "dismiss", "Doomed"}, commands["others"][1:]...)...)
 	r.awaitRise("spez_archiver_events_total")
-	r.await(zero, "spez_poller_gaps", "spez_queue_depth.*dead")
+	r.await(zero, "spez_poller_gaps", "spez_queue_depth.*dead", "spez_queue_unknown_kinds", "spez_queue_overdue_schedules")
 	r.await(fresh, "spez_poller_lag", "spez_queue_oldest_due_age")
 	r.pass(1).pass(70)
 	firing()

@@ -52,6 +52,11 @@ func TestLongAnOperatorActsInTheConsole(t *testing.T) {
 	d.dismissOnlyWhatWasConfirmed()
 	d.press("Resumed.", "Resume queue")
 	d.press("Resumed.", "Resume feed")
+	d.write("newest", "short")
+	d.write(markup, "short")
+	d.Go(d.console.adminURL() + "#feed=billing&table=Notes")
+	d.press("The resync has begun.", "Resync", "Resync")
+	d.Shows("because an operator asked for it")
 	d.Use("‹ Overview")
 	d.Shows("Healthy", "Notes running")
 
@@ -153,7 +158,7 @@ func (d *desk) actOnSingleJobs() {
 	d.Until("a pasted key finds its job", func() bool {
 		return d.Eval(`[...document.querySelectorAll("summary code")].map(e => e.innerText)`) == "later 1"
 	})
-	d.press("The message is due now.", "later 1", "Retry")
+	d.press("The message is due now.", "Retry")
 
 	// Another job takes the key while the question is open.
 	d.Go(d.console.adminURL() + "#queue=jobs&state=delayed")

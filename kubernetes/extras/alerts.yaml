@@ -59,6 +59,18 @@ groups:
           summary: >-
             {{ if $value }}A message in {{ $labels.messaging_destination_name }} has been due for {{ $value | humanizeDuration }}.
             {{- else }}No process is reporting on {{ $labels.messaging_destination_name }}: its receivers may be down.{{ end }}
+      - alert: SpezUnknownKind
+        expr: max by (messaging_destination_name) (spez_queue_unknown_kinds) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.messaging_destination_name }} has due jobs of a kind that no live worker knows."
+      - alert: SpezScheduleOverdue
+        expr: max by (messaging_destination_name) (spez_queue_overdue_schedules) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A schedule of {{ $labels.messaging_destination_name }} has not fired."
       - alert: SpezDeadLetters
         expr: >-
           max by (messaging_destination_name) (spez_queue_depth{spez_queue_state="dead"}) > 0 or

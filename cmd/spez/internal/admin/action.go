@@ -17,16 +17,21 @@ const actionTimeout = 5 * time.Minute
 // Action is something that an operator does: to a feed, to its rejected rows, to a queue or to its jobs.
 // It carries what the page showed, so that it touches nothing which came later.
 type Action struct {
-	// Verb is pause or resume for a feed or a queue, resend or dismiss for rejected rows, and
-	// retry, cancel, redrive or purge for jobs.
+	// Verb is pause or resume for a feed or a queue, resync for a table, resend or dismiss for
+	// rejected rows, retry, cancel, redrive, purge or signal for jobs, and fire for a schedule.
 	Verb  string `json:"verb"`
 	Feed  string `json:"feed"`
 	Table string `json:"table"`
 	Queue string `json:"queue"`
 
-	// Key is the ID of one rejected row, or the key of one job. SentAt tells that job from a later one with its key.
+	// Key is the ID of one rejected row, or the key of one schedule or job.
+	// SentAt tells that job from a later one with its key.
 	Key    string    `json:"key"`
 	SentAt time.Time `json:"sent_at"`
+
+	// Signal and Value are what a signal sends. The value is JSON.
+	Signal string `json:"signal"`
+	Value  string `json:"value"`
 
 	// All stands for the dead letters, or the rejected rows whose keys contain Search, that there were at AsOf.
 	All    bool      `json:"all"`
@@ -39,6 +44,8 @@ func (a Action) namesItsItems() bool {
 	switch {
 	case a.Verb == "pause" || a.Verb == "resume":
 		return a.Key == "" && !a.All
+	case a.Verb == "resync":
+		return a.Table != ""
 	case a.All:
 		return a.Key == "" && !a.AsOf.IsZero()
 	}
@@ -66,7 +73,7 @@ func (s *Server) serveAction(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), actionTimeout)
 	defer cancel()
 	result, err := s.cfg.Store.Act(ctx, a)
-	// The error and the search are left out, since they may quote a row.
+	// The error, the search and a signal's value are left out, since they may quote a row.
 	s.cfg.Logger.WarnContext(ctx, "an operator acted in the console",
 		"action", a.Verb, "feed", a.Feed, "table", a.Table, "queue", a.Queue, "key", a.Key, "all", a.All,
 		"changed", result.Changed+result.Outdated, "failed", err != nil || result.Refused > 0, "from", r.RemoteAddr)
@@ -92,7 +99,7 @@ func (s *Server) awaitEffect(ctx context.Context, a Action) {
 
 func describeFailure(err error) string {
 	if errors.Is(err, context.DeadlineExceeded) || status.Code(err) == codes.DeadlineExceeded {
-		return "Spanner or the destination did not answer in time. Whatever is still listed can be tried again."
+		return "Spanner or the destination did not answer in time. What is not done can be tried again."
 	}
 	return err.Error()
 }

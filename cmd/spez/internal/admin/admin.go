@@ -131,7 +131,10 @@ func (s *Server) routes() http.Handler {
 	if store := s.cfg.Store; store != nil {
 		mux.HandleFunc("GET /api/rejects", s.guard(serveList(s, store.Rejects)))
 		mux.HandleFunc("GET /api/jobs", s.guard(serveList(s, store.Jobs)))
-		mux.HandleFunc("GET /api/schedules", s.serveSchedules)
+		mux.HandleFunc("GET /api/tenants", s.guard(serveList(s, store.Tenants)))
+		mux.HandleFunc("GET /api/kinds", s.guard(serveList(s, store.UnknownKinds)))
+		mux.HandleFunc("GET /api/workers", s.ofKnownQueue(serveList(s, store.Workers)))
+		mux.HandleFunc("GET /api/schedules", s.ofKnownQueue(s.serveSchedules))
 		mux.Handle("POST /api/actions", http.NewCrossOriginProtection().Handler(s.guard(s.serveAction)))
 	}
 	// Neither probe asks Spanner: a restart mends no outage, and an unready pod

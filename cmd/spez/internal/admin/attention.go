@@ -153,7 +153,7 @@ func tableItems(f Feed, r *row, now time.Time) (items []item) {
 		add(bad, Stopped, Problem{What: "no replica captures it", Since: r.Position, Fix: fix})
 	case r.State == NotStarted:
 		add(warn, NotStarted, Problem{What: "it has no position yet", Fix: doctorIfItLasts})
-	case r.State == Starting && seconds(r.LagSeconds) > HandoverLag:
+	case r.State == Starting && r.Overdue():
 		const what = "changes wait, and the replica that takes it over has yet to move it on"
 		add(warn, Starting, Problem{What: what, Since: lagsSince, Fix: doctorIfItLasts})
 	case r.State == Behind:
@@ -179,9 +179,11 @@ func queueItems(q Queue, now time.Time) (items []item) {
 	switch state := queueState(q); {
 	case q.Error != "":
 		add(bad, state, Problem{What: q.Error})
-	case state == Behind && q.InFlight == 0 && q.RateLimit == 0:
-		const what = "messages are due, and no receiver holds any"
-		add(warn, Behind, Problem{What: what, Since: dueSince, Fix: "start a receiver"})
+	case state == Behind && q.Workers == 0:
+		add(warn, Behind, Problem{What: "messages are due, and no receiver runs", Since: dueSince, Fix: "start a receiver"})
+	case q.UnknownKinds > 0:
+		const what = "jobs are due whose kind no live worker knows"
+		add(warn, "unknown kind", Problem{What: what, Since: q.UnknownSince, Fix: "run a worker that knows it, or cancel them"})
 	case state == Behind:
 		const fix = "add receivers, or raise the queue's limits"
 		add(warn, Behind, Problem{What: "due messages wait for over a minute", Since: dueSince, Fix: fix})
@@ -192,6 +194,10 @@ func queueItems(q Queue, now time.Time) (items []item) {
 			kind, what = Pausing, "receivers take nothing new, and are finishing what they hold"
 		}
 		add(warn, kind, Problem{What: what, Since: q.PausedSince, Fix: "resume it with `spez queue resume " + q.Name + "`"})
+	}
+	if q.OverdueSchedules > 0 {
+		const fix = "receivers send the ticks, so start one, or read their logs"
+		add(warn, "overdue schedule", Problem{What: "a schedule has not fired", Since: q.OverdueSince, Fix: fix})
 	}
 	if q.Dead > 0 {
 		const fix = "read their errors, mend the cause, and then redrive or purge them"

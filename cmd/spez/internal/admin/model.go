@@ -29,9 +29,8 @@ const (
 const (
 	// BehindAfter is the lag, or the wait of a due message, that needs attention.
 	BehindAfter = time.Minute
-	// HandoverLag is the most lag that a change of owner explains. A table with more may be
-	// stuck, and is not called healthy until its new owner has moved it on.
-	HandoverLag = 3 * time.Second
+	// handoverLag is the most lag that a change of owner explains.
+	handoverLag = 3 * time.Second
 )
 
 // Table is this process's work on one table.
@@ -116,6 +115,12 @@ type SharedTable struct {
 	Detail Detail `json:"-"`
 }
 
+// Overdue reports whether the table lags more than a change of owner explains, or has sent nothing by
+// which to tell. It may then be stuck, and is not called healthy until its new owner has moved it on.
+func (t SharedTable) Overdue() bool {
+	return t.Position.IsZero() || seconds(t.LagSeconds) > handoverLag
+}
+
 // Detail is what only a table's own view shows.
 type Detail struct {
 	// Units are the table's own, and StreamUnits those that it shares with all tables of its feed.
@@ -124,6 +129,9 @@ type Detail struct {
 	Gaps        []Gap    `json:"gaps"`
 	Schema      string   `json:"schema"`
 	Columns     []Column `json:"columns"`
+	// ResyncBegan and ResyncReason are of the last time that all its rows were sent anew.
+	ResyncBegan  time.Time `json:"resync_began,omitzero"`
+	ResyncReason string    `json:"resync_reason,omitempty"`
 }
 
 // Unit is a table, a shard, a partition, a snapshot or a range.
@@ -165,29 +173,6 @@ type Replica struct {
 	Renewed time.Time `json:"renewed,omitzero"`
 }
 
-// Queue is the depth of a queue, and its controls.
-type Queue struct {
-	Name             string  `json:"name"`
-	Due              int64   `json:"due"`
-	Delayed          int64   `json:"delayed"`
-	Blocked          int64   `json:"blocked"`
-	InFlight         int64   `json:"in_flight"`
-	Dead             int64   `json:"dead"`
-	OldestDueSeconds float64 `json:"oldest_due_seconds"`
-	// Capped is set if a count stopped at its cap.
-	Capped bool `json:"capped,omitempty"`
-	// CountedAt is the moment that the counts are of, by Spanner's clock.
-	CountedAt time.Time `json:"counted_at,omitzero"`
-
-	Paused        bool      `json:"paused,omitempty"`
-	PausedSince   time.Time `json:"paused_since,omitzero"`
-	RateLimit     float64   `json:"rate_limit,omitempty"` // messages a second
-	InFlightLimit int       `json:"in_flight_limit,omitempty"`
-	KeepSeconds   float64   `json:"keep_seconds,omitempty"`
-	// Error says why this one queue cannot be read. Its counts are then unknown, not zero.
-	Error string `json:"error,omitempty"`
-}
-
 // Reject is a row that the sink could never take. Its key and reason are row data.
 type Reject struct {
 	Table      string    `json:"table"`
@@ -197,57 +182,26 @@ type Reject struct {
 	Reason     string    `json:"reason"`
 }
 
-// Job is a message in a queue. All of it may be row data.
-type Job struct {
-	Key        string            `json:"key"`
-	State      string            `json:"state"`
-	Kind       string            `json:"kind,omitempty"`
-	Group      string            `json:"group,omitempty"`
-	Worker     string            `json:"worker,omitempty"`
-	Attempts   int               `json:"attempts"`
-	SentAt     time.Time         `json:"sent_at,omitzero"`
-	Since      time.Time         `json:"since,omitzero"`
-	Until      time.Time         `json:"until,omitzero"`
-	Attributes map[string]string `json:"attributes,omitempty"`
-	Errors     []Failure         `json:"errors,omitempty"`
-	// Payload is the beginning of a payload of Size bytes, in hex if Binary is set.
-	Payload string `json:"payload"`
-	Size    int    `json:"size"`
-	Binary  bool   `json:"binary,omitempty"`
-	Cut     bool   `json:"cut,omitempty"`
-}
-
-// Failure is a job's failed attempt.
-type Failure struct {
-	Attempt int       `json:"attempt"`
-	Time    time.Time `json:"time,omitzero"`
-	Error   string    `json:"error"`
-}
-
-// Schedule sends a message at each of its ticks.
-type Schedule struct {
-	Key      string    `json:"key,omitempty"`
-	Cron     string    `json:"cron"`
-	TimeZone string    `json:"time_zone,omitempty"`
-	Next     time.Time `json:"next"`
-}
-
 // Page is a part of a list. Next is the [Query.After] of the part that follows, or empty.
 type Page[T any] struct {
 	Items []T    `json:"items"`
 	Next  string `json:"next,omitempty"`
 	// Key is the [Query.Key] that found the items.
 	Key string `json:"key,omitempty"`
-	// Total counts the whole list as it was at CountedAt, by Spanner's clock. Only rejected rows have them.
+	// Total counts the whole list. For rejected rows it is as of CountedAt, by Spanner's clock.
 	Total     int       `json:"total"`
 	CountedAt time.Time `json:"counted_at,omitzero"`
 }
 
-// Query picks a page: of a feed's rejected rows, perhaps of one table, or of a queue's jobs in a state or with a key.
+// Query picks a page of a feed's rejected rows, or of one of a queue's lists.
 type Query struct {
-	Feed, Table       string
-	Queue, State, Key string
-	After             string
+	Feed, Table string
+	// Key is any part of a rejected row's key. For a job it is the whole key, or else its beginning.
+	Key                               string
+	Queue, State, Kind, Group, Tenant string
+	After                             string
+	// Count asks for the [Page.Total] of jobs, in place of the jobs.
+	Count bool
 }
 
 // Store is the state that all replicas share.
@@ -258,6 +212,9 @@ type Store interface {
 	Rejects(context.Context, Query) (Page[Reject], error)
 	Jobs(context.Context, Query) (Page[Job], error)
 	Schedules(context.Context, Query) (Page[Schedule], error)
+	Workers(context.Context, Query) (Page[Worker], error)
+	Tenants(context.Context, Query) (Page[Backlog], error)
+	UnknownKinds(context.Context, Query) (Page[Backlog], error)
 	// Act is given only actions that name what they are for. It returns what it has done, also beside an error.
 	Act(context.Context, Action) (Result, error)
 }

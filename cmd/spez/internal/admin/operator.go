@@ -99,7 +99,10 @@ func serveList[T any](s *Server, read func(context.Context, Query) (Page[T], err
 		get := r.URL.Query().Get
 		id := listID{r.URL.Path, s.access(r) == signedIn, Query{Queue: get("queue")}}
 		if id.signedIn { // others cannot make it read more by varying the query
-			id.Feed, id.Table, id.State, id.Key, id.After = get("feed"), get("table"), get("state"), get("key"), get("after")
+			id.Query = Query{
+				Feed: get("feed"), Table: get("table"), Key: get("key"), After: get("after"), Count: get("count") != "",
+				Queue: get("queue"), State: get("state"), Kind: get("kind"), Group: get("group"), Tenant: get("tenant"),
+			}
 		}
 		code, answer := s.lists.get(id, func() (int, json.RawMessage) {
 			ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), readTimeout)
@@ -113,7 +116,7 @@ func serveList[T any](s *Server, read func(context.Context, Query) (Page[T], err
 			}
 			failed := outcome{Error: "the list cannot be read"}
 			if id.signedIn {
-				failed.Error = err.Error()
+				failed.Error = describeFailure(err)
 			}
 			text, _ := json.Marshal(failed) // numbers and strings
 			return http.StatusBadGateway, text
@@ -126,19 +129,27 @@ func serveList[T any](s *Server, read func(context.Context, Query) (Page[T], err
 func search[T any](ctx context.Context, read func(context.Context, Query) (Page[T], error), q Query) (Page[T], error) {
 	page, err := read(ctx, q)
 	page.Key = q.Key
-	if trimmed := strings.TrimSpace(q.Key); err == nil && len(page.Items) == 0 && trimmed != q.Key {
+	if trimmed := strings.TrimSpace(q.Key); err == nil && len(page.Items)+page.Total == 0 && trimmed != q.Key {
 		q.Key = trimmed
 		return search(ctx, read, q)
 	}
 	return page, err
 }
 
+// ofKnownQueue keeps a request that needs no token from making the server read and cache without bound.
+func (s *Server) ofKnownQueue(next http.HandlerFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		named := func(q Queue) bool { return q.Name == r.URL.Query().Get("queue") }
+		if !slices.ContainsFunc(s.look(r.Context()).queues.value, named) {
+			reply(w, http.StatusNotFound, outcome{Error: "there is no such queue here"})
+			return
+		}
+		next(w, r)
+	}
+}
+
 // serveSchedules shows their keys only to an operator.
 func (s *Server) serveSchedules(w http.ResponseWriter, r *http.Request) {
-	if !slices.ContainsFunc(s.look(r.Context()).queues.value, func(q Queue) bool { return q.Name == r.URL.Query().Get("queue") }) {
-		reply(w, http.StatusNotFound, outcome{Error: "there is no such queue here"})
-		return
-	}
 	serveList(s, func(ctx context.Context, q Query) (Page[Schedule], error) {
 		page, err := s.cfg.Store.Schedules(ctx, q)
 		if s.access(r) != signedIn {

@@ -27,7 +27,7 @@ func joined(names ...string) string {
 var page = sync.OnceValues(func() (document, policy string) {
 	policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
 	document = joined("page.html")
-	script := joined("dom.js", "views.js", "rejects.js", "queue.js", "actions.js", "main.js")
+	script := joined("dom.js", "views.js", "rejects.js", "job.js", "queue.js", "actions.js", "main.js")
 	for _, part := range [][2]string{{"style", joined("page.css")}, {"script", script}} {
 		// A browser hashes the text after it has normalised the line ends.
 		element, text := part[0], strings.ReplaceAll(part[1], "\r\n", "\n")

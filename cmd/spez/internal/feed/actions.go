@@ -2,12 +2,14 @@ package feed
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"strings"
 
 	"github.com/spez/spez/cmd/spez/internal/admin"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/queue"
+	"github.com/spez/spez/queue/workflow"
 )
 
 var errNoAction = errors.New("there is no such action")
@@ -29,6 +31,10 @@ func (c *Console) Act(ctx context.Context, a admin.Action) (admin.Result, error)
 		return changed(once(h.Pause(ctx)))
 	case a.Verb == "resume":
 		return changed(once(h.Resume(ctx)))
+	case !c.isOwn(h) && (a.Verb == "resync" || a.Verb == "resend"):
+		return admin.Result{}, errors.New("that needs the feed's settings: use the page of one of its replicas")
+	case a.Verb == "resync":
+		return changed(once(c.own.Feed().Resync(ctx, a.Table)))
 	}
 	return c.actOnRejects(ctx, h, a)
 }
@@ -47,8 +53,6 @@ func (c *Console) actOnRejects(ctx context.Context, h poller.Feed, a admin.Actio
 		return changed(h.Dismiss(ctx, filter))
 	case a.Verb != "resend":
 		return admin.Result{}, errNoAction
-	case !c.isOwn(h):
-		return admin.Result{}, errors.New("a resend needs the feed's settings: use the page of one of its replicas")
 	}
 	r, err := c.own.Feed().Resend(ctx, filter)
 	if errors.Is(err, poller.ErrStillRejected) {
@@ -67,6 +71,9 @@ func actOnQueue(ctx context.Context, q *queue.Queue, a admin.Action) (int, error
 		return q.PurgeUpTo(ctx, a.AsOf)
 	case a.All:
 		return 0, errNoAction
+	case a.Verb == "fire":
+		_, err := q.Fire(ctx, a.Key)
+		return once(err)
 	}
 	return actOnJob(ctx, q, a)
 }
@@ -75,6 +82,7 @@ func actOnQueue(ctx context.Context, q *queue.Queue, a admin.Action) (int, error
 func actOnJob(ctx context.Context, q *queue.Queue, a admin.Action) (int, error) {
 	act := map[string]func(context.Context, ...string) (int, error){
 		"redrive": q.Redrive, "purge": q.Purge, "retry": q.Retry, "cancel": q.Abort,
+		"signal": func(ctx context.Context, _ ...string) (int, error) { return signal(ctx, q, a) },
 	}[a.Verb]
 	if act == nil {
 		return 0, errNoAction
@@ -86,6 +94,17 @@ func actOnJob(ctx context.Context, q *queue.Queue, a admin.Action) (int, error) 
 		return 0, err
 	}
 	return act(ctx, a.Key)
+}
+
+func signal(ctx context.Context, q *queue.Queue, a admin.Action) (int, error) {
+	if !json.Valid([]byte(a.Value)) {
+		return 0, errors.New("the signal's value is not JSON")
+	}
+	fate, err := workflow.Deliver(ctx, q, a.Key, a.Signal, json.RawMessage(a.Value))
+	if err != nil || fate != workflow.Taken {
+		return 0, err
+	}
+	return 1, nil
 }
 
 func changed(n int, err error) (admin.Result, error) { return admin.Result{Changed: n}, err }

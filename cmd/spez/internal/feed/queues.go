@@ -3,13 +3,9 @@ package feed
 import (
 	"cmp"
 	"context"
-	"encoding/hex"
-	"errors"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"cloud.google.com/go/spanner"
 	"golang.org/x/sync/errgroup"
@@ -21,9 +17,6 @@ import (
 const (
 	// parallelism bounds the feeds or queues that are read at once.
 	parallelism = 8
-	// shownBytes bounds what the page is sent of a payload.
-	shownBytes   = 4 << 10
-	maxSchedules = 100
 	// countCap is where the console stops counting. The page knows it too.
 	countCap = 1000
 )
@@ -49,9 +42,32 @@ func Depth(name string, s queue.Stats) admin.Queue {
 // WithControls adds a queue's pause and limits to its counts.
 func WithControls(d admin.Queue, c queue.Controls) admin.Queue {
 	d.Paused, d.PausedSince = c.Paused, c.PausedSince
-	d.RateLimit = float64(c.Rate) / cmp.Or(c.Per, time.Second).Seconds()
-	d.InFlightLimit, d.KeepSeconds = c.InFlight, c.Keep.Seconds()
+	d.RateLimit, d.InFlightLimit = perSecond(c.Rate, c.Per), c.InFlight
+	d.TenantRateLimit, d.TenantInFlightLimit = perSecond(c.PerTenant.Rate, c.PerTenant.Per), c.PerTenant.InFlight
+	d.KeepSeconds = c.Keep.Seconds()
 	return d
+}
+
+func perSecond(n int, per time.Duration) float64 {
+	return float64(n) / cmp.Or(per, time.Second).Seconds()
+}
+
+// addWorkers counts a queue's workers, and the kinds and schedules that lack one.
+func addWorkers(ctx context.Context, q *queue.Queue, d *admin.Queue) error {
+	workers, workersErr := q.Workers(ctx)
+	unknown, kindsErr := q.UnknownKinds(ctx)
+	schedules, schedulesErr := schedulesOf(ctx, q)
+	d.Workers, d.UnknownKinds = len(workers), len(unknown)
+	if len(unknown) > 0 {
+		d.UnknownSince = d.CountedAt.Add(-unknown[0].OldestDue).Truncate(time.Second)
+	}
+	for _, s := range schedules {
+		if s.Overdue {
+			d.OverdueSchedules++
+			d.OverdueSince = schedules[0].Next
+		}
+	}
+	return cmp.Or(workersErr, kindsErr, schedulesErr)
 }
 
 // depths counts each state up to a limit, or with 0 exactly. It marks a queue that cannot be read, and goes on.
@@ -63,6 +79,9 @@ func depths(ctx context.Context, queues []*queue.Queue, limit int) []admin.Queue
 			stats, err = count(ctx, q, limit)
 		}
 		d := WithControls(Depth(q.Name(), stats), controls)
+		if err == nil {
+			err = addWorkers(ctx, q, &d)
+		}
 		if err != nil {
 			d.Error = err.Error()
 		}
@@ -113,54 +132,4 @@ func StoredDepths(ctx context.Context, client *spanner.Client, tables []admin.Sh
 	found = slices.DeleteFunc(found, func(name string) bool { return !slices.Contains(tied, strings.ToLower(name)) })
 	queues, err := openQueues(client, append(found, tied...))
 	return depths(ctx, queues, 0), err
-}
-
-// Jobs returns a page of a queue's jobs, or the one with a key.
-func (c *Console) Jobs(ctx context.Context, query admin.Query) (page admin.Page[admin.Job], err error) {
-	q, err := c.queue(ctx, query.Queue)
-	if err != nil {
-		return page, err
-	}
-	jobs := make([]queue.Job, 1)
-	if query.Key == "" {
-		jobs, page.Next, err = q.List(ctx, queue.ListOptions{State: queue.State(query.State), Limit: pageSize, After: query.After})
-	} else if jobs[0], err = q.Get(ctx, query.Key); errors.Is(err, queue.ErrNoJob) {
-		return page, nil
-	}
-	for _, j := range jobs {
-		page.Items = append(page.Items, jobOf(j))
-	}
-	return page, err
-}
-
-func jobOf(j queue.Job) admin.Job {
-	shown := admin.Job{
-		Key: j.Key, State: string(j.State), Kind: j.Kind, Group: j.Group, Worker: j.Worker, Attempts: j.Attempts,
-		SentAt: j.SentAt, Since: j.Since, Until: j.Until, Attributes: j.Attributes, Size: len(j.Payload), Cut: len(j.Payload) > shownBytes,
-	}
-	start := j.Payload[:min(len(j.Payload), shownBytes)]
-	if shown.Payload, shown.Binary = strings.ToValidUTF8(string(start), ""), !utf8.Valid(j.Payload); shown.Binary {
-		shown.Payload = hex.EncodeToString(start)
-	}
-	for _, f := range j.Errors {
-		shown.Errors = append(shown.Errors, admin.Failure(f))
-	}
-	return shown
-}
-
-// Schedules returns the schedules of a queue that tick next. If there are more, Next counts them.
-func (c *Console) Schedules(ctx context.Context, query admin.Query) (page admin.Page[admin.Schedule], err error) {
-	q, err := c.queue(ctx, query.Queue)
-	if err != nil {
-		return page, err
-	}
-	all, err := q.Schedules(ctx)
-	slices.SortStableFunc(all, func(a, b queue.Schedule) int { return a.Next.Compare(b.Next) })
-	if len(all) > maxSchedules {
-		all, page.Next = all[:maxSchedules], fmt.Sprint(len(all)-maxSchedules)
-	}
-	for _, s := range all {
-		page.Items = append(page.Items, admin.Schedule{Key: s.Key, Cron: s.Cron, TimeZone: s.TimeZone, Next: s.Next})
-	}
-	return page, err
 }

@@ -166,7 +166,7 @@ func replicaOf(name string, stored poller.Status, units int) admin.Replica {
 // tableOf takes the worst of a table's units.
 func tableOf(name string, stored poller.Status, detail admin.Detail) admin.SharedTable {
 	health, backfill := stored.ByTable[name], stored.Backfills[name]
-	detail.Schema = health.Schema
+	detail.Schema, detail.ResyncBegan, detail.ResyncReason = health.Schema, health.ResyncBegan, health.ResyncReason
 	for _, c := range health.Columns {
 		detail.Columns = append(detail.Columns, admin.Column(c))
 	}
@@ -192,7 +192,7 @@ func tableOf(name string, stored poller.Status, detail admin.Detail) admin.Share
 func stateOf(t admin.SharedTable, stored poller.Status, units []admin.Unit) string {
 	staying := func(replica string) bool { return !stored.ByReplica[replica].Stopping }
 	backfilling := slices.ContainsFunc(units, func(u admin.Unit) bool { return u.Backfilling })
-	mayBeStuck := stored.ByTable[t.Name].Unmoved && t.LagSeconds > admin.HandoverLag.Seconds()
+	mayBeStuck := stored.ByTable[t.Name].Unmoved && t.Overdue()
 	switch {
 	case t.Problem.Stalled:
 		return admin.Stalled

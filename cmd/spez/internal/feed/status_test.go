@@ -17,9 +17,10 @@ func TestAChangeOfOwnerIsNeitherAStopNorACure(t *testing.T) {
 	}{
 		{poller.UnitStatus{Lag: late}, poller.TableStatus{}, admin.Starting},
 		{poller.UnitStatus{}, poller.TableStatus{Omitted: true}, admin.Stopped},
-		{poller.UnitStatus{Owner: "a", Lag: late}, poller.TableStatus{Unmoved: true}, admin.Starting},
+		{poller.UnitStatus{Owner: "a", Lag: late, Position: time.Now()}, poller.TableStatus{Unmoved: true}, admin.Starting},
 		{poller.UnitStatus{Owner: "a", Lag: late}, poller.TableStatus{}, admin.Running},
-		{poller.UnitStatus{Owner: "a"}, poller.TableStatus{Unmoved: true}, admin.Running},
+		{poller.UnitStatus{Owner: "a", Position: time.Now()}, poller.TableStatus{Unmoved: true}, admin.Running},
+		{poller.UnitStatus{Owner: "a"}, poller.TableStatus{Unmoved: true}, admin.Starting},
 		{poller.UnitStatus{Owner: "a", Lag: late, Backfilling: true}, poller.TableStatus{Unmoved: true}, admin.Starting},
 		{poller.UnitStatus{Owner: "a", Lag: late, Backfilling: true}, poller.TableStatus{Unmoved: true, Rate: 1}, admin.Backfilling},
 	} {

@@ -39,6 +39,9 @@ const verbs = {
   redrive: n => `Redrove ${plural(n, "dead letter")}.`,
   purge: n => `Purged ${plural(n, "dead letter")}.`,
   retry: () => "The message is due now.",
+  signal: () => "The run has the signal.",
+  fire: () => "The schedule's message is sent.",
+  resync: () => "The resync has begun.",
   cancel: () => "The message is cancelled.",
 };
 

@@ -55,7 +55,9 @@ function update(have, want) {
   for (const {name} of [...have.attributes]) {
     if (!want.hasAttribute(name) && name !== "open" && name !== "tabindex") have.removeAttribute(name);
   }
-  for (const {name, value} of want.attributes) if (have.getAttribute(name) !== value) have.setAttribute(name, value);
+  for (const {name, value} of want.attributes) {
+    if (have.getAttribute(name) !== value && name !== "open") have.setAttribute(name, value);
+  }
   if (have.nodeName === "INPUT" && have !== document.activeElement) have.value = want.value;
   have.act = want.act;
   patch(have, want);

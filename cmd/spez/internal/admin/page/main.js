@@ -51,11 +51,12 @@ async function readList(name, query) {
 // readLists reads those that an address shows.
 function readLists(place) {
   const signedIn = view.access === "in";
-  if (!signedIn) lists = {schedules: lists.schedules};
+  if (!signedIn) lists = {schedules: lists.schedules, workers: lists.workers};
+  const ofQueue = ["schedules", "workers", ...signedIn ? ["tenants", "kinds"] : []];
   return Promise.all([
     signedIn && place.rejects && readList("rejects", {...place, feed: place.rejects}),
     signedIn && place.queue && readList("jobs", place),
-    place.queue && readList("schedules", {queue: place.queue}),
+    ...(place.queue ? ofQueue : []).map(name => readList(name, {queue: place.queue})),
   ]);
 }
 

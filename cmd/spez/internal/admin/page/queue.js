@@ -4,45 +4,6 @@ const jobStates = [
   ["Due", "due"], ["In flight", "in_flight"], ["Delayed", "delayed"], ["Blocked", "blocked"], ["Dead", "dead"],
 ];
 
-function jobActions(q, j) {
-  const on = verb => ({verb, queue: q.name, key: j.key, sent_at: j.sent_at});
-  const cancel = button("Cancel", () => act(on("cancel"), {
-    question: `Cancel ${j.key}?`, label: "Cancel the message", danger: true,
-    warning: "It is not run again. A handler that has it is told to stop, and may already have done its work.",
-  }), "danger");
-  const purge = button("Purge", () => act(on("purge"), {
-    question: `Purge ${j.key}?`, warning: "The message is deleted for good.", danger: true,
-  }), "danger");
-  return {
-    dead: [button("Redrive", () => act(on("redrive"))), purge],
-    delayed: [button("Retry", () => act(on("retry"))), cancel],
-    finished: [],
-  }[j.state] ?? [cancel];
-}
-
-function job(v, q, j) {
-  const failure = e => h("div", {key: e.attempt + e.time},
-    h("span.note", e.attempt > 0 && `Attempt ${e.attempt}, `, e.time && when(e.time, v.time)),
-    h("pre", visible(e.error)));
-  const attributes = Object.entries(j.attributes ?? {}).map(a => a.join(" = ")).join("\n");
-  const size = [plural(j.size, "byte"), j.binary && ", in hex", j.cut && ", of which this is the beginning"];
-  const time = j.state === "delayed" ? j.until : j.since;
-  return h("li", {key: j.key}, h("details",
-    h("summary.row", h("strong", data(j.key)), statePill(j.state),
-      h("span.excerpt.soft", visible(j.errors?.at(-1).error ?? j.kind ?? "")),
-      h("span.note", j.attempts > 0 && plural(j.attempts, "attempt") + ", ", when(time, v.time))),
-    h("div.body", facts([
-      ["Sent", j.sent_at && when(j.sent_at, v.time)],
-      [j.state === "in_flight" ? "Lease ends" : "Due", j.until && when(j.until, v.time)],
-      ["Kind", j.kind && data(j.kind)],
-      ["Group", j.group && data(j.group)],
-      ["Worker", j.worker && data(j.worker)],
-      ["Attributes", attributes && h("pre", visible(attributes))],
-      ["Payload", [j.size > 0 && h("pre", visible(j.payload)), h("span.note", size)]],
-      ["Errors", j.errors?.toReversed().map(failure)],
-    ]), h("div.row", jobActions(q, j)))));
-}
-
 // deadActions makes the buttons for the dead letters that the page has counted. Later ones are left alone.
 function deadActions(q) {
   const on = verb => ({verb, queue: q.name, all: true, as_of: q.counted_at});
@@ -60,43 +21,86 @@ function deadActions(q) {
 
 function stateTabs(q, place) {
   const tab = (label, state, value) => tile(label, value, {
-    href: href({queue: q.name, state}), "aria-current": (place.state ?? "") === state && !place.key && "true",
+    href: href({...place, state, after: ""}), "aria-current": (place.state ?? "") === state && "true",
   });
   return h("nav.tiles", {"aria-label": "Messages by state"},
     tab("All", "", count(jobStates.reduce((n, [, s]) => n + q[s], 0)) + (q.capped ? "+" : "")),
     jobStates.map(([label, s]) => tab(label, s, s === "dead" ? flagged(q.dead, depth(q, q.dead)) : depth(q, q[s]))),
-    q.keep_seconds && tab("Finished", "finished", "kept"));
+    tab("Ended", "finished", "kept"));
+}
+
+const filters = ["kind", "tenant", "group"];
+
+async function countMessages(place) {
+  toast([h("p", "Counting…")], {stays: true});
+  const {total, error} = await call("jobs", {...place, after: "", count: 1}).catch(() => ({error: "No answer."}));
+  toast([error ? h("p.bad", prose(error)) : h("p", `This list has ${plural(total, "message")}.`)], {failed: Boolean(error)});
 }
 
 function messagesCard(v, q, place, jobs) {
   if (v.access !== "in") return card("Messages", null, locked(v, "messages", "spez queue list " + q.name));
+  const set = filters.filter(name => place[name]), narrowed = Boolean(place.key) || set.length > 0;
+  const without = name => h("a.button", {key: name, href: href({...place, [name]: "", after: ""}), title: "Remove"},
+    name + " ", data(place[name]), " ×");
   const tools = [
-    h("span.end"), place.state === "dead" && q.dead > 0 && deadActions(q),
-    searchField("Find by whole key", place.key, key => go({queue: q.name, key})),
+    set.map(without), h("span.end"),
+    place.state === "dead" && q.dead > 0 && !narrowed && deadActions(q), // they are for all, and not for what is listed
+    jobs?.next && button("Count exactly", () => countMessages(place)),
+    searchField("Key, or its beginning", place.key, key => go({...here(), key, after: ""})),
   ];
-  const nothing = place.key ? "No message has this key." : "There are none.";
-  return card("Messages", tools, listed(jobs, place, nothing, items => h("ul", items.map(j => job(v, q, j)))));
+  const rows = items => h("ul", items.map(j => job(v, q, j, j.key === jobs.key)));
+  return card("Messages", tools, listed(jobs, place, narrowed ? "No message matches." : "There are none.", rows));
 }
 
-function schedulesCard(v, schedules) {
-  const rows = items => grid(items, s => s.key, [
+// firstOf makes the card of a list of which the server sends only the first items.
+function firstOf(title, list, nothing, key, columns) {
+  const more = list?.total - list?.items?.length;
+  return card(title, more > 0 && h("span.note", `and ${count(more)} more`),
+    listed(list, {}, nothing, items => grid(items, key, columns)));
+}
+
+function schedulesCard(v, q, schedules) {
+  const fire = s => act({verb: "fire", queue: q.name, key: s.key}, {
+    question: `Fire ${s.key} now?`, warning: "It sends its message once, beside its ticks.",
+  });
+  return firstOf("Schedules", schedules, "There are none.", s => s.key, [
     v.access === "in" && ["Key", "", s => data(s.key ?? "")],
     ["When", "full", s => [data(s.cron), h("span.note", " " + (s.time_zone ?? "UTC"))]],
-    ["Next", "full.soft", s => when(s.next, v.time)],
+    ["Last fired", "full.soft", s => s.last_fired ? when(s.last_fired, v.time) : "never"],
+    ["Next", "full.soft", s => [when(s.next, v.time), " ", s.overdue && pill("warn", "overdue")]],
+    v.access === "in" && ["Actions", "bare.full.number", s => button("Fire now", () => fire(s))],
   ]);
-  return card("Schedules", schedules?.next && h("span.note", `and ${schedules.next} that tick later`),
-    listed(schedules && {...schedules, next: ""}, {}, "There are none.", rows));
 }
 
-const rateLimit = n => !n ? "no limit" : n < 1 ? `one in ${span(1 / n)}` : `${rate(n)} a second`;
+const workersCard = (v, workers) => firstOf("Workers", workers, "None runs.", w => w.name + w.started_at, [
+  ["Worker", "", w => data(w.name)],
+  ["State", "", w => w.idle ? pill("good", "has room") : pill("info", "busy")],
+  ["Kinds", "full", w => w.kinds ? data(w.kinds.join(", ")) : h("span.soft", "any")],
+  ["Up for", "number.soft", w => span(Math.max(new Date(v.time) - new Date(w.started_at), 0) / 1000)],
+]);
+
+function limit(perSecond, inFlight) {
+  const paced = perSecond < 1 ? `one in ${span(1 / perSecond)}` : `${rate(perSecond)} a second`;
+  return [perSecond && paced, inFlight && `at most ${count(inFlight)} in flight`].filter(Boolean).join(", ") || "no limit";
+}
+
+// backlogCard lists the tenants or the unknown kinds, if there are any. A name leads to its jobs.
+function backlogCard(title, q, list, filter) {
+  const own = b => b.limited ? limit(b.rate_limit, b.in_flight_limit) : "–";
+  return (list?.items || list?.error) && firstOf(title, list, "", b => b.name, [
+    ["Name", "", b => link({queue: q.name, [filter]: b.name}, data(b.name || "(none)"))],
+    ["Longest wait", "number", b => b.oldest_due_seconds ? span(b.oldest_due_seconds) : "–"],
+    filter === "tenant" && ["Own limit", "full.soft", own],
+  ]);
+}
 
 const limitsCard = q => card("Limits", null, h("div.body", facts([
-  ["Rate", rateLimit(q.rate_limit)],
-  ["In flight", q.in_flight_limit ? `at most ${count(q.in_flight_limit)}` : "no limit"],
-  ["Finished jobs", q.keep_seconds ? `kept for ${span(q.keep_seconds)}` : "not kept"],
+  ["The queue", limit(q.rate_limit, q.in_flight_limit)],
+  ["Each tenant", limit(q.tenant_rate_limit, q.tenant_in_flight_limit)],
+  ["Ended jobs", q.keep_seconds ? `kept for ${span(q.keep_seconds)}` : "kept for a day if they have a result"],
 ])));
 
-function queueView(v, place, {jobs, schedules}) {
+function queueView(v, place, {jobs, schedules, workers, tenants, kinds}) {
   const q = v.queue;
   if (v.counting) return counting();
   if (!q) return missing("queue");
@@ -108,9 +112,12 @@ function queueView(v, place, {jobs, schedules}) {
       v.access === "in" && !q.error && !q.paused && button("Pause queue", pause)),
     attention(v, q.attention),
     !q.error && [
+      backlogCard("Kinds that no worker knows", q, kinds, "kind"),
       stateTabs(q, place),
       messagesCard(v, q, place, jobs),
-      h("div.pair", {key: "controls"}, schedulesCard(v, schedules), limitsCard(q)),
+      h("div.pair", {key: "controls"}, workersCard(v, workers), limitsCard(q)),
+      backlogCard("Tenants", q, tenants, "tenant"),
+      schedulesCard(v, q, schedules),
     ],
   ];
 }

@@ -25,8 +25,8 @@ function rejectsView(v, place, {rejects}) {
   ];
   const rows = items => grid(items, r => r.table + r.id, [
     ["Key", "wide", r => data(r.key)],
-    ["Table", "wide.full", r => r.table],
-    ["Reason", "full", r => data(r.reason)],
+    ["Table", "full", r => r.table],
+    ["Reason", "wide.full", r => data(r.reason)],
     ["Committed, latest first", "full.soft", r => when(r.commit_ts, v.time)],
     ["Actions", "bare.full.number", r => rejectActions(f, {table: r.table, key: r.id}, `the row ${r.key}`)],
   ]);

@@ -4,6 +4,7 @@ const tones = {
   failing: "bad", stalled: "bad", incomplete: "bad", stopped: "bad", dead: "bad", unreadable: "bad",
   waiting: "warn", behind: "warn", pausing: "warn", paused: "warn", stopping: "warn", "not started": "warn", blocked: "warn",
   backfilling: "info", starting: "info", due: "info", in_flight: "info", running: "good", active: "good", finished: "good",
+  done: "good", failed: "bad", "timed out": "warn",
 };
 const statePill = state => pill(tones[state] ?? "soft", state.replace("_", " "));
 const href = place => "#" + new URLSearchParams(Object.entries(place).filter(([, value]) => value));
@@ -90,6 +91,7 @@ function tablesCard(v, place) {
 const queuesCard = (v, place) => paged(v, place, "queues", "Queues", q => q.name, [
   ["Queue", "wide", q => link({queue: q.name}, q.name)],
   ["State", "state", q => statePill(q.state)],
+  ["Workers", "number", q => q.error ? "–" : count(q.workers ?? 0)],
   ["Due", "number", q => depth(q, q.due)],
   ["Oldest", "number", q => q.due ? span(q.oldest_due_seconds) : "–"],
   ...[["In flight", "in_flight"], ["Delayed", "delayed"], ["Blocked", "blocked"]].map(([label, name]) => [label, "number", q => depth(q, q[name])]),
@@ -139,8 +141,12 @@ function tableView(v) {
     return card(title, h("strong.end", words(now)), h("div.body.chart", h("div.note", words(top)), svg, h("div.row.note", span(seconds) + " ago", h("span.end", "now"))));
   };
   const d = t.detail, past = t.last_problem;
+  const resync = () => act({verb: "resync", feed: t.feed, table: t.name}, {
+    question: `Resync ${t.name}?`, warning: "All its present rows are sent again. A copy then drops the rows that are gone.",
+  });
+  const mayResync = v.access === "in" && v.feeds?.find(f => f.id === t.feed)?.resends;
   return [
-    heading(h("h1", t.name), statePill(t.state)),
+    heading(h("h1", t.name), statePill(t.state), h("span.end"), mayResync && button("Resync", resync)),
     attention(v, t.attention),
     h("div.pair", {key: "charts"}, big("Lag", 1, 5, span, t.lag_seconds), big(v.stored ? "Rows a second" : "Events a second", 2, 1, rate, t.rate)),
     card("Details", null, h("div.body", facts([
@@ -148,6 +154,7 @@ function tableView(v) {
       ["Destination", t.destination && data(t.destination)],
       ["Sent up to", t.position && when(t.position, v.time)],
       ["Backfill", backfill(t)],
+      ["Last resync", d.resync_began && h("p", when(d.resync_began, v.time), ", because ", prose(d.resync_reason))],
       ["Rejected", t.rejected > 0 && link({rejects: t.feed, table: t.name}, plural(t.rejected, "row"))],
       ["Events stored", !v.stored && count(t.rows ?? 0)],
       ["Last failure", past && !t.problem && h("p", sentence(past.what), " ", h("span.note", when(past.since, v.time)))],
