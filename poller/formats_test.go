@@ -155,6 +155,9 @@ func TestTiesAndHistoryOfFormat1(t *testing.T) {
 	wantError(t, s.tryOnce(cfg), "no longer reads more")
 	cfg.Tables, cfg.Tables[0].ExcludeColumns = cfg.Tables[:1], []string{"Pan"}
 	wantError(t, s.tryOnce(cfg), "projects/p/topics/elsewhere")
+	if !strings.Contains(s.stateText(), "default#ties") {
+		t.Error("a replica that was refused has migrated the feed, and so stopped the old ones")
+	}
 	_, err := s.poller(cfg).Schema(t.Context(), items)
 	must(t, err)
 	day := func(n, hour int) time.Time { return time.Date(2026, 1, n, hour, 0, 0, 0, time.UTC) }
@@ -162,4 +165,18 @@ func TestTiesAndHistoryOfFormat1(t *testing.T) {
 		{Table: items, From: day(1, 0), To: day(1, 1), Reason: "it did not exist", Unsure: true},
 		{Table: items, From: day(2, 0), Reason: "change stream changes did not watch it"},
 	})
+}
+
+// Format 2 stored only a digest of the filter and the hashed columns.
+func TestSettingsThatChangeWithTheUpgradeAreNotTakenOnTrust(t *testing.T) {
+	t.Parallel()
+	v := upgraded(t, "state-v2.sql").migrated("default")
+	changed := state.Table{ID: "a", Binding: state.Binding{HashKey: "key1", Shaping: "d2", Filter: "new"}}
+	s := state.Settings{Stream: "changes", Tables: []state.Table{changed, {ID: "b"}}}
+	wantError(t, s.Check(v), "in the clear")
+	consent, err := s.SwitchSink(v)
+	must(t, err)
+	v = v.With(consent)
+	must(t, s.Check(v))
+	equal(t, "former filters", len(s.FormerFilters(v, changed)), 1)
 }

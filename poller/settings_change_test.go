@@ -99,6 +99,45 @@ func TestAColumnThatLeavesTheHashedOnesNeedsConsent(t *testing.T) {
 	equal(t, "colours", column(rec.all(), "Color"), []string{"blue"})
 }
 
+func TestConsentToUnhashOutlastsTheOldReplicas(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	old, next := s.config(&recorder{}), s.config(&recorder{})
+	old.Tables[0].HashColumns, old.Tables[0].HashKey = []string{"Name"}, hashKey
+	s.once(old)
+	must(t, s.poller(next).Feed().SwitchSink(t.Context()))
+	wantError(t, s.tryOnce(old), "ended the hashing of name")
+	s.once(next)
+	s.once(old)
+}
+
+func TestANewDestinationLearnsNothingOfAFormerFilter(t *testing.T) {
+	t.Parallel()
+	s, partner := itemsStack(t, googleSQL), &cluster{name: "partner"}
+	cfg := s.streamConfig(&cluster{name: "own"})
+	s.apply(inColor(1, "secret"))
+	s.once(cfg)
+	cfg.Sink, cfg.Tables[0].Filter = partner, colored("red")
+	must(t, s.poller(cfg).Feed().SwitchSink(t.Context()))
+	s.apply(inColor(1, "hidden"), inColor(2, "red"))
+	s.once(cfg)
+	equal(t, "rows", column(partner.all(), "ID"), []string{"2"})
+}
+
+func TestADeleteFollowsAVersionOnWhichTheFilterFailed(t *testing.T) {
+	t.Parallel()
+	s, rec := itemsStack(t, googleSQL), &recorder{}
+	cfg := s.streamConfig(rec)
+	cfg.Tables[0].OldValues = true
+	cfg.Tables[0].Filter = poller.Where(func(row struct{ Color, Name string }) bool { return row.Color == "red" })
+	s.apply(inColor(1, "red"))
+	s.apply(spanner.Update(items, []string{"ID", "Color", "Name"}, []any{1, "secret", nil}))
+	s.apply(spanner.Delete(items, spanner.Key{1}))
+	wantError(t, s.tryOnce(cfg), "some rows were rejected")
+	equal(t, "rows", fold(t, rec.all()), map[string]string{})
+	equal(t, "the row before", rec.all()[1].before, nil)
+}
+
 func TestNoReplicaSendsATableThatTheyShapeDifferently(t *testing.T) {
 	t.Parallel()
 	for _, source := range []string{"scan", "stream"} {

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -99,6 +100,17 @@ func (s sources) String() string {
 	return all.String()
 }
 
+// addHelpers adds the two names that some Examples take from their package's other tests.
+func (s sources) addHelpers() {
+	text := s.String()
+	if strings.Contains(text, "must(") && !strings.Contains(text, "func must") {
+		s.MapFS["helpers_test.go"] = &fstest.MapFile{Data: []byte(regexp.MustCompile(`(?m)^package \w+`).FindString(text) + `
+import "log/slog"
+var quiet = slog.New(slog.DiscardHandler)
+func must[T any](v T, err error) T { if err != nil { panic(err) }; return v }`)}
+	}
+}
+
 func examplesIn(t *testing.T, release fs.FS) map[string]sources {
 	byDir := map[string]sources{}
 	err := fs.WalkDir(release, ".", func(name string, _ fs.DirEntry, err error) error {
@@ -113,6 +125,9 @@ func examplesIn(t *testing.T, release fs.FS) map[string]sources {
 		byDir[dir].MapFS[file] = &fstest.MapFile{Data: data}
 		return err
 	})
+	for _, files := range byDir {
+		files.addHelpers()
+	}
 	if err != nil || len(byDir) == 0 {
 		t.Fatalf("found examples in %d folders: %v", len(byDir), err)
 	}

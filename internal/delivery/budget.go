@@ -78,6 +78,17 @@ func (b *Budget) give(a *account, n int64) {
 	b.release(a, min(n, a.held))
 }
 
+// trim returns part of a chunk's bytes, and reports whether it could: one outside the budget goes back whole.
+func (b *Budget) trim(a *account, n int64) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if a.overdrawn {
+		return false
+	}
+	b.release(a, n)
+	return true
+}
+
 func (b *Budget) release(a *account, n int64) {
 	if a.held -= n; a.overdrawn {
 		a.overdrawn, b.overdrawn = false, false

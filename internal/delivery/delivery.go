@@ -53,6 +53,8 @@ type Target struct {
 	mu sync.Mutex
 	// accepted is when the latest request began that it has taken.
 	accepted time.Time
+	// excused has the IDs of the events that have been blamed since then with no witness.
+	excused []string
 }
 
 // Chunk is a run of items, and the position that holds once they and all earlier

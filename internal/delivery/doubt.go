@@ -25,6 +25,9 @@ const (
 	lastFew = 16
 	// settleTime is how long a suspect first waits for a witness to be read, or to pass in another lane.
 	settleTime = time.Second
+	// maxHolds is how many pauses a suspect is held for before its pipeline lets go, and reads again.
+	// A scan then finds a row that has been mended since.
+	maxHolds = 20
 )
 
 // accept notes that the target has taken a request that began at a time.
@@ -32,7 +35,7 @@ func (t *Target) accept(began time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if began.After(t.accepted) {
-		t.accepted = began
+		t.accepted, t.excused = began, nil
 	}
 }
 
@@ -43,16 +46,27 @@ func (t *Target) acceptedAfter(at time.Time) bool {
 	return t.accepted.After(at)
 }
 
+// excuse reports whether an event may be blamed with no witness. Few may, until the target takes another.
+func (t *Target) excuse(id string) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.excused) < lastFew && !slices.Contains(t.excused, id) {
+		t.excused = append(t.excused, id)
+	}
+	return slices.Contains(t.excused, id)
+}
+
 // trial is the inquiry into one suspect, which is the first unsent item of its lane.
 type trial[P any] struct {
 	*Pipeline[P]
 	lane    *lane
 	batch   []*Item
 	suspect *Item
-	// heard has the groups of the witnesses that were refused, and of the suspect. Their later rows must wait.
-	heard map[string]bool
+	// refused has the groups of the suspect and of the witnesses that fared no better. Their later rows must wait.
+	refused map[string]bool
 	// stride is how many possible witnesses to pass over.
 	stride int
+	holds  int
 }
 
 // judge returns nil once a suspect, which is in the batch, has been sent or has its refusal.
@@ -62,7 +76,7 @@ func (p *Pipeline[P]) judge(ctx context.Context, l *lane, batch []*Item, suspect
 	}
 	p.noteDoubt(+1)
 	defer p.noteDoubt(-1)
-	t := &trial[P]{Pipeline: p, lane: l, batch: batch, suspect: suspect, heard: map[string]bool{suspect.Event.Group(): true}}
+	t := &trial[P]{Pipeline: p, lane: l, batch: batch, suspect: suspect, refused: map[string]bool{suspect.Event.Group(): true}}
 	for settled := time.Now().Add(settleTime); ; {
 		witnessed, err := t.hearWitness(ctx)
 		if err != nil {
@@ -70,11 +84,11 @@ func (p *Pipeline[P]) judge(ctx context.Context, l *lane, batch []*Item, suspect
 		}
 		guilty := suspect.Target.acceptedAfter(suspect.doubted)
 		switch {
-		case guilty, witnessed && len(t.heard) <= eagerWitnesses:
+		case guilty, witnessed && len(t.refused) <= eagerWitnesses:
 		case time.Now().Before(settled):
 			t.awaitChange(ctx, time.Until(settled))
 			continue
-		case p.onlyLeftovers():
+		case p.onlyLeftovers() && suspect.Target.excuse(suspect.Event.ID):
 			guilty = true
 		default:
 			if err := t.hold(ctx, refusal); err != nil {
@@ -111,7 +125,7 @@ func (t *trial[P]) hearWitness(ctx context.Context) (bool, error) {
 	}
 	err := t.attempt(ctx, t.lane, []*Item{witness}, nil)
 	if failure.IsPermanent(err) {
-		t.heard[witness.Event.Group()], t.stride, err = true, min(2*t.stride+1, 1<<20), nil
+		t.refused[witness.Event.Group()], t.stride, err = true, min(2*t.stride+1, 1<<20), nil
 	}
 	return true, err
 }
@@ -124,7 +138,7 @@ func (t *trial[P]) nextWitness() (witness *Item) {
 		if it.doubted.IsZero() {
 			it.doubted = t.suspect.doubted
 		}
-		if group := it.Event.Group(); !t.heard[group] && !seen[group] {
+		if group := it.Event.Group(); !t.refused[group] && !seen[group] {
 			if witness, seen[group] = it, true; len(seen) > t.stride {
 				break
 			}
@@ -148,10 +162,7 @@ func (t *trial[P]) hold(ctx context.Context, refusal error) error {
 	if t.cfg.Failed != nil && t.cfg.Failed(ctx, t.suspect.Target, err) {
 		return err
 	}
-	t.mu.Lock()
-	stuck := t.stuck
-	t.mu.Unlock()
-	if stuck != nil { // another lane has failed, and the pipeline waits for this one to let go
+	if t.holds++; t.getsStuck(err, t.holds >= maxHolds) {
 		return errStuck
 	}
 	return t.outage.Wait(ctx, err)
@@ -174,6 +185,9 @@ func (p *Pipeline[P]) awaitChange(ctx context.Context, most time.Duration) {
 func (p *Pipeline[P]) onlyLeftovers() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.wanted > 0 { // the reader has more, and no room for it
+		return false
+	}
 	left := 0
 	for _, c := range p.pending {
 		for i := range c.items {
@@ -185,6 +199,23 @@ func (p *Pipeline[P]) onlyLeftovers() bool {
 		}
 	}
 	return true
+}
+
+// shed drops the data of the delivered rows behind a suspect, which would leave no room for a witness.
+// The caller holds the lock.
+func (p *Pipeline[P]) shed() {
+	for _, c := range p.pending {
+		var freed int64
+		for i := range c.items {
+			if it := &c.items[i]; it.done {
+				freed += it.share
+				it.Event.Data, it.row, it.share = nil, nil, 0
+			}
+		}
+		if freed > 0 && p.cfg.Budget.trim(&p.account, freed) {
+			c.size -= freed
+		}
+	}
 }
 
 // noteDoubt counts the lanes that have a suspect. While any has, the reader may push on, to find a witness.

@@ -16,7 +16,10 @@ import (
 // picky is a destination that refuses each batch which has a row that it does not like.
 type picky struct {
 	refuses func(n int) bool
-	latency time.Duration
+	// latency is that of each request, and slowRefusal what a refusal adds.
+	latency, slowRefusal time.Duration
+	// size is that of a row which is alone in its chunk, or zero for small ones.
+	size int
 
 	mu             sync.Mutex
 	taken, blamed  []int
@@ -26,7 +29,9 @@ type picky struct {
 // run sends rows 1 to n, each with a key of its own and committed at a time.
 func (d *picky) run(ctx context.Context, n, lanes int, committed time.Time) {
 	target := &Target{Lanes: lanes, BatchEvents: 20, Send: func(_ context.Context, b Batch) error {
-		time.Sleep(d.latency)
+		if time.Sleep(d.latency); d.slowRefusal > 0 && d.refuses(number(b.Events[0])) {
+			time.Sleep(d.slowRefusal)
+		}
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		d.requests++
@@ -41,6 +46,9 @@ func (d *picky) run(ctx context.Context, n, lanes int, committed time.Time) {
 	s := &source{target: target, n: n, size: 100, chunkLen: func() int { return 20 }, edit: func(it *Item) {
 		it.Event.ID, it.Event.CommitTime = event.NewID(event.Change{Key: it.Event.Data}), committed
 	}}
+	if d.size > 0 {
+		s.size, s.chunkLen = d.size, func() int { return 1 }
+	}
 	s.run(ctx, Config[int]{
 		Budget: NewBudget(1 << 20), Doubt: true,
 		Failed: func(_ context.Context, _ *Target, err error) bool {
@@ -102,20 +110,32 @@ func TestABadRowIsBlamedWhereverItStands(t *testing.T) {
 	}
 }
 
+func TestABadRowIsBlamedAfterTheRowsBehindItHaveFilledTheRoom(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Hour)
+		defer cancel()
+		bad := func(n int) bool { return n == 20 }
+		d := &picky{refuses: bad, latency: time.Millisecond, slowRefusal: time.Second, size: 100_000}
+		d.run(ctx, 100, 1000, time.Now().Add(-time.Second))
+		d.check(t, 100, bad)
+	})
+}
+
 func TestNoRowIsBlamedForABrokenDestination(t *testing.T) {
 	for name, c := range map[string]struct {
-		rows, before int
-		committed    time.Duration
+		rows, before, size int
+		committed          time.Duration
 	}{
-		"from the start":          {rows: 2000},
-		"in a backlog":            {rows: 2000, before: 300},
-		"a few that came since":   {rows: 3, committed: time.Second},
-		"the only one of its day": {rows: 1},
+		"from the start":             {rows: 2000},
+		"in a backlog":               {rows: 2000, before: 300},
+		"in a backlog of large rows": {rows: 200, before: 50, size: 100_000},
+		"a few that came since":      {rows: 3, committed: time.Second},
+		"the only one of its day":    {rows: 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				mended := time.Now().Add(10 * time.Minute)
-				d := &picky{latency: time.Millisecond}
+				d := &picky{latency: time.Millisecond, size: c.size}
 				d.refuses = func(int) bool { return len(d.taken) >= c.before && time.Now().Before(mended) }
 				d.run(t.Context(), c.rows, 16, time.Now().Add(c.committed))
 				d.check(t, c.rows, func(int) bool { return false })

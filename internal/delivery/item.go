@@ -32,6 +32,8 @@ type Item struct {
 	rowBytes, rowSize int
 
 	chunk *progress
+	// share is the part of its chunk's size that its data accounts for.
+	share int64
 	// sent is set once the target has taken the event. Only its lane writes it, under the pipeline's lock.
 	sent bool
 	// doubted is when the target refused this event, or one ahead of it that it waited for.

@@ -126,6 +126,9 @@ func (p *Pipeline[P]) admit(ctx context.Context, c Chunk[P]) (retry <-chan struc
 	case !p.proven && p.doubts == 0 && len(p.pending) > 0 && c.Size > 0:
 		return p.changed.Next(), patience, nil
 	}
+	if p.doubts > 0 {
+		p.shed()
+	}
 	if retry = p.cfg.Budget.take(&p.account, c.Size, p.proven, false); retry == nil {
 		p.wanted = 0
 		p.add(ctx, c)
@@ -140,8 +143,13 @@ func (p *Pipeline[P]) add(ctx context.Context, c Chunk[P]) {
 		p.pending = p.pending[:last] // bare marks must not pile up behind a slow target
 	}
 	p.pending = append(p.pending, pending[P]{chunk, c.Position})
+	bytes := int64(1)
+	for i := range c.Items {
+		bytes += int64(c.Items[i].Bytes())
+	}
 	for i := range c.Items {
 		it := &c.Items[i]
+		it.share = c.Size * int64(it.Bytes()) / bytes
 		if it.chunk, it.done = chunk, p.delivered[it.Event.ID]; it.done {
 			delete(p.delivered, it.Event.ID)
 			continue
@@ -271,9 +279,13 @@ func (p *Pipeline[P]) letGo(ctx context.Context) (pause time.Duration, wasProven
 	if p.delivered == nil || len(p.delivered) > maxRemembered {
 		p.delivered = map[string]bool{}
 	}
+	// A refusal that is not on record is tried again, and its row's later versions must then follow it.
+	unrecorded := map[string]bool{}
 	for _, c := range p.pending {
 		for _, it := range c.items {
-			if it.done || it.sent {
+			if it.Refusal != nil && !it.done {
+				unrecorded[it.Event.Group()] = true
+			} else if it.done || it.sent && !unrecorded[it.Event.Group()] {
 				p.delivered[it.Event.ID] = true
 			}
 		}

@@ -177,12 +177,13 @@ func (p *Pipeline[P]) addWrites(ctx context.Context, items []*Item, receipt *Rec
 func (p *Pipeline[P]) retry(ctx context.Context, t *Target, mayLetGo bool, f func(context.Context) error) error {
 	for attempt, began := 1, time.Now(); ; attempt++ {
 		err := f(ctx)
+		triedEnough := err != nil && (attempt >= maxAttempts || time.Since(began) >= p.cfg.Patience || !p.isProven())
 		switch {
 		case err == nil, failure.IsPermanent(err), ctx.Err() != nil:
 			return err
 		case p.cfg.Failed != nil && p.cfg.Failed(ctx, t, err):
 			return err
-		case mayLetGo && p.getsStuck(err, attempt >= maxAttempts || time.Since(began) >= p.cfg.Patience):
+		case mayLetGo && p.getsStuck(err, triedEnough):
 			return errStuck
 		}
 		if err := p.outage.Wait(ctx, err); err != nil {
@@ -195,7 +196,7 @@ func (p *Pipeline[P]) retry(ctx context.Context, t *Target, mayLetGo bool, f fun
 func (p *Pipeline[P]) getsStuck(err error, triedEnough bool) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.stuck == nil && !p.finishing && (triedEnough || !p.proven) {
+	if p.stuck == nil && !p.finishing && triedEnough {
 		p.stuck = err
 		if p.changed.Raise(); p.interrupt != nil {
 			p.interrupt()

@@ -22,7 +22,7 @@ import (
 // Renewing returns the options for one client. A call that meets a lost session fails as
 // one that is worth repeating, and all later calls go to a new session.
 func Renewing() []option.ClientOption {
-	r := &renewer{}
+	r := &renewer{lost: map[string]bool{}}
 	return []option.ClientOption{
 		option.WithGRPCDialOption(grpc.WithChainUnaryInterceptor(r.unary)),
 		option.WithGRPCDialOption(grpc.WithChainStreamInterceptor(r.stream)),
@@ -30,11 +30,15 @@ func Renewing() []option.ClientOption {
 }
 
 type renewer struct {
+	// renewing lets one of the calls that fail together make the new session.
+	renewing sync.Mutex
+
 	mu sync.Mutex
 	// create is how the client asked for its session, with its role and labels.
 	create *spannerpb.CreateSessionRequest
-	// lost is the session that the client knows, and fresh the one that stands for it.
-	lost, fresh string
+	// fresh is the session that stands for all those that are lost.
+	lost  map[string]bool
+	fresh string
 }
 
 // inSession is a request that names a session.
@@ -51,7 +55,7 @@ func (r *renewer) redirect(request any) any {
 	case *spannerpb.CreateSessionRequest:
 		r.create = req
 	case inSession:
-		if r.lost != "" && req.GetSession() == r.lost {
+		if r.lost[req.GetSession()] {
 			copied := proto.Clone(req).ProtoReflect()
 			copied.Set(copied.Descriptor().Fields().ByName("session"), protoreflect.ValueOfString(r.fresh))
 			return copied.Interface()
@@ -66,26 +70,33 @@ func (r *renewer) renew(ctx context.Context, conn *grpc.ClientConn, sent any, ca
 	if !ok || !failure.IsSessionLost(cause) {
 		return cause
 	}
-	r.mu.Lock()
-	create, replaced := r.create, req.GetSession() == r.lost
-	r.mu.Unlock()
-	if !replaced {
-		session, err := spannerpb.NewSpannerClient(conn).CreateSession(ctx, create)
-		if err != nil {
-			return err
-		}
-		r.mu.Lock()
-		if req.GetSession() != r.fresh {
-			r.lost = req.GetSession()
-		}
-		r.fresh = session.GetName()
-		r.mu.Unlock()
+	if err := r.replace(ctx, conn, req.GetSession()); err != nil {
+		return err
 	}
 	code := codes.Unavailable
 	if inTransaction(req) { // which has gone with the session, and must begin again
 		code = codes.Aborted
 	}
 	return status.Error(code, "Spanner has lost the session, and there is now another")
+}
+
+func (r *renewer) replace(ctx context.Context, conn *grpc.ClientConn, lost string) error {
+	r.renewing.Lock()
+	defer r.renewing.Unlock()
+	r.mu.Lock()
+	create, replaced := r.create, r.lost[lost]
+	r.mu.Unlock()
+	if replaced {
+		return nil
+	}
+	session, err := spannerpb.NewSpannerClient(conn).CreateSession(ctx, create)
+	if err != nil {
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.lost[lost], r.fresh = true, session.GetName()
+	return nil
 }
 
 func inTransaction(req inSession) bool {

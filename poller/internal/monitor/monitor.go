@@ -63,11 +63,15 @@ func (m *Monitor) Start(ctx context.Context) error {
 	if _, err := f.Catalog.Dialect(ctx); err != nil { // it tells a missing database from missing tables
 		return err
 	}
-	if err := f.Store.Migrate(ctx); err != nil {
-		return err
-	}
 	view, err := f.Open(ctx)
 	if err != nil {
+		return err
+	}
+	// A migration stops the replicas of an earlier release, so one that is to be refused must not make it.
+	if err := f.Settings.Check(view); err != nil {
+		return err
+	}
+	if err := f.Store.Migrate(ctx); err != nil {
 		return err
 	}
 	if err := f.recallFilters(ctx, view); err != nil {

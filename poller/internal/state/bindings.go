@@ -22,6 +22,9 @@ type Binding struct {
 	// HashKey is the ID of the key under which the Hashed columns are sent. They are in lower case.
 	HashKey string   `json:"hash_key,omitempty"`
 	Hashed  []string `json:"hashed,omitempty"`
+	// Unhashed are the columns that an operator has just let leave them. Replicas that still hash one stop, since
+	// they would bind it again.
+	Unhashed []string `json:"unhashed,omitempty"`
 	// Shaping is a digest of how rows are filtered, hashed and routed, and is empty if they are not.
 	Shaping string `json:"shaping,omitempty"`
 	// Filter is the filter's text.
@@ -56,7 +59,7 @@ func (t Table) exposed(b Binding) []string {
 
 // needsConsent reports whether only an operator may bind the table to these settings.
 func (t Table) needsConsent(b Binding) bool {
-	return t.moved(b) || t.rekeyed(b) || len(t.exposed(b)) > 0
+	return t.moved(b) || t.rekeyed(b) || len(t.exposed(b))+len(within(b.Unhashed, t.Hashed)) > 0
 }
 
 // checkBindings refuses settings that would leave a destination behind, or show what was hashed.
@@ -80,6 +83,9 @@ func (s Settings) checkBindings(v *View) error {
 			return problem.Fatal("restore hashColumns, or run `spez switch-sink` to accept that",
 				"feed %s has hashed %s of table %s, which these settings may send in the clear",
 				s.Name, strings.Join(t.exposed(b), ", "), t.ID)
+		case len(within(b.Unhashed, t.Hashed)) > 0:
+			return problem.Fatal("deploy the settings that it was run with, or run it again with these",
+				"`spez switch-sink` has ended the hashing of %s of table %s", strings.Join(b.Unhashed, ", "), t.ID)
 		}
 	}
 	return nil
@@ -89,6 +95,9 @@ func (s Settings) checkBindings(v *View) error {
 func (t Table) refiltered(v *View) bool {
 	b, bound := v.Bindings[t.ID]
 	if _, read := v.Watermark(t.ID); !bound || !read || t.Outbox {
+		return false
+	}
+	if b.Destination == "" && t.Destination != "" { // it has been out of the feed, and this consumer may be new
 		return false
 	}
 	if b.DigestOnly {
@@ -173,11 +182,16 @@ func (s Settings) SwitchSink(v *View) (c Change, err error) {
 		if t.Copy && t.moved(b) {
 			movedCopies = append(movedCopies, t.ID)
 		}
-		b.Destination, b.Identity = cmp.Or(t.Destination, b.Destination), t.Identity
-		b.HashKey, b.Hashed = t.HashKey, t.Hashed
-		if b.DigestOnly {
-			b.Shaping, b.Filter, b.DigestOnly = t.Shaping, t.Filter, false
+		switch {
+		case t.moved(b): // the new consumer has no row under a former filter, and must not learn of any
+			b.Filter, b.Former = t.Filter, nil
+		case b.DigestOnly && b.Shaping != t.Shaping:
+			b.Filter = unknownFilter
+		case b.DigestOnly:
+			b.Filter = t.Filter
 		}
+		b.Destination, b.Identity, b.DigestOnly = cmp.Or(t.Destination, b.Destination), t.Identity, false
+		b.HashKey, b.Hashed, b.Unhashed = t.HashKey, t.Hashed, without(b.Hashed, t.Hashed...)
 		c.editBinding(v, t.ID, b)
 		switched = append(switched, t.ID)
 	}

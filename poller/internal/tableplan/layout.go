@@ -126,8 +126,8 @@ type Change struct {
 	// Places counts a stream transaction's changes by row. It is nil elsewhere.
 	Places *Places
 
-	// withdrawn marks the delete of a row that only a former filter matches. Before says where it went, and is not sent.
-	withdrawn bool
+	// hideBefore is set if Before only says where a delete goes, since the filter does not let it be sent.
+	hideBefore bool
 }
 
 // Count notes a change to a row, and returns how many the transaction made before.
@@ -153,7 +153,7 @@ func (l *Layout) Encode(buf []byte, row []*structpb.Value, c Change) (it deliver
 		} else if it.Refusal == nil {
 			it.Refusal = s.address(&it, row, c.Op)
 		}
-		if !t.OldValues || c.withdrawn {
+		if !t.OldValues || c.hideBefore {
 			c.Before = nil
 		}
 		row, c.Before = s.project(row), s.project(c.Before)

@@ -149,7 +149,9 @@ func (s *shaper) filtered(row []*structpb.Value, c *Change) (_ []*structpb.Value
 		is, err = s.filter.Holds(event.Snapshot, row, nil)
 	}
 	if err == nil && !was && (c.Op == event.Update || c.Op == event.Delete) {
-		was, err = s.filter.Holds(event.Snapshot, earlier, nil)
+		matched, failure := s.filter.Holds(event.Snapshot, earlier, nil)
+		// A version on which the filter fails was rejected, and so left the consumer an older one.
+		was, c.hideBefore = matched || failure != nil, failure != nil
 	}
 	switch {
 	case err != nil:
@@ -160,7 +162,7 @@ func (s *shaper) filtered(row []*structpb.Value, c *Change) (_ []*structpb.Value
 	case was:
 		c.Op, row = event.Delete, s.keyOnly(row)
 	case earlier != nil && s.formerlyMatched(earlier):
-		c.Op, c.Before, c.withdrawn, row = event.Delete, earlier, true, s.keyOnly(row)
+		c.Op, c.Before, c.hideBefore, row = event.Delete, earlier, true, s.keyOnly(row)
 	default:
 		return nil, nil
 	}
