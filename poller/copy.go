@@ -27,6 +27,9 @@ func (c Config) withCopyDefaults() Config {
 		c.ChangeStream = cmp.Or(c.ChangeStream, copysink.Stream(c.Feed))
 		c.CheckpointInterval = min(c.CheckpointInterval, copyCheckpoint)
 		c.Snapshot = c.Snapshot || !slices.ContainsFunc(c.Tables, func(t Table) bool { return !t.isCopy() })
+		if c.MissingColumns == Latest { // today's values have no place under an earlier time, and a resync does better
+			c.MissingColumns = Exact
+		}
 	}
 	for i, t := range c.Tables {
 		if t.isCopy() && t.BatchSize == defaultBatchSize { // a copy pays for each commit, and sees no batches
@@ -88,9 +91,9 @@ func (w *wiring) copiesOf(f *monitor.Feed) (copies []copying.Copy) {
 }
 
 // takeOverCopies makes the feed the owner of its copies.
-func (w *wiring) takeOverCopies(ctx context.Context, f *monitor.Feed) error {
+func (w *wiring) takeOverCopies(ctx context.Context, f *monitor.Feed, isNew bool) error {
 	for _, c := range w.copiesOf(f) {
-		if err := copying.HandOver(ctx, w.owner(), c); err != nil {
+		if err := copying.HandOver(ctx, w.owner(), isNew, c); err != nil {
 			return fmt.Errorf("take over %s: %w", c.Keeper.Name(), err)
 		}
 	}

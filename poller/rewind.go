@@ -109,7 +109,7 @@ func (f Feed) SwitchSink(ctx context.Context) error {
 	if err := feed.Settings.CheckSource(view); err != nil {
 		return err
 	}
-	if err := f.wiring.takeOverCopies(ctx, feed); err != nil {
+	if err := f.wiring.takeOverCopies(ctx, feed, view.Feed == nil); err != nil {
 		return err
 	}
 	return feed.Store.Change(ctx, "spez-switch", view, feed.Settings.SwitchSink)

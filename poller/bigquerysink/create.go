@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
@@ -39,9 +40,17 @@ func (s *Sink) DDL(schema *avro.Schema) (string, error) {
 		s.Names(schema.Table()).Table, strings.Join(lines, ",\n  "), backquoted(t.primaryKey()), backquoted(t.cluster())), nil
 }
 
-func (t *table) cluster() []string {
-	key := t.primaryKey()
-	return key[:min(len(key), maxClusterColumns)]
+// cluster returns the columns by which queries find rows: the source's key, as far as BigQuery can cluster by it.
+func (t *table) cluster() (names []string) {
+	for _, c := range t.columns {
+		if c.Key && c.kind != "FLOAT64" && len(names) < maxClusterColumns {
+			names = append(names, c.name)
+		}
+	}
+	if names == nil {
+		return []string{rowColumn}
+	}
+	return names
 }
 
 // Create makes a table's copy, topics and subscriptions where they are missing, and migrates a copy that an earlier
@@ -103,11 +112,17 @@ func (s *Sink) createTable(ctx context.Context, source string, t *table, subscri
 	return s.patch(ctx, source, found, changed)
 }
 
-// migrated returns the record of a table of the first format, which has no owner yet.
+// migrated returns the record of a table of the first format, which has no owner yet. It calls for a resync
+// if the table may have values that are no longer sent: in a column that is hashed now, or is not sent at all.
 func migrated(t *table, found *bigquery.Table) (r copysink.Record) {
 	for _, c := range t.columns {
-		if f := findField(found, c.name); f != nil && c.takes(f) {
+		if f := findField(found, c.name); f != nil && c.takes(f) && c.base != avro.Hashed {
 			r.Columns = append(r.Columns, copysink.Tag(c.Column))
+		}
+	}
+	for _, f := range fieldsOf(found) {
+		if !slices.ContainsFunc(t.columns, func(c *column) bool { return strings.EqualFold(c.name, f.Name) }) {
+			r.Columns = append(r.Columns, copysink.Tag(avro.Column{Name: f.Name}))
 		}
 	}
 	return r

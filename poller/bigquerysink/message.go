@@ -45,12 +45,19 @@ func (t *table) message(e *event.Event, row []*structpb.Value) ([]byte, error) {
 	}
 	for _, c := range t.columns {
 		v := row[c.place]
+		if c.embedded && v.AsInterface() != nil {
+			document, err := t.schema.AppendColumn(nil, c.place, v)
+			if err != nil {
+				return nil, err
+			}
+			v = structpb.NewStringValue(string(document))
+		}
 		value, same, err := c.value(v)
 		switch {
 		case err != nil:
 			return nil, fmt.Errorf("column %s has a value that is not of its type", c.Name)
 		case c.Key && !t.byRow && value == nil:
-			return nil, fmt.Errorf("column %s is NULL, which a key in BigQuery cannot be", c.Name)
+			return nil, fmt.Errorf("column %s is NULL, which this table's key cannot be: drop it and run `spez setup`", c.Name)
 		case c.Key && !t.byRow && !same && c.kind == "TIMESTAMP":
 			return nil, fmt.Errorf("column %s has nanoseconds, which this table's key would lose: drop it and run `spez setup`", c.Name)
 		case value != nil:

@@ -106,13 +106,20 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 	if b.Feed == "" || len(b.Rows) != len(b.Events) {
 		return failure.Refuse("a copy takes rows only from its own feed: to fill it again, run `spez resync`")
 	}
-	t, err := s.tableFor(ctx, b)
+	l, err := s.lookFor(ctx, b)
+	if err != nil {
+		return err
+	}
+	t, err := l.table(b.Schema)
 	if err != nil || t == nil {
 		return err
 	}
 	var messages []*pubsubpb.PubsubMessage
 	size := 0
 	for i := range b.Events {
+		if b.Events[i].CommitTime.Before(l.note.Since) { // the resync has its row, or has removed it
+			continue
+		}
 		data, err := t.message(&b.Events[i], b.Rows[i])
 		if size += len(data) + 2*len(b.Keys[i]); size > maxRequestBytes {
 			err = errors.New("its message is over Pub/Sub's 10 MB: leave out the large columns")
@@ -125,8 +132,8 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 	return s.publish(ctx, b.Schema.Table(), messages)
 }
 
-// tableFor returns how to write a batch, or nil if its rows are from when the table had another key.
-func (s *Sink) tableFor(ctx context.Context, b poller.Batch) (*table, error) {
+// lookFor returns a look at a table that is ready for a batch.
+func (s *Sink) lookFor(ctx context.Context, b poller.Batch) (*look, error) {
 	source := b.Schema.Table()
 	l, err := s.recent(ctx, source)
 	if err == nil && !l.takes(b) {
@@ -137,7 +144,7 @@ func (s *Sink) tableFor(ctx context.Context, b poller.Batch) (*table, error) {
 	} else if !l.takes(b) {
 		return nil, failure.Outage(fmt.Errorf("feed %s has yet to prepare %s for these rows", b.Feed, s.Names(source).Table))
 	}
-	return l.table(b.Schema)
+	return l, nil
 }
 
 func attributes(id string, key []byte) map[string]string {
@@ -162,6 +169,9 @@ func keyOf(attributes map[string]string) []byte {
 }
 
 func (s *Sink) publish(ctx context.Context, source string, messages []*pubsubpb.PubsubMessage) error {
+	if len(messages) == 0 {
+		return nil
+	}
 	req := &pubsubpb.PublishRequest{Topic: s.Names(source).Topic, Messages: messages}
 	if _, err := s.cfg.PubSub.TopicAdminClient.Publish(ctx, req, failure.NoRetry); err != nil {
 		return fmt.Errorf("publish to %s, which `spez setup` creates, and which needs roles/pubsub.publisher: %w", req.Topic, err)

@@ -162,8 +162,8 @@ func TestValuesArriveWithTheExactOnesBesideThem(t *testing.T) {
 	r.expect(
 		`{"_spez_exact":"{\"f\":\"Infinity\",\"k\":\"9223372036854775807\",\"ts\":\"1970-01-01T00:00:00.000001999Z\"}",`+
 			`"k":9223372036854775807,"ts":"1970-01-01T00:00:00.000001Z"}`,
-		`{"b":"AQ==","f":0.5,"j":"{\"a\":1}","k":1,"l":"[9007199254740993,null]","n":"1500.000000000","ts":"1970-01-01T00:00:00.000001Z"}`)
-	wantError(t, fmt.Errorf("%v", r.rejects()), "k is NULL")
+		`{"b":"AQ==","f":0.5,"j":"{\"a\":1}","k":1,"l":"[9007199254740993,null]","n":"1500.000000000","ts":"1970-01-01T00:00:00.000001Z"}`,
+		`{}`)
 }
 
 func TestKeysThatDifferInNanosecondsAreTwoRows(t *testing.T) {
@@ -229,11 +229,12 @@ func TestACopyOfTheFirstFormatIsMigratedWithNoSnapshot(t *testing.T) {
 	r, ctx := newRig(t, "(k INT64) PRIMARY KEY (k)"), t.Context()
 	r.put("k", 1)
 	r.alter("CREATE CHANGE STREAM spez_default FOR t OPTIONS (value_capture_type = 'NEW_ROW')")
-	must(r.server.Client.Tables.Insert("p", "shop", &bigquery.Table{
+	first := &bigquery.Table{
 		TableReference:   &bigquery.TableReference{TableId: "t"},
 		Schema:           &bigquery.TableSchema{Fields: []*bigquery.TableFieldSchema{{Name: "k", Type: "INT64"}}},
 		TableConstraints: &bigquery.TableConstraints{PrimaryKey: &bigquery.TableConstraintsPrimaryKey{Columns: []string{"k"}}},
-	}).Do())
+	}
+	must(r.server.Client.Tables.Insert("p", "shop", first).Do())
 	now := must(r.env.Spanner.Apply(ctx, []*spanner.Mutation{spanner.Insert("spez_feeds", []string{"feed", "format_version", "source"},
 		[]any{"default", 1, `{"stream":"spez_default","tables":["t"],"snapshotted":["t"]}`})}))
 	must(r.env.Spanner.Apply(ctx, []*spanner.Mutation{spanner.Insert("spez_units", strings.Fields("feed kind table_name part owner token seq position"),
@@ -242,6 +243,11 @@ func TestACopyOfTheFirstFormatIsMigratedWithNoSnapshot(t *testing.T) {
 	wantError(t, r.once(), "run `spez setup`")
 	must(0, r.Create(ctx, r.schema()))
 	r.expect(`{"k":2}`)
+
+	// The same table, from a backup, lacks what the feed has sent since.
+	must(r.server.Client.Tables.Insert("p", "shop", first).Do())
+	must(0, r.Create(ctx, r.schema()))
+	r.expect(`{"k":1}`, `{"k":2}`)
 }
 
 func TestNothingIsPublishedThatCouldBeLostUnseen(t *testing.T) {

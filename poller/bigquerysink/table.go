@@ -39,6 +39,7 @@ var (
 
 // table is the copy of a table, for the rows of one schema.
 type table struct {
+	schema  *avro.Schema
 	columns []*column
 	// byRow is set if its primary key is rowColumn.
 	byRow bool
@@ -49,25 +50,27 @@ type column struct {
 	// base is as in [avro.Column.Base], and place is that in a row.
 	base  string
 	place int
+	// embedded is set if it holds rows of other tables.
+	embedded bool
 	// name and kind are the copy's.
 	name, kind string
 }
 
 func newTable(schema *avro.Schema) (*table, error) {
-	t := &table{}
+	t := &table{schema: schema}
 	for i, given := range schema.Columns() {
-		c := &column{Column: given, place: i, name: fitName(given.Name)}
+		c := &column{Column: given, place: i, name: fitName(given.Name), embedded: given.Fields() != nil}
 		base, array := c.Base()
 		c.base, c.kind = base, cmp.Or(kinds[base], "STRING")
 		switch {
-		case array: // an ARRAY holds neither NULL nor a NULL element
+		case array, c.embedded: // an ARRAY holds neither NULL nor a NULL element
 			c.kind = "JSON"
 		case (base == "NUMERIC" || base == "JSON") && c.Type == strings.ToLower(c.Type):
 			c.kind = "STRING" // the PostgreSQL dialect, whose types are in lower case, has numbers of any precision
 		}
 		t.columns = append(t.columns, c)
-		// No key may have a float, and two times may differ only in their nanoseconds.
-		t.byRow = t.byRow || c.Key && (c.kind == "FLOAT64" || c.kind == "TIMESTAMP")
+		// No key may have NULL or a float, and two times may differ only in their nanoseconds.
+		t.byRow = t.byRow || c.Key && (c.Nullable || c.kind == "FLOAT64" || c.kind == "TIMESTAMP")
 	}
 	keys := len(t.ownKey())
 	if keys == 0 {

@@ -57,6 +57,8 @@ type Record struct {
 type Status struct {
 	// Version is the keeper's own, and tells it whether the copy has changed since.
 	Version string
+	// Place, if set, is where the copy lies by its server's own word. Keepers of two names must not have the same.
+	Place string
 	// Owner is the feed whose progress the copy keeps under this feed's NAME, if any.
 	Owner string
 	// Records has those of the tables that have one.

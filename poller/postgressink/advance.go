@@ -102,7 +102,22 @@ func (s *step) load(ctx context.Context) error {
 			s.targets = append(s.targets, &target{table: t.table, stored: t.stored})
 		}
 	}
-	return nil
+	return s.checkWitnesses(ctx)
+}
+
+// checkWitnesses makes sure that a witness which is gone after the step is one that the step has deleted.
+func (s *step) checkWitnesses(ctx context.Context) error {
+	var witnessed []*table
+	for _, t := range s.targets {
+		if t.HasWitnesses {
+			witnessed = append(witnessed, t.table)
+		}
+	}
+	emptied, err := s.emptied(ctx, witnessed)
+	if len(emptied) > 0 {
+		return copysink.ErrStale
+	}
+	return err
 }
 
 // canSweep reports whether a table's resync is over once the changes before a mark are applied.
@@ -176,9 +191,7 @@ func (s *step) record(ctx context.Context) error {
 		filled := t.Record.Filled || t.sweeping
 		complete = complete && filled
 		if t.touched && filled {
-			statements = append(statements, fmt.Sprintf(
-				`UPDATE %s SET has_rows = EXISTS (SELECT FROM %s), record = record || '{"filled": true}' WHERE table_name = %s`,
-				tablesTable, t.name, literal(t.source)))
+			statements = append(statements, t.noteRowsSQL())
 		}
 	}
 	through := "NULL"
@@ -194,4 +207,14 @@ func (s *step) record(ctx context.Context) error {
 		fmt.Sprintf(`INSERT INTO %s SELECT %s, %s, %d + count(*) FROM %s WHERE feed = %d
 			ON CONFLICT (feed) DO UPDATE SET complete_through = excluded.complete_through, rejected = excluded.rejected`,
 			progressTable, name, through, s.Rejected, refusedTable, key)))
+}
+
+// noteRowsSQL marks a table as filled, and gives it new witnesses if it needs them.
+func (t *target) noteRowsSQL() string {
+	sql := fmt.Sprintf(`UPDATE %s SET has_rows = EXISTS (SELECT FROM %s), witnesses = %s, record = record || '{"filled": true}' WHERE table_name = %s`,
+		tablesTable, t.name, t.witnessesSQL(), literal(t.source))
+	if t.HasWitnesses {
+		sql += " AND NOT " + t.witnessedSQL()
+	}
+	return sql
 }

@@ -51,10 +51,8 @@ func (s *step) apply(ctx context.Context) error {
 	}
 	return s.try(ctx, func() error {
 		for _, t := range targets {
-			if sql := s.parkSQL(t); sql != "" {
-				if err := s.exec(ctx, sql); err != nil {
-					return err
-				}
+			if err := s.park(ctx, t); err != nil {
+				return err
 			}
 		}
 		return s.write(ctx, targets, "", true)
@@ -188,6 +186,22 @@ func (t *target) keptExact() string {
 func (t *target) replaceable() bool {
 	return len(t.relation.uniqueIndexes(t.table)) > 0 &&
 		!slices.ContainsFunc(t.relation.ForeignKeys, func(f foreignKey) bool { return f.Incoming && f.OnDelete != "a" })
+}
+
+func (s *step) park(ctx context.Context, t *target) error {
+	sql := s.parkSQL(t)
+	if sql == "" {
+		return nil
+	}
+	err := s.exec(ctx, sql)
+	if e, ok := errors.AsType[*pgconn.PgError](err); ok && (violatesConstraint(e) || blamesRow(e)) {
+		return &copysink.Held{
+			What: fmt.Sprintf("rows of %s may be trading unique values, and PostgreSQL refuses them a spare one meanwhile (SQLSTATE %s %s)",
+				t.name, e.Code, e.ConstraintName),
+			Fix: "make the unique constraint DEFERRABLE, or give the foreign keys that refer to the table NO ACTION",
+		}
+	}
+	return err
 }
 
 // parkSQL returns the statement, if any, that gives a spare value to the unique columns of

@@ -70,14 +70,10 @@ func (t *target) relaxKey(e *pgconn.PgError) (a alterations) {
 }
 
 func (s *step) alter(ctx context.Context, t *target, a alterations) error {
-	locked := []string{t.name}
-	for _, f := range t.relation.ForeignKeys {
-		locked = append(locked, f.Table)
-	}
 	if err := s.execAll(ctx, a.first); err != nil {
 		return err
 	}
-	if err := s.lockToAlter(ctx, locked); err != nil {
+	if err := s.lockToAlter(ctx, append(t.relation.related(), t.name)); err != nil {
 		return err
 	}
 	return cmp.Or(s.execAll(ctx, a.locked), errMended)

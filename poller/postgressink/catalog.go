@@ -40,8 +40,8 @@ type index struct {
 }
 
 type foreignKey struct {
-	// Table, which is quoted, has the constraint.
-	Name, Table, Definition string
+	// Table has the constraint, which refers to Parent. Both are quoted.
+	Name, Table, Parent, Definition string
 	// Incoming is set if it refers to this table's Columns, through Index.
 	Incoming, Outgoing bool
 	Columns            []string
@@ -71,7 +71,8 @@ const describeRelations = `SELECT n, jsonb_build_object(
 					AND objid = indexrelid AND refobjid = c.oid)))) ORDER BY indisprimary DESC, indisunique DESC, indexrelid)
 		FROM pg_index i WHERE indrelid = c.oid),
 	'ForeignKeys', (SELECT jsonb_agg(jsonb_build_object(
-			'Name', conname, 'Table', conrelid::regclass::text, 'Definition', pg_get_constraintdef(f.oid),
+			'Name', conname, 'Table', conrelid::regclass::text, 'Parent', confrelid::regclass::text,
+			'Definition', pg_get_constraintdef(f.oid),
 			'Incoming', confrelid = c.oid, 'Outgoing', conrelid = c.oid, 'OnDelete', confdeltype::text,
 			'Index', (SELECT relname FROM pg_class WHERE oid = conindid),
 			'Columns', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = confrelid AND attnum = ANY (confkey))))
@@ -116,6 +117,14 @@ func (r *relation) keyIndex(t *table) (index, bool) {
 func (r *relation) uniqueIndexes(t *table) []index {
 	key, _ := r.keyIndex(t)
 	return slices.DeleteFunc(slices.Clone(r.Indexes), func(x index) bool { return !x.Unique || x.Name == key.Name })
+}
+
+// related returns the tables at both ends of its foreign keys, which a change to one of those locks too.
+func (r *relation) related() (tables []string) {
+	for _, f := range r.ForeignKeys {
+		tables = append(tables, f.Table, f.Parent)
+	}
+	return tables
 }
 
 // bindsRows reports whether a constraint relates the table's rows to others. It may then not hold while the table is partly filled.
@@ -199,11 +208,14 @@ type stored struct {
 	HasRows bool
 	// LastRead is the mark of the latest snapshot row that it has been sent.
 	LastRead string
+	// HasWitnesses is set if the keys of a few of its rows are stored. If all those go behind Spez's back, it was emptied.
+	HasWitnesses bool
 }
 
 // storedTables returns those of some tables that have a row, by the source's name.
 func (s session) storedTables(ctx context.Context, sources []string) (map[string]*stored, error) {
-	const query = "SELECT table_name, record, columns, file, has_rows, last_read FROM " + tablesTable + " WHERE table_name = ANY ($1::text[])"
+	const query = "SELECT table_name, record, columns, file, has_rows, last_read, witnesses IS NOT NULL AND record ? 'filled' FROM " +
+		tablesTable + " WHERE table_name = ANY ($1::text[])"
 	list, err := pgx.CollectRows(s.rows(ctx, query, sources), pgx.RowToAddrOfStructByPos[stored])
 	found := map[string]*stored{}
 	for _, t := range list {
@@ -212,19 +224,27 @@ func (s session) storedTables(ctx context.Context, sources []string) (map[string
 	return found, err
 }
 
-// haveRows reports which of some tables, which must exist, have a row.
-func (s session) haveRows(ctx context.Context, sources []string) (map[string]bool, error) {
-	tests := make([]string, len(sources))
-	for i, name := range tableNames(sources) {
-		tests[i] = "EXISTS (SELECT FROM " + name + ")"
+// witnessesSQL selects the keys of a few of the table's rows, or NULL.
+func (t *table) witnessesSQL() string {
+	return fmt.Sprintf("(SELECT jsonb_agg(w) FROM (SELECT %s FROM %s WHERE (%[1]s) IS NOT NULL LIMIT 3) w)", join(t.keys, ", ", (*column).quoted), t.name)
+}
+
+// witnessedSQL is the condition that the table still has one of the rows whose keys are stored.
+func (t *table) witnessedSQL() string {
+	return fmt.Sprintf("EXISTS (SELECT FROM %s s, jsonb_to_recordset(s.witnesses) w (%s), LATERAL (SELECT FROM %s t WHERE %s OFFSET 0) t WHERE s.table_name = %s)",
+		tablesTable, join(t.keys, ", ", (*column).definition), t.name,
+		join(t.keys, " AND ", func(c *column) string { return "t." + c.quoted() + " = w." + c.quoted() }), literal(t.source))
+}
+
+// emptied returns those of some tables with witnesses that have lost them all.
+func (s session) emptied(ctx context.Context, tables []*table) (sources []string, err error) {
+	if len(tables) == 0 {
+		return nil, nil
 	}
-	var answers []bool
-	if err := s.row(ctx, "SELECT ARRAY["+strings.Join(tests, ", ")+"]::boolean[]").Scan(&answers); err != nil {
-		return nil, err
+	tests := make([]string, len(tables))
+	for i, t := range tables {
+		tests[i] = fmt.Sprintf("CASE WHEN NOT %s THEN %s END", t.witnessedSQL(), literal(t.source))
 	}
-	found := map[string]bool{}
-	for i, source := range sources {
-		found[source] = answers[i]
-	}
-	return found, nil
+	err = s.row(ctx, "SELECT array_remove(ARRAY["+strings.Join(tests, ", ")+"], NULL)").Scan(&sources)
+	return sources, err
 }

@@ -163,7 +163,7 @@ func (c *comparison) compareBatch(ctx context.Context, query string, b poller.Ba
 	}
 	err := failure.Bisect(places, func(places []int) (split bool, err error) {
 		from, to := places[0], places[0]+len(places)
-		part := poller.Batch{Events: b.Events[from:to], Keys: b.Keys[from:to], Rows: b.Rows[from:to]}
+		part := poller.Batch{Schema: b.Schema, Events: b.Events[from:to], Keys: b.Keys[from:to], Rows: b.Rows[from:to]}
 		var found [][][]byte
 		err = c.try(ctx, func() (err error) {
 			found, err = c.query(ctx, query, part)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -18,7 +19,11 @@ import (
 // keeper is the [copysink.Keeper] of a Sink.
 type keeper struct{ *Sink }
 
-func (k keeper) Name() string { return k.name("") }
+// Name has all that may lead one address to another schema.
+func (k keeper) Name() string {
+	c := k.pool.Config().ConnConfig
+	return strings.TrimSpace(fmt.Sprintf("%s as %s %s", k.name(""), c.User, c.RuntimeParams["options"]))
+}
 
 // progress is a feed's row among Spez's own tables. It is zero if there is none.
 //
@@ -67,6 +72,8 @@ func (p progress) through() time.Time {
 // home is what the schema of the copy holds.
 type home struct {
 	Schema, Encoding string
+	// Server tells this database from all others, until the server restarts.
+	Server string
 	// Elsewhere is another schema in which the search path finds one of the tables.
 	Elsewhere string
 	// Present says which of Spez's own tables exist.
@@ -86,6 +93,7 @@ func (s session) home(ctx context.Context, sources []string) (home, error) {
 		}
 	}
 	const query = `SELECT COALESCE(current_schema(), '')::text, current_setting('client_encoding'),
+		extract(epoch FROM pg_postmaster_start_time()) || ' ' || current_database(),
 		COALESCE((SELECT min(nspname::text) FROM unnest($1::text[]) name JOIN pg_class c ON c.oid = to_regclass(name)
 			JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname <> current_schema()), ''),
 		ARRAY(SELECT name FROM unnest($2::text[]) name WHERE to_regclass(name) IS NOT NULL), to_regclass($3) IS NOT NULL`
@@ -176,6 +184,7 @@ func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copy
 			}
 		}
 		status.Version, status.Owner, status.Through = p.Version, p.Owner, p.through()
+		status.Place = all.Server + " " + all.Schema
 		status.Restored = p.Moved || p.Reloaded || !all.complete()
 		for _, t := range all.stored {
 			status.Restored = status.Restored || p.Owner == "" && t.Record.Feed == feed
@@ -189,7 +198,7 @@ func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copy
 }
 
 func (k keeper) inspectTables(ctx context.Context, tx session, all survey, p progress, status *copysink.Status) error {
-	var hadRows []string
+	var witnessed []*table
 	for source, s := range all.stored {
 		status.Records[source] = s.Record
 		k.fills.Delete(source)
@@ -201,19 +210,17 @@ func (k keeper) inspectTables(ctx context.Context, tx session, all survey, p pro
 		switch damage := t.damage(r, s, p.Reloaded); {
 		case damage != "":
 			status.Damage[source] = damage
-		case s.HasRows:
-			hadRows = append(hadRows, source)
-		case !s.Record.Filled:
+		case s.HasWitnesses:
+			witnessed = append(witnessed, t)
+		case !s.Record.Filled && !s.HasRows:
 			if key, _ := r.keyIndex(t); key.Unique { // it turns away a repeat
 				k.fills.Store(source, &fill{source: source, shape: t.shape(), insert: t.insertSQL()})
 			}
 		}
 	}
-	haveRows, err := tx.haveRows(ctx, hadRows)
-	for source, has := range haveRows {
-		if !has {
-			status.Damage[source] = "its copy was emptied"
-		}
+	emptied, err := tx.emptied(ctx, witnessed)
+	for _, source := range emptied {
+		status.Damage[source] = "its copy was emptied"
 	}
 	return err
 }

@@ -66,7 +66,8 @@ const holders = `SELECT format('process %s (user %s, application %L, in a transa
 		COALESCE(date_trunc('second', now() - a.xact_start)::text, 'an unknown time'), min(l.relation::regclass::text))
 	FROM pg_locks l LEFT JOIN pg_stat_activity a ON a.pid = l.pid
 	WHERE l.granted AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
-		AND l.relation IN (SELECT to_regclass(name) FROM unnest($1::text[]) name)
+		AND l.relation IN (SELECT unnest(ARRAY[to_regclass(name)::oid, conrelid, confrelid])
+			FROM unnest($1::text[]) name LEFT JOIN pg_constraint ON contype = 'f' AND to_regclass(name) IN (conrelid, confrelid))
 	GROUP BY l.pid, a.usename, a.application_name, a.xact_start ORDER BY a.xact_start LIMIT 3`
 
 // explainFor is [explain] for work on some of the source's tables. Of a lock, it says who has it.

@@ -85,6 +85,9 @@ func (s session) migrate(ctx context.Context, t *table, r *relation) error {
 			}
 		}
 		row := &stored{Source: t.source, Columns: present, Record: copysink.Record{Columns: copysink.Tags(present)}}
+		if err := s.distrustClearText(ctx, t, r, &row.Record); err != nil {
+			return err
+		}
 		if err := s.store(ctx, row, true); err != nil {
 			return err
 		}
@@ -96,6 +99,24 @@ func (s session) migrate(ctx context.Context, t *table, r *relation) error {
 		return err
 	}
 	return s.exec(ctx, "DROP TABLE "+legacyTable)
+}
+
+// distrustClearText takes out of a record each hashed column that still has values from before it was hashed.
+func (s session) distrustClearText(ctx context.Context, t *table, r *relation, record *copysink.Record) error {
+	for _, c := range t.columns {
+		if _, exists := r.attribute(c.name); !exists || c.base != avro.Hashed {
+			continue
+		}
+		var inClear bool
+		query := fmt.Sprintf(`SELECT EXISTS (SELECT FROM %s WHERE %s::text !~ '^[{]?(([0-9a-f]{64}|NULL),?)*[}]?$')`, t.name, c.quoted())
+		if err := s.row(ctx, query).Scan(&inClear); err != nil {
+			return err
+		}
+		if inClear {
+			record.Columns = slices.DeleteFunc(record.Columns, func(tag string) bool { return tag == c.tag })
+		}
+	}
+	return nil
 }
 
 // fileOf is [relation.File], for the SQL of a table's quoted name.
@@ -138,6 +159,12 @@ func (k keeper) Prepare(ctx context.Context, feed string, seen copysink.Status, 
 		if err != nil {
 			return err
 		}
+		for _, source := range sources {
+			// Feeds of two names have two locks, so another may have claimed the table since.
+			if row := all.stored[source]; row != nil && row.Record.Feed != seen.Records[source].Feed {
+				return copysink.ErrStale
+			}
+		}
 		if err := tx.claim(ctx, feed, p, all, tables); err != nil {
 			return err
 		}
@@ -151,13 +178,20 @@ func (k keeper) Prepare(ctx context.Context, feed string, seen copysink.Status, 
 
 // claim writes the feed's own rows, and takes back what they and those of the tables' former owners have promised.
 func (s session) claim(ctx context.Context, feed string, p progress, all survey, tables []copysink.Table) error {
-	var incomplete []string
+	var incomplete, taken []string
 	for _, t := range tables {
 		if !t.Record.Filled {
 			incomplete = append(incomplete, feedName(feed))
 		}
 		if old := all.stored[t.Name]; old != nil && old.Record.Feed != feed {
-			incomplete = append(incomplete, feedName(old.Record.Feed))
+			incomplete, taken = append(incomplete, feedName(old.Record.Feed)), append(taken, t.Name)
+		}
+	}
+	if len(taken) > 0 { // nobody would ever remove what their former owners have staged
+		const purge = "WITH refused AS (DELETE FROM " + refusedTable + " WHERE table_name = ANY ($1::text[]) AND feed <> $2) " +
+			"DELETE FROM " + stagedTable + " WHERE table_name = ANY ($1::text[]) AND feed <> $2"
+		if err := s.exec(ctx, purge, taken, feedKey(feed)); err != nil {
+			return err
 		}
 	}
 	if p.Owner != feed { // another source has another clock
@@ -215,6 +249,9 @@ func (s session) reshape(ctx context.Context, all survey, tables []copysink.Tabl
 		if len(a.locked) > 0 {
 			altered = append(altered, t.name)
 		}
+		if a.removes {
+			altered = append(altered, all.relations[t.source].related()...)
+		}
 		whole.first, whole.locked = append(whole.first, a.first...), append(whole.locked, a.locked...)
 	}
 	if err := s.execAll(ctx, whole.first); err != nil {
@@ -247,6 +284,8 @@ func (s session) storeRecords(ctx context.Context, all survey, tables []copysink
 type alterations struct {
 	// first need no lock that keeps readers out, and locked do.
 	first, locked []string
+	// removes is set if they do more than add columns, and so may touch a foreign key.
+	removes bool
 }
 
 // alterations returns what makes a relation the copy of t, or why nothing will. It changes only the columns
@@ -267,6 +306,7 @@ func (t *table) alterations(r *relation, old *stored, withheld []string) (a alte
 			}
 		}
 	}
+	a.removes = len(a.locked) > 0
 	if err := t.fit(r); err != nil {
 		return a, err
 	}

@@ -57,7 +57,7 @@ func TestLongTheCopyMendsItself(t *testing.T) {
 		}},
 		"dropped":   {befall: afterChanges(`DROP TABLE "Orders"`)},
 		"truncated": {befall: afterChanges(`TRUNCATE "Orders"; INSERT INTO "Orders" VALUES (7, 'c')`)},
-		"emptied":   {befall: afterChanges(`DELETE FROM "Orders"`)},
+		"emptied":   {befall: afterChanges(`DELETE FROM "Orders"; INSERT INTO "Orders" VALUES (7, 'c')`)},
 		"altered":   {befall: afterChanges(`ALTER TABLE "Orders" DROP "Item"`)},
 		"left for another, and switched back to": {befall: func(r *rig, changes func()) {
 			changes()
@@ -123,9 +123,16 @@ func afterChanges(sql string) func(*rig, func()) {
 
 func TestTheCopyFollows(t *testing.T) {
 	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
-		"the source's columns": followsColumns, "changes made while it was stopped": followsWhileStopped,
-		"the settings": followsSettings, "one feed": belongsToOneFeed, "an earlier release": migrates,
-		"or is verified and repaired": verifyAndRepair, "all tables": followsAllTables, "beside a sink of events": besideEvents,
+		"the source's columns": followsColumns, "the settings": followsSettings, "an earlier release": migrates,
+		"one spelling of its place": oneSpelling, "or is verified and repaired": verifyAndRepair,
+	})
+}
+
+func TestLongTheCopyFollows(t *testing.T) {
+	proctest.Long(t)
+	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
+		"changes made while it was stopped": followsWhileStopped, "or held": followsWhileHeld, "one feed": belongsToOneFeed,
+		"all tables": followsAllTables, "beside a sink of events": besideEvents, "an earlier release's clear text": migratesClearText,
 	})
 }
 
@@ -267,6 +274,9 @@ func migrates(t *testing.T, server *pgtest.Server) {
 	wantError(t, r.tryOnce(), "an earlier release", "spez setup")
 	r.create()
 	r.create()
+	r.cfg.Feed, r.cfg.ChangeStream = "trial", "spez_default"
+	wantError(t, r.tryOnce(), "trial@", "has never run")
+	r.cfg.Feed = ""
 	r.once()
 	r.expect(orders, "1a 3b")
 	r.expectColumns("ID Item Timestamp mine")
@@ -276,8 +286,46 @@ func migrates(t *testing.T, server *pgtest.Server) {
 		t.Error("the migration took a snapshot")
 	}
 
+	// A backup from before the upgrade lacks what the feed has sent since.
+	r.exec(`DROP SCHEMA public CASCADE; CREATE SCHEMA public;` + string(must(os.ReadFile("testdata/format1.sql"))))
+	r.create()
+	r.once()
+	r.expect(orders, "1a 3b")
+
 	r.exec("UPDATE spez_copy_feeds SET format = 3")
 	wantError(t, r.tryOnce(), "format 3", "upgrade Spez")
+}
+
+func migratesClearText(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders", ordersDDL)
+	r.apply(order(1, "a"), order(2, "a"))
+	r.cfg.Tables[0].HashColumns, r.cfg.Tables[0].HashKey = []string{"Email"}, hashKey
+	r.exec(string(must(os.ReadFile("testdata/format1.sql"))))
+	r.create()
+	r.storeEarlierState()
+	r.once()
+	r.expect(`SELECT length("Email") FROM "Orders"`, "64 64")
+}
+
+// The changes that are held back have the first column of that name.
+func followsWhileHeld(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders", ordersDDL)
+	r.once()
+	r.exec(`ALTER TABLE "Orders" ADD CONSTRAINT held CHECK ("Item" = 'a')`)
+	r.apply(order(1, "b"))
+	r.alter("ALTER TABLE Orders DROP COLUMN Email")
+	wantError(t, r.tryOnce(), "constraint held")
+	r.alter("ALTER TABLE Orders ADD COLUMN Email STRING(MAX)")
+	r.exec(`ALTER TABLE "Orders" DROP CONSTRAINT held`)
+	r.once()
+	r.expect(`SELECT ("Item", "Email") FROM "Orders"`, "(b,)")
+}
+
+func oneSpelling(t *testing.T, server *pgtest.Server) {
+	r := newRig(t, server, "Orders,Other", ordersDDL, "CREATE TABLE Other (k INT64) PRIMARY KEY (k)")
+	r.cfg.Tables[0].Sink = r.sink
+	r.connect(r.url + "&search_path=public")
+	wantError(t, r.tryOnce(), "are one copy")
 }
 
 // storeEarlierState stores a feed that has had its snapshot and stands at the present, as the release of the first format did.

@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 	"google.golang.org/protobuf/types/known/structpb"
 
+	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/nearest"
 	"github.com/spez/spez/poller"
@@ -69,22 +70,30 @@ func (t *table) encode(b poller.Batch) (*rows, error) {
 		r.ids.add(b.Events[i].ID)
 		r.keys.add(hex.EncodeToString(b.Keys[i]))
 		r.deleted.add(strconv.FormatBool(b.Events[i].Op == event.Delete))
-		if err := r.addValues(t, b.Rows[i]); err != nil {
+		if err := r.addValues(t, b.Schema, b.Rows[i]); err != nil {
 			return nil, err
 		}
 	}
 	return r, nil
 }
 
-func (r *rows) addValues(t *table, row []*structpb.Value) error {
+func (r *rows) addValues(t *table, schema *avro.Schema, row []*structpb.Value) error {
 	var exact map[string]any
 	for i, c := range t.columns {
-		if isNull(row[i]) {
+		v := row[i]
+		if isNull(v) {
 			r.values[i].addNull()
 			r.nullKey = r.nullKey || c.Key
 			continue
 		}
-		text, same, err := c.text(row[i])
+		if c.embedded {
+			document, err := schema.AppendColumn(nil, i, v)
+			if err != nil {
+				return err
+			}
+			v = structpb.NewStringValue(string(document))
+		}
+		text, same, err := c.text(v)
 		if err != nil {
 			return fmt.Errorf("column %s has a value that is not of its type", c.Name)
 		}
@@ -93,7 +102,7 @@ func (r *rows) addValues(t *table, row []*structpb.Value) error {
 			if exact == nil {
 				exact = map[string]any{}
 			}
-			exact[c.name] = c.exact(row[i])
+			exact[c.name] = c.exact(v)
 		}
 	}
 	if exact == nil {

@@ -38,9 +38,10 @@ const (
 )
 
 // settings returns the statement with which every transaction begins. A replica that
-// freezes in the middle of one is cut off, and so lets go of its locks.
+// freezes in the middle of one is cut off, and so lets go of its locks. Only the caller limits a statement's time.
 func (s *Sink) settings() string {
 	sql := `SELECT set_config('lock_timeout', '2s', true), set_config('jit', 'off', true),
+		set_config('statement_timeout', '0', true),
 		set_config('idle_in_transaction_session_timeout', '10s', true),
 		CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END`
 	if s.searchPath != "" {

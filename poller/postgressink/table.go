@@ -55,7 +55,8 @@ var ownDDL = []string{
   shape text NOT NULL,
   file bigint NOT NULL,
   has_rows boolean NOT NULL,
-  last_read text COLLATE "C" NOT NULL DEFAULT ''
+  last_read text COLLATE "C" NOT NULL DEFAULT '',
+  witnesses jsonb
 )`,
 	// A staged row has its values as text, by the tags of their columns. So it fits any later shape of its table.
 	"CREATE TABLE IF NOT EXISTS " + stagedTable + ` (
@@ -115,11 +116,11 @@ type table struct {
 
 type column struct {
 	avro.Column
-	// base and array are as in [avro.Column.Base].
-	base  string
-	array bool
-	place int
-	tag   string
+	// base and array are as in [avro.Column.Base], except for an embed.
+	base            string
+	array, embedded bool
+	place           int
+	tag             string
 	// name and sqlType are the copy's.
 	name, sqlType string
 	// notNull is set if the copy forbids NULL there.
@@ -132,6 +133,9 @@ func newTable(source string, columns []avro.Column) (*table, error) {
 		c := &column{Column: given, place: i, tag: copysink.Tag(given), notNull: given.Key}
 		c.name = fitName(c.Name, reservedColumns...)
 		c.base, c.array = c.Base()
+		if c.embedded = c.Fields() != nil; c.embedded { // rows of other tables make one document
+			c.base, c.array = "JSON", false
+		}
 		c.sqlType = cmp.Or(types[c.base], "text")
 		if c.array {
 			c.sqlType += "[]"

@@ -65,6 +65,8 @@ type driven struct {
 	Copy
 	// status, if set, is from after the last change that this replica made.
 	status *copysink.Status
+	// place is its last [copysink.Status.Place].
+	place string
 	// tried is the time of its last step.
 	tried time.Time
 	// stepTimeout is how long a step may take.
@@ -174,11 +176,15 @@ func confirmed(v *state.View) time.Time {
 }
 
 // HandOver makes a feed the owner of a copy's tables that are another's. Its next run resyncs them.
-func HandOver(ctx context.Context, owner string, c Copy) error {
+// A migrated table has no owner on record, and counts as another's if the feed is new.
+func HandOver(ctx context.Context, owner string, isNew bool, c Copy) error {
 	for {
 		status, err := c.Keeper.Inspect(ctx, owner, names(c.Tables))
-		if err != nil || checkOwner(owner, c, status) == nil {
+		if err != nil {
 			return err
+		}
+		if migrated := slices.ContainsFunc(slices.Collect(maps.Values(status.Records)), unowned); checkOwner(owner, c, status) == nil && (!isNew || !migrated) {
+			return nil
 		}
 		var tables []copysink.Table
 		for _, name := range slices.Sorted(maps.Keys(status.Records)) {

@@ -34,6 +34,8 @@ type facts struct {
 	// did, if that is known. reading is set until the sink has confirmed all of it.
 	begun, reading bool
 	began          time.Time
+	// copied is set if the feed has found a copy of the table complete before.
+	copied bool
 	// gap is set while the stream misses the table's changes.
 	gap bool
 	// through is the time up to which the sink has confirmed all changes.
@@ -63,7 +65,8 @@ func decide(f facts) (action, copysink.Record) {
 	}
 	r := *f.record
 	switch doubt := f.doubt(); {
-	case r.Feed == "" && f.damage == "" && f.drift == "": // it was migrated, and has had its snapshot
+	case r.Feed == "" && f.damage == "" && f.drift == "" && f.began.IsZero() && !f.copied:
+		// It was migrated, and the feed is still where the earlier release left both. A later one is an old backup.
 		fresh.Since, fresh.Reason = time.Time{}, "its copy was migrated"
 		return reshape, fresh
 	case r.Feed == "":
@@ -89,6 +92,8 @@ func decide(f facts) (action, copysink.Record) {
 		return follow, r
 	case f.began.Before(r.Since):
 		return resync, r
+	case r.Since.IsZero() && f.through.Before(r.Checked): // the earlier release wrote rows ahead of its positions
+		return follow, r
 	case !f.reading && !f.through.Before(r.Since):
 		return sweep, r
 	}
@@ -125,6 +130,9 @@ func (f facts) doubt() string {
 func drift(r copysink.Record, columns []avro.Column, versions []*catalog.Table, dropsColumns bool) string {
 	tags := copysink.Tags(columns)
 	for i, c := range columns {
+		if c.Fields() != nil { // it is made of other tables, whose changes begin a resync of their own
+			continue
+		}
 		if reason := columnDrift(c.Name, slices.Contains(r.Columns, tags[i]), versions); reason != "" {
 			return fmt.Sprintf("column %s %s", c.Name, reason)
 		}

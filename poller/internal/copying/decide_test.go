@@ -37,6 +37,8 @@ func TestWhatATableNeeds(t *testing.T) {
 		"to before a resync":     {func(f *facts) { f.restored, f.began = true, at(20) }, mend},
 		"to within a snapshot":   {func(f *facts) { f.restored, f.record.Filled = true, false }, mend},
 		"a migration":            {func(f *facts) { f.record, f.began = &copysink.Record{}, time.Time{} }, []action{reshape, sweep}},
+		"of an old backup":       {func(f *facts) { f.record = &copysink.Record{} }, mend[1:]},
+		"ahead of the positions": {func(f *facts) { f.record, f.began, f.through = &copysink.Record{}, time.Time{}, at(49) }, mend[1:2]},
 	} {
 		f := facts{
 			feed: "feed", settings: "settings", now: at(50), begun: true, began: at(10), through: at(60),

@@ -3,13 +3,13 @@ package copying
 import (
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"net"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/spez/spez/avro"
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller/copysink"
 	"github.com/spez/spez/poller/internal/catalog"
@@ -61,6 +61,10 @@ func (p *pass) run(ctx context.Context, advance bool) (again bool, err error) {
 	if err := p.cfg.Feed.Settings.Check(p.view); err != nil {
 		return false, err
 	}
+	if p.view.Feed == nil && slices.ContainsFunc(slices.Collect(maps.Values(p.status.Records)), unowned) {
+		return false, problem.Fatal(takeOverFix(p.cfg.Owner),
+			"%s was filled by a feed of an earlier release, and %s has never run", p.copy.Keeper.Name(), p.cfg.Owner)
+	}
 	next, err := p.plan(ctx)
 	switch {
 	case err != nil:
@@ -85,13 +89,26 @@ func (p *pass) inspect(ctx context.Context) (copysink.Status, error) {
 	if err != nil {
 		return status, err
 	}
+	p.copy.place = status.Place
+	for _, other := range p.copies {
+		if other != p.copy && other.place == status.Place && status.Place != "" {
+			return status, problem.Fatal("give their tables one and the same sink",
+				"%s and %s are one copy, whose tables must advance together", other.Keeper.Name(), p.copy.Keeper.Name())
+		}
+	}
 	return status, checkOwner(p.cfg.Owner, p.copy.Copy, status)
+}
+
+func unowned(r copysink.Record) bool { return r.Feed == "" }
+
+func takeOverFix(owner string) string {
+	name, _, _ := strings.Cut(owner, "@")
+	return "send this feed elsewhere, or stop that one and run `spez switch-sink --feed-name " + name + "` to hand the copy over"
 }
 
 // checkOwner refuses a copy that another feed fills. Two would overwrite and delete each other's rows.
 func checkOwner(owner string, c Copy, status copysink.Status) error {
-	name, _, _ := strings.Cut(owner, "@")
-	fix := fmt.Sprintf("send this feed elsewhere, or stop that one and run `spez switch-sink --feed-name %s` to hand the copy over", name)
+	fix := takeOverFix(owner)
 	for _, table := range slices.Sorted(maps.Keys(status.Records)) {
 		if other := status.Records[table].Feed; other != "" && other != owner {
 			return problem.Fatal(fix, "the copy of %s in %s belongs to feed %s, and this is %s", table, c.Keeper.Name(), other, owner)
@@ -192,7 +209,7 @@ func (p *pass) facts(ctx context.Context, t *tableplan.Table) (f facts, err erro
 		rivals: len(p.view.Rivals(map[string]string{t.ID: shaping})) > 0,
 		damage: p.status.Damage[t.Name], now: p.schema.read,
 		begun: p.view.Feed != nil && slices.Contains(p.view.Feed.Snapshotted, t.ID), began: h.Resync.Began,
-		reading: p.view.Backfilling(t.ID), through: confirmed(p.view),
+		reading: p.view.Backfilling(t.ID), through: confirmed(p.view), copied: !p.view.Copied[t.ID].IsZero(),
 		gap: slices.ContainsFunc(h.Gaps, func(g state.Gap) bool { return g.To.IsZero() }),
 	}
 	record, known := p.status.Records[t.Name]
@@ -209,17 +226,30 @@ func (p *pass) facts(ctx context.Context, t *tableplan.Table) (f facts, err erro
 	if !known || !f.changed || record.Feed != "" && record.Settings != f.settings {
 		return f, nil
 	}
-	versions, walked := p.histories[record.Checked]
+	f.drift, err = p.driftSince(ctx, t.ID, record, f.columns, record.Checked)
+	if err != nil || f.drift != "" || p.status.Through.IsZero() || !p.status.Through.Before(record.Checked) {
+		return f, err
+	}
+	// The copy has yet to apply changes from before its last check. They may have an earlier column of a new one's name.
+	added := slices.DeleteFunc(slices.Clone(f.columns), func(c avro.Column) bool { return slices.Contains(record.Columns, copysink.Tag(c)) })
+	if len(added) > 0 {
+		f.drift, err = p.driftSince(ctx, t.ID, copysink.Record{}, added, p.status.Through)
+	}
+	return f, err
+}
+
+func (p *pass) driftSince(ctx context.Context, table string, r copysink.Record, columns []avro.Column, since time.Time) (_ string, err error) {
+	versions, walked := p.histories[since]
 	if !walked {
-		if versions, err = p.historySince(ctx, record.Checked); err != nil {
-			return f, err
+		if versions, err = p.historySince(ctx, since); err != nil {
+			return "", err
 		}
-		p.histories[record.Checked] = versions
+		p.histories[since] = versions
 	}
-	if f.drift = drift(record, f.columns, versions.of(t.ID), p.status.DropsColumns); versions == nil {
-		f.drift = "the source's schema has changed, and Spanner no longer knows how"
+	if versions == nil {
+		return "the source's schema has changed, and Spanner no longer knows how", nil
 	}
-	return f, nil
+	return drift(r, columns, versions.of(table), p.status.DropsColumns), nil
 }
 
 // prepare changes the copy's records. That makes the copy forget that it was restored, so the rewind comes first.

@@ -4,10 +4,12 @@ import (
 	"context"
 	"reflect"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
 
@@ -45,6 +47,9 @@ func (d *Driver) checkSchema(ctx context.Context) (same bool, err error) {
 	if err := d.cfg.Refresh(ctx); err != nil {
 		return false, err
 	}
+	if err := d.checkStream(ctx); err != nil {
+		return false, err
+	}
 	infos, err := f.Catalog.Tables(ctx, s.read, d.ids...)
 	if err != nil {
 		return false, err
@@ -59,6 +64,21 @@ func (d *Driver) checkSchema(ctx context.Context) (same bool, err error) {
 	}
 	d.schema = s
 	return false, nil
+}
+
+// checkStream refuses a stream that leaves out a kind of change, since no resync could keep a copy right.
+func (d *Driver) checkStream(ctx context.Context) error {
+	info, err := d.cfg.Feed.Stream.Describe(ctx, catalog.Latest)
+	if err != nil {
+		return err
+	}
+	for _, option := range info.Exclusions {
+		if strings.HasPrefix(option, "exclude_") {
+			return problem.Fatal("unset the option, or leave changeStream unset and run `spez setup` and `spez switch-source`",
+				"change stream %s has %s set, and a copy needs every change", info.Name, option)
+		}
+	}
+	return nil
 }
 
 // history has the columns of the copies' tables in some versions of the schema, oldest first.
