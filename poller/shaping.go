@@ -54,7 +54,7 @@ func (t Table) validateShaping() error {
 			return errors.New("each of the topics needs a name and a sink, and all or none must be queues of one database")
 		}
 	}
-	return nil
+	return t.validateEmbeds()
 }
 
 // sinks returns every sink of the table.
@@ -81,13 +81,13 @@ func (t Table) anyTopic(name string) string {
 
 func (t Table) shaping() tableplan.Shaping {
 	s := tableplan.Shaping{
-		Filter: t.Filter.internal(), When: t.When.internal(), Hash: t.HashColumns,
+		Filter: t.Filter.internal(), When: t.When.internal(), Hash: t.HashColumns, Embed: internalEmbeds(t.Embed),
 		Attributes: t.AttributeColumns, Payload: t.PayloadColumn, Topic: t.TopicColumn, Routes: map[string]*delivery.Target{},
 	}
 	if len(t.OrderingColumns) > 0 {
 		s.Ordering = t.OrderingColumns
 	}
-	if len(t.HashColumns) > 0 {
+	if t.hashes() {
 		s.HashKey = tableplan.NewHashKey(t.HashKey)
 	}
 	for topic, sink := range t.Topics {
@@ -98,7 +98,7 @@ func (t Table) shaping() tableplan.Shaping {
 }
 
 func (t Table) requireHashKey() error {
-	if len(t.HashColumns) > 0 && len(t.HashKey) == 0 {
+	if t.hashes() && len(t.HashKey) == 0 {
 		return fmt.Errorf("poller: table %q has columns to hash: set Table.HashKey", t.Name)
 	}
 	return nil

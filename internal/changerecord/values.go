@@ -64,6 +64,15 @@ func (v Values) Read(m Mod) error {
 	return cmp.Or(m.Keys.Members(set), m.NewValues.Members(set))
 }
 
+// Inherit adds those of some other values that v lacks.
+func (v Values) Inherit(other Values) {
+	for name, value := range other {
+		if v[name] == "" {
+			v[name] = value
+		}
+	}
+}
+
 // Wire converts a value from [JSON.Members] to the form in which a read returns it.
 // Streams are documented to send some numbers bare and are seen to send them quoted,
 // so both pass, and an integer never goes through a float. If spare is not nil, it

@@ -56,6 +56,9 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 		from, audited := since[t.ID]
 		for n, v := range versions {
 			o := state.Observation{From: v.effective, At: v.effective, Unwatched: f.unwatched(v, t, cmp.Or(plans[i], t.Plan())), Expired: expired && n == 0 && t.Streaming}
+			if plans[i] != nil && plans[i].Document == view.History[t.ID].Document.Digest { // a new embed brings a resync
+				o.Unwatched = append(o.Unwatched, f.unwatchedParts(v, plans[i])...)
+			}
 			switch h := view.History[t.ID]; {
 			case !audited, n+1 < len(versions) && !versions[n+1].effective.After(from):
 			case !v.effective.IsZero():
@@ -115,6 +118,19 @@ func (f *Feed) unwatched(v version, t *tableplan.Table, p *tableplan.Plan) (reas
 	}
 	for _, option := range v.stream.Exclusions {
 		reasons = because("had " + option + " set")
+	}
+	return reasons
+}
+
+// unwatchedParts is [Feed.unwatched] for the tables that a plan embeds.
+func (f *Feed) unwatchedParts(v version, p *tableplan.Plan) (reasons []string) {
+	if v.stream == nil {
+		return nil
+	}
+	for _, part := range stream.Parts([]*tableplan.Plan{p})[1:] {
+		if w, watched := v.stream.Watches(part.Info.Name); !watched || !stream.Covers(w, part, part.Info) {
+			reasons = append(reasons, fmt.Sprintf("change stream %s did not watch all that it embeds of %s", f.Settings.Stream, part.Table.ID))
+		}
 	}
 	return reasons
 }

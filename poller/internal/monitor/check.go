@@ -232,10 +232,16 @@ func (f *Feed) checkReads(ctx context.Context, s *catalog.Stream, plans []*table
 
 // checkOtherTables warns that transactions which also write other tables will look incomplete.
 func (f *Feed) checkOtherTables(s *catalog.Stream, found *findings) {
-	if f.Settings.All == nil && (s.All || slices.ContainsFunc(s.Tables, func(w catalog.Watched) bool { return f.Tables.Find(w.Table) == nil })) {
+	if f.Settings.All == nil && (s.All || slices.ContainsFunc(s.Tables, f.passesOver)) {
 		found.warn("stream", "if consumers wait for whole transactions, capture every table that those write",
 			"change stream %s watches other tables too, and spez_txn_record counts their records, which are not sent", s.Name)
 	}
+}
+
+// passesOver reports whether the feed has no use for a table's changes.
+func (f *Feed) passesOver(w catalog.Watched) bool {
+	embeds := func(t *tableplan.Table) bool { return slices.Contains(t.DocumentTables(), catalog.Fold(w.Table)) }
+	return f.Tables.Find(w.Table) == nil && !slices.ContainsFunc(f.Tables, embeds)
 }
 
 // SourceDDL returns the statement that creates the stream, if it is missing, and
@@ -247,12 +253,11 @@ func (f *Feed) SourceDDL(ctx context.Context, oldValues bool) (streamDDL, shardD
 	}
 	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
 	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = f.plan(ctx, t, infos[t.ID], nil) })
-	var watched []catalog.Watched
 	for i, p := range plans {
 		if errs[i] != nil {
 			return nil, nil, errs[i]
 		}
-		if watched = append(watched, catalog.Watched{Table: p.Info.Name, AllColumns: true}); f.Stream == nil && p.Shards == nil && p.Table.ShardIndex == "" {
+		if f.Stream == nil && p.Shards == nil && p.Table.ShardIndex == "" {
 			shardDDL = append(shardDDL, p.ShardDDL()...)
 		}
 	}
@@ -262,8 +267,12 @@ func (f *Feed) SourceDDL(ctx context.Context, oldValues bool) (streamDDL, shardD
 	s, err := f.Catalog.Stream(ctx, catalog.Latest, f.Stream.Name)
 	if err != nil || s != nil {
 		return nil, nil, err
-	} else if f.Settings.All != nil {
-		watched = nil
+	}
+	var watched []catalog.Watched
+	for _, p := range stream.Parts(plans) {
+		if f.Settings.All == nil {
+			watched = append(watched, catalog.Watched{Table: p.Info.Name, AllColumns: true})
+		}
 	}
 	d, err := f.Catalog.Dialect(ctx)
 	return []string{stream.CreateDDL(d, f.Stream.Name, watched, oldValues || slices.ContainsFunc(plans, stream.NeedsOldValues))}, nil, err

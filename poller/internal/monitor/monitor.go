@@ -130,6 +130,9 @@ func (m *Monitor) Refresh(ctx context.Context) error {
 	if err := m.updateHistory(ctx, view, plans); err != nil {
 		return err
 	}
+	if err := f.redocument(ctx, view, plans); err != nil {
+		return err
+	}
 	for i, t := range f.Tables {
 		m.admit(ctx, t, plans[i], errs[i])
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/document"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/tableplan"
@@ -38,6 +39,9 @@ func checkShaping(t *tableplan.Table, view *state.View, found *findings) {
 func (f *Feed) Rows(ctx context.Context, p *tableplan.Plan, at time.Time, each func(it delivery.Item, keep bool) error) error {
 	txn := f.Catalog.Client.Single().WithTimestampBound(catalog.Bound(at))
 	open := reading.Request{Tag: "spez-check", Priority: f.Catalog.Priority}.InRange(p, nil, nil)
+	if p.Embeds != nil {
+		return f.documents(ctx, document.Reader{Plan: p, At: at}, each)
+	}
 	var row []*structpb.Value
 	return reading.Rows(ctx, txn, open, f.Catalog.Timeout, func(found *spanner.Row) (err error) {
 		row = reading.Values(row, found)
@@ -54,4 +58,23 @@ func (f *Feed) Rows(ctx context.Context, p *tableplan.Plan, at time.Time, each f
 		it, _, keep := p.Encode(make([]byte, 0, 256), row, c)
 		return each(it, keep)
 	})
+}
+
+// documents is [Feed.Rows] for a table that embeds others.
+func (f *Feed) documents(ctx context.Context, r document.Reader, each func(it delivery.Item, keep bool) error) (err error) {
+	if r.At.IsZero() {
+		if r.At, err = f.Catalog.Now(ctx); err != nil {
+			return err
+		}
+	}
+	for doc, err := range r.InRange(ctx, nil, nil) {
+		if err == nil {
+			it, _, keep := r.Plan.Encode(nil, doc.Row, doc.Change(event.Snapshot, r.At))
+			err = each(it, keep)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -26,9 +26,6 @@ const (
 	dropsPerChunk = 2000
 )
 
-// ErrAgain is returned by no reader: one that wants another step at once returns no pause.
-var ErrAgain = errors.New("read again")
-
 // IsFault reports whether a step's error says that something went wrong.
 func IsFault(err error) bool {
 	return err != nil && !errors.Is(err, delivery.ErrStalled)

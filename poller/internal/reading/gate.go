@@ -24,16 +24,27 @@ const (
 // first served. So, apart from those, does a trial read: a unit's first, whose size
 // nobody knows, and any read while memory is short. An ordinary poll needs none.
 type Gate struct {
-	large, trial chan struct{}
-	waiting      atomic.Int32 // for a large slot
-	timeSlice    time.Duration
-	tight        func() bool
+	large, trial, documents chan struct{}
+	waiting                 atomic.Int32 // for a large slot
+	timeSlice               time.Duration
+	tight                   func() bool
 }
 
 // NewGate returns a gate at which a large read keeps others waiting for at most
 // timeSlice. tight reports whether memory is short.
 func NewGate(timeSlice time.Duration, tight func() bool) *Gate {
-	return &Gate{large: make(chan struct{}, gateWidth), trial: make(chan struct{}, gateWidth), timeSlice: timeSlice, tight: tight}
+	slots := func() chan struct{} { return make(chan struct{}, gateWidth) }
+	return &Gate{large: slots(), trial: slots(), documents: slots(), timeSlice: timeSlice, tight: tight}
+}
+
+// Assemble waits for a slot in which to put documents together. leave is never nil.
+func (g *Gate) Assemble(ctx context.Context) (leave func(), err error) {
+	select {
+	case g.documents <- struct{}{}:
+		return func() { <-g.documents }, nil
+	case <-ctx.Done():
+		return func() {}, ctx.Err()
+	}
 }
 
 // ticket is one read's way through the gate.

@@ -32,7 +32,7 @@ func problems(d dialect.Dialect, s *catalog.Stream, plans []*tableplan.Plan) err
 		return problem.Fatal("upgrade Spez, or name another changeStream", "Spez does not know how to read change stream %s, because %s", s.Name, s.Unknown)
 	}
 	mended, lacking := slices.Clone(s.Tables), []string{}
-	for _, p := range plans {
+	for _, p := range Parts(plans) {
 		if _, watched := s.Watches(p.Info.Name); watched || p.Table.Discovered {
 			continue
 		}
@@ -46,11 +46,23 @@ func problems(d dialect.Dialect, s *catalog.Stream, plans []*tableplan.Plan) err
 		"change stream %s does not watch %s", s.Name, strings.Join(lacking, ", "))
 }
 
+// Parts returns a plan for each table that a stream must watch: the planned ones, and those that they embed.
+func Parts(plans []*tableplan.Plan) (parts []*tableplan.Plan) {
+	for _, p := range plans {
+		for part := range p.Parts() {
+			if !slices.ContainsFunc(parts, func(known *tableplan.Plan) bool { return known.Table.ID == part.Table.ID }) {
+				parts = append(parts, part)
+			}
+		}
+	}
+	return parts
+}
+
 // Covers reports whether a stream watches every column that a plan takes from it,
 // of those that one version of the table has.
 func Covers(w catalog.Watched, p *tableplan.Plan, version *catalog.Table) bool {
 	return w.AllColumns || !slices.ContainsFunc(version.Columns, func(c catalog.Column) bool {
-		return slices.Contains(p.Columns, c.Name) && !slices.Contains(p.Extra, c.Name) && !p.Info.IsKey(c.Name) && !tableplan.ContainsFold(w.Columns, c.Name)
+		return c.Expression == "" && slices.Contains(p.Columns, c.Name) && !slices.Contains(p.Extra, c.Name) && !p.Info.IsKey(c.Name) && !tableplan.ContainsFold(w.Columns, c.Name)
 	})
 }
 
@@ -62,12 +74,16 @@ func wholeRows(captureType string) bool {
 
 // NeedsReads reports whether some records of a capture type lack what a plan sends.
 func NeedsReads(captureType string, p *tableplan.Plan) bool {
+	if p.Embeds != nil { // a document can be read at any time, but which ones a change touches cannot
+		needsPrior := func(part *tableplan.Plan) bool { return part.Prior() != nil }
+		return captureType != newRowAndOldValues && slices.ContainsFunc(slices.Collect(p.Parts()), needsPrior)
+	}
 	return !wholeRows(captureType) || len(p.Extra) > 0 || NeedsOldValues(p) && captureType != newRowAndOldValues
 }
 
 // NeedsOldValues reports whether some changes need the row before.
 func NeedsOldValues(p *tableplan.Plan) bool {
-	return p.NeedsBefore(event.Update) || p.NeedsBefore(event.Delete)
+	return p.Embeds != nil || p.NeedsBefore(event.Update) || p.NeedsBefore(event.Delete)
 }
 
 // CreateDDL creates a stream whose records need no reads: they have whole rows, and old values if asked.

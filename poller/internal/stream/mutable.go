@@ -71,7 +71,8 @@ func (r *Partition) knowsAll(ctx context.Context, tokens []string) bool {
 func (r *Partition) awaitsMoves(ctx context.Context, rec changerecord.Record) bool {
 	if len(r.moves.sources) > 0 && rec.Start == nil {
 		later := rec.Time().After(r.moves.at)
-		if (later || rec.Heartbeat != nil || r.tableOf(rec) != nil) && !r.mayPass(ctx, !later && rec.Heartbeat == nil) {
+		sends := r.tableOf(rec) != nil || r.touchesDocuments(rec)
+		if (later || rec.Heartbeat != nil || sends) && !r.mayPass(ctx, !later && rec.Heartbeat == nil) {
 			return true
 		}
 	}

@@ -41,6 +41,9 @@ type Partition struct {
 	// Met is told of a new table before any change of it is passed over, and must end the reading.
 	Met func(NewTable)
 
+	// Change commits a decision about the feed's state, unless it comes to nothing on the view that is given.
+	Change func(ctx context.Context, tag string, seen *state.View, decide func(*state.View) (state.Change, error)) error
+
 	silences reading.Silences
 
 	// The rest belongs to one query.
@@ -52,6 +55,7 @@ type Partition struct {
 	// shapes and planned have each table's last shape, as made from a record and from a version.
 	shapes, planned map[*tableplan.Table]*recordShape
 	written         map[rowID]written
+	documents       []*documents
 }
 
 // Step reads until the partition ends or passes the snapshot's barrier.
@@ -74,6 +78,12 @@ func (r *Partition) Step(ctx context.Context) (time.Duration, error) {
 	}
 	r.pos, r.places = r.from, tableplan.Places{}
 	r.shapes, r.planned, r.written = map[*tableplan.Table]*recordShape{}, map[*tableplan.Table]*recordShape{}, map[rowID]written{}
+	r.documents = nil
+	for _, t := range r.Tables {
+		if t.Embed != nil {
+			r.documents = append(r.documents, newDocuments(t, r.Stream, r.Cursor))
+		}
+	}
 	start, barrier := r.from.Latest(), view.Barrier()
 	// The barrier does not end the query. Spanner can end a bounded query without naming
 	// the children, and the barrier might then lie beyond the partition's end.
@@ -161,12 +171,15 @@ func (r *Partition) noteChildren(c *changerecord.Children) {
 	}
 }
 
-// tableOf returns the table of a record that has rows to send, or nil.
+// tableOf returns the table of a record that has rows of its own to send, or nil.
 func (r *Partition) tableOf(rec changerecord.Record) *tableplan.Table {
 	if rec.Change == nil || !rec.Change.CommitTime.After(r.from.Time) {
 		return nil
 	}
-	return r.Tables.Find(rec.Change.Table)
+	if t := r.Tables.Find(rec.Change.Table); t != nil && t.Embed == nil {
+		return t
+	}
+	return nil
 }
 
 // sendWhole sends a record's rows, unless the record may lack columns.

@@ -114,7 +114,7 @@ func (q *query) take(ctx context.Context, rec changerecord.Record) error {
 			return err
 		}
 		q.ahead = startLookahead(ctx, func(batch []changerecord.Record) (err error) {
-			if q.held, err = q.complete(ctx, q.held, batch); err != nil {
+			if err = q.passBatch(ctx, batch); err != nil {
 				q.stop()
 			}
 			return err
@@ -125,6 +125,9 @@ func (q *query) take(ctx context.Context, rec changerecord.Record) error {
 
 // passAtOnce passes a record on, unless it needs reads.
 func (q *query) passAtOnce(ctx context.Context, rec changerecord.Record) (passed bool, err error) {
+	if q.touchesDocuments(rec) {
+		return false, nil
+	}
 	if t := q.tableOf(rec); t != nil {
 		return q.sendWhole(ctx, t, rec.Change)
 	}

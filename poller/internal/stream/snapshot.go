@@ -12,6 +12,7 @@ import (
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller/internal/catalog"
+	"github.com/spez/spez/poller/internal/document"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
 	"github.com/spez/spez/poller/internal/tableplan"
@@ -115,6 +116,9 @@ func readTable(
 	open, before := req.InRange(plan, pos.Key, cmp.Or(pos.Range, &state.KeyRange{}).Last), pos.Read
 	if condition := pos.Where[t.ID]; condition != "" {
 		open = req.Query(plan.Query().Where(condition).AfterKey(pos.Key).InKeyOrder())
+	}
+	if plan.Embeds != nil {
+		return readDocuments(ctx, cursor, document.Reader{Plan: plan, At: barrier}, open, stop)
 	}
 	return cursor.Read(ctx, reading.Pass{
 		Plan:     plan,

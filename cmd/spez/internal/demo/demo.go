@@ -69,6 +69,7 @@ func Run(ctx context.Context, cfg Config) error {
 		{"Queue work in the same transaction as an order", d.takePayments},
 		{"Follow a change stream into a queue, starting with a snapshot", d.followStream},
 		{"Archive the events in Cloud Storage", d.archive},
+		{"Send whole documents, joined across tables", d.sendDocuments},
 		{"Tally", d.tally},
 	} {
 		fmt.Fprintf(d.Out, "\n%d. %s\n", i+1, act.title)

@@ -1,0 +1,34 @@
+package monitor
+
+import (
+	"context"
+
+	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/tableplan"
+)
+
+// redocument starts a resync of each table whose documents are now made otherwise. The plans were
+// made after the view was read, and have nil for a table that has none.
+func (f *Feed) redocument(ctx context.Context, view *state.View, plans []*tableplan.Plan) error {
+	digests, rivals := map[string]string{}, view.Rivals(f.Shaping())
+	for _, p := range plans {
+		if p == nil {
+			continue
+		}
+		if _, disputed := rivals[p.Table.ID]; !disputed { // or two replicas would take turns at it
+			digests[p.Table.ID] = p.Document
+		}
+	}
+	if f.Settings.Redocument(view, digests, view.Time).Empty() {
+		return nil
+	}
+	now, err := f.Catalog.Now(ctx) // the snapshot must not begin before the schema that was planned
+	if err != nil {
+		return err
+	}
+	later := *view
+	later.Time = now
+	return f.Store.Change(ctx, "spez-history", &later, func(v *state.View) (state.Change, error) {
+		return f.Settings.Redocument(v, digests, view.Time), f.Settings.Check(v)
+	})
+}
