@@ -218,10 +218,12 @@ func (p *Pipeline[P]) shed() {
 	}
 }
 
-// noteDoubt counts the lanes that have a suspect. While any has, the reader may push on, to find a witness.
+// noteDoubt counts the lanes that have a suspect. While any has, the reader and another lane may
+// go on, to find a witness.
 func (p *Pipeline[P]) noteDoubt(change int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.doubts += change
 	p.changed.Raise()
+	p.wake()
 }

@@ -86,7 +86,7 @@ func (p *Pipeline[P]) flush() {
 // pipeline thus has no goroutines.
 func (p *Pipeline[P]) wake() {
 	for _, l := range p.lanes {
-		if !l.busy && p.ready(l) && (!p.retrying || p.busy == 0) {
+		if !l.busy && p.ready(l) && (!p.retrying || p.busy == p.doubts) {
 			l.busy, p.busy = true, p.busy+1
 			p.senders.Go(func() { p.send(l) })
 		}

@@ -54,7 +54,7 @@ type Pipeline[P any] struct {
 	// proven is set once a batch gets through. Until then the pipeline holds one chunk.
 	proven bool
 	// stuck is the failure that made it let go, until Resume. retrying stays set from
-	// then until it is proven again, and keeps it to one batch at a time.
+	// then until it is proven again, and keeps it to one batch at a time, besides suspects.
 	stuck    error
 	retrying bool
 	// finishing is set once the reader has gone for good, and nothing may be let go.

@@ -115,7 +115,10 @@ func TestPositionNeverPassesAnUndeliveredItem(t *testing.T) {
 				return all, try(b)
 			}
 			budget := NewBudget(4 * smallChunk)
-			(&source{target: target, n: rows, size: smallChunk / 10, chunkLen: func() int { return draw(6) }}).run(t.Context(), Config[int]{
+			ctx, cancel := context.WithTimeout(t.Context(), 100*time.Hour)
+			defer cancel()
+			s := &source{target: target, n: rows, size: smallChunk / 10, chunkLen: func() int { return draw(6) }}
+			s.run(ctx, Config[int]{
 				Budget: budget, Serial: serial, Doubt: true,
 				Record: func(_ context.Context, r Receipt[int]) error {
 					lostReply := draw(4) == 0
