@@ -27,7 +27,7 @@ const (
 	settleTime = time.Second
 	// maxHolds is how many pauses a suspect is held for before its pipeline lets go, and reads again.
 	// A scan then finds a row that has been mended since.
-	maxHolds = 20
+	maxHolds = 60
 )
 
 // accept notes that the target has taken a request that began at a time.
