@@ -77,7 +77,7 @@ func TestLongAnIndexOfOrdersThroughTheCommands(t *testing.T) {
 	server.Do(t, "POST", prefix+"orders/_refresh", "")
 	found := server.Do(t, "GET", prefix+"orders/_search?q=items.product.Name:teapot", "")
 	wantAll(t, found, `"_id":"7"`, `"Name":"Ada"`)
-	server.Do(t, "DELETE", prefix+"orders/_doc/7", "")
-	wantAll(t, s.ok("verify", "--repair"), "Orders _id=7: missing, repaired")
+	server.Do(t, "PUT", prefix+"orders/_doc/8", `{"ID":8}`)
+	wantAll(t, s.ok("verify", "--repair"), "Orders _id=8: extra, repaired")
 	wantNone(t, found+run.stop().stderr.String()+s.ok("status"), "ada@example.com", "hunter2")
 }
