@@ -122,7 +122,7 @@ func (r *Run) reviveChildren(all store.Step) sleep {
 			for _, item := range underWay {
 				tx.PutStep(r.Key(), store.Step{StepID: store.StepID{Name: all.Name, Item: item}, State: store.StepWaiting})
 			}
-			all.KilledSend, all.Pending = time.Time{}, int64(len(underWay))
+			all.FatalFor, all.Pending = time.Time{}, int64(len(underWay))
 			if all.Pending > 0 {
 				all.State, all.Ended, until = store.StepWaiting, time.Time{}, r.now().Add(childrenDeadline)
 			}

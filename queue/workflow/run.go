@@ -55,14 +55,10 @@ func (r *Run) now() time.Time { return r.clock.At(time.Now()) }
 // resume reads a run's steps. It returns no Run if the function is not to be called.
 func resume(ctx context.Context, d *queue.Delivery) (_ *Run, err error) {
 	r := &Run{delivery: d, held: run.HeldBy(d), used: map[string]bool{}}
-	if row := r.held.Row(); !row.IsRun { // it was sent like any job
-		err := r.commit(ctx, func(ctx context.Context, tx *store.Tx) error {
-			return tx.BeginRuns(ctx, []string{r.Key()}, func(int) store.Parent { return store.Parent{} })
-		})
-		if err != nil {
+	if !r.held.Row().IsRun {
+		if begun, err := r.begin(ctx); !begun {
 			return nil, err
 		}
-		r.held.BecameRun()
 	}
 	r.steps, r.clock, err = r.held.Store.Steps(ctx, r.Key(), MaxRunBytes)
 	switch {
@@ -74,6 +70,31 @@ func resume(ctx context.Context, d *queue.Delivery) (_ *Run, err error) {
 		return nil, r.cancel(ctx)
 	}
 	return r, nil
+}
+
+// begin makes a run of what was sent like any job. If the key's last run has finished and is still kept, the job
+// is a second start, and is dropped.
+func (r *Run) begin(ctx context.Context) (begun bool, err error) {
+	err = r.commit(ctx, func(ctx context.Context, tx *store.Tx) error {
+		kept, err := tx.RunIsKept(ctx, r.Key())
+		if begun = !kept; err != nil {
+			return err
+		}
+		if kept {
+			tx.Purge(r.held.Row())
+			return nil
+		}
+		return tx.BeginRuns(ctx, []string{r.Key()}, func(int) store.Parent { return store.Parent{} })
+	})
+	switch {
+	case err != nil:
+		return false, err
+	case begun:
+		r.held.BecameRun()
+	default:
+		r.held.LetGo(ctx)
+	}
+	return begun, nil
 }
 
 var errRunTooLarge = fmt.Errorf("workflow: %w: the run's results pass %d bytes in all", queue.ErrTooLarge, MaxRunBytes)
@@ -156,7 +177,7 @@ func (r *Run) pass(wait store.Step, ended time.Time) {
 
 // retried reports whether the run died of a step's failure, and an operator has retried it since.
 func (r *Run) retried(s *store.Step) bool {
-	return !s.KilledSend.IsZero() && !s.KilledSend.Equal(r.delivery.SentAt)
+	return !s.FatalFor.IsZero() && !s.FatalFor.Equal(r.delivery.SentAt)
 }
 
 // uniqueKey is the same at each pass, and differs between steps and between runs.
@@ -226,20 +247,20 @@ func (r *Run) finish(ctx context.Context, returned error) (done bool, err error)
 	case halt != nil:
 		return false, halt
 	case failed && failure.Step == last:
-		return false, r.noteKiller(ctx, last, returned)
+		return false, r.noteFatalStep(ctx, last, returned)
 	case failed, errors.Is(returned, ErrTimeout): // another attempt would see the same
 		return false, queue.Permanent(returned)
 	}
 	return returned == nil, returned
 }
 
-// noteKiller marks the step whose failure ends the run, so that a retry of the run tries it again. That is
+// noteFatalStep marks the step whose failure ends the run, so that a retry of the run tries it again. That is
 // only for a run's last step: one that has gone on to compensate must not be taken up from before that.
-func (r *Run) noteKiller(ctx context.Context, name string, failure error) error {
+func (r *Run) noteFatalStep(ctx context.Context, name string, failure error) error {
 	err := r.commit(ctx, func(ctx context.Context, tx *store.Tx) error {
 		s, err := tx.Step(ctx, r.Key(), store.StepID{Name: name, Item: store.OwnItem})
 		if s != nil {
-			s.KilledSend = r.delivery.SentAt
+			s.FatalFor = r.delivery.SentAt
 			tx.PutStep(r.Key(), *s)
 		}
 		return err

@@ -3,10 +3,12 @@ package workflow
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"cloud.google.com/go/spanner"
 
+	"github.com/spez/spez/queue"
 	"github.com/spez/spez/queue/internal/store"
 )
 
@@ -65,8 +67,12 @@ func Await[T any](ctx context.Context, r *Run, name string, timeout time.Duratio
 	case wait.State == store.StepTimedOut:
 		return zero, ErrTimeout
 	case signal != nil:
+		value, err := decode[T]("signal "+name, signal.Result)
+		if err != nil {
+			return zero, r.stop(queue.Permanent(fmt.Errorf("%w: send it again, and then retry the run", err)))
+		}
 		r.pass(wait, signal.Ended)
-		return decodeStored[T](r, "signal "+name, signal.Result)
+		return value, nil
 	}
 	return zero, r.suspend(func(ctx context.Context, rw *spanner.ReadWriteTransaction) (until time.Time, _ error) {
 		err := r.write(ctx, rw, func(ctx context.Context, tx *store.Tx) error {

@@ -177,6 +177,7 @@ func TestASignalOrItsTimeoutWins(t *testing.T) {
 			signal("awaited", "p2", workflow.Taken)
 			signal("awaited", "another", workflow.Repeat)
 			g.signalBySQL(d, "sql", "shipped", `"p\\3"`)
+			g.signalBySQL(d, "sql", "shipped", `"a repeat"`)
 			must(workflow.Hurry(ctx, g.q, "late"))
 			equal(t, "steps", g.untilAsleep("late", saga), "charge done, shipped timed out, refund done, survey waiting")
 			signal("late", "p4", workflow.Late)
@@ -371,6 +372,67 @@ func TestAllReturnsWhenEachChildHasEndedOrDied(t *testing.T) {
 	must(g.q.Retry(t.Context(), "k"))
 	equal(t, "the result", must(g.finish("k", parent, part)), "01234")
 	equal(t, "effects", len(g.column("effects", "name")), 5)
+}
+
+func TestAParentWaitsForAChildThatWasRetriedMeanwhile(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	var mended atomic.Bool
+	part := func(ctx context.Context, r *workflow.Run, i int) (string, error) {
+		if i == 0 && !mended.Load() {
+			return "", queue.Permanent(errors.New("jammed"))
+		}
+		return workflow.Await[string](ctx, r, "go", days)
+	}
+	g.start("k", 2)
+	children := queuetest.UntilAsleep(t, g.q, g.worker(fanOut, part), "k")[0].Children
+	equal(t, "the first child", children[0].State, "failed")
+	mended.Store(true)
+	must(g.q.Retry(ctx, children[0].Key))
+	must(0, workflow.Signal(ctx, g.q, children[1].Key, "go", "b"))
+	equal(t, "steps once the other has ended", g.untilAsleep("k", fanOut, part), "parts waiting")
+	must(0, workflow.Signal(ctx, g.q, children[0].Key, "go", "a"))
+	equal(t, "the result", must(g.finish("k", fanOut, part)), "ab")
+}
+
+func TestASignalThatKilledItsRunCanBeSentAgain(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	g.start("k", 0)
+	must(0, workflow.Signal(ctx, g.q, "k", "shipped", 7))
+	_, err := g.finish("k", saga)
+	wantError(t, err, "signal shipped does not decode as string")
+	equal(t, "the fate", must(workflow.Deliver(ctx, g.q, "k", "shipped", "p7")), workflow.Taken)
+	must(g.q.Retry(ctx, "k"))
+	equal(t, "the result", must(g.finish("k", saga)), "p7")
+}
+
+func TestAPlainJobStartsNoSecondRunOfAKey(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	pay := func(ctx context.Context, r *workflow.Run, _ int) (string, error) { return effect(ctx, r, "charge") }
+	for range 2 {
+		must(0, g.q.Send(ctx, queue.Message{Key: "k", Kind: flow.Name, Payload: []byte("0")}))
+		equal(t, "the result", must(g.finish("k", pay)), "charge")
+	}
+	equal(t, "effects", g.effects(), "k charge")
+}
+
+func TestCancellingSeveralParentsAtOnce(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	keys := []string{"a", "b", "c"}
+	for _, key := range keys {
+		g.start(key, 2)
+		g.untilAsleep(key, fanOut, saga)
+	}
+	equal(t, "cancelled", must(g.q.Cancel(ctx, keys...)), 3)
+	equal(t, "cancelled in that commit", must(g.q.Count(ctx, queue.ListOptions{State: queue.StateCancelled})), 3)
+	for _, key := range keys {
+		_, err := g.finish(key, fanOut, saga)
+		equal(t, "the result", err, workflow.ErrCancelled)
+	}
+	equal(t, "jobs left", must(g.q.Count(ctx, queue.ListOptions{})), 0)
 }
 
 func TestCancellingARunCancelsItsDescendants(t *testing.T) {

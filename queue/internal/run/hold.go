@@ -11,7 +11,7 @@ import (
 	"github.com/spez/spez/queue/internal/store"
 )
 
-// Hold lets a workflow commit under the claim of its delivery, which embeds it and exports nothing by that.
+// Hold lets a workflow commit under the claim of its delivery. Embedding it adds no exported name to that type.
 type Hold struct{ held Held }
 
 // HoldOn returns the Hold of a lease.

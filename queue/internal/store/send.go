@@ -170,11 +170,17 @@ func (tx *Tx) cancel(ctx context.Context, wanted []*claim.Entry, abort bool) (in
 			}
 		}
 		if r.State.IsMessage() && r.State != claim.Dead {
-			tx.remove(r)
 			cancelled = append(cancelled, r)
 		}
 	}
-	return len(cancelled), tx.keepCancelled(ctx, cancelled)
+	n := len(cancelled)
+	if cancelled, err = tx.deferParents(ctx, cancelled); err != nil {
+		return 0, err
+	}
+	for _, r := range cancelled {
+		tx.remove(r)
+	}
+	return n, tx.keepCancelled(ctx, cancelled)
 }
 
 // Retry makes the delayed messages among those wanted due now, and redrives the dead letters.
@@ -231,7 +237,9 @@ func (tx *Tx) Redrive(r *Row) {
 	revived := NewRow(r.Key, r.Group, nil, "", time.Time{})
 	change := cells{"attempts": 0, "last_error": nil, "sent_at": spanner.CommitTimestamp, "seq": revived.Seq}
 	revived.attributes, revived.FirstSentAt = r.attributes, cmp.Or(r.FirstSentAt, r.SentAt)
-	revived.IsRun = r.IsRun
+	if revived.IsRun = r.IsRun; r.IsRun {
+		tx.revivedRuns = append(tx.revivedRuns, r.Key)
+	}
 	change["first_sent_at"] = revived.FirstSentAt
 	if r.Group != "" {
 		change["group_id"] = revived.GroupID
@@ -240,7 +248,7 @@ func (tx *Tx) Redrive(r *Row) {
 	tx.move(r.Key, claim.Ready, claim.Untimed, change)
 }
 
-// Purge deletes a dead letter.
+// Purge deletes a message, and keeps no record of it.
 func (tx *Tx) Purge(r *Row) { tx.remove(r) }
 
 // DeadLetters returns those of the wanted messages that had died by a time, and are still dead, in order.

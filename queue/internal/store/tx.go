@@ -32,6 +32,9 @@ type Tx struct {
 	leaving   []*claim.Entry // from their groups
 	notify    bool
 	endedRuns []*runEnd
+	// revivedRuns were dead. cancelsChildren is set once this call has no room for another run's.
+	revivedRuns     []string
+	cancelsChildren bool
 	// Woke says that a message has become due.
 	Woke bool
 }

@@ -34,6 +34,9 @@ func (tx *Tx) endRunAs(r *Row, how runEnd) {
 
 // endRuns does what follows from the runs that have ended in this call, in the same commit.
 func (tx *Tx) endRuns(ctx context.Context) error {
+	if err := tx.reopenChildren(ctx); err != nil {
+		return err
+	}
 	for len(tx.endedRuns) > 0 { // a cancellation adds its children
 		ended := tx.endedRuns
 		tx.endedRuns = nil
@@ -78,13 +81,7 @@ func (tx *Tx) endRun(ctx context.Context, e *runEnd, row *runRow) error {
 
 // tellParents stores each child's end among its parent's steps, and wakes a parent after its last.
 func (tx *Tx) tellParents(ctx context.Context, ended []*runEnd, rows map[string]*runRow) error {
-	var wanted []runStep
-	for _, e := range ended {
-		if row := rows[e.key]; row != nil && row.parent.Key != "" {
-			p := row.parent
-			wanted = append(wanted, runStep{p.Key, p.StepID}, runStep{p.Key, StepID{p.Name, OwnItem}})
-		}
-	}
+	wanted := parentSteps(rows)
 	steps, err := tx.stepsAt(ctx, wanted...)
 	if err != nil || len(wanted) == 0 {
 		return err
@@ -98,7 +95,7 @@ func (tx *Tx) tellParents(ctx context.Context, ended []*runEnd, rows map[string]
 		id := runStep{p.Key, StepID{p.Name, OwnItem}}
 		all, earlier := steps[id], steps[runStep{p.Key, p.StepID}]
 		// Once the parent has seen how its children ended, that stands, unless it has died of it.
-		if all == nil || all.Family != p.Family || all.Pending == 0 && all.KilledSend.IsZero() {
+		if all == nil || all.Family != p.Family || all.Pending == 0 && all.FatalFor.IsZero() {
 			continue
 		}
 		child := Step{StepID: p.StepID, State: StepDone, Result: e.result, Failure: e.failure, Ended: now}
@@ -122,8 +119,62 @@ func (tx *Tx) tellParents(ctx context.Context, ended []*runEnd, rows map[string]
 	return tx.WakeRuns(ctx, complete...)
 }
 
-// cancelChildren cancels the children that a run waits for. One that has children of its own is asked to
-// cancel itself, which bounds the commit.
+// reopenChildren makes a parent that still waits wait for its redriven children too.
+func (tx *Tx) reopenChildren(ctx context.Context) error {
+	rows, err := tx.runRows(ctx, tx.revivedRuns...)
+	if err != nil {
+		return err
+	}
+	steps, err := tx.stepsAt(ctx, parentSteps(rows)...)
+	for _, row := range rows {
+		if row == nil {
+			continue
+		}
+		p := row.parent
+		all, end := steps[runStep{p.Key, StepID{p.Name, OwnItem}}], steps[runStep{p.Key, p.StepID}]
+		if all != nil && all.Family == p.Family && all.Pending > 0 && end != nil && end.State == StepFailed {
+			all.Pending++
+			tx.PutStep(p.Key, *all)
+			tx.PutStep(p.Key, Step{StepID: p.StepID, State: StepWaiting})
+		}
+	}
+	return err
+}
+
+// parentSteps names, for each run that is a child, the step that started it and the one that has its end.
+func parentSteps(rows map[string]*runRow) (steps []runStep) {
+	for _, row := range rows {
+		if row != nil && row.parent.Key != "" {
+			p := row.parent
+			steps = append(steps, runStep{p.Key, p.StepID}, runStep{p.Key, StepID{p.Name, OwnItem}})
+		}
+	}
+	return steps
+}
+
+// deferParents returns the messages that can be cancelled at once. A commit has room for the children of one
+// run, so any other that has some is asked to cancel itself.
+func (tx *Tx) deferParents(ctx context.Context, messages []*Row) (rest []*Row, _ error) {
+	var keys []string
+	for _, r := range messages {
+		if r.IsRun {
+			keys = append(keys, r.Key)
+		}
+	}
+	rows, err := tx.runRows(ctx, keys...)
+	for _, r := range messages {
+		isParent := rows[r.Key] != nil && rows[r.Key].hasChildren
+		if isParent && tx.cancelsChildren {
+			tx.PutStep(r.Key, Step{StepID: CancelMark})
+			tx.makeDue(r)
+			continue
+		}
+		rest, tx.cancelsChildren = append(rest, r), tx.cancelsChildren || isParent
+	}
+	return rest, err
+}
+
+// cancelChildren cancels the children that a run waits for.
 func (tx *Tx) cancelChildren(ctx context.Context, run string) error {
 	// The run's message is locked, so it can start no more, and the steps need no locks.
 	steps, _, err := tx.Steps(ctx, run, math.MaxInt)
@@ -138,29 +189,8 @@ func (tx *Tx) cancelChildren(ctx context.Context, run string) error {
 			}
 		}
 	}
-	rows, err := tx.runRows(ctx, keys...)
-	if err != nil {
-		return err
-	}
-	var leaves, parents []string
-	for key, row := range rows {
-		if row != nil && row.hasChildren {
-			parents = append(parents, key)
-		} else {
-			leaves = append(leaves, key)
-		}
-	}
-	messages, err := tx.status(ctx, Keyed(parents...))
-	if err != nil {
-		return err
-	}
-	for _, r := range messages {
-		if r.State.IsMessage() && r.State != claim.Dead {
-			tx.PutStep(r.Key, Step{StepID: CancelMark})
-			tx.makeDue(r)
-		}
-	}
-	_, err = tx.Abort(ctx, Keyed(leaves...))
+	tx.cancelsChildren = true
+	_, err = tx.Abort(ctx, Keyed(keys...))
 	return err
 }
 

@@ -148,15 +148,25 @@ func (tx *Tx) Suspend(key string, until time.Time) {
 	}
 }
 
-// WakeRuns makes those of the runs due that are asleep. One that is claimed looks again before it sleeps.
+// WakeRuns makes those of the runs due that are asleep.
 func (tx *Tx) WakeRuns(ctx context.Context, keys ...string) error {
 	rows, err := tx.status(ctx, Keyed(keys...))
 	for _, r := range rows {
-		if r.State == claim.Waiting && r.IsRun {
-			tx.makeDue(r)
-		}
+		tx.wakeRun(r)
 	}
 	return err
+}
+
+// wakeRun leaves a run that is awake as it is, since that looks again before it sleeps. Its state is written all
+// the same: under repeatable read only a write conflicts with a commit that has put it to sleep meanwhile.
+func (tx *Tx) wakeRun(r *Row) {
+	switch {
+	case !r.IsRun:
+	case r.State == claim.Waiting:
+		tx.makeDue(r)
+	case r.State == claim.Ready, r.State == claim.Claimed:
+		tx.update(r.Key, cells{"state": string(r.State)})
+	}
 }
 
 func (tx *Tx) makeDue(r *Row) {
@@ -167,7 +177,7 @@ func (tx *Tx) makeDue(r *Row) {
 	tx.move(r.Key, claim.Ready, claim.Untimed, r.leaveLane(cells{}))
 }
 
-// Handle lets package workflow reach the Store of a public type that embeds it, which exports nothing by that.
+// Handle lets package workflow reach the Store of a public type. Embedding it adds no exported name to that type.
 type Handle struct{ s *Store }
 
 // HandleOn returns the Handle of a Store.

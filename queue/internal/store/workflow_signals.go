@@ -37,15 +37,21 @@ func (tx *Tx) Signal(ctx context.Context, run, name string, payload []byte, now 
 	switch {
 	case err != nil:
 		return "", err
-	case steps[signal] != nil:
+	case steps[signal] != nil && !mends(message, steps[wait]):
 		return SignalRepeats, nil
 	case steps[wait] != nil && steps[wait].State == StepTimedOut:
 		fate = SignalLate
-	case fate == SignalTaken && message.State == claim.Waiting:
-		tx.makeDue(message)
+	case fate == SignalTaken:
+		tx.wakeRun(message)
 	}
 	tx.PutStep(run, Step{StepID: signal.StepID, State: StepDone, Result: payload, Ended: now})
 	return fate, nil
+}
+
+// mends reports whether a signal may replace an earlier one: the run is dead, and has stored nothing since it
+// met that one, which it may have died of.
+func mends(message *Row, wait *Step) bool {
+	return message != nil && message.State == claim.Dead && (wait == nil || wait.State == StepWaiting)
 }
 
 // openForSignal makes sure that a signal has a row of the table of runs to go under, unless it is late.
@@ -59,7 +65,7 @@ func (tx *Tx) openForSignal(ctx context.Context, run string, now time.Time) (Sig
 	switch old := rows[run]; {
 	case err != nil:
 		return "", nil, err
-	case old.kept(now) && (message == nil || !message.State.IsMessage()):
+	case old.kept(now):
 		return SignalLate, nil, nil
 	case old != nil && !old.early(now):
 		tx.deleteRun(run)
@@ -84,11 +90,13 @@ func (t Tables) SignalSQL(d dialect.Dialect) string {
 		"('%s' || $2::text || ':' || $1::text)"), signalPrefix)
 	fingerprint := d.Pick("FARM_FINGERPRINT(", "spanner.farm_fingerprint(") + key + ")"
 	payload := d.Pick("CAST(CAST(@payload AS STRING) AS BYTES)", "$3::text::bytea")
-	return fmt.Sprintf("INSERT INTO %s (key_hash, message_key, payload, state, seq, changed_at, %s, shard, size, due_at) "+
+	into := fmt.Sprintf("INTO %s (key_hash, message_key, payload, state, seq, changed_at, %s, shard, size, due_at) "+
 		"VALUES (%s, %s, %s, '%s', 0, %s(), TRUE, %[3]s & %[8]d, LENGTH(%[5]s), %[9]s)",
 		d.Quote(t.messages), senderColumn, fingerprint, key, payload, claim.Incoming,
 		d.Pick("PENDING_COMMIT_TIMESTAMP", "spanner.pending_commit_timestamp"), shards-1,
 		d.Pick("TIMESTAMP '1970-01-01T00:00:00Z'", "'1970-01-01T00:00:00Z'::timestamptz"))
+	// A repeat must not fail the sender's transaction.
+	return d.Pick("INSERT OR IGNORE "+into, "INSERT "+into+" ON CONFLICT (key_hash, message_key) DO NOTHING")
 }
 
 // ArrivedSignal returns a signal that has been committed, also one from SQL that no receiver has delivered, or nil.

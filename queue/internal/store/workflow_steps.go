@@ -10,9 +10,9 @@ import (
 	"github.com/spez/spez/internal/dialect"
 )
 
-// A workflow's run is a message with is_run set. Beside it there is a row of the table of runs, in which its
-// steps are interleaved. That row outlives the message for as long as the finished job is kept, and a signal
-// that comes before the run makes it early. Its expiry takes the steps with it.
+// A workflow's run is a message with is_run set, and a row in the table of runs, in which its steps are
+// interleaved. That row can exist without the message: before it, to hold a signal that came early, and after
+// it, while the finished job is kept. It then has an expiry, and Spanner deletes the steps with it.
 
 var (
 	runColumns = []column{
@@ -28,7 +28,7 @@ var (
 		{"step_name", "STRING(MAX) NOT NULL"}, {"item", "INT64 NOT NULL"},
 		{"kind", "STRING(16)"}, {"state", "STRING(16)"}, {"result", "BYTES(MAX)"}, {"failure", "STRING(MAX)"},
 		{"began_at", "TIMESTAMP"}, {"ended_at", "TIMESTAMP"}, {"deadline", "TIMESTAMP"},
-		{"family", "STRING(MAX)"}, {"children", "INT64"}, {"pending", "INT64"}, {"killed_send_at", "TIMESTAMP"},
+		{"family", "STRING(MAX)"}, {"children", "INT64"}, {"pending", "INT64"}, {"fatal_for", "TIMESTAMP"},
 		{formatColumn, "BOOL"},
 	}
 )
@@ -88,11 +88,13 @@ type Step struct {
 	Began, Ended time.Time
 	// Deadline ends a sleep or the wait for a signal.
 	Deadline time.Time
-	// Family tells the Children of this step from those of all others. Pending have yet to end.
+	// Family is a random tag in the keys of this step's children, which tells them from those of an earlier
+	// run with the same key. Of the Children, Pending have yet to end.
 	Family            string
 	Children, Pending int64
-	// KilledSend is the SentAt of the run that this step's failure ended. After a redrive that is another.
-	KilledSend time.Time
+	// FatalFor is set if the run died of this step's failure, to the run's SentAt. A redrive changes SentAt,
+	// which is how the run knows to try the step again.
+	FatalFor time.Time
 }
 
 // runStep is a step of some run.
@@ -109,13 +111,13 @@ func (r Reader) readSteps(ctx context.Context, keys spanner.KeySet, f func(strin
 	return r.each(ctx, q, func(row *spanner.Row) error {
 		var run string
 		var s Step
-		var began, ended, deadline, killed spanner.NullTime
+		var began, ended, deadline, fatal spanner.NullTime
 		err := row.Columns(&run, &s.Name, &s.Item, (*string)(&s.Kind), (*string)(&s.State), &s.Result, &s.Failure,
-			&began, &ended, &deadline, &s.Family, &s.Children, &s.Pending, &killed)
+			&began, &ended, &deadline, &s.Family, &s.Children, &s.Pending, &fatal)
 		if err != nil {
 			return err
 		}
-		s.Began, s.Ended, s.Deadline, s.KilledSend = began.Time, ended.Time, deadline.Time, killed.Time
+		s.Began, s.Ended, s.Deadline, s.FatalFor = began.Time, ended.Time, deadline.Time, fatal.Time
 		return f(run, &s)
 	})
 }
@@ -172,7 +174,7 @@ func (tx *Tx) PutStep(run string, s Step) {
 	null := func(t time.Time) spanner.NullTime { return spanner.NullTime{Time: t, Valid: !t.IsZero()} }
 	tx.write(spanner.InsertOrUpdate(tx.steps, namesOf(stepColumns), []any{
 		keyHash(run), run, s.Name, s.Item, string(s.Kind), string(s.State), s.Result, s.Failure,
-		null(s.Began), null(s.Ended), null(s.Deadline), s.Family, s.Children, s.Pending, null(s.KilledSend), true,
+		null(s.Began), null(s.Ended), null(s.Deadline), s.Family, s.Children, s.Pending, null(s.FatalFor), true,
 	}))
 	tx.newSteps[runStep{run, s.StepID}] = s
 }
