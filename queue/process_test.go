@@ -22,7 +22,7 @@ import (
 
 func TestMain(m *testing.M) {
 	proctest.Main(m, proctest.Children{
-		"print": child(printKeys), "bank": child(moveMoney), "fragile": child(dieOfPoison),
+		"print": child(printKeys), "bank": child(moveMoney), "fragile": child(dieOfPoison), "timer": child(printDelays),
 	})
 }
 

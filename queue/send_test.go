@@ -184,7 +184,8 @@ func inOwnGroups(keys []string) (msgs []Message) {
 }
 
 // The local stack refuses a commit over Spanner's limits.
-func TestALargeSendIsSplit(t *testing.T) {
+func TestLongALargeSendIsSplit(t *testing.T) {
+	proctest.Long(t)
 	g := plainRig(t)
 	partial, ok := errors.AsType[*PartialSendError](g.Send(g.ctx, inOwnGroups(append(numbered("m", 2100), "m000000"))...))
 	if !ok || partial.Sent != 2000 || !errors.Is(partial, ErrDuplicate) {

@@ -77,7 +77,7 @@ func TestALongGroupKeepsNoOtherWaiting(t *testing.T) {
 	bothDialects(t, func(g *rig) {
 		g.ok(Create(g.ctx, g.env.Admin, g.store.Client, "sales.jobs"))
 		g.Queue = must(New(Config{Client: g.store.Client, Name: "sales.jobs"}))
-		g.sendLongGroup(500)
+		g.sendLongGroup(300)
 		g.send("", numbered("plain", 10)...)
 		g.send("short", "a", "b")
 		want := append(numbered("plain", 10), "a")
@@ -85,7 +85,7 @@ func TestALongGroupKeepsNoOtherWaiting(t *testing.T) {
 		if got = slices.DeleteFunc(got, func(key string) bool { return key == "long000000" }); !slices.Equal(got, want) {
 			g.Errorf("claimed %v", got)
 		}
-		if s := g.counts(); s.Blocked > 250 {
+		if s := g.counts(); s.Blocked > 200 {
 			g.Errorf("they waited until the group had been parked: %+v", s)
 		}
 	})

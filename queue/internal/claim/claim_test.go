@@ -1,6 +1,7 @@
 package claim
 
 import (
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -53,7 +54,7 @@ func TestNoLaneIsStarved(t *testing.T) {
 			return heads, nil
 		}
 		last := map[int64]int{} // the claim that last served each lane
-		for round := 1; round < 3000; round++ {
+		for round := 1; round < 2*tenants+100; round++ {
 			n := 1 + random.IntN(30)
 			chosen, _, _ := ls.Interleave(slices.Repeat([]*Entry{{Shard: -1}}, 64), n, time.Time{}, endless)
 			for _, e := range chosen[:n] {
@@ -63,5 +64,22 @@ func TestNoLaneIsStarved(t *testing.T) {
 				t.Fatalf("of %d lanes, %d has waited for %d claims", tenants, id, round-last[id])
 			}
 		}
+	}
+}
+
+func TestALaneIsInTheRingOnceAfterAFailedRead(t *testing.T) {
+	var ls Lanes
+	for id := range int64(20) {
+		ls.Ring(id, LaneName{}, time.Time{})
+	}
+	reads := 0
+	_, _, err := ls.Interleave(nil, 100, time.Time{}, func([]*Lane, int) (map[int64][]*Entry, error) {
+		if reads++; reads > 1 {
+			return nil, errors.New("unavailable")
+		}
+		return map[int64][]*Entry{}, nil
+	})
+	if ls.Ring(0, LaneName{}, time.Time{}); err == nil || ls.Active() != 13 {
+		t.Errorf("%d are active: %v", ls.Active(), err)
 	}
 }

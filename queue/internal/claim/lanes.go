@@ -61,11 +61,13 @@ func (ls *Lanes) Active() int { return max(len(ls.ring)-1, 0) }
 type Heads func(lanes []*Lane, depth int) (map[int64][]*Entry, error)
 
 // Interleave returns about n candidates: one from each lane whose turn it is, then a second from each, and so on. plain
-// are the due messages of no lane. If there is nothing but what limits hold back, wait is about for how long.
+// are the due messages of no lane. If there is nothing but what limits hold back, it says about for how long.
 //
 // It starts with a few lanes and reads them deep, since each long lane takes a call. Short ones share a call.
-func (ls *Lanes) Interleave(plain []*Entry, n int, now time.Time, read Heads) (chosen []*Entry, wait time.Duration, err error) {
+func (ls *Lanes) Interleave(plain []*Entry, n int, now time.Time, read Heads) ([]*Entry, time.Duration, error) {
+	defer ls.dropEmpty()
 	var fronts [][]*Entry
+	var wait time.Duration
 	unvisited, found := len(ls.ring), 0
 	for width := 8; found < n && unvisited > 0; width *= 4 {
 		var turn []*Lane
@@ -98,7 +100,7 @@ func (ls *Lanes) Interleave(plain []*Entry, n int, now time.Time, read Heads) (c
 			found += len(front)
 		}
 	}
-	ls.ring = slices.DeleteFunc(ls.ring, func(l *Lane) bool { return l != nil && !l.active })
+	var chosen []*Entry
 	for i := 0; len(chosen) < found; i++ {
 		for _, front := range fronts {
 			if i < len(front) {
@@ -107,6 +109,10 @@ func (ls *Lanes) Interleave(plain []*Entry, n int, now time.Time, read Heads) (c
 		}
 	}
 	return append(chosen, plain...), wait, nil
+}
+
+func (ls *Lanes) dropEmpty() {
+	ls.ring = slices.DeleteFunc(ls.ring, func(l *Lane) bool { return l != nil && !l.active })
 }
 
 // Deny passes over a lane whose tenant's limit has no room: until a time if it is the rate that has none,

@@ -138,10 +138,11 @@ func (s *Scanner) read(ctx context.Context, sections []Section, limit int, f *Fo
 	}
 	s.clock = clock
 	if len(rows) == limit && rows[limit-1].State == claim.Bell { // each is reported once, so none may be left out
-		f.Rung, err = s.Latest().rung(ctx, s.floors)
+		all, err := s.Latest().rung(ctx, s.floors)
 		if err != nil {
 			return nil, err
 		}
+		f.Rung = append(f.Rung, all...)
 	}
 	if len(rows) == limit {
 		last := sectionOf(&rows[limit-1].Entry)

@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,11 +17,13 @@ import (
 	"github.com/spez/spez/queue"
 )
 
-// Two queues share a worker. The first has limits that bind, a pause, unique keys and sends by SQL. The second has a schedule.
+// Two queues share a worker. The first has limits that bind, a pause, unique keys, tenants,
+// results, deaths and sends by SQL. The second has a schedule.
 const (
 	tasks, clockwork = "tasks", "clockwork"
 	// These books have what was sent to tasks, what was handled there, and the ticks.
 	tasksSent, tasksDone, ticksDone = "tasks_sent", "tasks_done", "ticks_done"
+	tasksDied                       = "tasks_died"
 	taskRate, tasksInFlight         = 2, 2
 )
 
@@ -28,6 +31,16 @@ var (
 	task = queue.Kind[string]{Name: "task"}
 	tick = queue.Kind[struct{}]{Name: "tick"}
 )
+
+// tenantOf gives most tasks to one tenant, and dies says which fail for good.
+func tenantOf(key string) string {
+	if strings.HasSuffix(key, "1") || strings.HasSuffix(key, "2") || strings.HasSuffix(key, "3") {
+		return "small"
+	}
+	return "large"
+}
+
+func dies(key string) bool { return strings.HasSuffix(key, "7") }
 
 func tickPeriod() time.Duration { return max(lease/3*2, time.Second).Truncate(time.Second) }
 
@@ -45,7 +58,9 @@ type jobSystem struct {
 func (s *soak) startJobSystem() {
 	ctx := s.t.Context()
 	s.must(errors.Join(queue.Create(ctx, s.Admin, s.Spanner, tasks), queue.Create(ctx, s.Admin, s.Spanner, clockwork)))
-	s.jobs.limitedAt = s.control(func(c *queue.Controls) { *c = queue.Controls{Rate: taskRate, InFlight: tasksInFlight, Keep: time.Hour} })
+	s.jobs.limitedAt = s.control(func(c *queue.Controls) {
+		*c = queue.Controls{Rate: taskRate, InFlight: tasksInFlight, Keep: time.Hour, PerTenant: queue.Limit{InFlight: 1}}
+	})
 	s.must(open(s.Spanner, clockwork).Schedule(ctx, queue.Schedule{Key: "beat", Cron: fmt.Sprint("@every ", tickPeriod()), Missed: queue.MissedAll, Kind: tick.Name, Payload: []byte("{}")}))
 	s.jobs.firstTick = s.nextTick()
 }
@@ -83,11 +98,13 @@ func (w *writer) sendTask(ctx context.Context, tx *spanner.ReadWriteTransaction,
 	m, err := task.Message(key)
 	if strings.HasPrefix(key, "sql") {
 		stmt := spanner.Statement{Params: map[string]any{
-			d.Pick("key", "p1"): key, d.Pick("payload", "p2"): m.Payload, d.Pick("attributes", "p3"): `{"spez_kind": "task"}`,
+			d.Pick("key", "p1"): key, d.Pick("payload", "p2"): m.Payload,
+			d.Pick("attributes", "p3"): fmt.Sprintf(`{"spez_kind": "task", "spez_tenant": %q}`, tenantOf(key)),
 		}}
 		stmt.SQL, _ = queue.SQL(databasepb.DatabaseDialect(d), tasks, queue.SQLOptions{Attributes: true})
 		_, err = tx.Update(ctx, stmt)
 	} else {
+		m.Tenant = tenantOf(key)
 		m.Key, m.IfExists, m.UniqueFor = key, queue.IfExistsSkip, 24*time.Hour
 		if sent, err := open(w.db, tasks).EnqueueTx(ctx, tx, m); err != nil || !sent[0].New {
 			return err
@@ -117,15 +134,27 @@ func (p *process) handleTasks(ctx context.Context) error {
 		})
 		return err
 	}
-	// A task notes when it was claimed, and in Row how many were in flight while it ran.
-	queue.Handle(w, task, queue.KindConfig{}, func(ctx context.Context, d *queue.Delivery, key string) error {
+	onDead := func(_ context.Context, tx *spanner.ReadWriteTransaction, d queue.DeadLetter) error {
+		return tx.BufferWrite([]*spanner.Mutation{note(tasksDied, 0, change{ID: d.Key})})
+	}
+	// A task notes when it was claimed, in Row how many were in flight while it ran, and in Digest which others of its tenant.
+	queue.Handle(w, task, queue.KindConfig{OnDead: onDead}, func(ctx context.Context, d *queue.Delivery, key string) error {
 		time.Sleep(rand.N(lease / 2))
 		held, _, err := limited.List(ctx, queue.ListOptions{State: queue.StateInFlight})
 		i := slices.IndexFunc(held, func(j queue.Job) bool { return j.Key == key })
 		if i < 0 {
 			return errors.Join(err, errors.New("the lease has run out"))
 		}
-		return finish(ctx, d, tasksDone, change{ID: key, At: held[i].Since, Row: int64(len(held))})
+		if dies(key) {
+			return queue.Permanent(errors.New("as planned"))
+		}
+		c := change{ID: key, At: held[i].Since, Row: int64(len(held))}
+		for _, j := range held {
+			if j.Tenant == d.Tenant && j.Key != key {
+				c.Digest += j.Key
+			}
+		}
+		return cmp.Or(d.SetResult([]byte(key)), finish(ctx, d, tasksDone, c))
 	})
 	queue.Handle(w, tick, queue.KindConfig{Concurrency: 1}, func(ctx context.Context, d *queue.Delivery, _ struct{}) error {
 		at, err := time.Parse(time.RFC3339, d.Attributes[queue.AttrScheduledAt])
@@ -139,12 +168,16 @@ func (p *process) handleTasks(ctx context.Context) error {
 
 // endJobSystem lifts the limits and the schedule, and waits for what is left.
 func (s *soak) endJobSystem(c *chaos) {
-	s.jobs.limitsEnd = s.control(func(c *queue.Controls) { c.Rate, c.InFlight = 0, 0 })
+	s.jobs.limitsEnd = s.control(func(c *queue.Controls) { c.Rate, c.InFlight, c.PerTenant = 0, 0, queue.Limit{} })
 	s.await(c, "the schedule", func() int { return int(s.jobs.limitsEnd.Sub(s.nextTick()) / time.Second) })
 	s.jobs.lastTick = s.nextTick().Add(-tickPeriod())
 	_, err := open(s.Spanner, clockwork).Unschedule(s.t.Context(), "beat")
 	s.must(err)
-	s.awaitEmpty(c, tasks)
+	s.await(c, "the tasks", func() int { // some are dead letters by design
+		stats, err := open(s.Spanner, tasks).Stats(s.t.Context())
+		s.must(err)
+		return int(stats.Pending())
+	})
 	s.awaitEmpty(c, clockwork)
 }
 
@@ -162,7 +195,18 @@ func (s *soak) checkJobSystem() {
 	for _, c := range s.book(tasksSent) {
 		sent[c.ID]++
 	}
+	for _, c := range s.book(tasksDied) {
+		done[c.ID]++
+	}
+	served := map[string]bool{} // under the limits
 	for _, c := range s.book(tasksDone) {
+		served[tenantOf(c.ID)] = served[tenantOf(c.ID)] || c.At.Before(j.limitsEnd)
+		if c.Digest != "" && c.At.Before(j.limitsEnd.Add(-4*lease)) {
+			s.t.Errorf("tenants: %s ran beside %s", c.ID, c.Digest)
+		}
+		if job, err := open(s.Spanner, tasks).Get(s.t.Context(), c.ID); err != nil || string(job.Result) != c.ID {
+			s.t.Errorf("tasks: %s has the result %q: %v", c.ID, job.Result, err)
+		}
 		if done[c.ID]++; c.At.After(j.pausedAt) && c.At.Before(j.resumedAt) {
 			s.t.Errorf("limits: task %s was claimed during the pause", c.ID)
 		} else if c.At.Before(j.limitsEnd) {
@@ -171,6 +215,11 @@ func (s *soak) checkJobSystem() {
 		// Once the limit is lifted, those that were claimed under it may see more.
 		if c.Row > tasksInFlight && c.At.Before(j.limitsEnd.Add(-4*lease)) {
 			s.t.Errorf("limits: %d tasks were in flight at %v", c.Row, c.At)
+		}
+	}
+	for tenant, ok := range served {
+		if !ok && limited >= 10 {
+			s.t.Errorf("tenants: %s had none of the %d turns under the limits", tenant, limited)
 		}
 	}
 	for key, n := range sent {

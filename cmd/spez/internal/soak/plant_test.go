@@ -34,20 +34,32 @@ var plantedFaults = []struct{ name, file, old, new, complaint string }{
 		"if stored.Seq >= r.Mark.Seq {", "if stored.Seq > r.Mark.Seq {", `queue \w+_queue: repeated`,
 	},
 	{
-		"ack ignores a lost claim", "queue/settle.go",
-		"if s.results[d].action != ack {", "if s.results[d].action != ack && false {", `queue \w+: repeated`,
+		"ack ignores a lost claim", "queue/internal/run/settle.go",
+		"if s.results[l].action != ack {", "if s.results[l].action != ack && false {", `queue \w+: repeated`,
 	},
 	{
 		"a schedule moves on by two ticks", "queue/schedule.go",
-		"s.Next = following", "s.Next = times.next(following)", `schedule: the tick`,
+		"r.NextTick = cmp.Or(tick, store.Never)", "r.NextTick = times.Next(tick)", `schedule: the tick`,
 	},
 	{
-		"an ack frees a unique key", "queue/unique.go",
-		"if d.uniqueFor <= 0 {", "if d.uniqueFor >= 0 {", `tasks: unique`,
+		"an ack frees a unique key", "queue/internal/store/settle.go",
+		"case f.UniqueFor > 0:", "case f.UniqueFor < 0:", `tasks: unique`,
 	},
 	{
-		"each claim has the limit in flight to itself", "queue/controls.go",
-		"c.InFlight-len(rows))", "c.InFlight-len(rows[:0]))", `limits: \d+ tasks were in flight`,
+		"each claim has the limits in flight to itself", "queue/internal/claim/limit.go",
+		"int(l.InFlight)-held)", "int(l.InFlight))", `limits: \d+ tasks were in flight`,
+	},
+	{
+		"a tenant's messages in flight are not counted", "queue/internal/run/tenants.go",
+		"held[tenant]++", "held[tenant] = 0", `tenants: .* ran beside`,
+	},
+	{
+		"a death has no hook", "queue/internal/run/hook.go",
+		"|| l.Rule.OnDead == nil {", "|| l.Rule != nil {", `tasks: .* and handled 0`,
+	},
+	{
+		"a result is dropped", "queue/internal/store/settle.go",
+		`"result": f.Result,`, `"result": []byte(nil),`, `tasks: .* has the result`,
 	},
 	{
 		"a step commits without its result", "queue/workflow/run.go",
