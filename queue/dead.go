@@ -86,7 +86,9 @@ func (q *Queue) eachDeadPage(ctx context.Context, f func(store.View, []*claim.En
 	return err
 }
 
-func (q *Queue) changeAllDead(ctx context.Context, by time.Time, act func(*store.Tx, *store.Row)) (total int, err error) {
+func (q *Queue) changeAllDead(
+	ctx context.Context, by time.Time, act func(*store.Tx, *store.Row),
+) (total int, err error) {
 	err = q.eachDeadPage(ctx, func(_ store.View, page []*claim.Entry) error {
 		n, err := q.changeDead(ctx, page, by, act)
 		total += n

@@ -69,7 +69,8 @@ func (d *Delivery) Queue() *Queue { return d.receiver.q }
 // They are the same at every attempt, also after a redrive, and differ for the next job under the same Key.
 func (d *Delivery) IdempotencyKey() string {
 	r := d.lease.Row
-	id := fmt.Appendf(nil, "%s %d %s", strings.ToLower(d.receiver.q.name), cmp.Or(r.FirstSentAt, r.SentAt).UnixNano(), r.Key)
+	id := fmt.Appendf(nil, "%s %d %s", strings.ToLower(d.receiver.q.name),
+		cmp.Or(r.FirstSentAt, r.SentAt).UnixNano(), r.Key)
 	return fmt.Sprintf("%.16x", sha256.Sum256(id))
 }
 

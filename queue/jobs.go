@@ -31,7 +31,9 @@ const (
 
 // selections has the rows that are jobs of each state.
 var selections = map[State]store.Selection{
-	"":            {States: []claim.State{claim.Claimed, claim.Dead, claim.Parked, claim.Queued, claim.Ready, claim.Waiting}},
+	"": {
+		States: []claim.State{claim.Claimed, claim.Dead, claim.Parked, claim.Queued, claim.Ready, claim.Waiting},
+	},
 	StateDue:      {States: []claim.State{claim.Claimed, claim.Queued, claim.Ready, claim.Waiting}, Due: true},
 	StateDelayed:  {States: []claim.State{claim.Waiting}, NotDue: true},
 	StateBlocked:  {States: []claim.State{claim.Parked}},
@@ -152,11 +154,14 @@ type ListOptions struct {
 
 func (o ListOptions) matches(r *store.Row) bool {
 	e := envelopeOf(r)
-	return cmp.Or(o.Kind, e.Kind) == e.Kind && cmp.Or(o.Group, e.Group) == e.Group && cmp.Or(o.Tenant, e.Tenant) == e.Tenant
+	return cmp.Or(o.Kind, e.Kind) == e.Kind && cmp.Or(o.Group, e.Group) == e.Group &&
+		cmp.Or(o.Tenant, e.Tenant) == e.Tenant
 }
 
 // entries yields all that the options pick, from their cursor on.
-func (q *Queue) entries(ctx context.Context, o ListOptions) (v store.View, _ iter.Seq2[*claim.Entry, error], err error) {
+func (q *Queue) entries(
+	ctx context.Context, o ListOptions,
+) (v store.View, _ iter.Seq2[*claim.Entry, error], err error) {
 	var after *claim.Entry
 	text, err := base64.RawURLEncoding.DecodeString(o.After)
 	sel, pending := selections[o.State]

@@ -93,7 +93,9 @@ func New(cfg Config) (*Queue, error) {
 	}
 	s := &store.Store{Tables: tables, Client: cfg.Client, Committed: tel.Committed}
 	log := cmp.Or(cfg.Logger, slog.Default()).With("queue", cfg.Name)
-	return &Queue{storeHandle: store.HandleOn(s), name: cfg.Name, store: s, log: log, tel: tel, openedAt: time.Now()}, nil
+	return &Queue{
+		storeHandle: store.HandleOn(s), name: cfg.Name, store: s, log: log, tel: tel, openedAt: time.Now(),
+	}, nil
 }
 
 // Name returns the queue's name.
@@ -175,7 +177,9 @@ func (q *Queue) commit(ctx context.Context, what string, f change) (n int, err e
 }
 
 // within makes a change in the caller's transaction.
-func (q *Queue) within(ctx context.Context, rw *spanner.ReadWriteTransaction, what string, f change) (n int, err error) {
+func (q *Queue) within(
+	ctx context.Context, rw *spanner.ReadWriteTransaction, what string, f change,
+) (n int, err error) {
 	err = q.store.Within(ctx, rw, func(ctx context.Context, tx *store.Tx) (err error) {
 		n, err = f(ctx, tx)
 		return err

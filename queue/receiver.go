@@ -80,7 +80,8 @@ func (q *Queue) NewReceiver(cfg ReceiverConfig) (*Receiver, error) {
 }
 
 func (q *Queue) newReceiver(cfg run.Config, rules run.Rules, gate *run.Gate) *Receiver {
-	return &Receiver{q, run.New(run.Queue{Store: q.store, Log: q.log, Telemetry: q.tel, Fire: q.fire}, cfg, rules, gate)}
+	parts := run.Queue{Store: q.store, Log: q.log, Telemetry: q.tel, Fire: q.fire}
+	return &Receiver{q, run.New(parts, cfg, rules, gate)}
 }
 
 // Handler handles one message. Returning nil acknowledges it. An error or a

@@ -81,8 +81,9 @@ func scheduleOf(r *store.Row) Schedule {
 		e.Attributes = nil
 	}
 	return Schedule{
-		Key: r.Key, Cron: r.Cron, TimeZone: r.TimeZone, Missed: Missed(r.Missed), Next: r.NextTick, LastFired: r.FiredAt,
-		Kind: e.Kind, Payload: e.Payload, Attributes: e.Attributes, Group: e.Group,
+		Key: r.Key, Cron: r.Cron, TimeZone: r.TimeZone, Missed: Missed(r.Missed), Next: r.NextTick,
+		LastFired: r.FiredAt,
+		Kind:      e.Kind, Payload: e.Payload, Attributes: e.Attributes, Group: e.Group,
 	}
 }
 
@@ -116,7 +117,8 @@ func (q *Queue) schedule(ctx context.Context, s Schedule, apply func(change) (in
 			return 1, err
 		}
 		old = stored[0]
-		if s.fingerprint() == scheduleOf(old).fingerprint() || starting && !s.Force && superseded(old)[s.fingerprint()] > 0 {
+		outdated := starting && !s.Force && superseded(old)[s.fingerprint()] > 0
+		if outdated || s.fingerprint() == scheduleOf(old).fingerprint() {
 			return 0, nil
 		}
 		return 1, q.replaceSchedule(ctx, tx, *old, *r)
@@ -148,7 +150,9 @@ func (s Schedule) row() (*store.Row, error) {
 	}
 	m := Message{Key: s.Key, Kind: s.Kind, Payload: slices.Clone(s.Payload), Attributes: s.Attributes, Group: s.Group}
 	out, err := m.outgoing(time.Now())
-	out.Timing = store.Timing{Cron: s.Cron, TimeZone: s.TimeZone, Missed: string(s.Missed), NextTick: times.Next(time.Now())}
+	out.Timing = store.Timing{
+		Cron: s.Cron, TimeZone: s.TimeZone, Missed: string(s.Missed), NextTick: times.Next(time.Now()),
+	}
 	return out.Row, cmp.Or(err, s.message(store.Never).Validate())
 }
 
@@ -255,7 +259,8 @@ func (q *Queue) fire(ctx context.Context, now, missedBefore time.Time) store.Fir
 		s := scheduleOf(r)
 		times, err := cron.Parse(s.Cron, s.TimeZone)
 		if err != nil { // its ticks stay owed, for a receiver that understands it
-			q.log.ErrorContext(ctx, "this receiver cannot fire a schedule, and puts it off", "schedule", s.Key, "error", err)
+			q.log.ErrorContext(ctx, "this receiver cannot fire a schedule, and puts it off", "schedule", s.Key,
+				"error", err)
 			tx.Advance(r, now.Add(15*time.Second))
 			return nil
 		}

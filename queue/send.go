@@ -17,7 +17,8 @@ import (
 	"github.com/spez/spez/queue/internal/store"
 )
 
-// maxCommitMessages is how many messages fit a commit's 80,000 cells. Each of a tenant and a replacement takes as many again.
+// maxCommitMessages is how many messages fit a commit's 80,000 cells. A tenant takes as many cells again,
+// and so does a replacement.
 const maxCommitMessages = 2000
 
 // Sent is what became of a message.
@@ -54,7 +55,9 @@ func (q *Queue) SendTx(ctx context.Context, tx *spanner.ReadWriteTransaction, ms
 }
 
 // EnqueueTx is [Queue.SendTx], and says what became of each message.
-func (q *Queue) EnqueueTx(ctx context.Context, tx *spanner.ReadWriteTransaction, msgs ...Message) (sent []Sent, err error) {
+func (q *Queue) EnqueueTx(
+	ctx context.Context, tx *spanner.ReadWriteTransaction, msgs ...Message,
+) (sent []Sent, err error) {
 	out, err := q.oneCommit(ctx, msgs)
 	if err == nil {
 		_, err = q.within(ctx, tx, "send", sending(out, &sent))

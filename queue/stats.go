@@ -78,7 +78,8 @@ func statsOf(ctx context.Context, v store.View, limit int) (Stats, error) {
 		return Stats{}, err
 	}
 	return Stats{
-		Time: v.At, Due: counts[0].N, Delayed: counts[1].N, Blocked: counts[2].N, InFlight: counts[3].N, Dead: counts[4].N,
+		Time: v.At, Due: counts[0].N, Delayed: counts[1].N, Blocked: counts[2].N, InFlight: counts[3].N,
+		Dead:      counts[4].N,
 		OldestDue: v.At.Sub(counts[0].Oldest),
 		Capped:    slices.ContainsFunc(counts, func(c store.Count) bool { return c.Capped }),
 	}, nil

@@ -47,7 +47,9 @@ func (k Kind[T]) Send(ctx context.Context, q *Queue, value T, with ...Message) e
 }
 
 // SendTx is like [Kind.Send], and takes effect if tx commits.
-func (k Kind[T]) SendTx(ctx context.Context, tx *spanner.ReadWriteTransaction, q *Queue, value T, with ...Message) error {
+func (k Kind[T]) SendTx(
+	ctx context.Context, tx *spanner.ReadWriteTransaction, q *Queue, value T, with ...Message,
+) error {
 	m, err := k.messageWith(value, with)
 	if err != nil {
 		return q.store.Wrap("send", err)
@@ -165,7 +167,8 @@ func (w *Worker) Run(ctx context.Context) error {
 	if err := errors.Join(w.errs...); err != nil {
 		return err
 	}
-	// Jobs must be waiting at the gate for it to have a choice, and those that wait for their kind must keep no others out.
+	// Jobs must be waiting at the gate for it to have a choice, and those that wait for their kind must keep no
+	// others out.
 	cfg := w.checked
 	cfg.Concurrency *= min(len(w.cfg.Queues), 2)
 	rules := run.Rules{For: func(kind string) *run.Rule { return w.rules[kind] }}

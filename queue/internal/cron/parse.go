@@ -23,8 +23,8 @@ var (
 func Parse(expression, timeZone string) (Timetable, error) {
 	zone, err := time.LoadLocation(timeZone)
 	if err != nil || zone == time.Local {
-		return Timetable{}, fmt.Errorf("%.80q is no time zone that this program knows: use a name such as Europe/Berlin",
-			timeZone)
+		return Timetable{}, fmt.Errorf(
+			"%.80q is no time zone that this program knows: use a name such as Europe/Berlin", timeZone)
 	}
 	expression = strings.ToLower(strings.TrimSpace(expression))
 	if strings.Contains(expression, "tz=") {

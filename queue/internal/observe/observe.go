@@ -73,7 +73,8 @@ func New(name string, tracers trace.TracerProvider, meters metric.MeterProvider)
 		text("How long the longest-waiting due message has been due."))
 	t.capped, errs[11] = m.Int64ObservableGauge("spez.queue.depth_capped",
 		text("1 for a state whose count stopped at its limit, and else 0."))
-	t.workers, errs[12] = m.Int64ObservableGauge("spez.queue.workers", unit("{worker}"), text("Receivers that are alive."))
+	t.workers, errs[12] = m.Int64ObservableGauge("spez.queue.workers", unit("{worker}"),
+		text("Receivers that are alive."))
 	t.overdue, errs[13] = m.Int64ObservableGauge("spez.queue.overdue_schedules", unit("{schedule}"),
 		text("Schedules whose tick is over a minute late."))
 	t.tenants, errs[14] = m.Int64ObservableGauge("spez.queue.tenants", unit("{tenant}"),

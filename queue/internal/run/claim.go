@@ -152,7 +152,9 @@ func room(
 	return roomBeside(ctx, r.Store, c.Limit, wanted, now)
 }
 
-func roomBeside(ctx context.Context, s *store.Store, l claim.Limit, wanted int, now time.Time) (int, time.Duration, error) {
+func roomBeside(
+	ctx context.Context, s *store.Store, l claim.Limit, wanted int, now time.Time,
+) (int, time.Duration, error) {
 	var held []*claim.Entry
 	var err error
 	if l.InFlight > 0 {

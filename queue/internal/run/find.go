@@ -139,7 +139,8 @@ func (f *finder) maintain(ctx context.Context, due []*claim.Entry, now time.Time
 		return err
 	})
 	for i := 0; i < len(skipped) && err == nil; i++ {
-		f.Log.WarnContext(ctx, "a message from SQL or a schedule was skipped, since its key was taken", "key", skipped[i])
+		f.Log.WarnContext(ctx, "a message from SQL or a schedule was skipped, since its key was taken", "key",
+			skipped[i])
 	}
 	return err
 }
@@ -152,7 +153,9 @@ func (f *finder) plan(ctx context.Context, candidates []*claim.Entry, b claim.Bu
 	return claim.Choose(candidates, known, b, f.rules.suspect), err
 }
 
-func (f *finder) fronts(ctx context.Context, asked map[string]claim.Front) (fronts map[string][]*claim.Entry, err error) {
+func (f *finder) fronts(
+	ctx context.Context, asked map[string]claim.Front,
+) (fronts map[string][]*claim.Entry, err error) {
 	if len(asked) > 0 {
 		err = f.reads.Try(ctx, func(ctx context.Context) (err error) {
 			fronts, err = f.Store.Latest().Fronts(ctx, asked)

@@ -9,7 +9,8 @@ import (
 )
 
 const (
-	// gateWait is how long a call may wait at the gate before it goes back to its queue, where another worker may get it.
+	// gateWait is how long a call may wait at the gate before it goes back to its queue, where another worker may
+	// get it.
 	gateWait = 10 * time.Second
 	// fullWait takes its place if as many with its Slots are already waiting as can run.
 	fullWait = time.Second

@@ -33,7 +33,9 @@ func (h Held) Row() *store.Row { return h.lease.Row }
 
 // Commit runs f in a transaction that first checks the claim, and fails with [ErrClaimLost] if that
 // is gone. Unless watched, it stays out of the change streams that allow it.
-func (h Held) Commit(ctx context.Context, watched bool, f func(context.Context, *spanner.ReadWriteTransaction) error) error {
+func (h Held) Commit(
+	ctx context.Context, watched bool, f func(context.Context, *spanner.ReadWriteTransaction) error,
+) error {
 	began, row := time.Now(), h.lease.Row
 	fenced := func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
 		err := h.Store.Within(ctx, rw, func(ctx context.Context, tx *store.Tx) error {

@@ -37,7 +37,8 @@ func (s *settler) buryWithHook(ctx context.Context, l *Lease, v verdict) error {
 	ctx, cancel := context.WithTimeout(ctx, hookTimeout)
 	defer cancel()
 	var st *settlement
-	_, err := s.Store.Client.ReadWriteTransaction(ctx, func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
+	client := s.Store.Client
+	_, err := client.ReadWriteTransaction(ctx, func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
 		st = s.begin()
 		err := s.Store.Within(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
 			return st.decide(ctx, tx, [][]*Lease{{l}}, verdicts{l: v})

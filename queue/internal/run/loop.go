@@ -140,7 +140,9 @@ func (l *loop) startSettling(handOverRoom int64) {
 }
 
 // settleResults stores what the handlers have not settled themselves, and returns what was handed over.
-func (r *Receiver) settleResults(ctx context.Context, vs verdicts, room int64, keeper *renewer) (next []*Lease, err error) {
+func (r *Receiver) settleResults(
+	ctx context.Context, vs verdicts, room int64, keeper *renewer,
+) (next []*Lease, err error) {
 	open := func() verdicts {
 		open := maps.Clone(vs)
 		maps.DeleteFunc(open, func(l *Lease, _ verdict) bool { return l.status().result != "" })

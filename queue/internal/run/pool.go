@@ -12,7 +12,8 @@ import (
 	"github.com/spez/spez/queue/internal/claim"
 )
 
-// maxWait is how long a call that was claimed ahead may wait. Then the forecast was wrong, and other receivers get their chance.
+// maxWait is how long a call that was claimed ahead may wait. Then the forecast was wrong, and other receivers get
+// their chance.
 const maxWait = 3 * time.Second
 
 var (
@@ -155,7 +156,8 @@ func (p *pool) giveBackWaiting() {
 	p.waiting = nil
 }
 
-// forecast says how many calls to claim ahead for. Quick handlers then share commits, and slow ones leave the rest to others.
+// forecast says how many calls to claim ahead for. Quick handlers then share commits, and slow ones leave the rest
+// to others.
 type forecast struct {
 	took time.Duration // a moving average
 	// trusted is the most calls to expect that of. It grows with each that ends, so a few do not stand for a thousand.

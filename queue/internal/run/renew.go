@@ -36,7 +36,9 @@ func (r *renewer) forget(vs verdicts) {
 
 // run renews leases that have run for a third of their time, so that a quick handler never pays for a renewal.
 // It calls renewed after each round.
-func (r *renewer) run(ctx context.Context, renew func(context.Context, verdicts) error, t *outage.Tracker, renewed func()) {
+func (r *renewer) run(
+	ctx context.Context, renew func(context.Context, verdicts) error, t *outage.Tracker, renewed func(),
+) {
 	for pause := r.lease / 8; ; {
 		left := r.lease / 3 * 2
 		select {

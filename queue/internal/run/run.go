@@ -39,7 +39,8 @@ func (r *Receiver) Run(ctx context.Context, batches bool, h Handler) error {
 		mostClaimed: cmp.Or(r.cfg.BatchSize, claim.MaxBatch),
 	}
 	l.presence = &presence{worker: store.Worker{
-		ID: rand.Int64(), Name: r.cfg.Name, Kinds: r.taker.rules.Kinds, Shares: r.cfg.PollInterval == 0, StartedAt: time.Now(),
+		ID: rand.Int64(), Name: r.cfg.Name, Kinds: r.taker.rules.Kinds, Shares: r.cfg.PollInterval == 0,
+		StartedAt: time.Now(),
 	}}
 	if batches {
 		l.batch.size, l.mostClaimed = cmp.Or(r.cfg.BatchSize, defaultBatch), claim.MaxBatch

@@ -159,7 +159,8 @@ func (c *taking) takeRun(tx *store.Tx, planned []*claim.Entry, rows map[string]*
 func (c *taking) newLease(tx *store.Tx, r *store.Row) (*Lease, error) {
 	attributes, err := r.Attributes()
 	l := &Lease{
-		Row: r, Attributes: attributes, Rule: c.rules.For(attributes[store.AttrKind]), queue: tx.Address(), view: c.view,
+		Row: r, Attributes: attributes, Rule: c.rules.For(attributes[store.AttrKind]), queue: tx.Address(),
+		view:      c.view,
 		claimedAt: time.Now(), suspect: c.rules.suspect(&r.Entry), woken: r.IsHead, current: status{until: c.until},
 	}
 	if text := attributes[store.AttrUniqueFor]; text != "" {
@@ -219,7 +220,9 @@ func (c *taking) end(ctx context.Context, err error) ([]*Lease, error) {
 // since such a group moves at the pace of its round trips. Any head for which that fails is settled as usual.
 //
 // A read that has seen two messages of a group side by side has seen that none can ever come between them.
-func (t *taker) handOver(ctx context.Context, behind map[*Lease][]*claim.Entry, bytes int64, v *view) ([]*Lease, error) {
+func (t *taker) handOver(
+	ctx context.Context, behind map[*Lease][]*claim.Entry, bytes int64, v *view,
+) ([]*Lease, error) {
 	var heads []*Lease
 	var wanted []*claim.Entry
 	room := int64(store.CommitBytes)
@@ -272,7 +275,9 @@ func (f *finder) behind(ctx context.Context, vs verdicts) (map[*Lease][]*claim.E
 	}
 	asked := map[string]claim.Front{}
 	for _, l := range unknown {
-		asked[l.Row.GroupID] = claim.Front{From: &l.Row.Entry, Depth: 1 + min(maxDepth, 4*claim.MaxBatch/len(unknown)+1)}
+		asked[l.Row.GroupID] = claim.Front{
+			From: &l.Row.Entry, Depth: 1 + min(maxDepth, 4*claim.MaxBatch/len(unknown)+1),
+		}
 	}
 	fronts, err := f.fronts(ctx, asked)
 	for _, l := range unknown {

@@ -82,7 +82,9 @@ func (f *finder) saveLanes(ctx context.Context) {
 		f.lanesSavedAt = time.Now()
 	}
 	if len(moved)+len(empty) > 0 {
-		_ = f.commit(ctx, "floors", 0, func(ctx context.Context, tx *store.Tx) error { return tx.SaveLanes(ctx, moved, empty) })
+		_ = f.commit(ctx, "floors", 0, func(ctx context.Context, tx *store.Tx) error {
+			return tx.SaveLanes(ctx, moved, empty)
+		})
 	}
 }
 

@@ -64,7 +64,9 @@ func (r Reader) readFloors(ctx context.Context, sections []Section) (Floors, Clo
 	for i, s := range sections {
 		keys[i] = spanner.Key{string(s.State), s.Shard}
 	}
-	q := query{table: r.floors, keys: spanner.KeySetFromKeys(keys...), columns: namesOf(floorColumns[:3]), tag: "floors"}
+	q := query{
+		table: r.floors, keys: spanner.KeySetFromKeys(keys...), columns: namesOf(floorColumns[:3]), tag: "floors",
+	}
 	clock, err := r.each(ctx, q, func(src *spanner.Row) error {
 		var s Section
 		var floor time.Time

@@ -27,7 +27,8 @@ import (
 // Fronts returns the leading messages of groups, in order.
 func (r Reader) Fronts(ctx context.Context, asked map[string]claim.Front) (map[string][]*claim.Entry, error) {
 	ids := slices.Sorted(maps.Keys(asked))
-	floors, err := r.groupFloors(ctx, slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return asked[id].From != nil }))
+	fromStart := slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return asked[id].From != nil })
+	floors, err := r.groupFloors(ctx, fromStart)
 	if err != nil {
 		return nil, err
 	}
@@ -162,12 +163,14 @@ func (s *Scanner) Skip(ctx context.Context, groups []string, limit int) (found [
 	if slices.Sort(groups); slices.Equal(groups, s.skipped) {
 		floor = s.skippedUntil
 	}
-	hint := d.Pick("@{FORCE_INDEX=%s, spanner_emulator.disable_query_null_filtered_index_check=true}", " /*@ FORCE_INDEX = %s */")
+	hint := d.Pick("@{FORCE_INDEX=%s, spanner_emulator.disable_query_null_filtered_index_check=true}",
+		" /*@ FORCE_INDEX = %s */")
 	text := fmt.Sprintf(`SELECT %s FROM (SELECT %[1]s FROM %s%s
 		WHERE state IS NOT NULL AND state = 'ready' AND shard IN (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
 		AND due_at = @p1 AND changed_at >= @p2 AND seq IS NOT NULL LIMIT %d) AS m
 		WHERE group_id IS NULL OR NOT (group_id %s) LIMIT %d`,
-		strings.Join(stateIndexColumns, ", "), d.Quote(s.messages), fmt.Sprintf(hint, d.Quote(s.unqualified(s.byState))),
+		strings.Join(stateIndexColumns, ", "), d.Quote(s.messages),
+		fmt.Sprintf(hint, d.Quote(s.unqualified(s.byState))),
 		maxSkipped, d.Pick("IN UNNEST(@p3)", "= ANY(@p3)"), limit)
 	err = s.sql(ctx, "skip", d.Statement(text, claim.Untimed, floor, groups), func(src *spanner.Row) error {
 		r, err := decode(src)

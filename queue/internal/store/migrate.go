@@ -111,7 +111,8 @@ func (s *Store) catalog(ctx context.Context, column, view, table string) ([]stri
 		return nil, err
 	}
 	return s.texts(ctx, d.Statement(
-		"SELECT "+column+" FROM information_schema."+view+" WHERE LOWER(table_schema) = @p1 AND LOWER(table_name) = @p2",
+		"SELECT "+column+" FROM information_schema."+view+
+			" WHERE LOWER(table_schema) = @p1 AND LOWER(table_name) = @p2",
 		strings.ToLower(cmp.Or(s.schema, d.DefaultSchema())), strings.ToLower(s.unqualified(table))))
 }
 
@@ -126,8 +127,9 @@ func (s *Store) texts(ctx context.Context, stmt spanner.Statement) (all []string
 // Names returns the names of a database's queues, in order.
 func Names(ctx context.Context, client *spanner.Client) ([]string, error) {
 	s := &Store{Client: client}
-	names, err := s.texts(ctx, spanner.NewStatement(`SELECT table_schema || '.' || table_name FROM information_schema.columns
-		WHERE column_name IN ('last_claim_at', '`+senderColumn+`') GROUP BY table_schema, table_name HAVING COUNT(*) = 2`))
+	names, err := s.texts(ctx, spanner.NewStatement(`SELECT table_schema || '.' || table_name
+		FROM information_schema.columns WHERE column_name IN ('last_claim_at', '`+senderColumn+`')
+		GROUP BY table_schema, table_name HAVING COUNT(*) = 2`))
 	if err != nil {
 		return nil, err
 	}
@@ -192,7 +194,8 @@ func (s *Store) extendSchema(ctx context.Context, admin *database.DatabaseAdminC
 		}
 	}
 	isNew, err := s.missing(ctx, s.messages)
-	if noFloors, _ := s.missing(ctx, s.floors); err == nil && !isNew && !noFloors && errors.Is(s.Check(ctx), ErrNotUpgraded) {
+	noFloors, _ := s.missing(ctx, s.floors)
+	if err == nil && !isNew && !noFloors && errors.Is(s.Check(ctx), ErrNotUpgraded) {
 		return nil // only its rows are old
 	}
 	if admin == nil {
@@ -201,7 +204,8 @@ func (s *Store) extendSchema(ctx context.Context, admin *database.DatabaseAdminC
 	apply := func(statements ...string) error { return ddl.Apply(ctx, admin, s.Client.DatabaseName(), statements) }
 	if isNew && s.schema != "" {
 		failure := apply("CREATE SCHEMA " + d.Quote(s.schema))
-		found, _ := s.texts(ctx, d.Statement("SELECT schema_name FROM information_schema.schemata WHERE schema_name = @p1", s.schema))
+		const find = "SELECT schema_name FROM information_schema.schemata WHERE schema_name = @p1"
+		found, _ := s.texts(ctx, d.Statement(find, s.schema))
 		if len(found) == 0 && failure != nil {
 			return failure
 		}
@@ -228,10 +232,14 @@ func (s *Store) addConstraint(ctx context.Context, d dialect.Dialect, apply func
 	if err := apply(s.UpgradeDDL(d)...); err != nil {
 		return err
 	}
-	strays := d.Statement("SELECT key_hash, message_key FROM " + d.Quote(s.messages) + " WHERE NOT (" + deliverable + ")")
+	strays := d.Statement("SELECT key_hash, message_key FROM " + d.Quote(s.messages) + " WHERE NOT (" +
+		deliverable + ")")
 	err := s.sql(ctx, "check", strays, func(src *spanner.Row) error {
 		stray, err := decode(src)
-		return cmp.Or(err, s.Transact(ctx, "migrate", func(ctx context.Context, tx *Tx) error { return tx.buryStray(ctx, stray) }))
+		if err != nil {
+			return err
+		}
+		return s.Transact(ctx, "migrate", func(ctx context.Context, tx *Tx) error { return tx.buryStray(ctx, stray) })
 	})
 	if err != nil {
 		return err

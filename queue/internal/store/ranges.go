@@ -43,7 +43,8 @@ func (s Section) key(t time.Time) spanner.Key {
 	return spanner.Key{string(s.State), s.Shard, claim.Untimed, t}
 }
 
-// between covers what is due since from, and until a time. Whatever was sent by SQL with a delay counts as due at Never.
+// between covers what is due since from, and until a time. Whatever was sent by SQL with a delay counts as due at
+// Never.
 func (s Section) between(from, until time.Time) spanner.KeyRange {
 	keys := spanner.KeyRange{Start: s.key(earlier(from, until)), End: s.key(until), Kind: spanner.ClosedClosed}
 	if until.Equal(Never) {
@@ -126,14 +127,17 @@ func (r Reader) merge(ctx context.Context, spans []span[Section]) iter.Seq2[*cla
 			if len(spans) == 0 {
 				return
 			}
-			s := slices.MinFunc(spans, func(a, b span[Section]) int { return claim.DueOrder(buffered[a.id][0], buffered[b.id][0]) })
+			s := slices.MinFunc(spans, func(a, b span[Section]) int {
+				return claim.DueOrder(buffered[a.id][0], buffered[b.id][0])
+			})
 			e := buffered[s.id][0]
 			if !yield(e, nil) {
 				return
 			}
 			buffered[s.id] = buffered[s.id][1:]
 			if len(buffered[s.id]) == 0 && more[s.id] {
-				s.keys.Start, s.keys.Kind = spanner.Key{string(e.State), e.Shard, e.DueAt, e.ChangedAt, e.Seq}, spanner.OpenClosed
+				s.keys.Start = spanner.Key{string(e.State), e.Shard, e.DueAt, e.ChangedAt, e.Seq}
+				s.keys.Kind = spanner.OpenClosed
 				q.keys, q.limit = s.keys, s.depth
 				var rows []*Row
 				rows, _, err = r.rows(ctx, q)

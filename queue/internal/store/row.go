@@ -62,13 +62,16 @@ var (
 	stateIndexColumns = strings.Fields(
 		"key_hash message_key state shard due_at changed_at seq sent_at size group_id is_head attempts")
 	groupIndexColumns = strings.Fields("message_key group_id sent_at seq size")
-	// fenceColumns leaves out due_at, so that a transaction which has checked its claim holds no lock that a renewal needs.
+	// fenceColumns leaves out due_at, so that a transaction which has checked its claim holds no lock that a
+	// renewal needs.
 	fenceColumns  = strings.Fields("message_key state sent_at claim is_head group_version")
 	statusColumns = strings.Fields(
-		"message_key state sent_at seq due_at group_key group_id is_head group_version attempts claim tenant " + formatColumn)
+		"message_key state sent_at seq due_at group_key group_id is_head group_version attempts claim tenant " +
+			formatColumn)
 	// endColumns is what must be known of a message in order to end it.
 	endColumns     = slices.Concat(statusColumns, strings.Fields("changed_at attributes size first_sent_at is_run"))
-	messageColumns = slices.Concat(endColumns, strings.Fields("key_hash shard payload last_error errors worker progress dying"))
+	messageColumns = slices.Concat(endColumns,
+		strings.Fields("key_hash shard payload last_error errors worker progress dying"))
 )
 
 var fields = map[string]func(*Row) any{

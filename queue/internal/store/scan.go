@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	// slack is how far behind its floor a timed section is read, which spares a slightly late commit the wait for a sweep.
+	// slack is how far behind its floor a timed section is read, which spares a slightly late commit the wait for
+	// a sweep.
 	slack = time.Second
 	// Sweeps take about a fiftieth of a receiver's time, within these bounds.
 	sweepSpacing       = 50
@@ -131,7 +132,9 @@ func (s *Scanner) read(ctx context.Context, sections []Section, limit int, f *Fo
 	if !sections[0].State.IsMessage() {
 		limit += 1 + min(2*s.others, maxMaintenance)
 	}
-	q := query{index: s.byState, keys: spanner.KeySets(ranges...), columns: stateIndexColumns, limit: limit, tag: "scan"}
+	q := query{
+		index: s.byState, keys: spanner.KeySets(ranges...), columns: stateIndexColumns, limit: limit, tag: "scan",
+	}
 	rows, clock, err := s.Latest().rows(ctx, q)
 	if err != nil {
 		return nil, err

@@ -22,7 +22,8 @@ type Timing struct {
 	Superseded string
 }
 
-var scheduleColumns = slices.Concat(messageColumns, strings.Fields("cron time_zone missed next_tick fired_at superseded"))
+var scheduleColumns = slices.Concat(messageColumns,
+	strings.Fields("cron time_zone missed next_tick fired_at superseded"))
 
 // scheduleKey differs from the primary key of a message with the same key.
 func scheduleKey(key string) spanner.Key { return spanner.Key{keyHash(key) + 1, key} }
@@ -42,7 +43,8 @@ func (r Reader) schedules(ctx context.Context, wanted []*claim.Entry) ([]*Row, e
 // Schedules returns all schedules.
 func (v View) Schedules(ctx context.Context) (all []*Row, err error) {
 	section := Section{State: claim.Scheduled}
-	entries, _, err := v.rows(ctx, query{index: v.byState, keys: section.between(v.floors[section], Never), columns: stateIndexColumns})
+	keys := section.between(v.floors[section], Never)
+	entries, _, err := v.rows(ctx, query{index: v.byState, keys: keys, columns: stateIndexColumns})
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +63,10 @@ func (tx *Tx) Schedules(ctx context.Context, wanted []*claim.Entry) ([]*Row, err
 	rows, err := tx.schedules(ctx, wanted)
 	for _, e := range wanted {
 		if r, written := tx.earlier.newSchedules[e.Key]; written {
-			rows = slices.DeleteFunc(append(rows, r), func(old *Row) bool { return old == nil || old != r && old.Key == e.Key })
+			rows = slices.DeleteFunc(rows, func(old *Row) bool { return old.Key == e.Key })
+			if r != nil {
+				rows = append(rows, r)
+			}
 		}
 	}
 	return rows, err
@@ -105,7 +110,9 @@ func (tx *Tx) lockRows(ctx context.Context, entries []*claim.Entry) ([]*Row, err
 	for _, e := range entries[:claim.Fitting(entries, maxMaintenance, CommitBytes/2)] {
 		keys = append(keys, spanner.Key{e.Hash, e.Key})
 	}
-	rows, _, err := tx.rows(ctx, query{keys: spanner.KeySetFromKeys(keys...), columns: scheduleColumns, exclusive: true})
+	rows, _, err := tx.rows(ctx, query{
+		keys: spanner.KeySetFromKeys(keys...), columns: scheduleColumns, exclusive: true,
+	})
 	return rows, err
 }
 
@@ -114,7 +121,9 @@ type Fire func(tx *Tx, schedule *Row, limit int) []*Row
 
 // Maintain makes messages of rows from SQL, fires schedules, and frees keys whose time is up. It reads each row
 // again, so two receivers that try do it once. It returns the keys that were skipped because they were taken.
-func (tx *Tx) Maintain(ctx context.Context, due []*claim.Entry, now time.Time, fire Fire) (skipped []string, err error) {
+func (tx *Tx) Maintain(
+	ctx context.Context, due []*claim.Entry, now time.Time, fire Fire,
+) (skipped []string, err error) {
 	rows, err := tx.lockRows(ctx, due)
 	if err != nil {
 		return nil, err
@@ -161,6 +170,8 @@ func (tx *Tx) Maintain(ctx context.Context, due []*claim.Entry, now time.Time, f
 func (v View) Overdue(ctx context.Context, by time.Time, limit int) (int, error) {
 	section := Section{State: claim.Scheduled}
 	keys := section.between(v.floors[section], by)
-	rows, _, err := v.rows(ctx, query{index: v.byState, keys: keys, columns: []string{"seq"}, limit: limit, tag: "overdue"})
+	rows, _, err := v.rows(ctx, query{
+		index: v.byState, keys: keys, columns: []string{"seq"}, limit: limit, tag: "overdue",
+	})
 	return len(rows), err
 }

@@ -61,7 +61,7 @@ var (
 		{"cron", "STRING(MAX)"}, {"time_zone", "STRING(MAX)"}, {"missed", "STRING(MAX)"}, {"next_tick", "TIMESTAMP"},
 		{"fired_at", "TIMESTAMP"}, {"superseded", "STRING(MAX)"},
 		{"progress", "STRING(MAX)"}, {"tenant", "STRING(MAX)"},
-		{"group_version", "INT64"}, // changes with each write of is_head, so that a transaction which is replayed notices
+		{"group_version", "INT64"}, // changes with each write of is_head, so that a replay notices
 		{"dying", "BOOL"},          // its attempts are over, and only its kind's hook has yet to succeed
 		{"is_run", "BOOL"},
 		{"first_sent_at", "TIMESTAMP"}, // set by the first redrive
@@ -193,9 +193,11 @@ func createTable(d dialect.Dialect, name string, keyColumns int, columns []colum
 	key := "PRIMARY KEY (" + strings.Join(namesOf(columns[:keyColumns]), ", ") + ")"
 	end := d.Pick("\n) "+key, ",\n  "+key+"\n)")
 	if slices.Contains(columns, expiry) {
-		end += d.Pick(", ROW DELETION POLICY (OLDER_THAN(expires_at, INTERVAL 0 DAY))", " TTL INTERVAL '0 days' ON expires_at")
+		end += d.Pick(", ROW DELETION POLICY (OLDER_THAN(expires_at, INTERVAL 0 DAY))",
+			" TTL INTERVAL '0 days' ON expires_at")
 	}
-	return "CREATE TABLE IF NOT EXISTS " + d.Quote(name) + " (\n  " + strings.Join(append(lines, constraints...), ",\n  ") + end
+	return "CREATE TABLE IF NOT EXISTS " + d.Quote(name) + " (\n  " +
+		strings.Join(append(lines, constraints...), ",\n  ") + end
 }
 
 // SQL returns the INSERT by which any program sends a message. The flags add parameters.

@@ -60,7 +60,8 @@ func (tx *Tx) Send(ctx context.Context, msgs []Outgoing) ([]Sent, error) {
 			tx.remove(old)
 		}
 		r := *m.Row // the transaction may be tried again
-		// One that follows another of its group in the same commit is parked at once, which spares a receiver the write.
+		// One that follows another of its group in the same commit is parked at once, which spares a receiver the
+		// write.
 		if r.GroupID != "" && groups[r.GroupID] && r.State != claim.Waiting {
 			r.State = claim.Parked
 		}
@@ -133,7 +134,8 @@ func (s *Store) SendBytes(ctx context.Context, rows []*claim.Entry) (int64, erro
 		return 0, err
 	}
 	all, err := s.texts(ctx, d.Statement(
-		"SELECT change_stream_name FROM information_schema.change_streams AS s WHERE "+d.Pick("s.`ALL`", `s."all" = 'YES'`)))
+		"SELECT change_stream_name FROM information_schema.change_streams AS s WHERE "+
+			d.Pick("s.`ALL`", `s."all" = 'YES'`)))
 	if len(named)+len(all) > 0 {
 		return most / 2, err
 	}

@@ -111,7 +111,8 @@ func (tx *Tx) flushBySQL(ctx context.Context) error {
 		if _, err = tx.sqlTx.ExecContext(ctx, text, s.args...); spanner.ErrCode(err) == codes.AlreadyExists {
 			err = fmt.Errorf("%w: %w", ErrDuplicate, err)
 		} else if spanner.ErrCode(err) == codes.InvalidArgument && len(tx.earlier.changed) > 0 {
-			err = fmt.Errorf("after a send Spanner lets a transaction only add to a queue, so acknowledge first: %w", err)
+			err = fmt.Errorf(
+				"after a send Spanner lets a transaction only add to a queue, so acknowledge first: %w", err)
 		}
 		writes = writes[n:]
 	}
@@ -146,5 +147,6 @@ func (s *statement) of(writes []write) (text string, n int) {
 		}
 		parts = append(parts, "("+strings.Join(values, ", ")+")")
 	}
-	return "INSERT INTO " + table + " (" + strings.Join(w.columns, ", ") + ") VALUES " + strings.Join(parts, ", "), len(parts)
+	return "INSERT INTO " + table + " (" + strings.Join(w.columns, ", ") + ") VALUES " + strings.Join(parts, ", "),
+		len(parts)
 }

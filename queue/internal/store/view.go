@@ -49,7 +49,8 @@ func (v View) spans(sel Selection, depth int) (spans []span[Section]) {
 	for _, state := range sel.States {
 		if state == claim.Queued {
 			for _, l := range v.Lanes {
-				spans = append(spans, span[Section]{laneSection(l.ID), laneSection(l.ID).between(l.Floor, Never), depth})
+				spans = append(spans,
+					span[Section]{laneSection(l.ID), laneSection(l.ID).between(l.Floor, Never), depth})
 			}
 			continue
 		}
@@ -94,7 +95,9 @@ func (v View) count(ctx context.Context, sel Selection, limit int) (Count, error
 	for i, s := range spans {
 		ranges[i] = s.keys
 	}
-	q := query{index: v.byState, keys: spanner.KeySets(ranges...), columns: []string{"shard"}, tag: "stats", background: true}
+	q := query{
+		index: v.byState, keys: spanner.KeySets(ranges...), columns: []string{"shard"}, tag: "stats", background: true,
+	}
 	if sel.Due {
 		q.columns = []string{"state", "shard", "due_at", "changed_at"}
 	}
@@ -124,11 +127,18 @@ func (v View) count(ctx context.Context, sel Selection, limit int) (Count, error
 	return c, err
 }
 
-// Entries yields a selection in [claim.DueOrder], from after an entry if that is set. expected is about how many are wanted.
-func (v View) Entries(ctx context.Context, sel Selection, after *claim.Entry, expected int) iter.Seq2[*claim.Entry, error] {
+// Entries yields a selection in [claim.DueOrder], from after an entry if that is set. expected is about how many
+// are wanted.
+func (v View) Entries(
+	ctx context.Context, sel Selection, after *claim.Entry, expected int,
+) iter.Seq2[*claim.Entry, error] {
 	spans := v.spans(sel, expected/8+4)
+	resumes := after != nil
+	if resumes && (sel.Due || sel.NotDue) { // unless time has moved the selection past that entry
+		resumes = after.DueSince().After(v.At) == sel.NotDue
+	}
 	for i, s := range spans {
-		if after != nil && !(sel.NotDue && !after.DueSince().After(v.At)) && !(sel.Due && after.DueSince().After(v.At)) {
+		if resumes {
 			spans[i].keys.Start, spans[i].keys.Kind = resumeKey(s.id, after), spanner.ClosedClosed
 		}
 	}
@@ -154,7 +164,9 @@ func resumeKey(s Section, after *claim.Entry) spanner.Key {
 
 // Finished yields the jobs with some outcomes, in the order of their keys' hashes, from after an entry if that is set.
 func (v View) Finished(ctx context.Context, outcomes []Outcome, after *claim.Entry) iter.Seq2[*claim.Entry, error] {
-	q := query{table: v.finished, columns: []string{"key_hash", "message_key", "size", "outcome"}, limit: claim.MaxBatch}
+	q := query{
+		table: v.finished, columns: []string{"key_hash", "message_key", "size", "outcome"}, limit: claim.MaxBatch,
+	}
 	return func(yield func(*claim.Entry, error) bool) {
 		for more := true; more; {
 			keys := spanner.Key{}.AsPrefix()

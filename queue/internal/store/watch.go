@@ -81,7 +81,8 @@ func (s *Store) sentBetween(ctx context.Context, since, until time.Time) ([]sigh
 			at = later(at, stamp.ChangedAt.Add(-time.Microsecond))
 		}
 	}
-	return slices.SortedFunc(maps.Values(seen), func(a, b sighting) int { return claim.SendOrder(a.Entry, b.Entry) }), nil
+	order := func(a, b sighting) int { return claim.SendOrder(a.Entry, b.Entry) }
+	return slices.SortedFunc(maps.Values(seen), order), nil
 }
 
 // changedSince returns what has come into sections since a time, and into the lanes of any bells among that.

@@ -45,7 +45,8 @@ func (s *Store) apply(ctx context.Context, m *spanner.Mutation) error {
 	ctx, cancel := context.WithTimeout(ctx, HeartbeatPeriod)
 	defer cancel()
 	_, err := s.Client.Apply(ctx, []*spanner.Mutation{m},
-		spanner.ApplyAtLeastOnce(), spanner.ExcludeTxnFromChangeStreams(), spanner.TransactionTag("spez-queue-heartbeat"))
+		spanner.ApplyAtLeastOnce(), spanner.ExcludeTxnFromChangeStreams(),
+		spanner.TransactionTag("spez-queue-heartbeat"))
 	return err
 }
 

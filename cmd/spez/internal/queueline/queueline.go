@@ -55,7 +55,9 @@ func FromJob(j queue.Job) Line {
 
 // From returns the line of a message. A payload that is not text goes as base64.
 func From(e queue.Envelope) Line {
-	l := Line{Key: e.Key, Kind: e.Kind, Group: e.Group, Tenant: e.Tenant, Attributes: e.Attributes, SentAt: e.SentAt.UTC()}
+	l := Line{
+		Key: e.Key, Kind: e.Kind, Group: e.Group, Tenant: e.Tenant, Attributes: e.Attributes, SentAt: e.SentAt.UTC(),
+	}
 	l.Payload, l.Base64 = textOrBase64(e.Payload)
 	return l
 }

@@ -173,11 +173,7 @@ func (s *soak) endJobSystem(c *chaos) {
 	s.jobs.lastTick = s.nextTick().Add(-tickPeriod())
 	_, err := open(s.Spanner, clockwork).Unschedule(s.t.Context(), "beat")
 	s.must(err)
-	s.await(c, "the tasks", func() int { // some are dead letters by design
-		stats, err := open(s.Spanner, tasks).Stats(s.t.Context())
-		s.must(err)
-		return int(stats.Pending())
-	})
+	s.awaitEmpty(c, tasks)
 	s.awaitEmpty(c, clockwork)
 }
 
