@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -42,6 +43,8 @@ type call struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	since  time.Time // when it began to wait, and then to run
+	// rank is how many calls of its tenant were in the pool when it came. It is zero if it has no tenant.
+	rank int
 }
 
 // lapsed reports whether, at t, another receiver could hold one of the call's messages.
@@ -66,11 +69,28 @@ func (p *pool) submit(ctx context.Context, leases []*Lease) {
 	c.ctx, c.cancel = context.WithCancelCause(ctx)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.waiting = append(p.waiting, c)
+	p.waiting = slices.Insert(p.waiting, p.placeFor(c), c)
 	if p.closed {
 		p.giveBackWaiting()
 	}
 	p.startWaiting()
+}
+
+// placeFor lets the call of a tenant pass those of tenants that have more in the pool.
+func (p *pool) placeFor(c *call) int {
+	place, tenant := len(p.waiting), c.leases[0].Row.Tenant
+	if tenant == "" {
+		return place
+	}
+	for _, other := range slices.AppendSeq(slices.Clip(p.waiting), maps.Keys(p.running)) {
+		if other.leases[0].Row.Tenant == tenant {
+			c.rank++
+		}
+	}
+	for place > 0 && p.waiting[place-1].rank > c.rank && p.waiting[place-1].leases[0].Row.Tenant != tenant {
+		place--
+	}
+	return place
 }
 
 func (p *pool) startWaiting() {

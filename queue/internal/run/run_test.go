@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -103,12 +104,28 @@ func TestQueuesAreServedByWeight(t *testing.T) {
 	})
 }
 
+func of(tenant string) *Lease { return &Lease{Row: &store.Row{Tenant: tenant}} }
+
+func TestASmallTenantPassesWhatWasClaimedAheadForALargeOne(t *testing.T) {
+	p := &pool{}
+	for _, tenant := range strings.Fields("large large large small small") {
+		p.submit(t.Context(), []*Lease{of(tenant)})
+	}
+	var order []string
+	for _, c := range p.waiting {
+		order = append(order, c.leases[0].Row.Tenant)
+	}
+	if got := strings.Join(order, " "); got != "large small large small large" {
+		t.Errorf("they wait as %s", got)
+	}
+}
+
 func TestAClosedPoolGivesBackWhatHasNotStarted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		finish := make(chan struct{})
 		p := &pool{size: 1, running: map[*call]bool{}, results: verdicts{}}
 		p.handle = func(*call) error { <-finish; return nil }
-		running, waiting, late := &Lease{}, &Lease{}, &Lease{}
+		running, waiting, late := of(""), of(""), of("")
 		p.submit(t.Context(), []*Lease{running})
 		p.submit(t.Context(), []*Lease{waiting})
 		p.close()
