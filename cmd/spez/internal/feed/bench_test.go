@@ -158,8 +158,9 @@ func BenchmarkReachConsolePages(b *testing.B) {
 			wg.Go(func() {
 				for pause := time.Duration(i) * 97 * time.Millisecond; gax.Sleep(ctx, pause) == nil; pause = time.Second {
 					s.get("api/view")
-					s.get("api/jobs?queue=jobs")
-					s.get("api/schedules?queue=jobs")
+					for _, list := range []string{"jobs", "schedules", "workers", "tenants", "kinds"} {
+						s.get("api/" + list + "?queue=jobs")
+					}
 				}
 			})
 		}
