@@ -86,8 +86,10 @@ func (c *Capture) newReader(id state.UnitID, cursor *reading.Cursor, log *slog.L
 		return &stream.Partition{
 			Unit: id, Stream: feed.Stream, Tables: feed.Tables, Cursor: cursor,
 			Silence: max(3*stream.Heartbeat, c.cfg.Lease/2), Window: 12 * c.cfg.Lease,
-			Met: func(t stream.NewTable) { c.restart(t) },
+			Met: func(t stream.NewTable) { c.restart(t) }, Change: feed.Store.Change,
 		}
+	case id.Kind == state.FanOut:
+		return &stream.FanOut{Table: t, Stream: feed.Stream, Cursor: cursor, Ranges: c.ranges, Turn: turn}
 	case id.Kind == state.Snapshot:
 		return &stream.Snapshot{Tables: feed.Tables, Catalog: feed.Catalog, Cursor: cursor, Ranges: c.ranges, Turn: turn}
 	case feed.Stream != nil:

@@ -15,6 +15,7 @@ import (
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
+	"github.com/spez/spez/poller/internal/document"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
 	"github.com/spez/spez/poller/internal/state"
@@ -192,6 +193,9 @@ func (r *Resender) reread(ctx context.Context, rejects []state.Reject) (items []
 			c.Time, err = txn.Timestamp()
 		} else if op == event.Delete || committedAfter(values[p.Timestamp], c.Time) {
 			return nil
+		}
+		if err == nil {
+			err = document.Complete(ctx, p, values, &c)
 		}
 		if it, buf, keep := p.Encode(nil, values, c); keep {
 			items, bytes, rows[key].sent = append(items, it), bytes+len(buf), true
