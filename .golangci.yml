@@ -80,7 +80,7 @@ linters:
             - {pkg: cloud.google.com, desc: decisions are apart from I/O}
             - {pkg: github.com/spez/spez/poller/internal/store, desc: decisions are apart from I/O}
         poller-readers:
-          files: ["${base-path}/poller/internal/{scan,stream,reading,tableplan,catalog}/**", "!$test"]
+          files: ["${base-path}/poller/internal/{scan,stream,document,reading,tableplan,catalog}/**", "!$test"]
           deny:
             - {pkg: github.com/spez/spez/poller/internal/replica, desc: a reader knows no leases}
             - {pkg: github.com/spez/spez/poller/internal/store, desc: a reader stores nothing}
@@ -88,6 +88,17 @@ linters:
             - {pkg: github.com/spez/spez/poller/internal/monitor, desc: it builds on the readers}
             - {pkg: github.com/spez/spez/poller/internal/scan, desc: a reader knows no other}
             - {pkg: github.com/spez/spez/poller/internal/stream, desc: a reader knows no other}
+        poller-copying:
+          files: ["${base-path}/poller/internal/copying/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/poller/internal/capture, desc: it builds on copying}
+            - {pkg: github.com/spez/spez/poller/internal/replica, desc: a copy knows no leases}
+            - {pkg: github.com/spez/spez/poller/internal/scan, desc: a copy knows no readers}
+            - {pkg: github.com/spez/spez/poller/internal/reading, desc: a copy knows no readers}
+        copysink:
+          files: ["${base-path}/poller/copysink/**", "!$test"]
+          deny:
+            - {pkg: github.com/spez/spez/poller, desc: the poller builds on it}
         poller-tableplan:
           files: ["${base-path}/poller/internal/{tableplan,catalog}/**", "!$test"]
           deny:
