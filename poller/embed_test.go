@@ -165,6 +165,31 @@ func TestWhichChangesSendADocument(t *testing.T) {
 	}
 }
 
+func TestAnEmbeddedTableCanBeSentByItselfToo(t *testing.T) {
+	t.Parallel()
+	s, documents, rows := shopStack(t, speztest.Config{}), &recorder{}, &recorder{}
+	s.fillShop(1, 2)
+	cfg := s.ordersConfig(documents)
+	cfg.Tables = append(cfg.Tables, poller.Table{Name: "customers", Sink: rows, StartNow: true})
+	s.apply(write("customers id name", 1, "first"))
+	s.apply(write("customers id name", 1, "second"))
+	s.once(cfg)
+	equal(t, "names", column(rows.all(), "name"), []string{"first", "second"})
+	s.checkDocuments(documents.all())
+}
+
+func TestDocumentsAreSentAfterAnOutageThatOutlastsOldVersions(t *testing.T) {
+	t.Parallel()
+	s, rec := shopStack(t, speztest.Config{}, itemsDDL(googleSQL, items)), &recorder{}
+	cfg := s.ordersConfig(rec)
+	s.once(cfg)
+	s.fillShop(1, 2)
+	s.apply(spanner.Delete("orders", spanner.Key{2}))
+	s.expireVersions()
+	s.once(cfg)
+	s.checkDocuments(rec.all())
+}
+
 func TestShapingHoldsInsideADocument(t *testing.T) {
 	t.Parallel()
 	s, rec := shopStack(t, speztest.Config{}), &recorder{}
