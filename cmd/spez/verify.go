@@ -101,7 +101,8 @@ func (a *app) verify(ctx context.Context, cfg copycheck.Config, out io.Writer) (
 	r, err := sinks[""].(verifier).Verify(ctx, cfg)
 	stop()
 	if err == nil {
-		fmt.Fprintf(out, "%s as of %s: %d rows, %d differ, %d repaired\n", cfg.Table, stamp(r.Time), r.Rows, r.Differences, r.Repaired)
+		fmt.Fprintf(out, "%s as of %s: %d rows, %d differ, %d repaired\n", cfg.Table, stamp(r.Time), r.Rows,
+			r.Differences, r.Repaired)
 	}
 	return r, err
 }

@@ -53,7 +53,8 @@ func Start(t testing.TB) *Server {
 	server := httptest.NewServer(mux)
 	t.Cleanup(server.Close)
 	var err error
-	if s.Client, err = bigquery.NewService(t.Context(), option.WithEndpoint(server.URL), option.WithoutAuthentication()); err != nil {
+	if s.Client, err = bigquery.NewService(t.Context(), option.WithEndpoint(server.URL),
+		option.WithoutAuthentication()); err != nil {
 		t.Fatal(err)
 	}
 	s.Host = server.Listener.Addr().String()
@@ -91,16 +92,18 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request) {
 		table.Etag = fmt.Sprint(s.writes)
 	}
 	for _, f := range table.Schema.Fields { // the API answers with the older names
-		f.Type = strings.NewReplacer("INT64", "INTEGER", "FLOAT64", "FLOAT", "BOOLEAN", "BOOLEAN", "BOOL", "BOOLEAN").Replace(f.Type)
+		f.Type = strings.NewReplacer("INT64", "INTEGER", "FLOAT64", "FLOAT", "BOOLEAN", "BOOLEAN", "BOOL",
+			"BOOLEAN").Replace(f.Type)
 	}
 	_ = json.NewEncoder(w).Encode(table)
 }
 
 // onlyAdds reports whether a patch keeps each column and its type, as it must.
 func onlyAdds(old, patched []*bigquery.TableFieldSchema) bool {
-	return len(patched) >= len(old) && slices.EqualFunc(old, patched[:len(old)], func(a, b *bigquery.TableFieldSchema) bool {
-		return a.Name == b.Name && a.Type == b.Type
-	})
+	return len(patched) >= len(old) && slices.EqualFunc(old, patched[:len(old)],
+		func(a, b *bigquery.TableFieldSchema) bool {
+			return a.Name == b.Name && a.Type == b.Type
+		})
 }
 
 func fail(w http.ResponseWriter, code int, reason string) {
@@ -149,7 +152,8 @@ func (s *Server) Apply(table string, messages []*pubsubpb.PubsubMessage) error {
 				return fmt.Errorf("column %s of type %s cannot take %.200v", f.Name, f.Type, fields[f.Name])
 			}
 			// Pub/Sub does not say that it keeps an integer which a float would round.
-			if n, err := strconv.ParseInt(fmt.Sprint(fields[f.Name]), 10, 64); err == nil && f.Type == "INTEGER" && !row.deleted &&
+			if n, err := strconv.ParseInt(fmt.Sprint(fields[f.Name]), 10, 64); err == nil && f.Type == "INTEGER" &&
+				!row.deleted &&
 				(n > 1<<53 || n < -1<<53) && decode([]byte(exact))[f.Name] != fmt.Sprint(n) {
 				return fmt.Errorf("column %s has %d only as a number", f.Name, n)
 			}

@@ -19,7 +19,8 @@ import (
 const pageRows = 2
 
 // sweepQuery is the one query that the server knows: the keys of the rows that are older than a mark.
-var sweepQuery = regexp.MustCompile("^SELECT `(.+)` FROM `.+\\.([^.]+)` WHERE IFNULL\\(SUBSTR\\(_spez_id, 21\\), ''\\) < '(\\w+)'$")
+var sweepQuery = regexp.MustCompile("^SELECT `(.+)` FROM `.+\\.([^.]+)` WHERE IFNULL\\(SUBSTR\\(_spez_id, 21\\), " +
+	"''\\) < '(\\w+)'$")
 
 func (s *Server) startQuery(w http.ResponseWriter, r *http.Request) {
 	s.mu.Lock()

@@ -42,7 +42,8 @@ func Start(t testing.TB) *Server {
 	t.Cleanup(func() { _ = os.RemoveAll(s.dir) })
 	must(t, os.Chmod(s.dir, 0o777))
 	must(t, os.WriteFile(s.dir+"/password", []byte(Password), 0o644))
-	if out, err := s.command("initdb", "-U", "spez", "--auth=scram-sha-256", "--pwfile=password", "--no-sync", "--encoding=UTF8", "--locale=C").CombinedOutput(); err != nil {
+	if out, err := s.command("initdb", "-U", "spez", "--auth=scram-sha-256", "--pwfile=password", "--no-sync",
+		"--encoding=UTF8", "--locale=C").CombinedOutput(); err != nil {
 		t.Fatalf("initdb: %v\n%s", err, out)
 	}
 	s.port = proctest.FreePort(t)
@@ -73,7 +74,8 @@ func (s *Server) unprivileged(args ...string) *exec.Cmd {
 
 func (s *Server) start() {
 	var err error
-	s.process, err = child.Start(s.command("postgres", "-h", "127.0.0.1", "-p", s.port, "-k", "", "-c", "shared_buffers=32MB", "-c", "max_connections=300"))
+	s.process, err = child.Start(s.command("postgres", "-h", "127.0.0.1", "-p", s.port, "-k", "", "-c",
+		"shared_buffers=32MB", "-c", "max_connections=300"))
 	must(s.t, err)
 	pool := Open(s.t, s.url("postgres"))
 	defer pool.Close()
@@ -137,7 +139,8 @@ func (s *Server) Dump(t testing.TB, url string) []byte {
 func (s *Server) Restore(t testing.TB, url string, dump []byte) {
 	t.Helper()
 	for {
-		cmd := exec.CommandContext(t.Context(), filepath.Join(s.bin, "psql"), "-Xq", "--single-transaction", "-vON_ERROR_STOP=1", "-f-", url)
+		cmd := exec.CommandContext(t.Context(), filepath.Join(s.bin, "psql"), "-Xq", "--single-transaction",
+			"-vON_ERROR_STOP=1", "-f-", url)
 		cmd.Stdin = bytes.NewReader(dump)
 		out, err := cmd.CombinedOutput()
 		if err == nil {
@@ -152,7 +155,8 @@ func (s *Server) Restore(t testing.TB, url string, dump []byte) {
 func (s *Server) Recreate(t testing.TB, url string) {
 	t.Helper()
 	name, _, _ := strings.Cut(path.Base(url), "?")
-	s.client(t, nil, "psql", "-X", "-vON_ERROR_STOP=1", "-cDROP DATABASE "+name+" WITH (FORCE)", "-cCREATE DATABASE "+name, s.url("postgres"))
+	s.client(t, nil, "psql", "-X", "-vON_ERROR_STOP=1", "-cDROP DATABASE "+name+" WITH (FORCE)",
+		"-cCREATE DATABASE "+name, s.url("postgres"))
 }
 
 // Bounce starts PgBouncer in transaction mode, and returns the URL that reaches a database through it.

@@ -20,7 +20,8 @@ import (
 
 const (
 	maxClusterColumns = 4
-	// maxAttempts is the most that Pub/Sub allows. It outlasts the while in which a subscription does not know a new column.
+	// maxAttempts is the most that Pub/Sub allows. It outlasts the while in which a subscription does not know a new
+	// column.
 	maxAttempts = 100
 )
 
@@ -54,14 +55,16 @@ func (t *table) cluster() (names []string) {
 }
 
 // Create makes a table's copy, topics and subscriptions where they are missing, and migrates a copy that an earlier
-// release made. It leaves any other change to the feed that owns the copy. The dataset must exist. It is safe to repeat.
+// release made. It leaves any other change to the feed that owns the copy. The dataset must exist. It is safe to
+// repeat.
 func (s *Sink) Create(ctx context.Context, schema *avro.Schema) error {
 	t, err := newTable(schema)
 	if err != nil {
 		return err
 	}
 	names := s.Names(schema.Table())
-	_, err = s.cfg.PubSub.SubscriptionAdminClient.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: names.Subscription})
+	_, err = s.cfg.PubSub.SubscriptionAdminClient.GetSubscription(ctx,
+		&pubsubpb.GetSubscriptionRequest{Subscription: names.Subscription})
 	subscribed := err == nil
 	if !subscribed && status.Code(err) != codes.NotFound {
 		return fmt.Errorf("look at subscription %s: %w", names.Subscription, err)
@@ -82,10 +85,12 @@ func (s *Sink) createTable(ctx context.Context, source string, t *table, subscri
 	names := s.Names(source)
 	found, err := s.get(ctx, source)
 	if hasStatus(err, http.StatusNotFound) {
+		key := &bigquery.TableConstraintsPrimaryKey{Columns: t.primaryKey()}
+		ref := &bigquery.TableReference{ProjectId: s.cfg.Project, DatasetId: s.cfg.Dataset, TableId: tableID(source)}
 		_, err = s.cfg.BigQuery.Tables.Insert(s.cfg.Project, s.cfg.Dataset, &bigquery.Table{
-			TableReference:   &bigquery.TableReference{ProjectId: s.cfg.Project, DatasetId: s.cfg.Dataset, TableId: tableID(source)},
+			TableReference:   ref,
 			Schema:           &bigquery.TableSchema{Fields: t.fields()},
-			TableConstraints: &bigquery.TableConstraints{PrimaryKey: &bigquery.TableConstraintsPrimaryKey{Columns: t.primaryKey()}},
+			TableConstraints: &bigquery.TableConstraints{PrimaryKey: key},
 			Clustering:       &bigquery.Clustering{Fields: t.cluster()},
 		}).Context(ctx).Do()
 		if hasStatus(err, http.StatusConflict) { // a rival has made it
@@ -140,11 +145,13 @@ func (s *Sink) createSubscriptions(ctx context.Context, names Names) error {
 	writing := subscription.Durable(client, names.Subscription, names.Topic)
 	writing.EnableMessageOrdering = false // the sequence numbers keep the order
 	writing.BigqueryConfig = &pubsubpb.BigQueryConfig{Table: names.Table, UseTableSchema: true}
-	writing.DeadLetterPolicy = &pubsubpb.DeadLetterPolicy{DeadLetterTopic: names.DeadTopic, MaxDeliveryAttempts: maxAttempts}
+	writing.DeadLetterPolicy = &pubsubpb.DeadLetterPolicy{DeadLetterTopic: names.DeadTopic,
+		MaxDeliveryAttempts: maxAttempts}
 	for _, sub := range []*pubsubpb.Subscription{dead, writing} {
 		_, err := client.SubscriptionAdminClient.CreateSubscription(ctx, sub)
 		if err != nil && status.Code(err) != codes.AlreadyExists {
-			return fmt.Errorf("create %s, for which Pub/Sub's own account needs the grants that `spez setup --print` gives: %w", sub.GetName(), err)
+			return fmt.Errorf("create %s, for which Pub/Sub's own account needs the grants that `spez setup --print` "+
+				"gives: %w", sub.GetName(), err)
 		}
 	}
 	return nil

@@ -73,7 +73,7 @@ func (k keeper) refusals(ctx context.Context, source string, l *look) ([]copysin
 // deadLetters takes some of a table's dead letters. They come again unless a step says that they are on record.
 func (k keeper) deadLetters(ctx context.Context, source string) (refused []copysink.Refusal, err error) {
 	req := &pubsubpb.PullRequest{Subscription: k.Names(source).DeadSubscription, MaxMessages: pageRows}
-	req.ReturnImmediately = true //nolint:staticcheck // Nearly always there is none, and what it misses waits for the next look.
+	req.ReturnImmediately = true //nolint:staticcheck // What it misses waits for the next look.
 	reply, err := k.cfg.PubSub.SubscriptionAdminClient.Pull(ctx, req, failure.NoRetry)
 	if err != nil {
 		return nil, fmt.Errorf("take dead letters from %s, which needs roles/pubsub.subscriber: %w", req.Subscription, err)
@@ -82,7 +82,8 @@ func (k keeper) deadLetters(ctx context.Context, source string) (refused []copys
 		attributes := m.GetMessage().GetAttributes()
 		r := copysink.Refusal{
 			Table: source, ID: cmp.Or(attributes[event.AttrID], m.GetMessage().GetMessageId()), Key: keyOf(attributes),
-			Reason: "BigQuery refused it: " + cmp.Or(attributes[reasonAttribute], "Pub/Sub gave no reason"), Receipt: m.GetAckId(),
+			Reason:  "BigQuery refused it: " + cmp.Or(attributes[reasonAttribute], "Pub/Sub gave no reason"),
+			Receipt: m.GetAckId(),
 		}
 		if len(r.Key) == 0 {
 			r.Reason = "only `spez resync` can mend it, since its message has no key. " + r.Reason
@@ -93,7 +94,9 @@ func (k keeper) deadLetters(ctx context.Context, source string) (refused []copys
 }
 
 // update changes a table and its record, unless that is no longer as it was seen.
-func (k keeper) update(ctx context.Context, source string, seen copysink.Status, patch func(*look) (*bigquery.Table, error)) error {
+func (k keeper) update(
+	ctx context.Context, source string, seen copysink.Status, patch func(*look) (*bigquery.Table, error),
+) error {
 	l, err := k.look(ctx, source)
 	if err != nil {
 		return err

@@ -45,7 +45,8 @@ func noteOf(names Names, t *bigquery.Table) (n note, err error) {
 	if json.NewDecoder(strings.NewReader(text)).Decode(&n) != nil {
 		return note{}, nil
 	} else if n.Format > format {
-		return n, failure.Refuse("table %s has format %d, and this release knows %d: upgrade Spez", names.Table, n.Format, format)
+		return n, failure.Refuse("table %s has format %d, and this release knows %d: upgrade Spez", names.Table,
+			n.Format, format)
 	}
 	return n, nil
 }
@@ -88,7 +89,8 @@ func (s *Sink) look(ctx context.Context, source string) (_ *look, err error) {
 	if l.note, err = noteOf(l.names, l.found); err != nil {
 		return nil, err
 	} else if findField(l.found, idColumn) == nil || findField(l.found, exactColumn) == nil {
-		return nil, failure.Refuse("table %s lacks Spez's own columns: run `spez setup`, which adds them and keeps its rows", l.names.Table)
+		return nil, failure.Refuse("table %s lacks Spez's own columns: run `spez setup`, which adds them and keeps its "+
+			"rows", l.names.Table)
 	}
 	if err := s.checkSubscription(ctx, l.names); err != nil {
 		return nil, err
@@ -121,7 +123,8 @@ func (l *look) table(schema *avro.Schema) (*table, error) {
 	}
 	for _, f := range t.fields() {
 		if findField(l.found, f.Name) == nil {
-			return nil, failure.Refuse("table %s has lost its column %s: add it again, and run `spez resync`", l.names.Table, f.Name)
+			return nil, failure.Refuse("table %s has lost its column %s: add it again, and run `spez resync`",
+				l.names.Table, f.Name)
 		}
 	}
 	l.tables.Store(schema.Name(), t)
@@ -167,8 +170,10 @@ func (s *Sink) checkSubscription(ctx context.Context, names Names) error {
 		return err
 	}
 	// A policy that this account may not read is no fault: `spez setup` and `spez doctor` check it for one that may.
-	topicPolicy, err1 := s.cfg.PubSub.TopicAdminClient.GetIamPolicy(ctx, &iampb.GetIamPolicyRequest{Resource: names.DeadTopic}, failure.NoRetry)
-	subPolicy, err2 := s.cfg.PubSub.SubscriptionAdminClient.GetIamPolicy(ctx, &iampb.GetIamPolicyRequest{Resource: names.Subscription}, failure.NoRetry)
+	topicPolicy, err1 := s.cfg.PubSub.TopicAdminClient.GetIamPolicy(ctx,
+		&iampb.GetIamPolicyRequest{Resource: names.DeadTopic}, failure.NoRetry)
+	subPolicy, err2 := s.cfg.PubSub.SubscriptionAdminClient.GetIamPolicy(ctx,
+		&iampb.GetIamPolicyRequest{Resource: names.Subscription}, failure.NoRetry)
 	if err1 != nil || err2 != nil {
 		return nil
 	}
@@ -182,13 +187,16 @@ func judge(names Names, sub, dead *pubsubpb.Subscription) error {
 		return failure.Refuse("subscription %s must write topic %s to table %s, by the table's schema: correct it",
 			names.Subscription, names.Topic, names.Table)
 	case c.GetDropUnknownFields():
-		return failure.Refuse("subscription %s drops unknown fields, which would lose a new column's values in silence: turn that off",
+		return failure.Refuse("subscription %s drops unknown fields, which would lose a new column's values in "+
+			"silence: turn that off",
 			names.Subscription)
 	case c.GetState() != pubsubpb.BigQueryConfig_ACTIVE && c.GetState() != pubsubpb.BigQueryConfig_STATE_UNSPECIFIED:
-		return failure.Refuse("subscription %s is in state %s, and writes nothing: check the table, and the grants that `spez setup --print` gives",
+		return failure.Refuse("subscription %s is in state %s, and writes nothing: check the table, and the grants "+
+			"that `spez setup --print` gives",
 			names.Subscription, c.GetState())
 	case sub.GetDeadLetterPolicy().GetDeadLetterTopic() != names.DeadTopic:
-		return failure.Refuse("subscription %s must have the dead-letter topic %s, or %s: correct it", names.Subscription, names.DeadTopic, expireUnseen)
+		return failure.Refuse("subscription %s must have the dead-letter topic %s, or %s: correct it",
+			names.Subscription, names.DeadTopic, expireUnseen)
 	case dead.GetTopic() != names.DeadTopic:
 		return failure.Refuse("subscription %s must be of topic %s, or %s: delete it, and run `spez setup`",
 			names.DeadSubscription, names.DeadTopic, expireUnseen)
@@ -210,7 +218,8 @@ func judgeGrants(names Names, deadTopic, subscription *iampb.Policy) error {
 			return b.GetRole() == need.role && slices.ContainsFunc(b.GetMembers(), isAgent)
 		})
 		if !granted {
-			return failure.Refuse("%s does not grant %s to Pub/Sub's own account, so %s: grant it there, as `spez setup --print` shows",
+			return failure.Refuse("%s does not grant %s to Pub/Sub's own account, so %s: grant it there, as `spez setup "+
+				"--print` shows",
 				need.resource, need.role, expireUnseen)
 		}
 	}

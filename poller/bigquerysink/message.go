@@ -59,7 +59,8 @@ func (t *table) message(e *event.Event, row []*structpb.Value) ([]byte, error) {
 		case c.Key && !t.byRow && value == nil:
 			return nil, fmt.Errorf("column %s is NULL, which this table's key cannot be: drop it and run `spez setup`", c.Name)
 		case c.Key && !t.byRow && !same && c.kind == "TIMESTAMP":
-			return nil, fmt.Errorf("column %s has nanoseconds, which this table's key would lose: drop it and run `spez setup`", c.Name)
+			return nil, fmt.Errorf("column %s has nanoseconds, which this table's key would lose: drop it and run `spez "+
+				"setup`", c.Name)
 		case value != nil:
 			fields[c.name] = value
 		}

@@ -93,7 +93,8 @@ func (s *Sink) Describe(table string) poller.Destination {
 	}
 }
 
-// lasting asks first whether an error is marked as an outage, since a 403 for a rate limit also reads as PermissionDenied.
+// lasting asks first whether an error is marked as an outage, since a 403 for a rate limit also reads as
+// PermissionDenied.
 func lasting(err error) bool {
 	if failure.IsOutage(err) {
 		return false
@@ -174,7 +175,8 @@ func (s *Sink) publish(ctx context.Context, source string, messages []*pubsubpb.
 	}
 	req := &pubsubpb.PublishRequest{Topic: s.Names(source).Topic, Messages: messages}
 	if _, err := s.cfg.PubSub.TopicAdminClient.Publish(ctx, req, failure.NoRetry); err != nil {
-		return fmt.Errorf("publish to %s, which `spez setup` creates, and which needs roles/pubsub.publisher: %w", req.Topic, err)
+		return fmt.Errorf("publish to %s, which `spez setup` creates, and which needs roles/pubsub.publisher: %w",
+			req.Topic, err)
 	}
 	return nil
 }

@@ -170,7 +170,8 @@ func kindOf(f *bigquery.TableFieldSchema) string { return cmp.Or(legacyKinds[f.T
 // takes reports whether a field holds the column's values. A STRING holds any exactly.
 func (c *column) takes(f *bigquery.TableFieldSchema) bool {
 	bytes := kindOf(f) == "BYTES" && c.kind == "STRING" && (c.base == "BYTES" || c.base == "PROTO")
-	return f.Mode != "REPEATED" && f.MaxLength == 0 && f.Precision == 0 && (bytes || kindOf(f) == "STRING" || kindOf(f) == c.kind)
+	unlimited := f.Mode != "REPEATED" && f.MaxLength == 0 && f.Precision == 0
+	return unlimited && (bytes || kindOf(f) == "STRING" || kindOf(f) == c.kind)
 }
 
 // fit takes over what the copy has chosen, and returns the differences that will not do. A column that is
@@ -196,7 +197,8 @@ func (t *table) fit(name string, found *bigquery.Table, kept bool) error {
 		}
 	}
 	for _, f := range fieldsOf(found) {
-		if f.Mode == "REQUIRED" && !slices.ContainsFunc(t.primaryKey(), func(key string) bool { return strings.EqualFold(key, f.Name) }) {
+		isField := func(key string) bool { return strings.EqualFold(key, f.Name) }
+		if f.Mode == "REQUIRED" && !slices.ContainsFunc(t.primaryKey(), isField) {
 			differences = append(differences, f.Name+" must be NULLABLE, since a delete has only its key")
 		}
 	}

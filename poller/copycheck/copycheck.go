@@ -104,7 +104,7 @@ func (cfg Config) wait(ctx context.Context) error {
 }
 
 // repair resyncs a table that needs it, and returns how many differences stay.
-func repair(ctx context.Context, cfg Config, compare Compare, found Report, tell func(Difference)) (stay int64, err error) {
+func repair(ctx context.Context, cfg Config, compare Compare, found Report, tell func(Difference)) (int64, error) {
 	rejects, err := cfg.Feed.Feed().Rejects(ctx, poller.Reject{Table: cfg.Table}, 1)
 	rejected := len(rejects) > 0 && strings.EqualFold(rejects[0].Table, cfg.Table)
 	if err != nil || found.Differences == 0 && !rejected {

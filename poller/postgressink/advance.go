@@ -155,7 +155,8 @@ func (s *step) move(ctx context.Context, end string) (err error) {
 
 // bound returns where a step of [stepRows] ends. That is after a whole microsecond, which complete_through can show.
 func (s *step) bound(ctx context.Context, end string) (string, error) {
-	const query = "SELECT version FROM " + stagedTable + " WHERE feed = $1 AND version >= $2 AND version < $3 ORDER BY version OFFSET $4 LIMIT 1"
+	const query = "SELECT version FROM " + stagedTable +
+		" WHERE feed = $1 AND version >= $2 AND version < $3 ORDER BY version OFFSET $4 LIMIT 1"
 	var version string
 	err := s.row(ctx, query, feedKey(s.feed), s.from, end, stepRows).Scan(&version)
 	if errors.Is(err, pgx.ErrNoRows) {
@@ -168,7 +169,8 @@ func (s *step) bound(ctx context.Context, end string) (string, error) {
 func (s *step) moveUpTo(ctx context.Context, to string, last bool) error {
 	s.to = to
 	var staged []string
-	const query = "SELECT ARRAY(SELECT DISTINCT table_name FROM " + stagedTable + " WHERE feed = $1 AND version >= $2 AND version < $3)"
+	const query = "SELECT ARRAY(SELECT DISTINCT table_name FROM " + stagedTable +
+		" WHERE feed = $1 AND version >= $2 AND version < $3)"
 	if err := s.row(ctx, query, feedKey(s.feed), s.from, s.to).Scan(&staged); err != nil {
 		return err
 	}
@@ -200,10 +202,12 @@ func (s *step) record(ctx context.Context) error {
 	}
 	name, key := literal(feedName(s.feed)), feedKey(s.feed)
 	for _, r := range s.Recorded {
-		statements = append(statements, fmt.Sprintf("DELETE FROM %s WHERE feed = %d AND id = %s", refusedTable, key, literal(r.ID)))
+		statements = append(statements, fmt.Sprintf("DELETE FROM %s WHERE feed = %d AND id = %s", refusedTable, key,
+			literal(r.ID)))
 	}
 	return s.execAll(ctx, append(statements,
-		fmt.Sprintf("UPDATE %s SET applied = %s, written_by = %s WHERE feed = %s", feedsTable, literal(s.to), thisTransaction, name),
+		fmt.Sprintf("UPDATE %s SET applied = %s, written_by = %s WHERE feed = %s", feedsTable, literal(s.to),
+			thisTransaction, name),
 		fmt.Sprintf(`INSERT INTO %s SELECT %s, %s, %d + count(*) FROM %s WHERE feed = %d
 			ON CONFLICT (feed) DO UPDATE SET complete_through = excluded.complete_through, rejected = excluded.rejected`,
 			progressTable, name, through, s.Rejected, refusedTable, key)))
@@ -211,7 +215,8 @@ func (s *step) record(ctx context.Context) error {
 
 // noteRowsSQL marks a table as filled, and gives it new witnesses if it needs them.
 func (t *target) noteRowsSQL() string {
-	sql := fmt.Sprintf(`UPDATE %s SET has_rows = EXISTS (SELECT FROM %s), witnesses = %s, record = record || '{"filled": true}' WHERE table_name = %s`,
+	sql := fmt.Sprintf(`UPDATE %s SET has_rows = EXISTS (SELECT FROM %s), witnesses = %s,
+		record = record || '{"filled": true}' WHERE table_name = %s`,
 		tablesTable, t.name, t.witnessesSQL(), literal(t.source))
 	if t.HasWitnesses {
 		sql += " AND NOT " + t.witnessedSQL()

@@ -120,7 +120,8 @@ func (s *step) stagedSQL(t *target) string {
 // sweep, each row from before the resync counts as a delete, which any staged change outdates.
 func (s *step) latestSQL(t *target, condition string) string {
 	keys := join(t.keys, ", ", func(c *column) string { return c.fromStaged() + " AS " + c.alias() })
-	rows := fmt.Sprintf("SELECT id, version, deleted, exact, vals, %s FROM %s b WHERE %s", keys, stagedTable, s.stagedSQL(t))
+	rows := fmt.Sprintf("SELECT id, version, deleted, exact, vals, %s FROM %s b WHERE %s", keys, stagedTable,
+		s.stagedSQL(t))
 	if condition != "" {
 		rows += " AND " + condition
 	} else if t.sweeping && !t.Record.Since.IsZero() {
@@ -135,7 +136,8 @@ func (s *step) latestSQL(t *target, condition string) string {
 		return c.alias()
 	})
 	// The concatenation unpacks a large row once, and not for each of its columns.
-	return fmt.Sprintf("SELECT DISTINCT ON (%s) id, version, deleted, exact, vals || '{}' AS vals, %s FROM (%s) b ORDER BY %[1]s, version DESC",
+	return fmt.Sprintf("SELECT DISTINCT ON (%s) id, version, deleted, exact, vals || '{}' AS vals, %s FROM (%s) b "+
+		"ORDER BY %[1]s, version DESC",
 		identity, join(t.keys, ", ", (*column).alias), rows)
 }
 
@@ -151,7 +153,8 @@ func (st *statement) addTable(t *target, b, latest string, replace bool) {
 	columns := join(t.columns, ", ", (*column).quoted) + ", " + idColumn + ", " + exactColumn
 	values := join(t.columns, ", ", (*column).fromStaged) + ", b.id, " + t.keptExact()
 	st.parts = append(st.parts, b+" AS MATERIALIZED ("+latest+")")
-	st.change(t, b+"_deleted", fmt.Sprintf("DELETE FROM %s t USING %s b WHERE b.deleted AND %s RETURNING 1", t.name, b, t.outdated()))
+	st.change(t, b+"_deleted", fmt.Sprintf("DELETE FROM %s t USING %s b WHERE b.deleted AND %s RETURNING 1", t.name, b,
+		t.outdated()))
 	if replace {
 		var theirs, returned, carried string
 		for i, a := range t.relation.Columns {
@@ -163,14 +166,16 @@ func (st *statement) addTable(t *target, b, latest string, replace bool) {
 		}
 		st.change(t, b+"_old", fmt.Sprintf("DELETE FROM %s t USING %s b WHERE NOT b.deleted AND %s RETURNING b.*%s",
 			t.name, b, t.outdated(), returned))
-		st.write(b+"_updated", fmt.Sprintf("INSERT INTO %s (%s%s) OVERRIDING SYSTEM VALUE SELECT %s%s FROM %s_old b RETURNING 1",
+		st.write(b+"_updated", fmt.Sprintf("INSERT INTO %s (%s%s) OVERRIDING SYSTEM VALUE SELECT %s%s FROM %s_old b "+
+			"RETURNING 1",
 			t.name, columns, theirs, values, carried, b))
 	} else {
 		st.change(t, b+"_updated", fmt.Sprintf("UPDATE %s t SET (%s) = (%s) FROM %s b WHERE NOT b.deleted AND %s RETURNING 1",
 			t.name, columns, values, b, t.outdated()))
 	}
 	st.write(b+"_inserted", fmt.Sprintf(
-		"INSERT INTO %s (%s) SELECT %s FROM %s b WHERE NOT b.deleted AND NOT EXISTS (SELECT FROM %[1]s t WHERE %[5]s) RETURNING 1",
+		"INSERT INTO %s (%s) SELECT %s FROM %s b WHERE NOT b.deleted AND NOT EXISTS (SELECT FROM %[1]s t WHERE %[5]s) "+
+			"RETURNING 1",
 		t.name, columns, values, b, t.sameRow(keyOfLatest)))
 }
 
@@ -196,7 +201,8 @@ func (s *step) park(ctx context.Context, t *target) error {
 	err := s.exec(ctx, sql)
 	if e, ok := errors.AsType[*pgconn.PgError](err); ok && (violatesConstraint(e) || blamesRow(e)) {
 		return &copysink.Held{
-			What: fmt.Sprintf("rows of %s may be trading unique values, and PostgreSQL refuses them a spare one meanwhile (SQLSTATE %s %s)",
+			What: fmt.Sprintf("rows of %s may be trading unique values, and PostgreSQL refuses them a spare one "+
+				"meanwhile (SQLSTATE %s %s)",
 				t.name, e.Code, e.ConstraintName),
 			Fix: "make the unique constraint DEFERRABLE, or give the foreign keys that refer to the table NO ACTION",
 		}
@@ -219,14 +225,19 @@ func (s *step) parkSQL(t *target) string {
 	if len(assignments) == 0 {
 		return ""
 	}
-	return fmt.Sprintf("UPDATE %s t SET %s FROM (SELECT *, row_number() OVER () AS n FROM (%s) b) b WHERE NOT b.deleted AND %s",
+	return fmt.Sprintf("UPDATE %s t SET %s FROM (SELECT *, row_number() OVER () AS n FROM (%s) b) b WHERE NOT "+
+		"b.deleted AND %s",
 		t.name, strings.Join(assignments, ", "), s.latestSQL(t, ""), t.outdated())
 }
 
-// spare returns a value of a unique column that no other row has, for the row number b.n. It is empty for any other column.
+// spare returns a value of a unique column that no other row has, for the row number b.n. It is empty for any other
+// column.
 func (t *target) spare(c *column) string {
-	indexes := slices.DeleteFunc(t.relation.uniqueIndexes(t.table), func(x index) bool { return !slices.Contains(x.Columns, c.name) })
-	referred := slices.ContainsFunc(t.relation.ForeignKeys, func(f foreignKey) bool { return f.Incoming && slices.Contains(f.Columns, c.name) })
+	indexes := slices.DeleteFunc(t.relation.uniqueIndexes(t.table),
+		func(x index) bool { return !slices.Contains(x.Columns, c.name) })
+	referred := slices.ContainsFunc(t.relation.ForeignKeys, func(f foreignKey) bool {
+		return f.Incoming && slices.Contains(f.Columns, c.name)
+	})
 	greatest := fmt.Sprintf("(SELECT max(%s) FROM %s)", c.quoted(), t.name)
 	switch {
 	case c.Key || referred || len(indexes) == 0:

@@ -50,11 +50,14 @@ func (s *step) blame(ctx context.Context, failed error) error {
 func (t *target) relaxKey(e *pgconn.PgError) (a alterations) {
 	key, _ := t.relation.keyIndex(t.table)
 	create := fmt.Sprintf("INDEX ON %s (%s)", t.name, join(t.keys, ", ", (*column).quoted))
-	referring := slices.DeleteFunc(slices.Clone(t.relation.ForeignKeys), func(f foreignKey) bool { return !f.Incoming || f.Index != key.Name })
+	referring := slices.DeleteFunc(slices.Clone(t.relation.ForeignKeys),
+		func(f foreignKey) bool { return !f.Incoming || f.Index != key.Name })
+	inKey := slices.ContainsFunc(t.keys, func(c *column) bool { return c.name == e.ColumnName })
 	switch {
-	case e.Code == uniqueViolation && e.ConstraintName == key.Name && len(referring) == 0 && slices.ContainsFunc(t.keys, (*column).mayCollide):
+	case e.Code == uniqueViolation && e.ConstraintName == key.Name && len(referring) == 0 &&
+		slices.ContainsFunc(t.keys, (*column).mayCollide):
 		return alterations{first: []string{"CREATE " + create}, locked: []string{dropIndex(t.table, key)}}
-	case e.Code != notNullViolation || !slices.ContainsFunc(t.keys, func(c *column) bool { return c.name == e.ColumnName }):
+	case e.Code != notNullViolation || !inKey:
 		return a
 	case key.Primary:
 		a.first = []string{"CREATE UNIQUE " + create}
@@ -100,7 +103,8 @@ func (s *step) sift(ctx context.Context, each func(*target, stagedRow, *pgconn.P
 }
 
 func (s *step) siftTable(ctx context.Context, t *target, each func(*target, stagedRow, *pgconn.PgError) bool) error {
-	query := fmt.Sprintf("SELECT ctid::text, version, id FROM %s b WHERE %s AND (version, ctid) > ($1, $2::tid) ORDER BY version, b.ctid LIMIT %d",
+	query := fmt.Sprintf("SELECT ctid::text, version, id FROM %s b WHERE %s AND (version, ctid) > ($1, $2::tid) "+
+		"ORDER BY version, b.ctid LIMIT %d",
 		stagedTable, s.stagedSQL(t), siftPage)
 	for last := (stagedRow{Place: "(0,0)"}); ; {
 		page, err := pgx.CollectRows(s.rows(ctx, query, last.Version, last.Place), pgx.RowToStructByPos[stagedRow])
@@ -150,7 +154,8 @@ func (s *step) setAside(ctx context.Context, failed *pgconn.PgError) error {
 	}
 	move := fmt.Sprintf(`WITH moved AS (
 			DELETE FROM %s b USING unnest($2::text[], $3::text[], $4::text[]) AS r (id, version, reason)
-			WHERE b.feed = $1 AND b.version = r.version AND b.id = r.id RETURNING b.feed, b.id, b.table_name, b.row_key, r.reason)
+			WHERE b.feed = $1 AND b.version = r.version AND b.id = r.id
+			RETURNING b.feed, b.id, b.table_name, b.row_key, r.reason)
 		INSERT INTO %s SELECT * FROM moved ON CONFLICT DO NOTHING`, stagedTable, refusedTable)
 	return cmp.Or(s.exec(ctx, move, feedKey(s.feed), ids, versions, reasons), errMended)
 }
@@ -170,7 +175,8 @@ func (s *step) hold(ctx context.Context, failed *pgconn.PgError) error {
 	err := s.sift(ctx, func(t *target, r stagedRow, e *pgconn.PgError) bool {
 		if e.Code == failed.Code && e.Message == failed.Message && e.Detail == failed.Detail {
 			key := t.keyText("b.exact", func(c *column) string { return "b.vals->>" + literal(c.tag) })
-			query = fmt.Sprintf("SELECT %s || %s FROM %s b WHERE b.ctid = %s::tid", literal(t.source+" "), key, stagedTable, literal(r.Place))
+			query = fmt.Sprintf("SELECT %s || %s FROM %s b WHERE b.ctid = %s::tid", literal(t.source+" "), key,
+				stagedTable, literal(r.Place))
 		}
 		return query == "" && time.Since(began) < siftTime
 	})

@@ -63,7 +63,8 @@ const describeRelations = `SELECT n, jsonb_build_object(
 		WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
 	'Indexes', (SELECT jsonb_agg(jsonb_build_object(
 			'Name', (SELECT relname FROM pg_class WHERE oid = indexrelid),
-			'Constraint', (SELECT conname FROM pg_constraint WHERE conrelid = c.oid AND conindid = indexrelid AND contype <> 'f'),
+			'Constraint', (SELECT conname FROM pg_constraint WHERE conrelid = c.oid AND conindid = indexrelid AND
+				contype <> 'f'),
 			'Unique', indisunique OR indisexclusion, 'Primary', indisprimary,
 			'Plain', indisvalid AND indpred IS NULL AND indexprs IS NULL, 'NullsEqual', to_jsonb(i)->'indnullsnotdistinct',
 			'Columns', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND (attnum = ANY (indkey[:indnkeyatts - 1])
@@ -127,12 +128,14 @@ func (r *relation) related() (tables []string) {
 	return tables
 }
 
-// bindsRows reports whether a constraint relates the table's rows to others. It may then not hold while the table is partly filled.
+// bindsRows reports whether a constraint relates the table's rows to others. It may then not hold while the table is
+// partly filled.
 func (r *relation) bindsRows(t *table) bool { return len(r.ForeignKeys)+len(r.uniqueIndexes(t)) > 0 }
 
 // has reports whether the table's shape has a column, by its name in the copy.
 func (t *table) has(name string) bool {
-	return name == idColumn || name == exactColumn || slices.ContainsFunc(t.columns, func(c *column) bool { return c.name == name })
+	return name == idColumn || name == exactColumn ||
+		slices.ContainsFunc(t.columns, func(c *column) bool { return c.name == name })
 }
 
 // takesText reports whether the user may have the column as text. PostgreSQL spells
@@ -188,7 +191,8 @@ func (t *table) missing(r *relation) (definitions []string) {
 // fit is [table.adapt], with an error for a table that Spez cannot use.
 func (t *table) fit(r *relation) error {
 	if !r.Writable {
-		return failure.Refuse("this user lacks a right in PostgreSQL: grant it SELECT, INSERT, UPDATE and DELETE on %s", t.name)
+		return failure.Refuse("this user lacks a right in PostgreSQL: grant it SELECT, INSERT, UPDATE and DELETE on %s",
+			t.name)
 	}
 	if differences := t.adapt(r); differences != nil {
 		return failure.Refuse("table %s in PostgreSQL has another shape: %s: alter it, or copy to another schema",
@@ -214,8 +218,8 @@ type stored struct {
 
 // storedTables returns those of some tables that have a row, by the source's name.
 func (s session) storedTables(ctx context.Context, sources []string) (map[string]*stored, error) {
-	const query = "SELECT table_name, record, columns, file, has_rows, last_read, witnesses IS NOT NULL AND record ? 'filled' FROM " +
-		tablesTable + " WHERE table_name = ANY ($1::text[])"
+	const query = "SELECT table_name, record, columns, file, has_rows, last_read, " +
+		"witnesses IS NOT NULL AND record ? 'filled' FROM " + tablesTable + " WHERE table_name = ANY ($1::text[])"
 	list, err := pgx.CollectRows(s.rows(ctx, query, sources), pgx.RowToAddrOfStructByPos[stored])
 	found := map[string]*stored{}
 	for _, t := range list {
@@ -226,12 +230,14 @@ func (s session) storedTables(ctx context.Context, sources []string) (map[string
 
 // witnessesSQL selects the keys of a few of the table's rows, or NULL.
 func (t *table) witnessesSQL() string {
-	return fmt.Sprintf("(SELECT jsonb_agg(w) FROM (SELECT %s FROM %s WHERE (%[1]s) IS NOT NULL LIMIT 3) w)", join(t.keys, ", ", (*column).quoted), t.name)
+	return fmt.Sprintf("(SELECT jsonb_agg(w) FROM (SELECT %s FROM %s WHERE (%[1]s) IS NOT NULL LIMIT 3) w)",
+		join(t.keys, ", ", (*column).quoted), t.name)
 }
 
 // witnessedSQL is the condition that the table still has one of the rows whose keys are stored.
 func (t *table) witnessedSQL() string {
-	return fmt.Sprintf("EXISTS (SELECT FROM %s s, jsonb_to_recordset(s.witnesses) w (%s), LATERAL (SELECT FROM %s t WHERE %s OFFSET 0) t WHERE s.table_name = %s)",
+	return fmt.Sprintf("EXISTS (SELECT FROM %s s, jsonb_to_recordset(s.witnesses) w (%s), LATERAL (SELECT FROM %s t "+
+		"WHERE %s OFFSET 0) t WHERE s.table_name = %s)",
 		tablesTable, join(t.keys, ", ", (*column).definition), t.name,
 		join(t.keys, " AND ", func(c *column) string { return "t." + c.quoted() + " = w." + c.quoted() }), literal(t.source))
 }

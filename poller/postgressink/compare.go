@@ -61,7 +61,8 @@ func (c *comparison) load(ctx context.Context) error {
 	}
 	row, r := all.stored[source], all.relations[source]
 	if row == nil || feedName(row.Record.Feed) != c.Feed.Feed().Name {
-		return failure.Refuse("feed %s keeps no copy of %s there: use the settings of the feed that does", c.Feed.Feed().Name, source)
+		return failure.Refuse("feed %s keeps no copy of %s there: use the settings of the feed that does",
+			c.Feed.Feed().Name, source)
 	}
 	if c.table, err = newTable(source, row.Columns); err != nil {
 		return err
@@ -79,7 +80,8 @@ func (c *comparison) load(ctx context.Context) error {
 	return nil
 }
 
-var errOtherColumns = failure.Refuse("the table's columns have just changed, or these settings send others than the feed does")
+var errOtherColumns = failure.Refuse("the table's columns have just changed, or these settings send others than " +
+	"the feed does")
 
 // read passes on the source's rows, and reads ahead meanwhile.
 func (c *comparison) read(ctx context.Context, each func(context.Context, poller.Batch) error) error {
@@ -130,15 +132,19 @@ func (c *comparison) query(ctx context.Context, sql string, b poller.Batch) ([][
 
 // lookup joins each given row b to its row t of the copy. OFFSET keeps that a lookup by key.
 func (c *comparison) lookup(join string) string {
-	return fmt.Sprintf("%s %s LATERAL (SELECT t.*, t.tableoid AS _spez_id_table, t.ctid AS _spez_id_place FROM %s t WHERE %s OFFSET 0) t ON true",
+	return fmt.Sprintf("%s %s LATERAL (SELECT t.*, t.tableoid AS _spez_id_table, t.ctid AS _spez_id_place FROM %s t "+
+		"WHERE %s OFFSET 0) t ON true",
 		c.table.given(0), join, c.table.name, c.table.sameRow((*column).fromGiven))
 }
 
 // differencesSQL selects the key and the problem of each given row that the copy lacks or has otherwise.
 func (c *comparison) differencesSQL() string {
 	t := c.table
-	names := join(t.columns, ", ", func(k *column) string { return "CASE WHEN " + k.differs() + " THEN " + literal(k.Name) + " END" })
-	return fmt.Sprintf(`SELECT %s, CASE WHEN t._spez_id_place IS NULL THEN 'missing' ELSE 'differs in ' || array_to_string(ARRAY[%s], ', ') END
+	names := join(t.columns, ", ", func(k *column) string {
+		return "CASE WHEN " + k.differs() + " THEN " + literal(k.Name) + " END"
+	})
+	return fmt.Sprintf(`SELECT %s, CASE WHEN t._spez_id_place IS NULL THEN 'missing' ELSE 'differs in ' ||
+		array_to_string(ARRAY[%s], ', ') END
 		FROM %s WHERE CASE WHEN t._spez_id_place IS NULL THEN true ELSE %s END ORDER BY b.n`,
 		c.givenKey(), names, c.lookup("LEFT JOIN"), join(t.columns, " OR ", (*column).differs))
 }
@@ -209,7 +215,8 @@ func (c *comparison) findExtra(ctx context.Context) error {
 	if err := c.exec(ctx, "SET LOCAL enable_seqscan = on; ANALYZE pg_temp.spez_paired"); err != nil {
 		return err
 	}
-	extra := fmt.Sprintf("SELECT %s FROM %s t WHERE NOT EXISTS (SELECT FROM pg_temp.spez_paired p WHERE p.part = t.tableoid AND p.place = t.ctid)",
+	extra := fmt.Sprintf("SELECT %s FROM %s t WHERE NOT EXISTS (SELECT FROM pg_temp.spez_paired p WHERE p.part = "+
+		"t.tableoid AND p.place = t.ctid)",
 		t.keyText("t."+exactColumn, func(k *column) string { return "t." + k.quoted() }), t.name)
 	var key string
 	_, err = pgx.ForEachRow(c.rows(ctx, extra), []any{&key}, func() error {

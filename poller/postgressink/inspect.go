@@ -43,7 +43,8 @@ type progress struct {
 
 const (
 	incarnation = `concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()),
-		(SELECT oid FROM pg_database WHERE datname = current_database()), pg_relation_filenode(to_regclass('` + stagedTable + `')))`
+		(SELECT oid FROM pg_database WHERE datname = current_database()),
+		pg_relation_filenode(to_regclass('` + stagedTable + `')))`
 	// thisTransaction is the xmin of the rows that it writes outside any savepoint.
 	thisTransaction = "pg_current_xact_id()::xid"
 )
@@ -56,7 +57,8 @@ func (s session) progress(ctx context.Context, feed, locking string) (progress, 
 	case errors.Is(err, pgx.ErrNoRows):
 		return progress{}, nil
 	case p.Format > format:
-		return p, failure.Refuse("the copy in PostgreSQL has format %d, and this release knows %d: upgrade Spez", p.Format, format)
+		return p, failure.Refuse("the copy in PostgreSQL has format %d, and this release knows %d: upgrade Spez",
+			p.Format, format)
 	}
 	return p, err
 }
@@ -102,11 +104,14 @@ func (s session) home(ctx context.Context, sources []string) (home, error) {
 	case err != nil:
 		return h, err
 	case h.Schema == "":
-		return h, failure.Refuse("no schema of the search path exists in PostgreSQL, or this user may use none: create it, or correct search_path")
+		return h, failure.Refuse("no schema of the search path exists in PostgreSQL, or this user may use none: create " +
+			"it, or correct search_path")
 	case h.Encoding != "UTF8":
-		return h, failure.Refuse("the connection's encoding is %s, which would garble text: add client_encoding=UTF8 to its settings", h.Encoding)
+		return h, failure.Refuse("the connection's encoding is %s, which would garble text: add client_encoding=UTF8 "+
+			"to its settings", h.Encoding)
 	case h.Elsewhere != "":
-		return h, failure.Refuse("the search path begins with schema %s, but finds a table of the copy in %s: set search_path to just one schema",
+		return h, failure.Refuse("the search path begins with schema %s, but finds a table of the copy in %s: set "+
+			"search_path to just one schema",
 			h.Schema, h.Elsewhere)
 	}
 	for _, source := range sources {
@@ -123,7 +128,8 @@ func (s session) legacy(ctx context.Context, h home, sources []string) ([]string
 	if !h.HasLegacy {
 		return nil, nil
 	}
-	const query = "SELECT table_name FROM " + legacyTable + " WHERE table_name = ANY ($1::text[]) AND row_id = '' ORDER BY 1"
+	const query = "SELECT table_name FROM " + legacyTable +
+		" WHERE table_name = ANY ($1::text[]) AND row_id = '' ORDER BY 1"
 	return pgx.CollectRows(s.rows(ctx, query, sources), pgx.RowTo[string])
 }
 
@@ -159,7 +165,8 @@ func (s session) survey(ctx context.Context, sources []string) (all survey, err 
 	if err != nil {
 		return all, err
 	} else if len(legacy) > 0 {
-		return all, failure.Refuse("an earlier release made the copy of %s: run `spez setup`, which migrates it and keeps its rows", legacy[0])
+		return all, failure.Refuse("an earlier release made the copy of %s: run `spez setup`, which migrates it and "+
+			"keeps its rows", legacy[0])
 	}
 	if all.has(tablesTable) {
 		if all.stored, err = s.storedTables(ctx, sources); err != nil {
@@ -171,7 +178,8 @@ func (s session) survey(ctx context.Context, sources []string) (all survey, err 
 }
 
 func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copysink.Status, error) {
-	status := copysink.Status{Stages: true, DropsColumns: true, Records: map[string]copysink.Record{}, Damage: map[string]string{}}
+	status := copysink.Status{Stages: true, DropsColumns: true, Records: map[string]copysink.Record{},
+		Damage: map[string]string{}}
 	err := k.transact(ctx, oneMoment, func(tx session) error {
 		all, err := tx.survey(ctx, tables)
 		if err != nil {
@@ -246,10 +254,11 @@ func (s session) inspectRejects(ctx context.Context, feed string, status *copysi
 	const refused = "SELECT table_name, id, row_key, reason FROM " + refusedTable + " WHERE feed = $1 LIMIT 500"
 	var r copysink.Refusal
 	var key string
-	_, err := pgx.ForEachRow(s.rows(ctx, refused, feedKey(feed)), []any{&r.Table, &r.ID, &key, &r.Reason}, func() (err error) {
-		r.Key, err = hex.DecodeString(key)
-		status.Refused = append(status.Refused, r)
-		return err
-	})
+	_, err := pgx.ForEachRow(s.rows(ctx, refused, feedKey(feed)), []any{&r.Table, &r.ID, &key, &r.Reason},
+		func() (err error) {
+			r.Key, err = hex.DecodeString(key)
+			status.Refused = append(status.Refused, r)
+			return err
+		})
 	return err
 }

@@ -63,7 +63,8 @@ func (s session) createOwnTables(ctx context.Context, sources []string) (home, e
 func (s session) createTable(ctx context.Context, t *table) error {
 	// Whoever may not create schemas is refused even for one that exists.
 	var hasSchema bool
-	if err := s.row(ctx, "SELECT to_regnamespace($1) IS NOT NULL", quote(tableName(t.source)[0])).Scan(&hasSchema); err != nil {
+	schema := quote(tableName(t.source)[0])
+	if err := s.row(ctx, "SELECT to_regnamespace($1) IS NOT NULL", schema).Scan(&hasSchema); err != nil {
 		return err
 	}
 	return s.execAll(ctx, t.createDDL(!hasSchema))
@@ -108,7 +109,8 @@ func (s session) distrustClearText(ctx context.Context, t *table, r *relation, r
 			continue
 		}
 		var inClear bool
-		query := fmt.Sprintf(`SELECT EXISTS (SELECT FROM %s WHERE %s::text !~ '^[{]?(([0-9a-f]{64}|NULL),?)*[}]?$')`, t.name, c.quoted())
+		query := fmt.Sprintf(`SELECT EXISTS (SELECT FROM %s WHERE %s::text !~ '^[{]?(([0-9a-f]{64}|NULL),?)*[}]?$')`,
+			t.name, c.quoted())
 		if err := s.row(ctx, query).Scan(&inClear); err != nil {
 			return err
 		}
@@ -137,7 +139,8 @@ func (s session) store(ctx context.Context, row *stored, exists bool) error {
 	record, _ := json.Marshal(row.Record)   // it has only texts and times
 	columns, _ := json.Marshal(row.Columns) // likewise
 	upsert := fmt.Sprintf(`INSERT INTO %s AS old VALUES ($1, $2, $3, $4, $5, %s, %s) ON CONFLICT (table_name) DO UPDATE
-		SET owner = $2, record = $3, columns = $4, shape = $5, file = excluded.file, has_rows = old.has_rows AND excluded.has_rows,
+		SET owner = $2, record = $3, columns = $4, shape = $5, file = excluded.file,
+			has_rows = old.has_rows AND excluded.has_rows,
 			last_read = CASE WHEN old.owner = $2 THEN old.last_read ELSE '' END`, tablesTable, fileOf("$6"), hasRows)
 	return s.exec(ctx, upsert, row.Source, row.Record.Feed, string(record), string(columns), t.shape(), t.name)
 }
@@ -188,7 +191,8 @@ func (s session) claim(ctx context.Context, feed string, p progress, all survey,
 		}
 	}
 	if len(taken) > 0 { // nobody would ever remove what their former owners have staged
-		const purge = "WITH refused AS (DELETE FROM " + refusedTable + " WHERE table_name = ANY ($1::text[]) AND feed <> $2) " +
+		const purge = "WITH refused AS (DELETE FROM " + refusedTable +
+			" WHERE table_name = ANY ($1::text[]) AND feed <> $2) " +
 			"DELETE FROM " + stagedTable + " WHERE table_name = ANY ($1::text[]) AND feed <> $2"
 		if err := s.exec(ctx, purge, taken, feedKey(feed)); err != nil {
 			return err
@@ -203,11 +207,13 @@ func (s session) claim(ctx context.Context, feed string, p progress, all survey,
 	if err := s.exec(ctx, upsert, feedName(feed), format, feed, p.Applied); err != nil {
 		return err
 	}
-	if err := s.exec(ctx, "INSERT INTO "+progressTable+" VALUES ($1, NULL, 0) ON CONFLICT DO NOTHING", feedName(feed)); err != nil {
+	const begin = "INSERT INTO " + progressTable + " VALUES ($1, NULL, 0) ON CONFLICT DO NOTHING"
+	if err := s.exec(ctx, begin, feedName(feed)); err != nil {
 		return err
 	}
 	// Writing a former owner's row waits for its step, and makes its next one stale.
-	withdraw := fmt.Sprintf(`WITH owners AS (UPDATE %s SET written_by = %s WHERE feed = ANY ($1::text[]) AND xmin = written_by)
+	withdraw := fmt.Sprintf(`WITH owners AS (UPDATE %s SET written_by = %s
+			WHERE feed = ANY ($1::text[]) AND xmin = written_by)
 		UPDATE %s SET complete_through = NULL WHERE feed = ANY ($1::text[])`, feedsTable, thisTransaction, progressTable)
 	if err := s.exec(ctx, withdraw, incomplete); err != nil || !p.Reloaded {
 		return err
@@ -218,10 +224,12 @@ func (s session) claim(ctx context.Context, feed string, p progress, all survey,
 // acceptFiles takes the tables of a restored dump for those that were dumped.
 func (s session) acceptFiles(ctx context.Context, feed string) error {
 	var sources []string
-	if err := s.row(ctx, "SELECT ARRAY(SELECT table_name FROM "+tablesTable+" WHERE owner = $1)", feed).Scan(&sources); err != nil {
+	const owned = "SELECT ARRAY(SELECT table_name FROM " + tablesTable + " WHERE owner = $1)"
+	if err := s.row(ctx, owned, feed).Scan(&sources); err != nil {
 		return err
 	}
-	return s.exec(ctx, fmt.Sprintf("UPDATE %s SET file = %s FROM unnest($1::text[], $2::text[]) AS n (source, name) WHERE table_name = source",
+	return s.exec(ctx, fmt.Sprintf("UPDATE %s SET file = %s FROM unnest($1::text[], $2::text[]) AS n (source, name) "+
+		"WHERE table_name = source",
 		tablesTable, fileOf("name")), sources, tableNames(sources))
 }
 
@@ -357,7 +365,9 @@ func dropIndex(t *table, x index) string {
 // retype gives a column whose source has another type now that type, and no values until the resync.
 func (a *alterations) retype(t, before *table, r *relation) {
 	for _, c := range t.columns {
-		changed := slices.ContainsFunc(before.columns, func(old *column) bool { return old.name == c.name && old.tag != c.tag })
+		changed := slices.ContainsFunc(before.columns, func(old *column) bool {
+			return old.name == c.name && old.tag != c.tag
+		})
 		i := slices.IndexFunc(r.Columns, func(found attribute) bool { return found.Name == c.name })
 		if changed && i >= 0 && r.Columns[i].Type != c.sqlType {
 			a.alter(t, fmt.Sprintf("ALTER %s DROP NOT NULL, ALTER %[1]s TYPE %s USING NULL", c.quoted(), c.sqlType))

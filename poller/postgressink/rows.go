@@ -55,7 +55,8 @@ func (r *rows) arrays() [][]byte {
 // given is [rows] as a relation b, for a statement that has some other parameters before them.
 func (t *table) given(others int) string {
 	values := join(t.columns, ", ", func(c *column) string { return fmt.Sprint("$", others+5+c.place) })
-	return fmt.Sprintf("unnest($%d, $%d, $%d::boolean[], $%d::jsonb[], %s) WITH ORDINALITY AS b (id, row_key, deleted, exact, %s, n)",
+	return fmt.Sprintf("unnest($%d, $%d, $%d::boolean[], $%d::jsonb[], %s) WITH ORDINALITY AS b (id, row_key, "+
+		"deleted, exact, %s, n)",
 		others+1, others+2, others+3, others+4, values, join(t.columns, ", ", (*column).alias))
 }
 
@@ -211,7 +212,8 @@ func versionOf(id string) string {
 
 // stageSQL takes the feed's key, and [rows].
 func (t *table) stageSQL() string {
-	return fmt.Sprintf(`INSERT INTO %s SELECT $1::bigint, %s, %s, id, row_key, deleted, exact, jsonb_object(ARRAY[%s], ARRAY[%s]) FROM %s`,
+	return fmt.Sprintf(`INSERT INTO %s SELECT $1::bigint, %s, %s, id, row_key, deleted, exact,
+		jsonb_object(ARRAY[%s], ARRAY[%s]) FROM %s`,
 		stagedTable, versionOf("id"), literal(t.source),
 		join(t.columns, ", ", func(c *column) string { return literal(c.tag) }),
 		join(t.columns, ", ", (*column).alias), t.given(1))
@@ -249,6 +251,7 @@ func (t *table) sameRow(value func(*column) string) string {
 // keyText is the SQL that shows a row's key to people, as in ID=7, from that of its exact column and its values.
 func (t *table) keyText(exact string, value func(*column) string) string {
 	return join(t.keys, " || ', ' || ", func(c *column) string {
-		return fmt.Sprintf("%s || COALESCE(%s->>%s, (%s)::text, 'NULL')", literal(c.Name+"="), exact, literal(c.name), value(c))
+		return fmt.Sprintf("%s || COALESCE(%s->>%s, (%s)::text, 'NULL')", literal(c.Name+"="), exact, literal(c.name),
+			value(c))
 	})
 }

@@ -178,7 +178,8 @@ func explain(err error) error {
 	case e.Code == "42501":
 		return failure.Refuse("PostgreSQL refuses this user: let it own the tables of the copy, or create them: %w", err)
 	case slices.Contains([]string{"0A", "2B"}, e.Code[:2]):
-		return failure.Refuse("something of yours in PostgreSQL is in the way of a change to the copy: remove it: %w (%s)", err, e.Detail)
+		return failure.Refuse("something of yours in PostgreSQL is in the way of a change to the copy: remove it: %w "+
+			"(%s)", err, e.Detail)
 	case slices.Contains([]string{"25", "28", "3D", "3F", "42"}, e.Code[:2]):
 		return failure.Refuse("PostgreSQL refuses: check the sink's user, password and database, and the table: %w", err)
 	}

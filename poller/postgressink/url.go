@@ -82,7 +82,8 @@ func takeHarmless(conn *pgconn.Config) error {
 // takeTCP honours the parameters that say when a silent connection is dead.
 func takeTCP(conn *pgconn.Config) error {
 	if timeout := take(conn, "tcp_user_timeout"); timeout != "" && timeout != "0" {
-		return errors.New("the URL's parameter tcp_user_timeout cannot be honoured: remove it, since each call has a deadline")
+		return errors.New("the URL's parameter tcp_user_timeout cannot be honoured: remove it, since each call has a " +
+			"deadline")
 	}
 	numbers := map[string]int{"keepalives": 1, "keepalives_idle": 0, "keepalives_interval": 0, "keepalives_count": 0}
 	for name := range numbers {

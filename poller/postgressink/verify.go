@@ -44,7 +44,8 @@ func (s *Sink) compare(ctx context.Context, cfg VerifyConfig, tell func(Differen
 	case !ofSource:
 		return c.Report, s.explainFor(ctx, []string{cfg.Table}, err)
 	case spanner.ErrCode(source.error) == codes.FailedPrecondition:
-		return c.Report, fmt.Errorf("the check outlasted the source's old versions: raise version_retention_period: %w", source.error)
+		return c.Report, fmt.Errorf("the check outlasted the source's old versions: raise version_retention_period: %w",
+			source.error)
 	}
 	return c.Report, source.error
 }

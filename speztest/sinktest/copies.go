@@ -20,11 +20,13 @@ import (
 
 func (r *rig) keepsCopy() bool { return poller.Describe(r.Sink, Table).Copy != nil }
 
-// copier returns a feed that has nothing set but its name, its table and its sink. It creates its change stream if need be.
+// copier returns a feed that has nothing set but its name, its table and its sink. It creates its change stream if
+// need be.
 func (r *rig) copier(name string, sink poller.Sink) *poller.Poller {
 	p, err := poller.New(poller.Config{
 		Source: r.env.Spanner, Feed: name, Sink: sink, Tables: []poller.Table{{Name: Table}}, Once: true,
-		Logger: slog.New(slog.NewTextHandler(r.t.Output(), nil)), GracePeriod: time.Second, CheckpointInterval: 100 * time.Millisecond,
+		Logger:      slog.New(slog.NewTextHandler(r.t.Output(), nil)),
+		GracePeriod: time.Second, CheckpointInterval: 100 * time.Millisecond,
 	})
 	r.must(err)
 	ddl, err := p.SourceDDL(r.t.Context())
@@ -47,7 +49,8 @@ func (r *rig) remove(id int) {
 	r.must(err)
 }
 
-// catchUp runs a feed once, and returns an error unless the copy then has these rows, by the text in their column Front.
+// catchUp runs a feed once, and returns an error unless the copy then has these rows, by the text in their column
+// Front.
 func (r *rig) catchUp(p *poller.Poller, want map[int]string) error {
 	ctx, cancel := context.WithTimeout(r.t.Context(), 2*r.patience)
 	defer cancel()

@@ -17,7 +17,8 @@ import (
 
 // advance passes the confirmed time on to the copy, and stores how far the copy then is.
 func (p *pass) advance(ctx context.Context, next plan) (again bool, err error) {
-	step := copysink.Step{Tables: names(p.tables), Through: confirmed(p.view), Sweep: names(next.sweep), Recorded: p.status.Refused}
+	step := copysink.Step{Tables: names(p.tables), Through: confirmed(p.view), Sweep: names(next.sweep),
+		Recorded: p.status.Refused}
 	if err := p.recordRefusals(ctx); err != nil {
 		return false, err
 	}
@@ -76,7 +77,8 @@ func (p *pass) recordRefusals(ctx context.Context) error {
 	err := p.cfg.Feed.Store.Update(ctx, "spez-reject", func(_ context.Context, tx *store.Tx) error {
 		for _, r := range p.status.Refused {
 			reject := state.Reject{
-				Table: catalog.Fold(r.Table), ID: r.ID, Key: r.Key, Reason: fmt.Sprintf("%.1000s", strings.ToValidUTF8(r.Reason, "?")),
+				Table: catalog.Fold(r.Table), ID: r.ID, Key: r.Key,
+				Reason:     fmt.Sprintf("%.1000s", strings.ToValidUTF8(r.Reason, "?")),
 				CommitTime: copysink.TimeOf(r.ID[min(len(r.ID), copysink.RowIDLength):]),
 			}
 			if plan := p.schema.plans[reject.Table]; plan != nil {
@@ -87,13 +89,15 @@ func (p *pass) recordRefusals(ctx context.Context) error {
 		return nil
 	})
 	if err == nil {
-		p.cfg.Log.ErrorContext(ctx, "a copy could not store some rows, which are now on record as rejected: list them with `spez rejects`",
+		p.cfg.Log.ErrorContext(ctx, "a copy could not store some rows, which are now on record as rejected: list them "+
+			"with `spez rejects`",
 			"copy", p.copy.Keeper.Name(), "rows", len(p.status.Refused))
 	}
 	return err
 }
 
-// countRejects counts the rejected rows of the copy's tables. It first forgets those that a snapshot has since sent anew.
+// countRejects counts the rejected rows of the copy's tables. It first forgets those that a snapshot has since sent
+// anew.
 func (p *pass) countRejects(ctx context.Context, resynced tableplan.Tables) (total int, err error) {
 	counts, err := p.cfg.Feed.Store.CountRejects(ctx)
 	if err != nil {

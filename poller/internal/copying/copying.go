@@ -183,7 +183,8 @@ func HandOver(ctx context.Context, owner string, isNew bool, c Copy) error {
 		if err != nil {
 			return err
 		}
-		if migrated := slices.ContainsFunc(slices.Collect(maps.Values(status.Records)), unowned); checkOwner(owner, c, status) == nil && (!isNew || !migrated) {
+		migrated := slices.ContainsFunc(slices.Collect(maps.Values(status.Records)), unowned)
+		if checkOwner(owner, c, status) == nil && (!isNew || !migrated) {
 			return nil
 		}
 		var tables []copysink.Table
@@ -191,7 +192,8 @@ func HandOver(ctx context.Context, owner string, isNew bool, c Copy) error {
 			// To prepare a copy accepts it as it is, so a restored one must not be believed afterwards.
 			if r := status.Records[name]; r.Feed != owner || status.Restored {
 				r.Feed = owner
-				tables = append(tables, copysink.Table{Name: name, Record: disowned(r, "its copy was handed over from another feed")})
+				tables = append(tables, copysink.Table{Name: name,
+					Record: disowned(r, "its copy was handed over from another feed")})
 			}
 		}
 		if err := c.Keeper.Prepare(ctx, owner, status, tables); !errors.Is(err, copysink.ErrStale) {

@@ -58,7 +58,8 @@ const (
 // A resync counts only if it began after the need for it was seen, which the record's Since holds. A table
 // that is wrong already is first disowned, since that needs no lock and tells readers at once.
 func decide(f facts) (action, copysink.Record) {
-	fresh := copysink.Record{Feed: f.feed, Settings: f.settings, Columns: copysink.Tags(f.columns), Checked: f.now, Since: f.now}
+	fresh := copysink.Record{Feed: f.feed, Settings: f.settings, Columns: copysink.Tags(f.columns), Checked: f.now,
+		Since: f.now}
 	if f.record == nil {
 		fresh.Reason = "its copy is new"
 		return reshape, fresh
@@ -126,7 +127,8 @@ func (f facts) doubt() string {
 }
 
 // drift says why the source's changes of schema have given rows values that no change record has. The versions
-// are the table's, from the one that the record was checked against to the present. One is nil if the table did not exist.
+// are the table's, from the one that the record was checked against to the present. One is nil if the table did not
+// exist.
 func drift(r copysink.Record, columns []avro.Column, versions []*catalog.Table, dropsColumns bool) string {
 	tags := copysink.Tags(columns)
 	for i, c := range columns {

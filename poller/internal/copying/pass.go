@@ -103,7 +103,8 @@ func unowned(r copysink.Record) bool { return r.Feed == "" }
 
 func takeOverFix(owner string) string {
 	name, _, _ := strings.Cut(owner, "@")
-	return "send this feed elsewhere, or stop that one and run `spez switch-sink --feed-name " + name + "` to hand the copy over"
+	return "send this feed elsewhere, or stop that one and run `spez switch-sink --feed-name " + name +
+		"` to hand the copy over"
 }
 
 // checkOwner refuses a copy that another feed fills. Two would overwrite and delete each other's rows.
@@ -111,11 +112,13 @@ func checkOwner(owner string, c Copy, status copysink.Status) error {
 	fix := takeOverFix(owner)
 	for _, table := range slices.Sorted(maps.Keys(status.Records)) {
 		if other := status.Records[table].Feed; other != "" && other != owner {
-			return problem.Fatal(fix, "the copy of %s in %s belongs to feed %s, and this is %s", table, c.Keeper.Name(), other, owner)
+			return problem.Fatal(fix, "the copy of %s in %s belongs to feed %s, and this is %s", table, c.Keeper.Name(),
+				other, owner)
 		}
 	}
 	if status.Owner != "" && status.Owner != owner {
-		return problem.Fatal("choose another feedName, or "+fix, "%s has the progress of feed %s, and this is %s", c.Keeper.Name(), status.Owner, owner)
+		return problem.Fatal("choose another feedName, or "+fix, "%s has the progress of feed %s, and this is %s",
+			c.Keeper.Name(), status.Owner, owner)
 	}
 	return nil
 }
@@ -152,7 +155,8 @@ func (p *pass) plan(ctx context.Context) (next plan, err error) {
 			return next, err
 		}
 		f.restored, f.lost = next.restored, lost
-		if barrier := p.view.Barrier(); f.reading && !f.began.Before(p.status.Records[t.Name].Since) && !p.status.Through.Before(barrier) {
+		barrier := p.view.Barrier()
+		if f.reading && !f.began.Before(p.status.Records[t.Name].Since) && !p.status.Through.Before(barrier) {
 			f.lost = "its snapshot is of a time that the copy has passed"
 		}
 		p.planTable(&next, t, f)
@@ -164,7 +168,8 @@ func (p *pass) planTable(next *plan, t *tableplan.Table, f facts) {
 	next.waiting = next.waiting || !f.begun
 	for _, g := range p.view.History[t.ID].Gaps {
 		if g.To.IsZero() {
-			next.gap = problem.New("mend the cause, and the table is resynced by itself", "the copy is incomplete, since %s", g.Describe(t.Name))
+			next.gap = problem.New("mend the cause, and the table is resynced by itself",
+				"the copy is incomplete, since %s", g.Describe(t.Name))
 		} else if !f.gap && !slices.Contains(next.closedGaps, t.ID) {
 			next.closedGaps = append(next.closedGaps, t.ID)
 		}
@@ -178,7 +183,8 @@ func (p *pass) planTable(next *plan, t *tableplan.Table, f facts) {
 		next.prepare = append(next.prepare, copysink.Table{Name: t.Name, Record: record})
 	case reshape:
 		withheld := slices.Sorted(maps.Keys(p.view.History[t.ID].Columns))
-		next.prepare = append(next.prepare, copysink.Table{Name: t.Name, Record: record, Schema: p.schema.plans[t.ID].Schema, Withheld: withheld})
+		next.prepare = append(next.prepare, copysink.Table{Name: t.Name, Record: record,
+			Schema: p.schema.plans[t.ID].Schema, Withheld: withheld})
 	case resync:
 		next.resync[t.ID] = record
 	case sweep:
@@ -186,7 +192,8 @@ func (p *pass) planTable(next *plan, t *tableplan.Table, f facts) {
 	}
 }
 
-// restored reports whether the copy has gone back in time: by its own word, or since the feed knows it to have been further.
+// restored reports whether the copy has gone back in time: by its own word, or since the feed knows it to have been
+// further.
 func (p *pass) restored(ctx context.Context) (bool, error) {
 	behind := func(t *tableplan.Table) bool {
 		return p.status.Stages && p.status.Records[t.Name].Filled && p.view.Copied[t.ID].After(p.status.Through)
@@ -231,14 +238,16 @@ func (p *pass) facts(ctx context.Context, t *tableplan.Table) (f facts, err erro
 		return f, err
 	}
 	// The copy has yet to apply changes from before its last check. They may have an earlier column of a new one's name.
-	added := slices.DeleteFunc(slices.Clone(f.columns), func(c avro.Column) bool { return slices.Contains(record.Columns, copysink.Tag(c)) })
+	added := slices.DeleteFunc(slices.Clone(f.columns),
+		func(c avro.Column) bool { return slices.Contains(record.Columns, copysink.Tag(c)) })
 	if len(added) > 0 {
 		f.drift, err = p.driftSince(ctx, t.ID, copysink.Record{}, added, p.status.Through)
 	}
 	return f, err
 }
 
-func (p *pass) driftSince(ctx context.Context, table string, r copysink.Record, columns []avro.Column, since time.Time) (_ string, err error) {
+func (p *pass) driftSince(ctx context.Context, table string, r copysink.Record, columns []avro.Column,
+	since time.Time) (_ string, err error) {
 	versions, walked := p.histories[since]
 	if !walked {
 		if versions, err = p.historySince(ctx, since); err != nil {
@@ -310,7 +319,8 @@ func (p *pass) resync(ctx context.Context, next plan) error {
 }
 
 // LeaveExpired moves a feed whose position the stream no longer has to the present, with a new snapshot, and
-// reports whether it was so. It leaves that to the operator if any table's sink takes events, since those would be lost.
+// reports whether it was so. It leaves that to the operator if any table's sink takes events, since those would be
+// lost.
 func (d *Driver) LeaveExpired(ctx context.Context) (expired bool, err error) {
 	f := d.cfg.Feed
 	if len(d.ids) == 0 || len(d.ids) < len(f.Tables) {

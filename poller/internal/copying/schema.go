@@ -28,7 +28,8 @@ type schema struct {
 }
 
 // checkSchema reports whether the schema is still the one that the driver knows, and otherwise learns the new one.
-// A copy advances only to a time from before such a check, and so never past a change of schema that it has not followed.
+// A copy advances only to a time from before such a check, and so never past a change of schema that it has not
+// followed.
 func (d *Driver) checkSchema(ctx context.Context) (same bool, err error) {
 	f, s := d.cfg.Feed, schema{plans: map[string]*tableplan.Plan{}}
 	if s.effective, s.read, err = f.Catalog.Version(ctx, catalog.Latest); err != nil {

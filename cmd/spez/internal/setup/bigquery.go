@@ -31,7 +31,8 @@ func (p *planner) bigQueryTable(sink *bigquerysink.Sink, schema *avro.Schema) (S
 		return grant(Command("gcloud", "pubsub", kind, bind, name), variable, "roles/pubsub."+role)
 	}
 	subscribe := func(name, topic string, flags ...string) string {
-		words := []string{"gcloud", "pubsub", "subscriptions", "create", name, "--topic=" + topic, "--expiration-period=never",
+		words := []string{"gcloud", "pubsub", "subscriptions", "create", name, "--topic=" + topic,
+			"--expiration-period=never",
 			"--ack-deadline=60", "--min-retry-delay=1s", "--max-retry-delay=60s"}
 		return Command(append(words, flags...)...)
 	}
