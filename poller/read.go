@@ -71,13 +71,14 @@ func (p *Poller) Preview(ctx context.Context, table string, limit int) (Preview,
 // It refuses settings that shape the table otherwise than the feed does, and a table with a [Table.When],
 // whose copy depends on its history.
 func (p *Poller) Read(ctx context.Context, table string, at time.Time, each func(Batch) error) error {
-	f, plan, err := p.planToEncode(ctx, table)
+	_, plan, err := p.planToEncode(ctx, table)
 	if err != nil {
 		return err
 	} else if plan.Table.When.Bind != nil {
 		return fmt.Errorf("table %s has a condition on its changes, so its rows do not tell what a copy should hold", table)
 	}
-	if f, err = p.wiring.whole(ctx); err != nil {
+	f, err := p.wiring.whole(ctx)
+	if err != nil {
 		return err
 	}
 	view, err := f.Open(ctx)
