@@ -186,7 +186,7 @@ func TestTheCopyFollowsColumnsAndSettings(t *testing.T) {
 	r.table.HashColumns, r.table.HashKey = []string{"n"}, []byte("sixteen bytes or more")
 	must(0, r.once())
 	if rows := r.events(); len(rows) != 1 || !strings.Contains(string(rows[0].Data), `"n_STRING":"`) || strings.Contains(string(rows[0].Data), `"n":`) {
-		t.Errorf("after hashing: %s", rows)
+		t.Errorf("after hashing: %v", rows)
 	}
 }
 

@@ -167,7 +167,7 @@ func (s *step) hold(ctx context.Context, failed *pgconn.PgError) error {
 			cmp.Or(failed.ConstraintName, "NOT NULL on "+failed.ColumnName), failed.TableName),
 		Fix: "mend the row in the source, or drop the constraint; the copy stays whole meanwhile, and loses nothing",
 	}
-	if failed == errCascade { //nolint:errorlint // write returns it as it is
+	if failed == errCascade {
 		held.What = "the ON DELETE action of a foreign key in PostgreSQL would change rows that the source keeps"
 	}
 	var query string
