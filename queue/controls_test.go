@@ -103,7 +103,7 @@ func TestALeaseThatRanOutDoesNotComeBackOverTheLimit(t *testing.T) {
 	g.control(Controls{InFlight: 1})
 	g.send("", "a")
 	r := g.receiver(ReceiverConfig{LeaseDuration: 100 * time.Millisecond})
-	ds := g.claims(r, "a")
+	ds := must(r.Claim(g.ctx, 1))
 	g.reaches(Stats{Due: 1})
 	if err := r.Extend(g.ctx, time.Hour, ds...); !errors.Is(err, ErrClaimLost) {
 		t.Errorf("Extend: %v", err)

@@ -27,7 +27,7 @@ func queueCLI(t *testing.T) (cli, *queue.Queue) {
 	return c, q
 }
 
-var queueTimes = regexp.MustCompile(`,"(sent_at|died_at|oldest_due_seconds)":[^,}]+`)
+var queueTimes = regexp.MustCompile(`,"(sent_at|died_at|counted_at|oldest_due_seconds)":[^,}]+`)
 
 func (c cli) printsUntimed(want string, args ...string) {
 	c.t.Helper()
