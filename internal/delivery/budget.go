@@ -20,7 +20,8 @@ const (
 //
 // A pipeline may hold no more than it leaves free, so a slow one ends up with half,
 // the next with a quarter, and there is room for the rest. Those whose target is not yet
-// known to work share the first quarter. One chunk at a time may pass outside the budget, so that a row of any size gets through.
+// known to work share the first quarter. One chunk at a time may pass outside the budget, so that a row of any
+// size gets through.
 type Budget struct {
 	mu          sync.Mutex
 	limit, free int64

@@ -76,7 +76,8 @@ func (p *Pipeline[P]) judge(ctx context.Context, l *lane, batch []*Item, suspect
 	}
 	p.noteDoubt(+1)
 	defer p.noteDoubt(-1)
-	t := &trial[P]{Pipeline: p, lane: l, batch: batch, suspect: suspect, refused: map[string]bool{suspect.Event.Group(): true}}
+	refused := map[string]bool{suspect.Event.Group(): true}
+	t := &trial[P]{Pipeline: p, lane: l, batch: batch, suspect: suspect, refused: refused}
 	for settled := time.Now().Add(settleTime); ; {
 		witnessed, err := t.hearWitness(ctx)
 		if err != nil {

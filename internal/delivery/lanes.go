@@ -94,8 +94,10 @@ func (p *Pipeline[P]) wake() {
 }
 
 func (p *Pipeline[P]) ready(l *lane) bool {
-	return len(l.queue) > 0 && (len(l.queue) >= l.batchSize || l.bytes >= fullBatchBytes || l.queue[0].chunk.seq <= p.flushed) &&
-		p.stuck == nil && p.ctx.Err() == nil
+	if len(l.queue) == 0 || p.stuck != nil || p.ctx.Err() != nil {
+		return false
+	}
+	return len(l.queue) >= l.batchSize || l.bytes >= fullBatchBytes || l.queue[0].chunk.seq <= p.flushed
 }
 
 func (p *Pipeline[P]) send(l *lane) {

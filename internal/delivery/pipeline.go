@@ -72,7 +72,8 @@ type pending[P any] struct {
 
 // New returns a pipeline that sends until ctx ends. The caller must close it.
 func New[P any](ctx context.Context, cfg Config[P]) *Pipeline[P] {
-	p := &Pipeline[P]{cfg: cfg, outage: outage.New(cfg.Log, "send"), lanes: map[laneID]*lane{}, confirmed: Mark[P]{Position: cfg.Start}}
+	p := &Pipeline[P]{cfg: cfg, outage: outage.New(cfg.Log, "send"), lanes: map[laneID]*lane{}}
+	p.confirmed.Position = cfg.Start
 	p.ctx, p.end = context.WithCancelCause(ctx)
 	p.proven, p.finishing = cfg.Patience == 0, cfg.Patience == 0
 	return p
@@ -113,7 +114,9 @@ func (p *Pipeline[P]) Push(ctx context.Context, c Chunk[P]) error {
 }
 
 // admit adds a chunk, or returns what to wait for before trying again, and how long.
-func (p *Pipeline[P]) admit(ctx context.Context, c Chunk[P]) (retry <-chan struct{}, patience time.Duration, err error) {
+func (p *Pipeline[P]) admit(
+	ctx context.Context, c Chunk[P],
+) (retry <-chan struct{}, patience time.Duration, err error) {
 	patience, p.wanted = p.cfg.Patience, c.Size
 	if !p.proven || len(p.pending) == 0 {
 		patience = min(patience, briefPatience)

@@ -42,7 +42,10 @@ func All[In, Out any](_ context.Context, r *Run, name string, kind Kind[In, Out]
 		child := r.stored(store.StepID{Name: name, Item: int64(i)})
 		if child.State == store.StepFailed {
 			failures[i] = child.Failure
-		} else if results[i], err = decodeStored[Out](r, fmt.Sprintf("the result of child %d of %s", i, name), child.Result); err != nil {
+			continue
+		}
+		what := fmt.Sprintf("the result of child %d of %s", i, name)
+		if results[i], err = decodeStored[Out](r, what, child.Result); err != nil {
 			return nil, err
 		}
 	}

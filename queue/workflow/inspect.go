@@ -57,7 +57,9 @@ func Steps(ctx context.Context, q *queue.Queue, key string) ([]StepStatus, error
 			})
 		}
 	}
-	slices.SortFunc(all, func(a, b StepStatus) int { return cmp.Or(a.Began.Compare(b.Began), cmp.Compare(a.Name, b.Name)) })
+	slices.SortFunc(all, func(a, b StepStatus) int {
+		return cmp.Or(a.Began.Compare(b.Began), cmp.Compare(a.Name, b.Name))
+	})
 	return all, nil
 }
 

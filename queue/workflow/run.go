@@ -186,14 +186,14 @@ func (r *Run) uniqueKey(name string) string {
 }
 
 // commit makes a change under the run's claim.
-func (r *Run) commit(ctx context.Context, change func(context.Context, *store.Tx) error) error {
+func (r *Run) commit(ctx context.Context, change store.Func) error {
 	return r.held.Commit(ctx, false, func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
 		return r.write(ctx, rw, change)
 	})
 }
 
 // write adds a change to a transaction, with the waits that have passed.
-func (r *Run) write(ctx context.Context, rw *spanner.ReadWriteTransaction, change func(context.Context, *store.Tx) error) error {
+func (r *Run) write(ctx context.Context, rw *spanner.ReadWriteTransaction, change store.Func) error {
 	return r.held.Store.Within(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
 		r.mu.Lock()
 		for _, wait := range r.passed {

@@ -32,7 +32,9 @@ func (e *StepError) Error() string { return fmt.Sprintf("step %s failed: %s", e.
 //
 // If f's error is [queue.Permanent], Step returns a [*StepError]. After any other the attempt has failed: no
 // further step runs, and the run is tried again by the rules of its kind.
-func Step[T any](ctx context.Context, r *Run, name string, f func(ctx context.Context, idempotencyKey string) (T, error)) (T, error) {
+func Step[T any](
+	ctx context.Context, r *Run, name string, f func(ctx context.Context, idempotencyKey string) (T, error),
+) (T, error) {
 	return step[T](ctx, r, name, func(ctx context.Context, s *store.Step) error {
 		value, err := f(ctx, r.uniqueKey(name))
 		if err != nil {
@@ -85,7 +87,9 @@ func succeed[T any](r *Run, s *store.Step, value T) (err error) {
 
 // step returns what is stored under a name, after calling do to store it if need be. The
 // first pass too gets the result through its JSON, so that no pass sees more than another.
-func step[T any](ctx context.Context, r *Run, name string, do func(context.Context, *store.Step) error) (zero T, _ error) {
+func step[T any](
+	ctx context.Context, r *Run, name string, do func(context.Context, *store.Step) error,
+) (zero T, _ error) {
 	s, err := r.enter(name, store.KindStep)
 	if err != nil {
 		return zero, err

@@ -54,7 +54,9 @@ func Handle[In, Out any](
 }
 
 // Handler returns a workflow's function as the handler of a job, for middleware and tests.
-func Handler[In, Out any](f func(context.Context, *Run, In) (Out, error)) func(context.Context, *queue.Delivery, In) error {
+func Handler[In, Out any](
+	f func(context.Context, *Run, In) (Out, error),
+) func(context.Context, *queue.Delivery, In) error {
 	return func(ctx context.Context, d *queue.Delivery, in In) error {
 		r, err := resume(ctx, d)
 		if r == nil {
@@ -142,7 +144,9 @@ func Signal[T any](ctx context.Context, q *queue.Queue, key, name string, value 
 }
 
 // SignalTx is [Signal] in a transaction, so that the run gets it if and only if that commits.
-func SignalTx[T any](ctx context.Context, tx *spanner.ReadWriteTransaction, q *queue.Queue, key, name string, value T) error {
+func SignalTx[T any](
+	ctx context.Context, tx *spanner.ReadWriteTransaction, q *queue.Queue, key, name string, value T,
+) error {
 	_, err := signal(ctx, tx, q, key, name, value)
 	return err
 }

@@ -259,7 +259,8 @@ func (c *Capture) prepare(ctx context.Context) error {
 func (c *Capture) Unfit(table string) error { return c.monitor.Unfit(table) }
 
 func (c *Capture) fit(table string) bool {
-	return slices.ContainsFunc(c.cfg.Feed.Tables, func(t *tableplan.Table) bool { return t.ID == table }) && c.Unfit(table) == nil
+	return slices.ContainsFunc(c.cfg.Feed.Tables, func(t *tableplan.Table) bool { return t.ID == table }) &&
+		c.Unfit(table) == nil
 }
 
 // scope names the work that this replica can do. Replicas that disagree on whether

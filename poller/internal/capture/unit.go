@@ -95,7 +95,9 @@ func (c *Capture) newReader(id state.UnitID, cursor *reading.Cursor, log *slog.L
 	case feed.Stream != nil:
 		return &stream.Range{Unit: id, Table: t, Cursor: cursor, Ranges: c.ranges, Turn: turn}
 	default:
-		r := &scan.Reader{Unit: id, Table: t, Cursor: cursor, Ranges: c.ranges, NoRepeats: t.Target.Mutations != nil, Log: log}
+		r := &scan.Reader{
+			Unit: id, Table: t, Cursor: cursor, Ranges: c.ranges, NoRepeats: t.Target.Mutations != nil, Log: log,
+		}
 		if c.cfg.Probe {
 			r.Probes = &c.probes
 		}
@@ -132,7 +134,8 @@ func (u *unit) read(ctx context.Context, reader reading.Reader, cursor *reading.
 func (u *unit) pause(ctx context.Context, d time.Duration, reached time.Time) {
 	ctx, cancel := context.WithTimeout(ctx, d)
 	defer cancel()
-	if view, err := u.AwaitView(ctx, func(v *state.View) bool { return v.Wanted.After(state.Later(reached, u.hurriedTo)) }); err == nil {
+	wanted := func(v *state.View) bool { return v.Wanted.After(state.Later(reached, u.hurriedTo)) }
+	if view, err := u.AwaitView(ctx, wanted); err == nil {
 		u.hurriedTo = view.Wanted
 	}
 }
@@ -197,7 +200,8 @@ func (u *unit) record(ctx context.Context, r delivery.Receipt[state.Position]) e
 		}
 		for _, it := range r.Refused {
 			tx.PutReject(state.Reject{
-				Table: catalog.Fold(it.Event.Table), ID: it.Event.ID, Key: it.Key, KeyText: u.run.cfg.Feed.Tables.Find(it.Event.Table).Plan().KeyText(it.Key),
+				Table: catalog.Fold(it.Event.Table), ID: it.Event.ID, Key: it.Key,
+				KeyText:    u.run.cfg.Feed.Tables.Find(it.Event.Table).Plan().KeyText(it.Key),
 				CommitTime: it.Event.CommitTime, Reason: fmt.Sprintf("%.1000s", strings.ToValidUTF8(it.Refusal.Error(), "?")),
 			})
 		}
@@ -223,7 +227,8 @@ func (u *unit) confirm(m delivery.Mark[state.Position]) {
 	})
 	crossed := func(t time.Time) bool { return before.Time.Before(t) && !after.Time.Before(t) }
 	view := u.run.replica.View()
-	if u.run.cfg.Once && crossed(u.run.began) || crossed(view.Barrier()) || crossed(view.Wanted) || !after.Barrier.Equal(before.Barrier) || after.MovingIn && !before.MovingIn {
+	if u.run.cfg.Once && crossed(u.run.began) || crossed(view.Barrier()) || crossed(view.Wanted) ||
+		!after.Barrier.Equal(before.Barrier) || after.MovingIn && !before.MovingIn {
 		u.run.replica.Wake()
 	}
 }

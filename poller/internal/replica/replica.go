@@ -154,7 +154,8 @@ func (r *Replica) leave(ctx context.Context) {
 		err = r.commits.Try(ctx, handBack) // one more try is cheaper than repeats
 	}
 	if err != nil {
-		r.cfg.Log.WarnContext(ctx, "could not hand back the units; another replica takes them when the lease lapses", "error", err)
+		r.cfg.Log.WarnContext(ctx, "could not hand back the units; another replica takes them when the lease lapses",
+			"error", err)
 	}
 	r.cfg.Log.InfoContext(ctx, "stopped", "replica", r.id)
 }

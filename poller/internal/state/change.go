@@ -108,8 +108,10 @@ func Split(at time.Time, rest Shards, added []string) Handover {
 	return Handover{Decide: func(scan Unit, _ []Unit) (c Change) {
 		for _, value := range added {
 			c.Reset = append(c.Reset, Unit{
-				UnitID:   UnitID{Kind: Shard, Table: scan.Table, Part: value},
-				Position: Position{Time: at, Shards: &Shards{Column: rest.Column, Expression: rest.Expression, Values: []string{value}}},
+				UnitID: UnitID{Kind: Shard, Table: scan.Table, Part: value},
+				Position: Position{
+					Time: at, Shards: &Shards{Column: rest.Column, Expression: rest.Expression, Values: []string{value}},
+				},
 			})
 		}
 		scan.Position = Position{Time: at, Shards: &rest}

@@ -111,7 +111,8 @@ func (h History) observe(o Observation) History {
 			}
 		}
 		if o.Expired {
-			h = h.withGap(Gap{From: h.Checked, To: o.At, Unsure: true, Reason: "the schema changed while no replica was looking, " +
+			h = h.withGap(Gap{From: h.Checked, To: o.At, Unsure: true, Reason: "the schema changed " +
+				"while no replica was looking, " +
 				"and Spanner no longer has the versions that would tell how (a longer version_retention_period keeps them)"})
 		}
 		for _, reason := range without(o.Unwatched, h.Unwatched...) {

@@ -57,7 +57,8 @@ func (c *Change) restartScan(v *View, t Table, start time.Time) {
 // restartStream replaces all units with the query that lists the partitions at
 // start. A snapshot that is under way goes on, unless the tables are to get a new one.
 func (s Settings) restartStream(v *View, start time.Time, newSnapshot bool) Change {
-	c := Change{Feed: &Feed{Stream: s.Stream, Tables: s.IDs()}, Reset: []Unit{{UnitID: FirstPartition, Position: Position{Time: start}}}}
+	first := Unit{UnitID: FirstPartition, Position: Position{Time: start}}
+	c := Change{Feed: &Feed{Stream: s.Stream, Tables: s.IDs()}, Reset: []Unit{first}}
 	keep := v.Feed != nil && v.Feed.Stream != "" && !newSnapshot
 	if keep {
 		c.Feed.Snapshotted = within(v.Feed.Snapshotted, c.Feed.Tables)
@@ -128,7 +129,8 @@ func (s Settings) SwitchSource(v *View, earliest time.Time) (c Change) {
 	for _, id := range s.IDs() {
 		c.editHistory(v, id, func(h History) History {
 			if h = h.restarted(); from.Before(earliest) {
-				h = h.withGap(Gap{From: from, To: earliest, Reason: "change stream " + v.Feed.Stream + " could no longer be read, and a snapshot shows no deletes"})
+				reason := "change stream " + v.Feed.Stream + " could no longer be read, and a snapshot shows no deletes"
+				h = h.withGap(Gap{From: from, To: earliest, Reason: reason})
 			}
 			return h
 		})
@@ -199,7 +201,8 @@ func (s Settings) ResendWhere(v *View, table, condition string) (c Change, err e
 	case !scanned && !slices.Contains(v.StreamTables(), table):
 		return c, problem.New("run it first", "feed %s has not begun to read %s", s.Name, table)
 	case scan.Position.Again != nil || len(scan.Position.Parents) > 0 || !scanned && v.Backfilling(table):
-		return c, problem.New("try again once `spez wait` has returned", "feed %s is still sending other rows of %s", s.Name, table)
+		return c, problem.New("try again once `spez wait` has returned",
+			"feed %s is still sending other rows of %s", s.Name, table)
 	case scanned:
 		scan.Position.Again = &Again{Where: condition}
 		return Change{Reset: []Unit{scan}}, nil

@@ -62,7 +62,8 @@ func End(at time.Time) Handover {
 // changes of that very time, for which two partitions that swap keys must not wait on each other.
 func (v *View) MovedOut(self UnitID, sources []string, at time.Time, tied bool) bool {
 	behind := func(u Unit) bool {
-		return u.Kind == Partition && u.UnitID != self && u.Position.Time.Before(at) && (!tied || !u.Position.MovingIn || !u.Position.Until.Equal(at))
+		return u.Kind == Partition && u.UnitID != self && u.Position.Time.Before(at) &&
+			(!tied || !u.Position.MovingIn || !u.Position.Until.Equal(at))
 	}
 	return !slices.ContainsFunc(sources, func(token string) bool {
 		if u, known := v.partition(token); known {

@@ -82,10 +82,12 @@ func SplitByTable(pos Position) Handover {
 	return Handover{Decide: func(snapshot Unit, _ []Unit) Change {
 		c, keys := Change{}, map[string][]byte{}
 		maps.Copy(keys, pos.Deferred)
-		keys[pos.Tables[0]], snapshot.Position = pos.Key, Position{Barrier: pos.Barrier, Where: pos.Where, Deferred: map[string][]byte{}}
+		keys[pos.Tables[0]] = pos.Key
+		snapshot.Position = Position{Barrier: pos.Barrier, Where: pos.Where, Deferred: map[string][]byte{}}
 		for i, table := range pos.Tables {
 			u := Unit{UnitID: UnitID{Kind: Range, Table: table}, Position: Position{Range: &KeyRange{}}}
-			if slices.Index(pos.Tables, table) == i && !slices.Contains(pos.Tables[i+1:], table) { // a table that is listed twice is wanted from its beginning
+			// A table that is listed twice is wanted from its beginning.
+			if slices.Index(pos.Tables, table) == i && !slices.Contains(pos.Tables[i+1:], table) {
 				u.Position.Key = keys[table]
 			}
 			switch kept := &snapshot.Position; {
@@ -111,7 +113,8 @@ func Cut(pos Position, ranges []KeyRange) Handover {
 	return Handover{Reads: []UnitID{SnapshotID}, Decide: func(self Unit, snapshot []Unit) Change {
 		c := Change{}
 		// The snapshot may be about to leave the stored barrier, having seen this range hold none.
-		next := Position{Time: pos.Time, Until: pos.Until, Backfill: pos.Backfill, Key: pos.Key, Barrier: (&View{Units: snapshot}).Barrier()}
+		barrier := (&View{Units: snapshot}).Barrier()
+		next := Position{Time: pos.Time, Until: pos.Until, Backfill: pos.Backfill, Key: pos.Key, Barrier: barrier}
 		self.Position = pos
 		for i, r := range ranges {
 			id := UnitID{Kind: Range, Table: self.Table, Part: fmt.Sprintf("%03d", i)}

@@ -94,15 +94,19 @@ func (s Settings) CheckSource(v *View) error {
 		return "change stream " + stream
 	}
 	if v.Feed.Stream == "" && slices.ContainsFunc(s.Tables, func(t Table) bool { return t.Copy }) {
-		return problem.Fatal("run `spez setup`, which creates the stream, and then `spez switch-source`, which resyncs the copy",
+		return problem.Fatal(
+			"run `spez setup`, which creates the stream, and then `spez switch-source`, which resyncs the copy",
 			"feed %s reads table scans, but its copy needs change stream %s, since a scan misses deletes", s.Name, s.Stream)
 	}
 	if v.Feed.Stream != s.Stream {
-		return problem.Fatal(fix, "feed %s reads %s, but the settings ask for %s", s.Name, name(v.Feed.Stream), name(s.Stream))
+		return problem.Fatal(fix, "feed %s reads %s, but the settings ask for %s",
+			s.Name, name(v.Feed.Stream), name(s.Stream))
 	}
 	ids := s.IDs()
 	if missing := without(v.StreamTables(), ids...); len(missing) > 0 {
-		return problem.Fatal("list every table, or "+fix, "feed %s also reads %s from its change stream, and these settings would skip those changes", s.Name, strings.Join(missing, ", "))
+		return problem.Fatal("list every table, or "+fix,
+			"feed %s also reads %s from its change stream, and these settings would skip those changes",
+			s.Name, strings.Join(missing, ", "))
 	}
 	if removed := within(v.Feed.Removed, ids); len(removed) > 0 && s.Stream != "" {
 		return problem.Fatal("take it out of tableName, or run `spez switch-source` with these settings to add it again",

@@ -83,7 +83,9 @@ func Shares(self Replica, replicas []Replica, units []Unit, now time.Time) Share
 		return u.Kind == Range
 	})
 	a, b := FairShare(self, replicas, others, now), FairShare(self, replicas, ranges, now)
-	return Share{Take: slices.Concat(a.Take, b.Take), Keep: slices.Concat(a.Keep, b.Keep), Give: slices.Concat(a.Give, b.Give)}
+	return Share{
+		Take: slices.Concat(a.Take, b.Take), Keep: slices.Concat(a.Keep, b.Keep), Give: slices.Concat(a.Give, b.Give),
+	}
 }
 
 // MayTake is the check inside the claiming transaction. seen is the unit as it

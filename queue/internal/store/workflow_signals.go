@@ -112,7 +112,8 @@ func (tx *Tx) ArrivedSignal(ctx context.Context, run, name string) (*Step, error
 	}
 	stmt := d.Statement(fmt.Sprintf("SELECT payload, changed_at FROM %s WHERE key_hash = %s(@p1) AND message_key = @p1",
 		d.Quote(tx.messages), d.Pick("FARM_FINGERPRINT", "spanner.farm_fingerprint")), signalPrefix+name+":"+run)
-	err = tx.rw.QueryWithOptions(ctx, stmt, spanner.QueryOptions{RequestTag: "spez-queue-signal"}).Do(func(row *spanner.Row) error {
+	opts := spanner.QueryOptions{RequestTag: "spez-queue-signal"}
+	err = tx.rw.QueryWithOptions(ctx, stmt, opts).Do(func(row *spanner.Row) error {
 		signal = &Step{StepID: id, State: StepDone}
 		return row.Columns(&signal.Result, &signal.Ended)
 	})
