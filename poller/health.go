@@ -147,7 +147,9 @@ func (s *Status) addTables(view *state.View, rates map[string]state.Rate, proble
 	gravest, last := firstByTable(problems), firstByTable(past)
 	for id, name := range names {
 		outline := view.History[id].Outline
-		t := TableStatus{Problem: cmp.Or(gravest[id], gravest[""]), LastProblem: last[id], Rate: rates[id].Sent, Schema: outline.Schema}
+		t := TableStatus{
+			Problem: cmp.Or(gravest[id], gravest[""]), LastProblem: last[id], Rate: rates[id].Sent, Schema: outline.Schema,
+		}
 		t.ResyncBegan, t.ResyncReason = view.History[id].Resync.Began, view.History[id].Resync.Reason
 		if last[""].Since.After(t.LastProblem.Since) {
 			t.LastProblem = last[""]

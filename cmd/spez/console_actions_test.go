@@ -74,7 +74,8 @@ func TestLongAnOperatorActsInTheConsole(t *testing.T) {
 var tooLong = strings.Repeat("x", 2000)
 
 func (d *desk) write(id, text string) {
-	d.apply(spanner.InsertOrUpdateMap("Notes", map[string]any{"ID": id, "Text": text, "Timestamp": spanner.CommitTimestamp}))
+	row := map[string]any{"ID": id, "Text": text, "Timestamp": spanner.CommitTimestamp}
+	d.apply(spanner.InsertOrUpdateMap("Notes", row))
 }
 
 // kill makes dead letters of some messages, and of all that are due.

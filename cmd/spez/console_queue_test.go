@@ -41,7 +41,8 @@ func TestLongTheConsoleShowsWorkersTenantsAndRuns(t *testing.T) {
 	check(t, d.jobs.Send(ctx, later...))
 	d.startWorker()
 
-	d.console = d.with("SPEZ_TABLE_NAME=", "SPEZ_ADMIN_TOKEN="+adminToken).start("console", "--admin-address", "127.0.0.1:0")
+	d.console = d.with("SPEZ_TABLE_NAME=", "SPEZ_ADMIN_TOKEN="+adminToken).
+		start("console", "--admin-address", "127.0.0.1:0")
 	url := d.console.adminURL()
 	d.Tab = browsertest.Open(t, url)
 	d.Shows("unknown kind Queue jobs", "overdue schedule Queue unserved")

@@ -28,7 +28,8 @@ const (
 	// markup must be shown as it is, and only to an operator.
 	markup   = `<img src=x onerror=alert(1)><b>s3cret</b>`
 	longName = "InventoryAdjustmentsAwaitingReconciliationByWarehouseAndQuarter"
-	notesDDL = `CREATE TABLE Notes (ID STRING(MAX), Text STRING(MAX), Timestamp TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`
+	notesDDL = `CREATE TABLE Notes (ID STRING(MAX), Text STRING(MAX),
+		Timestamp TIMESTAMP NOT NULL OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`
 )
 
 // looksRight checks the page at a desktop's width and a phone's, in both colour schemes.
@@ -94,7 +95,8 @@ func TestLongEveryViewTellsOfAReplicasFaults(t *testing.T) {
 	end := s.stack.Inject(speztest.Fault{Match: publishing("Paints"), Err: status.Error(codes.PermissionDenied, markup)})
 	s.paint("Paints", 1, 3)
 	b.Shows("Failing", "failing Paints since", "Sending fails with PermissionDenied", "To do: Grant the roles")
-	wantAll(t, s.with("SPEZ_TABLE_NAME=").ok("status"), "Paints is failing since 20", "To do: grant the roles that `spez setup --print --feed-name default`", longName)
+	wantAll(t, s.with("SPEZ_TABLE_NAME=").ok("status"), "Paints is failing since 20",
+		"To do: grant the roles that `spez setup --print --feed-name default`", longName)
 	wantAll(t, fetch(t, url+"status.json"), `"failing":true`, `"state":"failing"`, `"stale":false`, `"time":"20`)
 	replicas[owner].says("s3cret")
 	wantNone(t, b.Text()+fetch(t, replicas[owner].adminURL()+"status.json")+fetch(t, replicas[owner].adminURL()+"api/view?feed=default&table=Paints"), "s3cret")

@@ -135,7 +135,8 @@ func describeState(t admin.SharedTable) string {
 // printProblems says what is wrong, since when, and what to do.
 func printProblems(w io.Writer, f admin.Feed) {
 	say := func(subject string, p admin.Problem) {
-		fmt.Fprintf(w, "\n%s since %s, on %s: %s\n", subject, p.Since.UTC().Format(time.RFC3339), p.Replica, printable(p.What))
+		since := p.Since.UTC().Format(time.RFC3339)
+		fmt.Fprintf(w, "\n%s since %s, on %s: %s\n", subject, since, p.Replica, printable(p.What))
 		fmt.Fprintf(w, "  To do: %s\n", printable(admin.Aim(cmp.Or(p.Fix, "-"), f.Flags)))
 	}
 	if !f.PausedSince.IsZero() {

@@ -82,7 +82,9 @@ func TestOnlyTheTokenActs(t *testing.T) {
 	const token, bearer, pause = "0123456789abcdef", "Authorization: Bearer ", `{"verb":"pause","queue":"jobs"}`
 	open, guarded := serve(t, Config{Store: hung{}}), serve(t, Config{Store: hung{}, Token: token})
 	const basic = "Authorization: Basic bWU6MDEyMzQ1Njc4OWFiY2RlZg==" // me, and the token
-	for _, request := range []string{"POST /api/actions", "GET /api/jobs", "GET /api/rejects", "GET /api/tenants", "GET /api/kinds"} {
+	for _, request := range []string{
+		"POST /api/actions", "GET /api/jobs", "GET /api/rejects", "GET /api/tenants", "GET /api/kinds",
+	} {
 		expect(t, 403, open, request, pause, bearer)
 		for _, header := range []string{"Accept: */*", bearer, bearer + token[1:], bearer + token + "0", basic} {
 			expect(t, 401, guarded, request, pause, header)

@@ -183,7 +183,8 @@ func queueItems(q Queue, now time.Time) (items []item) {
 		add(warn, Behind, Problem{What: "messages are due, and no receiver runs", Since: dueSince, Fix: "start a receiver"})
 	case q.UnknownKinds > 0:
 		const what = "jobs are due whose kind no live worker knows"
-		add(warn, "unknown kind", Problem{What: what, Since: q.UnknownSince, Fix: "run a worker that knows it, or cancel them"})
+		const fix = "run a worker that knows it, or cancel them"
+		add(warn, "unknown kind", Problem{What: what, Since: q.UnknownSince, Fix: fix})
 	case state == Behind:
 		const fix = "add receivers, or raise the queue's limits"
 		add(warn, Behind, Problem{What: "due messages wait for over a minute", Since: dueSince, Fix: fix})

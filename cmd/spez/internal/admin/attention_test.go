@@ -42,12 +42,12 @@ func TestNothingHidesAPause(t *testing.T) {
 func TestAdviceNamesItsFeed(t *testing.T) {
 	const flags = "--feed-name billing"
 	for text, want := range map[string]string{
-		"run `spez gaps resend Orders`, or `spez doctor`": "run `spez gaps resend Orders " + flags + "`, or `spez doctor " + flags + "`",
-		"`spez feeds resume billing`":                     "`spez feeds resume billing`",
-		"`spez switch-source`":                            "`spez switch-source`",
-		"`spez queue create jobs`":                        "`spez queue create jobs`",
-		"`spez status --feed-name other`":                 "`spez status --feed-name other`",
-		"set `tableName` for spez run":                    "set `tableName` for spez run",
+		"`spez resync T`, or `spez doctor`": "`spez resync T " + flags + "`, or `spez doctor " + flags + "`",
+		"`spez feeds resume billing`":       "`spez feeds resume billing`",
+		"`spez switch-source`":              "`spez switch-source`",
+		"`spez queue create jobs`":          "`spez queue create jobs`",
+		"`spez status --feed-name other`":   "`spez status --feed-name other`",
+		"set `tableName` for spez run":      "set `tableName` for spez run",
 	} {
 		if got := Aim(text, flags); got != want {
 			t.Errorf("got %q, want %q", got, want)

@@ -52,7 +52,9 @@ type totals struct {
 	Rows       int64   `json:"rows"`
 }
 
-var graveFirst = []string{Failing, Stalled, Incomplete, Stopped, NotStarted, Waiting, Behind, Starting, Backfilling, Pausing, Paused}
+var graveFirst = []string{
+	Failing, Stalled, Incomplete, Stopped, NotStarted, Waiting, Behind, Starting, Backfilling, Pausing, Paused,
+}
 
 // Gravity is lower for a state that needs attention sooner.
 func Gravity(state string) int {

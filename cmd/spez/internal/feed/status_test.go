@@ -22,7 +22,7 @@ func TestAChangeOfOwnerIsNeitherAStopNorACure(t *testing.T) {
 		{poller.UnitStatus{Owner: "a", Position: time.Now()}, poller.TableStatus{Unmoved: true}, admin.Running},
 		{poller.UnitStatus{Owner: "a"}, poller.TableStatus{Unmoved: true}, admin.Starting},
 		{poller.UnitStatus{Owner: "a", Lag: late, Backfilling: true}, poller.TableStatus{Unmoved: true}, admin.Starting},
-		{poller.UnitStatus{Owner: "a", Lag: late, Backfilling: true}, poller.TableStatus{Unmoved: true, Rate: 1}, admin.Backfilling},
+		{poller.UnitStatus{Owner: "a", Backfilling: true}, poller.TableStatus{Unmoved: true, Rate: 1}, admin.Backfilling},
 	} {
 		c.unit.Table = "T"
 		stored := poller.Status{

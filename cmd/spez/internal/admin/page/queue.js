@@ -34,7 +34,8 @@ const filters = ["kind", "tenant", "group"];
 async function countMessages(place) {
   toast([h("p", "Counting…")], {stays: true});
   const {total, error} = await call("jobs", {...place, after: "", count: 1}).catch(() => ({error: "No answer."}));
-  toast([error ? h("p.bad", prose(error)) : h("p", `This list has ${plural(total, "message")}.`)], {failed: Boolean(error)});
+  if (error) toast([h("p.bad", prose(error))], {failed: true});
+  else toast([h("p", `This list has ${plural(total, "message")}.`)]);
 }
 
 function messagesCard(v, q, place, jobs) {
@@ -81,7 +82,8 @@ const workersCard = (v, workers) => firstOf("Workers", workers, "None runs.", w 
 
 function limit(perSecond, inFlight) {
   const paced = perSecond < 1 ? `one in ${span(1 / perSecond)}` : `${rate(perSecond)} a second`;
-  return [perSecond && paced, inFlight && `at most ${count(inFlight)} in flight`].filter(Boolean).join(", ") || "no limit";
+  const held = `at most ${count(inFlight)} in flight`;
+  return [perSecond && paced, inFlight && held].filter(Boolean).join(", ") || "no limit";
 }
 
 // backlogCard lists the tenants or the unknown kinds, if there are any. A name leads to its jobs.

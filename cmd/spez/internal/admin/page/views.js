@@ -2,7 +2,8 @@
 
 const tones = {
   failing: "bad", stalled: "bad", incomplete: "bad", stopped: "bad", dead: "bad", unreadable: "bad",
-  waiting: "warn", behind: "warn", pausing: "warn", paused: "warn", stopping: "warn", "not started": "warn", blocked: "warn",
+  waiting: "warn", behind: "warn", pausing: "warn", paused: "warn", stopping: "warn",
+  "not started": "warn", blocked: "warn",
   backfilling: "info", starting: "info", due: "info", in_flight: "info", running: "good", active: "good", finished: "good",
   done: "good", failed: "bad", "timed out": "warn",
 };
@@ -106,7 +107,8 @@ function feedCard(v, f) {
     warning: "Replicas finish what they have read. Nothing more is sent until it is resumed. " + risk,
   });
   return h("section", {key: f.id, "aria-label": "Feed " + f.name},
-    h("div.row", h("h2", "Feed " + f.name), h("span.note", f.source, f.id !== f.name && ` of ${f.id.split("/").at(-1)}`),
+    h("div.row", h("h2", "Feed " + f.name),
+      h("span.note", f.source, f.id !== f.name && ` of ${f.id.split("/").at(-1)}`),
       h("span.end"), f.rejected > 0 && link({rejects: f.id}, plural(f.rejected, "rejected row")),
       v.access === "in" && !f.error && !f.paused_since && button("Pause feed", pause)),
     !f.replicas?.length ? empty(f.error ?? "No replica holds a lease.") : grid(f.replicas, r => r.name, [
@@ -142,7 +144,8 @@ function tableView(v) {
   };
   const d = t.detail, past = t.last_problem;
   const resync = () => act({verb: "resync", feed: t.feed, table: t.name}, {
-    question: `Resync ${t.name}?`, warning: "All its present rows are sent again. A copy then drops the rows that are gone.",
+    question: `Resync ${t.name}?`,
+    warning: "All its present rows are sent again. A copy then drops the rows that are gone.",
   });
   const mayResync = v.access === "in" && v.feeds?.find(f => f.id === t.feed)?.resends;
   return [
