@@ -25,6 +25,8 @@ type Changes struct {
 	// prior has, by key, the versions that a row had before it was deleted, or its prior columns
 	// were changed. Only the key and those columns are filled in.
 	prior map[string][][]*structpb.Value
+	// unsure has the keys of the rows whose prior columns could not be read.
+	unsure map[string]bool
 
 	keyColumns, priorColumns []string
 	effects                  map[string]effect
@@ -38,13 +40,20 @@ type effect struct{ document, prior bool }
 func NewChanges(p *tableplan.Plan) *Changes {
 	return &Changes{
 		plan: p, prior: map[string][][]*structpb.Value{}, keyColumns: p.KeyColumns(), priorColumns: p.Prior(),
-		effects: map[string]effect{}, types: map[changerecord.JSON]changerecord.Type{},
+		unsure: map[string]bool{}, effects: map[string]effect{}, types: map[changerecord.JSON]changerecord.Type{},
 	}
 }
 
-// Prior returns the versions that the row with a [Tuple.Key] had before it was deleted, or changed
-// in what decides whether it is sent.
-func (c *Changes) Prior(key string) [][]*structpb.Value { return c.prior[key] }
+// Held reports whether a consumer may hold the document of a root with a [Tuple.Key] from before it was deleted,
+// or changed in what decides whether it is sent. It returns the version that may have been sent, if that is known.
+func (c *Changes) Held(key string) (before []*structpb.Value, held bool) {
+	for _, version := range slices.Backward(c.prior[key]) {
+		if c.plan.MayHaveSent(version) {
+			return version, true
+		}
+	}
+	return nil, c.unsure[key]
+}
 
 // Add adds a record of the table. If that lacks old values that are needed, it reads them.
 func (c *Changes) Add(ctx context.Context, record *changerecord.Change) error {
@@ -151,7 +160,9 @@ func (c *Changes) readPrior(ctx context.Context, record *changerecord.Change, ke
 		rows, err := r.collect(ctx, r.request().Read(c.plan.Info.Name, keySet(part), columns, spanner.ReadOptions{}))
 		switch {
 		case status.Code(err) == codes.NotFound:
-			return nil // the table lacked those columns then, and the new ones bring a resync
+			for _, key := range part { // the table lacked one of those columns then
+				c.unsure[key.Key()] = true
+			}
 		case status.Code(err) == codes.FailedPrecondition:
 			return problem.Fatal("give the stream the value_capture_type NEW_ROW_AND_OLD_VALUES; then set snapshot=true and run `spez rewind --to now`",
 				"changes to %s at %s lack old values that say which documents they touch, and Spanner no longer has those rows",

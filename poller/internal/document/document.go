@@ -206,8 +206,9 @@ func (a *assembly) readInner(ctx context.Context, j *tableplan.Join, links []Tup
 	keys := accessSet(j.Down, links)
 	if j.Down.Index != nil {
 		var found []Tuple
+		var held assembly // the keys have a bound of their own, since they are let go once their rows are read
 		for key, err := range a.rows(ctx, a.find(j.Inner, j.Down, links, 0)) {
-			if err = a.count(key, err); err != nil {
+			if err = held.count(key, err); err != nil {
 				return nil, err
 			}
 			found = append(found, key)

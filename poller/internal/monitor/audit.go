@@ -75,9 +75,13 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 // versions returns the versions of the schema from the one that held at since to the
 // present one, and whether the first few of them can no longer be read.
 func (f *Feed) versions(ctx context.Context, effective, at, since time.Time) (found []version, expired bool, err error) {
+	tables := f.Settings.IDs()
+	for _, t := range f.Tables {
+		tables = append(tables, t.DocumentTables()...)
+	}
 	for {
 		v := version{effective: effective}
-		if v.tables, err = f.Catalog.Columns(ctx, at, f.Settings.IDs()...); err == nil && f.Stream != nil {
+		if v.tables, err = f.Catalog.Columns(ctx, at, tables...); err == nil && f.Stream != nil {
 			v.stream, err = f.Catalog.Stream(ctx, at, f.Stream.Name)
 		}
 		if err == nil {
@@ -122,15 +126,25 @@ func (f *Feed) unwatched(v version, t *tableplan.Table, p *tableplan.Plan) (reas
 	return reasons
 }
 
-// unwatchedParts is [Feed.unwatched] for the tables that a plan embeds.
+// unwatchedParts is [Feed.unwatched] for the tables of a plan's documents. A table or a column that
+// is dropped and made again changes the documents, and leaves no record in the stream.
 func (f *Feed) unwatchedParts(v version, p *tableplan.Plan) (reasons []string) {
-	if v.stream == nil {
+	if v.stream == nil || p.Embeds == nil {
 		return nil
 	}
-	for _, part := range stream.Parts([]*tableplan.Plan{p})[1:] {
-		if w, watched := v.stream.Watches(part.Info.Name); !watched || !stream.Covers(w, part, part.Info) {
+	for part := range p.Parts() {
+		info := v.tables[part.Table.ID]
+		lacks := func(name string) bool {
+			_, exists := info.Column(name)
+			return !exists
+		}
+		w, watched := v.stream.Watches(part.Info.Name)
+		switch {
+		case info == nil || slices.ContainsFunc(part.Columns, lacks):
+			reasons = append(reasons, fmt.Sprintf("a part of its documents, in table %s, did not exist", part.Table.ID))
+		case part != p && (!watched || !stream.Covers(w, part, info)):
 			reasons = append(reasons, fmt.Sprintf("change stream %s did not watch all that it embeds of %s", f.Settings.Stream, part.Table.ID))
 		}
 	}
-	return reasons
+	return slices.Compact(slices.Sorted(slices.Values(reasons)))
 }

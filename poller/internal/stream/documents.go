@@ -251,17 +251,13 @@ func (d *documents) sendDelete(ctx context.Context, key document.Tuple) error {
 	if d.roots == nil || d.sent[key.Key()] {
 		return nil
 	}
-	plan, versions := d.reader.Plan, d.roots.Prior(key.Key())
-	if len(versions) == 0 {
+	before, held := d.roots.Held(key.Key())
+	if !held {
 		return nil
 	}
-	before := versions[0] // a former filter may match it
-	for _, version := range versions {
-		if matched, err := plan.Matches(version); matched || err != nil {
-			before, d.sent[key.Key()] = version, true
-		}
-	}
-	return d.send(ctx, document.RowOf(plan, key), tableplan.Change{Op: event.Delete, Time: d.reader.At, Before: before})
+	d.sent[key.Key()] = true
+	change := tableplan.Change{Op: event.Delete, Time: d.reader.At, Before: before, MayBeHeld: before == nil}
+	return d.send(ctx, document.RowOf(d.reader.Plan, key), change)
 }
 
 func (d *documents) send(ctx context.Context, row []*structpb.Value, c tableplan.Change) error {

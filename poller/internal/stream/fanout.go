@@ -28,17 +28,35 @@ type FanOut struct {
 
 // Step reads until the rows end, or the turn does.
 func (f *FanOut) Step(ctx context.Context) (time.Duration, error) {
-	leave, err := f.Ranges.Enter(ctx)
+	if outcome, err := f.takeTurn(ctx); err != nil || outcome != reading.Ended {
+		return 0, err
+	}
+	// The documents bear the times at which they were read. The unit holds the feed's watermark
+	// before the change until the partitions have passed those, so that it never rests between.
+	lastRead, err := f.Table.Catalog.Now(ctx)
 	if err != nil {
 		return 0, err
+	}
+	_, err = f.Cursor.AwaitView(ctx, func(v *state.View) bool {
+		passed, _ := v.Watermark("")
+		return passed.After(lastRead) || v.FanOuts() >= maxFanOuts // the partitions may then be waiting for this
+	})
+	if err != nil {
+		return 0, err
+	}
+	return 0, f.Cursor.HandOver(ctx, state.FinishFanOut())
+}
+
+func (f *FanOut) takeTurn(ctx context.Context) (reading.Outcome, error) {
+	leave, err := f.Ranges.Enter(ctx)
+	if err != nil {
+		return reading.Ended, err
 	}
 	defer leave()
 	ctx, done := f.Cursor.Trace(ctx, f.Table.ID)
 	outcome, err := f.read(ctx, time.Now().Add(f.Turn))
-	if done(err); err != nil || outcome != reading.Ended {
-		return 0, err
-	}
-	return 0, f.Cursor.HandOver(ctx, state.FinishFanOut())
+	done(err)
+	return outcome, err
 }
 
 func (f *FanOut) read(ctx context.Context, turnEnds time.Time) (reading.Outcome, error) {

@@ -111,7 +111,10 @@ func (t *Table) planDocument(ctx context.Context, at time.Time) (_ *Plan, err er
 	if err != nil {
 		return nil, err
 	}
-	text := t.embedText() + p.Schema.Name()
+	if err := p.checkHashed(); err != nil {
+		return nil, err
+	}
+	text := t.embedText() + p.Schema.Name() + t.HashKey.ID
 	for part := range p.Parts() {
 		for _, j := range part.Embeds {
 			text += fmt.Sprint(j.OuterColumns, j.InnerColumns)
@@ -146,7 +149,7 @@ func (b *documentPlanner) plan(ctx context.Context, t *Table, via *Join) (*Plan,
 		return nil, err
 	}
 	for _, j := range p.Embeds {
-		if err := cmp.Or(j.checkName(), j.checkHashed()); err != nil {
+		if err := j.checkName(); err != nil {
 			return nil, err
 		}
 	}
@@ -245,15 +248,57 @@ func (j *Join) checkName() error {
 	return nil
 }
 
-// checkHashed refuses to send a joining column in the clear if its equal is hashed.
-func (j *Join) checkHashed() error {
-	plans := [2]*Plan{j.Outer, j.Inner}
-	for i := range j.OuterColumns {
-		columns := [2]string{j.OuterColumns[i], j.InnerColumns[i]}
-		for hidden, shown := range [2]int{1, 0} {
-			if ContainsFold(plans[hidden].Table.Hash, columns[hidden]) && plans[shown].Sends(columns[shown]) {
-				return plans[shown].Table.misfit("embed "+j.Name, "column %s equals %s of %s, which is hashed: hash or exclude it too",
-					columns[shown], columns[hidden], plans[hidden].Table.Name)
+// checkHashed refuses to send a column in the clear if any chain of joins makes it equal to a hashed one.
+func (p *Plan) checkHashed() error {
+	type column struct {
+		part *Plan
+		name string
+	}
+	equals := map[column][]column{}
+	var hashed []column
+	for part := range p.Parts() {
+		for _, j := range part.Embeds {
+			for i := range j.OuterColumns {
+				outer, inner := column{part, j.OuterColumns[i]}, column{j.Inner, j.InnerColumns[i]}
+				equals[outer], equals[inner] = append(equals[outer], inner), append(equals[inner], outer)
+			}
+		}
+		for _, name := range part.Columns {
+			if ContainsFold(part.Table.Hash, name) {
+				hashed = append(hashed, column{part, name})
+			}
+		}
+	}
+	for _, hidden := range hashed {
+		for same, i := []column{hidden}, 0; i < len(same); i++ {
+			if c := same[i]; c.part.Sends(c.name) {
+				return c.part.Table.misfit("embed", "column %s equals %s of %s, which is hashed: hash or exclude it too",
+					c.name, hidden.name, hidden.part.Table.Name)
+			}
+			for _, c := range equals[same[i]] {
+				if !slices.Contains(same, c) {
+					same = append(same, c)
+				}
+			}
+		}
+	}
+	return nil
+}
+
+// CheckHidden refuses a document that shows what the feed hides elsewhere, unless the embed's own list names it:
+// a column that the entry of its table hashes or leaves out, or one with the name of a column that the root hashes.
+func (p *Plan) CheckHidden(feed Tables) error {
+	for part := range p.Parts() {
+		own := feed.Find(part.Table.Name)
+		for _, name := range part.Columns {
+			if part == p || !part.Sends(name) || ContainsFold(part.Table.Include, name) {
+				continue
+			}
+			key := part.Info.IsKey(name)
+			hidden := own != nil && (ContainsFold(own.Hash, name) || !key && !own.Wants(name))
+			if hidden || !key && ContainsFold(p.Table.Hash, name) {
+				return p.Table.misfit("embed "+part.Join.Name, "it would show column %s of %s, which the feed hides elsewhere: "+
+					"put it in the embed's hashColumns or excludeColumns, or to show it, in its includeColumns", name, part.Table.Name)
 			}
 		}
 	}

@@ -207,6 +207,12 @@ func (l *Layout) Matches(row []*structpb.Value) (bool, error) {
 	return l.shaper.filter.Holds(event.Snapshot, row, nil)
 }
 
+// MayHaveSent reports whether a consumer may have got a version of a row, under the table's filter or a former one.
+func (l *Layout) MayHaveSent(row []*structpb.Value) bool {
+	matches, err := l.Matches(row)
+	return matches || err != nil || l.shaper.formerlyMatched(row)
+}
+
 // Shown returns the values of a row that are sent, in the form in which they are.
 func (l *Layout) Shown(row []*structpb.Value) []*structpb.Value {
 	if l.shaper == nil {
