@@ -32,9 +32,9 @@ const (
 // selections has the rows that are jobs of each state.
 var selections = map[State]store.Selection{
 	"": {
-		States: []claim.State{claim.Claimed, claim.Dead, claim.Parked, claim.Queued, claim.Ready, claim.Waiting},
+		States: []claim.State{claim.Claimed, claim.Dead, claim.Parked, claim.InLane, claim.Ready, claim.Waiting},
 	},
-	StateDue:      {States: []claim.State{claim.Claimed, claim.Queued, claim.Ready, claim.Waiting}, Due: true},
+	StateDue:      {States: []claim.State{claim.Claimed, claim.InLane, claim.Ready, claim.Waiting}, Due: true},
 	StateDelayed:  {States: []claim.State{claim.Waiting}, NotDue: true},
 	StateBlocked:  {States: []claim.State{claim.Parked}},
 	StateInFlight: {States: []claim.State{claim.Claimed}, NotDue: true},

@@ -125,6 +125,17 @@ func TestTheSecondReleasesQueueIsMigrated(t *testing.T) {
 			if j := g.job("paid"); j.State != StateFinished || j.Worker != "till 3" || !slices.Equal(j.Errors, failures) {
 				t.Errorf("%+v", j)
 			}
+			for _, key := range []string{"report", "late"} { // as an old program stores them after the migration
+				must(g.store.Client.Apply(g.ctx, []*spanner.Mutation{spanner.InsertMap("jobs", map[string]any{
+					"key_hash": ^keyHash(key), "message_key": key, "state": "_cron", "shard": 0, "seq": 0, "due_at": want.Next,
+					"changed_at": want.Next.AddDate(-999, 0, 0), "spez_format_1": true,
+					"attributes": `{"version":1,"cron":"@daily","next":"2999-01-01T05:00:00Z"}`,
+				})}))
+			}
+			g.ok(Create(g.ctx, nil, g.store.Client, "jobs"))
+			if all := must(g.Schedules(g.ctx)); len(all) != 2 || all[0].Cron != "@daily" || all[1].Cron != want.Cron {
+				t.Errorf("%+v", all)
+			}
 			g.enqueues([]bool{false}, Message{Key: "paid", IfExists: IfExistsSkip})
 			r := g.receiver(ReceiverConfig{})
 			g.claims(r)

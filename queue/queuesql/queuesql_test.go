@@ -171,6 +171,29 @@ func TestGroupsKeepTheirOrder(t *testing.T) {
 	})
 }
 
+func TestOneCallMakesAnyMixOfWrites(t *testing.T) {
+	bothDialects(t, func(g rig, _ databasepb.DatabaseDialect) {
+		if err := g.q.Send(g.Context(), queue.Message{Key: "native", Tenant: "t"}); err != nil {
+			g.Fatal(err)
+		}
+		for range 5 { // more than a lane has bells
+			g.commits(nil, g.send(queue.Message{Tenant: "t"}))
+		}
+		if ds := must(g.r.Claim(g.Context(), 10)); len(ds) != 6 {
+			g.Errorf("claimed %d", len(ds))
+		}
+		in := func(key string, ifExists queue.IfExists) queue.Message {
+			return queue.Message{Key: key, Group: "g", UniqueFor: time.Hour, IfExists: ifExists}
+		}
+		g.commits(nil, g.send(in("a", ""), in("b", ""), in("c", "")))
+		g.commits(nil, g.ack(g.claims("a")[0]))
+		g.claims("b")
+		g.commits(nil, g.send(in("b", queue.IfExistsReplace), in("b", queue.IfExistsReplace)))
+		g.commits(nil, g.ack(g.claims("c")[0]))
+		g.claims("b")
+	})
+}
+
 // The driver replays an aborted transaction unseen, and fails it only if a result differs.
 func TestAReplayedAckStrandsNoFollower(t *testing.T) {
 	bothDialects(t, func(g rig, _ databasepb.DatabaseDialect) {

@@ -83,3 +83,11 @@ func TestALaneIsInTheRingOnceAfterAFailedRead(t *testing.T) {
 		t.Errorf("%d are active: %v", ls.Active(), err)
 	}
 }
+
+func TestAPlanMovesNoMessageTwice(t *testing.T) {
+	p := Plan{Runs: [][]*Entry{{{Key: "head"}, {Key: "follower"}}}, Parkings: []Parking{{Message: &Entry{Key: "parked"}}}}
+	p.Promote([]*Entry{{Key: "follower"}, {Key: "parked"}, {Key: "other"}})
+	if len(p.Promotions) != 1 || p.Promotions[0].Key != "other" {
+		t.Errorf("it promotes %d", len(p.Promotions))
+	}
+}

@@ -16,7 +16,7 @@ const (
 	Waiting State = "waiting" // due at DueAt
 	Claimed State = "claimed" // held by the receiver that knows its claim, and due again at DueAt
 	Parked  State = "parked"  // due, but behind another message of its group
-	Queued  State = "queued"  // due, in the lane whose ID is its Shard
+	InLane  State = "queued"  // due, in the lane whose ID is its Shard
 	Dead    State = "dead"    // DueAt repeats SentAt, which lists dead letters in the order sent
 )
 
@@ -26,14 +26,14 @@ const (
 	Incoming  State = "_incoming" // sent by SQL, which cannot work out a message's primary key
 	Bell      State = "_lane"     // a lane has had a message since it was last seen empty, at ChangedAt
 	Scheduled State = "_schedule" // a schedule, due at DueAt
-	Taken     State = "_taken"    // the key of an acknowledged message, kept until DueAt
+	KeptKey   State = "_taken"    // the key of an acknowledged message, kept until DueAt
 )
 
 // IsMessage reports whether rows in this state are messages.
 func (s State) IsMessage() bool { return !strings.HasPrefix(string(s), "_") }
 
 // Timed reports whether rows in this state fall due at their DueAt.
-func (s State) Timed() bool { return s == Waiting || s == Claimed || s == Scheduled || s == Taken }
+func (s State) Timed() bool { return s == Waiting || s == Claimed || s == Scheduled || s == KeptKey }
 
 // Untimed is the DueAt of rows that are due at once. As it is the same for all, the index orders them by ChangedAt.
 var Untimed = time.Unix(0, 0).UTC()

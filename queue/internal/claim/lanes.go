@@ -31,14 +31,14 @@ type Lane struct {
 // Lanes serves lanes in turn. The messages that are in no lane take their turn as one more, which is nil.
 type Lanes struct {
 	all map[int64]*Lane
-	// ring has the lanes that may have messages, the next to be served first.
-	ring []*Lane
+	// rotation has the lanes that may have messages, the next to be served first.
+	rotation []*Lane
 }
 
 // Ring notes that a lane has got a message.
 func (ls *Lanes) Ring(id int64, name LaneName, at time.Time) {
 	if ls.all == nil {
-		ls.all, ls.ring = map[int64]*Lane{}, []*Lane{nil}
+		ls.all, ls.rotation = map[int64]*Lane{}, []*Lane{nil}
 	}
 	l := cmp.Or(ls.all[id], &Lane{LaneName: name, ID: id})
 	ls.all[id] = l
@@ -47,7 +47,7 @@ func (ls *Lanes) Ring(id int64, name LaneName, at time.Time) {
 	}
 	if !l.active {
 		l.active = true
-		ls.ring = append(ls.ring, l)
+		ls.rotation = append(ls.rotation, l)
 	}
 }
 
@@ -55,7 +55,7 @@ func (ls *Lanes) Ring(id int64, name LaneName, at time.Time) {
 func (ls *Lanes) Used() bool { return ls.all != nil }
 
 // Active returns how many lanes may have messages.
-func (ls *Lanes) Active() int { return max(len(ls.ring)-1, 0) }
+func (ls *Lanes) Active() int { return max(len(ls.rotation)-1, 0) }
 
 // Heads reads up to depth messages of each lane, longest due first.
 type Heads func(lanes []*Lane, depth int) (map[int64][]*Entry, error)
@@ -68,12 +68,12 @@ func (ls *Lanes) Interleave(plain []*Entry, n int, now time.Time, read Heads) ([
 	defer ls.dropEmpty()
 	var fronts [][]*Entry
 	var wait time.Duration
-	unvisited, found := len(ls.ring), 0
+	unvisited, found := len(ls.rotation), 0
 	for width := 8; found < n && unvisited > 0; width *= 4 {
 		var turn []*Lane
 		for ; unvisited > 0 && len(turn) < min(width, n-found); unvisited-- {
-			l := ls.ring[0]
-			ls.ring = append(ls.ring[1:], l)
+			l := ls.rotation[0]
+			ls.rotation = append(ls.rotation[1:], l)
 			if l != nil && l.notBefore.After(now) {
 				wait = min(cmp.Or(wait, time.Hour), l.notBefore.Sub(now))
 			} else if l != nil || len(plain) > 0 {
@@ -112,7 +112,7 @@ func (ls *Lanes) Interleave(plain []*Entry, n int, now time.Time, read Heads) ([
 }
 
 func (ls *Lanes) dropEmpty() {
-	ls.ring = slices.DeleteFunc(ls.ring, func(l *Lane) bool { return l != nil && !l.active })
+	ls.rotation = slices.DeleteFunc(ls.rotation, func(l *Lane) bool { return l != nil && !l.active })
 }
 
 // Deny passes over a lane whose tenant's limit has no room: until a time if it is the rate that has none,
@@ -128,7 +128,7 @@ func (ls *Lanes) Deny(id int64, now time.Time, wait time.Duration, inFlight bool
 
 // Freed notes that messages in flight have been settled, so that their tenants may have room again.
 func (ls *Lanes) Freed() {
-	for _, l := range ls.ring {
+	for _, l := range ls.rotation {
 		if l != nil && l.denials > 0 {
 			l.notBefore, l.denials = time.Time{}, 0
 		}

@@ -85,6 +85,23 @@ func Choose(candidates []*Entry, fronts map[string][]*Entry, b Budget, suspect f
 	return p
 }
 
+// Promote adds promotions, as many as fit. It leaves out the messages that the plan already moves, since
+// each step of a transaction sees a message as it was before all the others.
+func (p *Plan) Promote(entries []*Entry) {
+	moved := map[string]bool{}
+	for _, e := range slices.Concat(p.Runs...) {
+		moved[e.Key] = true
+	}
+	for _, parking := range p.Parkings {
+		moved[parking.Message.Key] = true
+	}
+	for _, e := range entries {
+		if !moved[e.Key] && len(p.Promotions)+len(p.Parkings) < MaxParkings {
+			p.Promotions = append(p.Promotions, e)
+		}
+	}
+}
+
 // Blockers returns the few groups that take up most of the candidates, if there are such.
 func (p Plan) Blockers(candidates int) []string {
 	groups := map[string]bool{}

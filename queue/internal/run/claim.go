@@ -119,7 +119,7 @@ func (f *finder) choose(ctx context.Context, b claim.Budget, backToBack, contend
 	}
 	if f.lanes.Used() {
 		err = f.reads.Try(ctx, func(ctx context.Context) (err error) {
-			t, err = f.inTurn(ctx, t.candidates, b.Messages, contended)
+			t, err = f.interleaveLanes(ctx, t.candidates, b.Messages, contended)
 			return err
 		})
 		if err != nil {
@@ -130,7 +130,7 @@ func (f *finder) choose(ctx context.Context, b claim.Budget, backToBack, contend
 	if c.Plan, err = f.plan(ctx, t.candidates, b); err == nil && c.backlog {
 		c.Plan = f.skipBlockers(ctx, c.Plan, t.candidates, b)
 	}
-	c.Promotions = t.promotions[:min(len(t.promotions), claim.MaxParkings-len(c.Parkings))]
+	c.Promote(t.promotions)
 	c.messages, c.candidates, c.wait = b.Messages, len(t.candidates), t.wait
 	f.parked = len(c.Parkings) + len(c.Promotions)
 	return c, err

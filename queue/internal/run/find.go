@@ -43,8 +43,8 @@ type finder struct {
 	raiseAt     atomic.Int64
 	raiseFailed atomic.Bool
 
-	// inTurns says that lanes are being served, and freed that messages have been settled since the last claim.
-	inTurns, freed atomic.Bool
+	// servingLanes says that lanes are being served, and freed that messages have been settled since the last claim.
+	servingLanes, freed atomic.Bool
 
 	// The rest is for one claim at a time.
 	scanner      store.Scanner

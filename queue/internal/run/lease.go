@@ -34,7 +34,8 @@ type Lease struct {
 	Attributes map[string]string
 	Rule       *Rule
 
-	queue     string // its address
+	queue string // its address
+	// run is the consecutive messages of its group that one claim took, itself included.
 	run       *[]*Lease
 	view      *view // as of the claim
 	claimedAt time.Time

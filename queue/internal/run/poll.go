@@ -94,8 +94,8 @@ type batch struct {
 	dueAt  time.Time // when it goes out, full or not
 }
 
-// untilTurn returns zero if the loop takes no turns.
-func (l *loop) untilTurn() time.Duration {
+// untilSharedLook returns zero if the loop takes no turns.
+func (l *loop) untilSharedLook() time.Duration {
 	if t := l.presence.turn.Load(); t != nil {
 		return t.wait(l.receiver.finder.latest.Load().clock.At(time.Now()))
 	}
@@ -113,7 +113,7 @@ func (l *loop) budget(ld load) claim.Budget {
 	}
 	// These three count calls of the handler.
 	idle, ahead, size := l.cfg.Concurrency-ld.calls, ld.forecast.ahead(l.cfg.Concurrency), l.claimSize()
-	if l.receiver.finder.inTurns.Load() { // what is claimed ahead stands in the way of a tenant that has just come
+	if l.receiver.finder.servingLanes.Load() { // what is claimed ahead stands in the way of a tenant that has just come
 		ahead = min(ahead, ld.forecast.within(turnTime, l.cfg.Concurrency))
 	}
 	if gate := l.receiver.gate; gate != nil {
@@ -173,7 +173,7 @@ func (l *loop) polled(got claimed, mayEnd, sameRoom bool) error {
 		return errNothingDue
 	}
 	l.polls.foundEmpty = mayEnd && empty
-	l.polls.plan(got, l.cfg.pollInterval(), l.untilTurn(), time.Now())
+	l.polls.plan(got, l.cfg.pollInterval(), l.untilSharedLook(), time.Now())
 	if !got.more && !got.full && got.wait == 0 {
 		l.pool.drained(len(got.leases))
 	}

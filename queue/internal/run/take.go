@@ -177,11 +177,13 @@ func (c *taking) admit(tx *store.Tx, l *Lease, leads bool) bool {
 	switch {
 	case l.Rule == nil:
 		lane.Kind, lane.ByKind = l.Attributes[store.AttrKind], true
-	case leads && r.Tenant != "" && r.State != claim.Queued && r.State != claim.Claimed:
-	case q != nil && q.taken == q.room && r.State == claim.Queued:
+	case leads && r.Tenant != "" && r.State != claim.InLane && r.State != claim.Claimed:
+		// It has fallen due outside its lane, and must wait there for its tenant's turn.
+	case q != nil && q.taken == q.room && r.State == claim.InLane:
 		c.denied[r.Shard] = q
 		return false
 	case q != nil && q.taken == q.room:
+		// Its tenant has no room, and outside a lane it would come up at every look.
 	case q != nil:
 		q.taken++
 		return true
@@ -189,7 +191,7 @@ func (c *taking) admit(tx *store.Tx, l *Lease, leads bool) bool {
 		return true
 	}
 	if leads {
-		tx.Enqueue(r, lane)
+		tx.MoveToLane(r, lane)
 	}
 	return false
 }
@@ -243,7 +245,7 @@ func (t *taker) handOver(
 		for _, l := range heads {
 			head, next := rows[l.Row.Key], rows[behind[l][0].Key]
 			if head == nil || head.Claim != l.Row.Claim || !next.Is(behind[l][0]) || next.State.Timed() ||
-				next.Tenant != "" || next.State == claim.Queued { // one of a lane must wait for its turn
+				next.Tenant != "" || next.State == claim.InLane { // one of a lane must wait for its turn
 				continue
 			}
 			acks.apply(tx, l, verdict{action: ack})

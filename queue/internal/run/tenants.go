@@ -27,12 +27,14 @@ func (f *finder) ring(rung []claim.Lane) {
 			f.lanes.Ring(l.ID, l.LaneName, l.RungAt)
 		}
 	}
-	f.inTurns.Store(f.lanes.Active() > 0)
+	f.servingLanes.Store(f.lanes.Active() > 0)
 }
 
-// inTurn merges the scan's candidates with those of the lanes, so that each tenant gets its turn. It leaves out,
-// and returns for promotion, those of the scan that belong in a lane.
-func (f *finder) inTurn(ctx context.Context, plain []*claim.Entry, n int, contended bool) (t turns, err error) {
+// interleaveLanes merges the scan's candidates with those of the lanes, so that each tenant gets its turn.
+// It leaves out, and returns for promotion, those of the scan that belong in a lane.
+func (f *finder) interleaveLanes(
+	ctx context.Context, plain []*claim.Entry, n int, contended bool,
+) (t turns, err error) {
 	reader, v := f.Store.Latest(), f.latest.Load()
 	tenants, err := reader.Tenants(ctx, plain)
 	if err != nil {
@@ -66,7 +68,7 @@ func (f *finder) inTurn(ctx context.Context, plain []*claim.Entry, n int, conten
 	return t, err
 }
 
-// turns is the result of [finder.inTurn]. wait is set if a tenant's limit holds messages back.
+// turns is the result of [finder.interleaveLanes]. wait is set if a tenant's limit holds messages back.
 type turns struct {
 	candidates, promotions []*claim.Entry
 	wait                   time.Duration

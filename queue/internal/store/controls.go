@@ -22,7 +22,7 @@ type Controls struct {
 const (
 	// EachTenant is the scope of the limit of every tenant that has none of its own.
 	EachTenant = "each tenant"
-	// OneTenant, followed by a tenant, is the scope of that one's own limit.
+	// OneTenant is, with a tenant after it, the scope of that one's own limit.
 	OneTenant = "limit of "
 	// spentBy, followed by a tenant, is the scope of a row that has only how far it has used its rate.
 	spentBy = "spent by "

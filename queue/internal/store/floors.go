@@ -36,7 +36,7 @@ const (
 )
 
 var (
-	floored = sectionsOf(claim.Notice, claim.Incoming, claim.Bell, claim.Scheduled, claim.Taken,
+	floored = sectionsOf(claim.Notice, claim.Incoming, claim.Bell, claim.Scheduled, claim.KeptKey,
 		claim.Claimed, claim.Parked, claim.Ready, claim.Waiting)
 	// These two hold when the floors were last raised, and when those of delays were last worked out from nothing.
 	raisedAt, recheckedAt = Section{State: "raised"}, Section{State: "rechecked"}
@@ -130,6 +130,9 @@ func (s *Store) RaiseFloors(ctx context.Context, period time.Duration, oneByOne 
 				raised[p.id] = oldest[p.id][0].DueSince()
 			}
 		}
+	}
+	if err != nil { // so that the next round tries it again
+		delete(raised, recheckedAt)
 	}
 	maps.Copy(stored, raised)
 	return stored, cmp.Or(s.Transact(ctx, "floors", func(_ context.Context, tx *Tx) error {

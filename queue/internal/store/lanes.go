@@ -78,7 +78,7 @@ func (r Reader) rung(ctx context.Context, floors Floors) (lanes []claim.Lane, er
 	return lanes, err
 }
 
-func laneSection(id int64) Section { return Section{claim.Queued, id} }
+func laneSection(id int64) Section { return Section{claim.InLane, id} }
 
 // loadFloors reads the stored floors of those lanes that have none yet.
 func (r Reader) loadFloors(ctx context.Context, lanes []*claim.Lane) error {
@@ -153,30 +153,32 @@ func (tx *Tx) SaveLanes(ctx context.Context, moved, empty []*claim.Lane) error {
 	return err
 }
 
-// Enqueue moves a due message to the end of a lane.
-func (tx *Tx) Enqueue(r *Row, name claim.LaneName) {
+// MoveToLane moves a due message to the end of a lane.
+func (tx *Tx) MoveToLane(r *Row, name claim.LaneName) {
 	change := cells{"shard": LaneID(name)}
 	if r.State == claim.Claimed {
 		change["last_error"], change["errors"] = r.LastError, r.errorList
 	}
-	tx.move(r.Key, claim.Queued, claim.Untimed, change)
+	tx.move(r.Key, claim.InLane, claim.Untimed, change)
 	tx.ring(name)
 }
 
-// leaveLane adds to a change what it takes to move a message out of its lane, if it is in one.
+// leaveLane adds a message's own shard to a change, if it is in a lane. There the column holds the lane's
+// ID, so every move out of a lane needs this, or no receiver would find the message again.
 func (r *Row) leaveLane(change cells) cells {
-	if r.State == claim.Queued {
+	if r.State == claim.InLane {
 		change["shard"] = keyHash(r.Key) & (shards - 1)
 	}
 	return change
 }
 
-// Promote moves into their tenants' lanes those of the messages that are still due outside them.
+// Promote moves into their tenants' lanes those of the messages that are still due outside them. It does not see
+// the transaction's own writes, so nothing else in it may move these messages.
 func (tx *Tx) Promote(ctx context.Context, wanted []*claim.Entry, now time.Time) error {
 	rows, err := tx.get(ctx, wanted, query{columns: statusColumns, exclusive: true})
 	for _, e := range wanted {
 		if r := rows[e.Key]; r.Is(e) && r.Due(now) && r.State == e.State {
-			tx.Enqueue(r, claim.LaneName{Tenant: r.Tenant})
+			tx.MoveToLane(r, claim.LaneName{Tenant: r.Tenant})
 		}
 	}
 	return err

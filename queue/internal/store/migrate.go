@@ -156,10 +156,10 @@ func (s *Store) Create(ctx context.Context, admin *database.DatabaseAdminClient)
 	if err != nil {
 		return err
 	}
-	if h, _, err := s.Latest().header(ctx); err != nil || h.Version == format {
+	if err := s.migrateSchedules(ctx); err != nil {
 		return err
 	}
-	if err := s.migrateSchedules(ctx); err != nil {
+	if h, _, err := s.Latest().header(ctx); err != nil || h.Version == format {
 		return err
 	}
 	return s.Transact(ctx, "migrate", func(ctx context.Context, tx *Tx) error {
@@ -229,7 +229,8 @@ func (s *Store) addConstraint(ctx context.Context, d dialect.Dialect, apply func
 	if exists() {
 		return nil
 	}
-	if err := apply(s.UpgradeDDL(d)...); err != nil {
+	statements := s.UpgradeDDL(d) // the last would mark the schema as whole
+	if err := apply(statements[:len(statements)-1]...); err != nil {
 		return err
 	}
 	strays := d.Statement("SELECT key_hash, message_key FROM " + d.Quote(s.messages) + " WHERE NOT (" +
@@ -269,6 +270,7 @@ func (tx *Tx) buryStray(ctx context.Context, stray *Row) error {
 }
 
 // migrateSchedules moves the schedules of format 1, which were JSON in the state _cron, to rows of their own.
+// An old program may store one later still, which then does not replace one of today's format.
 func (s *Store) migrateSchedules(ctx context.Context) error {
 	for {
 		old, _, err := s.Latest().rows(ctx, query{
@@ -279,8 +281,15 @@ func (s *Store) migrateSchedules(ctx context.Context) error {
 		}
 		err = s.Transact(ctx, "migrate", func(ctx context.Context, tx *Tx) error {
 			rows, err := tx.lockRows(ctx, Entries(old))
+			if err != nil {
+				return err
+			}
+			newer, err := tx.Schedules(ctx, Entries(rows))
 			for _, r := range rows {
-				err = cmp.Or(err, tx.migrateSchedule(r))
+				tx.write(spanner.Delete(tx.messages, spanner.Key{r.Hash, r.Key}))
+				if !slices.ContainsFunc(newer, func(other *Row) bool { return other.Key == r.Key }) {
+					err = cmp.Or(err, tx.migrateSchedule(r))
+				}
 			}
 			return err
 		})
@@ -308,7 +317,6 @@ func (tx *Tx) migrateSchedule(r *Row) error {
 	text, err := json.Marshal(attributes)
 	moved := NewRow(r.Key, old.Group, r.Payload, string(text), time.Time{})
 	moved.Timing = Timing{Cron: old.Cron, TimeZone: old.TimeZone, Missed: old.Missed, NextTick: old.Next}
-	tx.write(spanner.Delete(tx.messages, spanner.Key{r.Hash, r.Key}))
 	tx.PutSchedule(moved)
 	return err
 }

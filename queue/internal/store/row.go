@@ -149,7 +149,7 @@ func NewRow(key, group string, payload []byte, attributes string, dueAt time.Tim
 	if !dueAt.IsZero() {
 		r.State, r.DueAt = claim.Waiting, dueAt
 	} else if r.Tenant != "" {
-		r.State = claim.Queued
+		r.State = claim.InLane
 	}
 	return r
 }

@@ -79,7 +79,7 @@ func (s *Scanner) Scan(ctx context.Context, limit int, clock Clock, stored Floor
 	others := otherSections
 	if began := time.Now(); !began.Before(s.sweepAt) && !s.failed {
 		defer func() { s.sweepAt = time.Now().Add(min(max(sweepSpacing*time.Since(began), minSweep), maxSweep)) }()
-		others = slices.Concat(others, sectionsOf(claim.Taken))
+		others = slices.Concat(others, sectionsOf(claim.KeptKey))
 		for _, section := range floored {
 			if section.State.Timed() || s.floors[section].IsZero() {
 				s.floors[section] = stored[section]

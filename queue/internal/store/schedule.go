@@ -146,7 +146,7 @@ func (tx *Tx) Maintain(
 			}
 			send(NewRow(r.Key, r.Group, r.Payload, r.attributes, r.DueAt))
 		case !r.Due(now):
-		case r.State == claim.Taken:
+		case r.State == claim.KeptKey:
 			tx.remove(r)
 		case r.State == claim.Scheduled:
 			limit := min(claim.MaxBatch-len(sends), int(CommitBytes/2/(r.Size+1)))/len(rows) + 1

@@ -45,7 +45,7 @@ func (tx *Tx) Send(ctx context.Context, msgs []Outgoing) ([]Sent, error) {
 		if !written {
 			old = stored[m.Key]
 		}
-		kept := old != nil && old.State == claim.Taken
+		kept := old != nil && old.State == claim.KeptKey
 		results[i] = Sent{Key: m.Key, New: !m.Check || old == nil || kept && old.Due(time.Now())}
 		switch {
 		case results[i].New:
@@ -65,6 +65,10 @@ func (tx *Tx) Send(ctx context.Context, msgs []Outgoing) ([]Sent, error) {
 		if r.GroupID != "" && groups[r.GroupID] && r.State != claim.Waiting {
 			r.State = claim.Parked
 		}
+		// By SQL a bell could not be rewritten after this insert, so a receiver is left to move it to its lane.
+		if tx.sqlTx != nil && r.State == claim.InLane {
+			r.State = claim.Ready
+		}
 		groups[r.GroupID] = true
 		tx.insert(&r)
 	}
@@ -73,7 +77,7 @@ func (tx *Tx) Send(ctx context.Context, msgs []Outgoing) ([]Sent, error) {
 
 func (tx *Tx) insert(r *Row) {
 	tx.writes = append(tx.writes, tx.insertion(r))
-	if r.State == claim.Queued {
+	if r.State == claim.InLane {
 		tx.ring(claim.LaneName{Tenant: r.Tenant})
 	}
 	noted := *r
@@ -88,7 +92,7 @@ var insertColumns = slices.Concat(
 func (t Tables) insertion(r *Row) write {
 	hash := keyHash(r.Key)
 	shard := hash & (shards - 1)
-	if r.State == claim.Queued {
+	if r.State == claim.InLane {
 		shard = LaneID(claim.LaneName{Tenant: r.Tenant})
 	}
 	w := write{verb: insert, table: t.messages, columns: slices.Clip(insertColumns), values: []any{
@@ -110,7 +114,7 @@ func (t Tables) Inserts(rows ...*Row) []*spanner.Mutation {
 	rung := map[string]bool{}
 	for _, r := range rows {
 		writes = append(writes, t.insertion(r))
-		if r.State == claim.Queued && !rung[r.Tenant] {
+		if r.State == claim.InLane && !rung[r.Tenant] {
 			rung[r.Tenant] = true
 			writes = append(writes, t.bell(claim.LaneName{Tenant: r.Tenant}))
 		}

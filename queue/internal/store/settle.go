@@ -35,7 +35,8 @@ func (r *Row) Expire(reason string, now time.Time) {
 	r.LastError = reason
 }
 
-// Claim gives a locked message to a holder, with the attempts that r has.
+// Claim gives a locked message to a holder, with the attempts that r has. leads says that
+// nothing is ahead of it in its group.
 func (tx *Tx) Claim(r *Row, h Holder, leads bool) {
 	change := cells{"claim": h.Token, "worker": fmt.Sprint(h.Token, " ", h.Name), "attempts": r.Attempts}
 	if r.State == claim.Claimed {
@@ -130,8 +131,8 @@ func (tx *Tx) Ack(r *Row, f Finish) {
 	switch {
 	case tx.gone(&r.Entry):
 	case f.UniqueFor > 0:
-		kept := &Row{Entry: claim.Entry{Key: r.Key, State: claim.Taken, DueAt: f.Now.Add(f.UniqueFor)}}
-		tx.put(primaryKey(r.Key), claim.Taken, kept.DueAt, cells{
+		kept := &Row{Entry: claim.Entry{Key: r.Key, State: claim.KeptKey, DueAt: f.Now.Add(f.UniqueFor)}}
+		tx.put(primaryKey(r.Key), claim.KeptKey, kept.DueAt, cells{
 			"sent_at": spanner.CommitTimestamp, "shard": keyHash(r.Key) & (shards - 1),
 		})
 		tx.leave(r, kept)

@@ -81,7 +81,7 @@ func (r Reader) lockBySQL(ctx context.Context, wanted []*claim.Entry) error {
 		if err != nil {
 			return err
 		}
-		for rows.Next() { //nolint:revive // a driver that replays the transaction compares only the rows that were read
+		for rows.Next() { // a driver that replays the transaction compares only the rows that were read
 		}
 		if err := errors.Join(rows.Err(), rows.Close()); err != nil {
 			return err
@@ -90,21 +90,54 @@ func (r Reader) lockBySQL(ctx context.Context, wanted []*claim.Entry) error {
 	return nil
 }
 
-func (tx *Tx) flushBySQL(ctx context.Context) error {
-	d, err := tx.Dialect(ctx)
-	var writes []write
+// inSQLOrder returns writes with the same effect as the call's: deletes, then updates, then inserts. Once
+// a statement has written a commit timestamp to a table, Spanner allows only inserts there.
+func (tx *Tx) inSQLOrder() []write {
+	var deletes, updates, inserts []write
 	for _, key := range tx.acked {
-		writes = append(writes, rowWrite(remove, tx.messages, cells{"key_hash": keyHash(key), "message_key": key}))
+		deletes = append(deletes, rowWrite(remove, tx.messages, cells{"key_hash": keyHash(key), "message_key": key}))
 	}
 	for _, w := range tx.writes {
-		if w.mutation != nil {
-			return errors.New("this cannot be done in a transaction of database/sql")
-		} else if w.verb == replace {
-			writes = append(writes, write{verb: remove, table: w.table, values: w.values})
-			w.verb = insert
+		sameRow := func(other write) bool {
+			return other.table == w.table && other.values[0] == w.values[0] && other.values[1] == w.values[1]
 		}
-		writes = append(writes, w)
+		if w.verb == remove || w.verb == replace {
+			deletes = append(deletes, write{verb: remove, table: w.table, values: w.values})
+			updates, inserts = slices.DeleteFunc(updates, sameRow), slices.DeleteFunc(inserts, sameRow)
+		}
+		switch w.verb {
+		case remove:
+		case insert, replace:
+			w.verb = insert
+			inserts = append(inserts, w)
+		case update:
+			if i := slices.IndexFunc(inserts, sameRow); i >= 0 {
+				inserts[i] = inserts[i].updated(w)
+			} else {
+				updates = append(updates, w)
+			}
+		}
 	}
+	return slices.Concat(deletes, updates, inserts)
+}
+
+// updated returns an insert that has the effect of a later update too.
+func (w write) updated(by write) write {
+	c := cells{}
+	for _, each := range []write{w, by} {
+		for i, column := range each.columns {
+			c[column] = each.values[i]
+		}
+	}
+	return rowWrite(insert, w.table, c)
+}
+
+func (tx *Tx) flushBySQL(ctx context.Context) error {
+	if slices.ContainsFunc(tx.writes, func(w write) bool { return w.mutation != nil }) {
+		return errors.New("this cannot be done in a transaction of database/sql")
+	}
+	d, err := tx.Dialect(ctx)
+	writes := tx.inSQLOrder()
 	for err == nil && len(writes) > 0 {
 		s := &statement{dialect: d}
 		text, n := s.of(writes)

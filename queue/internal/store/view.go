@@ -47,7 +47,7 @@ type Selection struct {
 
 func (v View) spans(sel Selection, depth int) (spans []span[Section]) {
 	for _, state := range sel.States {
-		if state == claim.Queued {
+		if state == claim.InLane {
 			for _, l := range v.Lanes {
 				spans = append(spans,
 					span[Section]{laneSection(l.ID), laneSection(l.ID).between(l.Floor, Never), depth})
