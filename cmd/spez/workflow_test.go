@@ -26,7 +26,7 @@ func TestAnOperatorSeesAndSignalsARun(t *testing.T) {
 	queuetest.UntilAsleep(t, q, w, "order-7")
 	wantAll(t, s.ok("queue", "get", "orders", "order-7"),
 		`"name":"charge"`, `"result":1999`, `"name":"shipped","kind":"await","state":"waiting"`, `"deadline"`)
-	wantAll(t, s.ok("queue", "signal-sql", "orders"), "INSERT INTO `orders`", "@signal")
+	wantAll(t, s.ok("queue", "signal-sql", "orders"), "INSERT OR IGNORE INTO `orders`", "@signal")
 
 	s.fails(2, "queue", "signal", "orders", "order-7", "shipped", "--payload", "Z-1").says("not JSON")
 	wantAll(t, s.ok("queue", "signal", "orders", "order-8", "shipped"), "no run has that key")

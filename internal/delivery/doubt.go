@@ -39,11 +39,11 @@ func (t *Target) accept(began time.Time) {
 	}
 }
 
-// acceptedAfter reports whether the target has taken a request that began after a time.
+// acceptedAfter reports whether the target has taken a request that began at a time or later.
 func (t *Target) acceptedAfter(at time.Time) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.accepted.After(at)
+	return !t.accepted.IsZero() && !t.accepted.Before(at)
 }
 
 // excuse reports whether an event may be blamed with no witness. Few may, until the target takes another.
@@ -88,6 +88,9 @@ func (p *Pipeline[P]) judge(ctx context.Context, l *lane, batch []*Item, suspect
 		case guilty, witnessed && len(t.refused) <= eagerWitnesses:
 		case time.Now().Before(settled):
 			t.awaitChange(ctx, time.Until(settled))
+			continue
+		case time.Since(settled) < p.cfg.Timeout && p.readsOn():
+			t.awaitChange(ctx, settleTime)
 			continue
 		case p.onlyLeftovers() && suspect.Target.excuse(suspect.Event.ID):
 			guilty = true
@@ -179,6 +182,13 @@ func (p *Pipeline[P]) awaitChange(ctx context.Context, most time.Duration) {
 	case <-time.After(most):
 	case <-ctx.Done():
 	}
+}
+
+// readsOn reports whether the reader has more rows, and is yet to try them on a pipeline that has a suspect.
+func (p *Pipeline[P]) readsOn() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.wanted > 0 && !p.full && p.stuck == nil && !p.finishing
 }
 
 // onlyLeftovers reports whether all that is unsent is a few rows, which were committed before their targets last

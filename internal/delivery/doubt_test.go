@@ -121,6 +121,19 @@ func TestABadRowIsBlamedAfterTheRowsBehindItHaveFilledTheRoom(t *testing.T) {
 	})
 }
 
+func TestAFirstRowThatIsLargerThanTheBudgetIsBlamedAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
+		defer cancel()
+		bad := func(n int) bool { return n == 1 }
+		d := &picky{refuses: bad, latency: time.Second, size: 2 << 20}
+		d.run(ctx, 3, 1, time.Now())
+		if d.check(t, 3, bad); d.held > 0 {
+			t.Errorf("the destination was said %d times to take no row", d.held)
+		}
+	})
+}
+
 func TestNoRowIsBlamedForABrokenDestination(t *testing.T) {
 	for name, c := range map[string]struct {
 		rows, before, size int

@@ -51,6 +51,10 @@ type Pipeline[P any] struct {
 
 	// doubts counts the lanes that have a suspect.
 	doubts int
+	// lent is the seq of the one chunk that may pass outside the budget for a suspect's sake, since a
+	// very large one leaves no room for a witness. full is set while there is no room even so.
+	lent int64
+	full bool
 	// proven is set once a batch gets through. Until then the pipeline holds one chunk.
 	proven bool
 	// stuck is the failure that made it let go, until Resume. retrying stays set from
@@ -132,7 +136,11 @@ func (p *Pipeline[P]) admit(
 	if p.doubts > 0 {
 		p.shed()
 	}
-	if retry = p.cfg.Budget.take(&p.account, c.Size, p.proven, false); retry == nil {
+	retry = p.cfg.Budget.take(&p.account, c.Size, p.proven, false)
+	if retry != nil && p.doubts > 0 && p.lent <= p.confirmed.Seq {
+		retry, c.Size, p.lent = nil, 0, p.tail+1
+	}
+	if p.full = retry != nil && p.doubts > 0; retry == nil {
 		p.wanted = 0
 		p.add(ctx, c)
 	}
@@ -217,14 +225,18 @@ func (p *Pipeline[P]) await(ctx context.Context, holds func() bool) error {
 // and returns the position to read on from. It fails only if sending or ctx ends.
 func (p *Pipeline[P]) Resume(ctx context.Context) (P, error) {
 	var last *P
+	var full bool
 	err := p.await(ctx, func() bool {
 		if n := len(p.pending); n > 0 && p.doubts > 0 {
-			last = new(p.pending[n-1].position)
+			last, full = new(p.pending[n-1].position), p.full
 		}
 		return len(p.pending) == 0 || last != nil
 	})
 	if err == nil && last != nil { // a suspect waits for the rows that follow
-		return *last, gax.Sleep(ctx, p.cfg.Patience)
+		if full {
+			err = gax.Sleep(ctx, p.cfg.Patience)
+		}
+		return *last, err
 	}
 	if errors.Is(err, ErrStalled) {
 		var recovered <-chan struct{}
@@ -295,7 +307,7 @@ func (p *Pipeline[P]) letGo(ctx context.Context) (pause time.Duration, wasProven
 	}
 	p.cfg.Budget.give(&p.account, math.MaxInt64)
 	pause, wasProven = p.outage.Failed(ctx, p.stuck), p.proven
-	p.pending, p.lanes, p.wanted = nil, map[laneID]*lane{}, 0
+	p.pending, p.lanes, p.wanted, p.lent, p.full = nil, map[laneID]*lane{}, 0, 0, false
 	p.stuck, p.proven, p.retrying = nil, false, true
 	return pause, wasProven
 }

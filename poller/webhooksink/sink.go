@@ -71,6 +71,9 @@ func (s *Sink) Describe(string) poller.Destination {
 	return poller.Destination{Name: s.endpoint.String(), MaxBatchBytes: maxBodyBytes / 2, Lasting: webhook.Lasting}
 }
 
+// usualLimit is a size of request that a sound receiver may refuse. One that refuses less may be broken.
+const usualLimit = 1 << 20
+
 // Send posts a batch in one request, so that the receiver takes all of it or none. It gives a
 // [poller.Permanent] error for an answer of 422, and for a batch over the receiver's limit on size.
 // The poller then sends smaller batches, and repeats none that was confirmed.
@@ -87,6 +90,9 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) (err error) {
 	err = s.post(ctx, lines)
 	if errors.Is(err, webhook.ErrTooLarge) && len(lines) > 1 {
 		s.maxBytes.Store(min(s.maxBytes.Load(), size*3/4))
+	}
+	if errors.Is(err, webhook.ErrTooLarge) && size > usualLimit {
+		return poller.Unsendable(err)
 	}
 	if errors.Is(err, webhook.ErrTooLarge) || errors.Is(err, webhook.ErrRefused) {
 		return poller.Permanent(err)

@@ -137,7 +137,7 @@ func (t *Table) PlanFor(ctx context.Context, info *catalog.Table, at time.Time) 
 func (t *Table) checkReadable(info *catalog.Table) error {
 	switch {
 	case info == nil:
-		return problem.New("create it, correct its name in the settings, or grant this account the right to read it",
+		return problem.New("create it, correct tableName or the embed that names it, or grant this account the right to read it",
 			"table %s does not exist in %s", t.Name, t.Catalog.Client.DatabaseName())
 	case info.Unknown != "":
 		return problem.New("name an ordinary table, or upgrade Spez", "Spez does not know how to capture %s, because %s", t.Name, info.Unknown)

@@ -61,11 +61,10 @@ func (p *planner) mendStream(ctx context.Context) error {
 		if f.Warning || !setsTables || !strings.HasPrefix(alter, "ALTER CHANGE STREAM ") {
 			continue
 		}
-		statements := []string{f.Fix}
-		if clients.Emulated() { // it would forget the tables that the stream has watched so far
-			statements = []string{alter + " DROP FOR ALL", f.Fix}
+		if clients.Emulated() { // given a longer list, it forgets the tables that the stream has watched so far
+			f.Fix = alter + " SET FOR ALL"
 		}
-		if err := p.alterSource(ctx, statements); err != nil {
+		if err := p.alterSource(ctx, []string{f.Fix}); err != nil {
 			return err
 		}
 	}

@@ -67,7 +67,7 @@ var plantedFaults = []struct{ name, file, old, new, complaint string }{
 	},
 	{
 		"a signal wakes no run", "queue/internal/store/workflow_signals.go",
-		"fate == SignalTaken && message.State", "fate == SignalLate && message.State", `queue sagas is stuck`,
+		"tx.wakeRun(message)", "_ = message", `queue sagas is stuck`,
 	},
 	{
 		"consumer forgets the ids it has handled", "consumer/once.go",
