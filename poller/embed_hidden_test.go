@@ -1,7 +1,10 @@
 package poller_test
 
 import (
+	"context"
+	"strings"
 	"testing"
+	"time"
 
 	"cloud.google.com/go/spanner"
 
@@ -30,6 +33,35 @@ func TestADocumentShowsNothingThatIsHiddenElsewhere(t *testing.T) {
 	wantError(t, plan(orders, excluding), "would show column email")
 	orders.Embed[0].IncludeColumns = []string{"email"}
 	must(t, plan(orders, excluding))
+}
+
+// The long lease keeps the feed from looking at the schema by itself, so the reader meets the column first.
+func TestANewColumnThatItsTableHidesIsInNoDocument(t *testing.T) {
+	t.Parallel()
+	s, rec := shopStack(t, speztest.Config{}), &recorder{}
+	s.fillShop(1, 1)
+	s.ddl("CREATE CHANGE STREAM changes FOR orders, customers OPTIONS (value_capture_type = 'NEW_ROW_AND_OLD_VALUES')")
+	cfg := s.config(rec)
+	cfg.ChangeStream, cfg.Snapshot, cfg.LeaseDuration = "changes", true, time.Hour
+	cfg.Tables = []poller.Table{
+		{Name: "orders", Embed: []poller.Embed{{Name: "customers", ExcludeColumns: []string{"email"}}}},
+		{Name: "customers", IncludeColumns: []string{"name"}},
+	}
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	rec.before = func(_ context.Context, b poller.Batch) error {
+		if strings.Contains(b.Schema.String(), "phone") {
+			stop()
+		}
+		return nil
+	}
+	ended := make(chan error, 1)
+	go func() { ended <- s.poller(cfg).Run(ctx) }()
+	rec.await(t, 2)
+	s.ddl("ALTER TABLE customers ADD COLUMN phone STRING(MAX)")
+	s.apply(write("customers id name phone", 1, "another name", "555"))
+	wantError(t, <-ended, "would show column phone")
+	equal(t, "a document with the column was sent", ctx.Err() != nil, false)
 }
 
 func TestDocumentsAfterColumnsChangeDuringAStop(t *testing.T) {

@@ -124,6 +124,9 @@ func (w *wiring) feedOf(tables []Table) *monitor.Feed {
 			},
 		})
 	}
+	for _, t := range f.Tables {
+		t.Feed = f.Tables
+	}
 	return f
 }
 

@@ -88,11 +88,6 @@ func (f *Feed) Count(ctx context.Context, t *tableplan.Table, condition string) 
 // goes missing has been dropped, which is no fault. The view may be nil.
 func (f *Feed) plan(ctx context.Context, t *tableplan.Table, info *catalog.Table, view *state.View) (*tableplan.Plan, error) {
 	p, err := t.PlanFor(ctx, info, catalog.Latest)
-	if err == nil {
-		if err := p.CheckHidden(f.Tables); err != nil {
-			return nil, err
-		}
-	}
 	if err != nil || t.Plan() != nil || len(t.Unmatched(info)) == 0 {
 		return p, err
 	}

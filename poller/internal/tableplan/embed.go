@@ -111,7 +111,7 @@ func (t *Table) planDocument(ctx context.Context, at time.Time) (_ *Plan, err er
 	if err != nil {
 		return nil, err
 	}
-	if err := p.checkHashed(); err != nil {
+	if err := cmp.Or(p.checkHashed(), p.checkHidden()); err != nil {
 		return nil, err
 	}
 	text := t.embedText() + p.Schema.Name() + t.HashKey.ID
@@ -285,11 +285,11 @@ func (p *Plan) checkHashed() error {
 	return nil
 }
 
-// CheckHidden refuses a document that shows what the feed hides elsewhere, unless the embed's own list names it:
+// checkHidden refuses a document that shows what the feed hides elsewhere, unless the embed's own list names it:
 // a column that the entry of its table hashes or leaves out, or one with the name of a column that the root hashes.
-func (p *Plan) CheckHidden(feed Tables) error {
+func (p *Plan) checkHidden() error {
 	for part := range p.Parts() {
-		own := feed.Find(part.Table.Name)
+		own := p.Table.Feed.Find(part.Table.Name)
 		for _, name := range part.Columns {
 			if part == p || !part.Sends(name) || ContainsFold(part.Table.Include, name) {
 				continue
