@@ -95,7 +95,7 @@ type sources struct{ fstest.MapFS }
 func (s sources) String() string {
 	var all strings.Builder
 	for _, name := range slices.Sorted(maps.Keys(s.MapFS)) {
-		fmt.Fprintln(&all, name, string(s.MapFS[name].Data))
+		fmt.Fprintf(&all, "%s\n%s\n", name, s.MapFS[name].Data)
 	}
 	return all.String()
 }
