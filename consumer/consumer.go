@@ -73,7 +73,8 @@ type Config struct {
 	// LeaseDuration is how long the events of a consumer that has died wait for
 	// another. The default is 30s. On Pub/Sub it is kept from 10s to 10 minutes.
 	LeaseDuration time.Duration
-	// PollInterval is the longest pause between looks at an idle queue. The default is 1s.
+	// PollInterval, if set, is the longest pause between looks at an idle queue. By default
+	// all idle receivers take turns, so that an event is handled at once.
 	PollInterval time.Duration
 
 	// OnStart is called when the source has been checked and receiving begins.
