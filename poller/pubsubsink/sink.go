@@ -20,11 +20,13 @@ import (
 
 	"cloud.google.com/go/iam/apiv1/iampb"
 	"cloud.google.com/go/pubsub/v2"
+	"github.com/googleapis/gax-go/v2"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/spez/spez/internal/codec"
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/schemastore"
@@ -92,7 +94,10 @@ func (s *Sink) Describe(table string) poller.Destination {
 	}}
 }
 
-var spaces = sync.Pool{New: func() any { return new([]byte) }}
+var (
+	spaces  = sync.Pool{New: func() any { return new([]byte) }}
+	cheaply = gax.WithGRPCOptions(codec.Option)
+)
 
 // Send publishes a batch, in as many requests as its size needs, and tries each
 // once. An event too large for any request gives a [poller.Permanent] error
@@ -119,7 +124,7 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 		return poller.Unsendable(err)
 	}
 	for _, req := range requests {
-		if _, err := s.cfg.Client.TopicAdminClient.Publish(ctx, req, failure.NoRetry); err != nil {
+		if _, err := s.cfg.Client.TopicAdminClient.Publish(ctx, req, failure.NoRetry, cheaply); err != nil {
 			return explain(topic, err)
 		}
 	}

@@ -1,6 +1,7 @@
 package pubsubsink
 
 import (
+	"math"
 	"strings"
 	"testing"
 	"time"
@@ -76,5 +77,19 @@ func TestRequestsStayInsideTheLimits(t *testing.T) {
 		if !cmp.Equal(got, c.want) || (err != nil) != (c.want == nil) {
 			t.Errorf("%d events gave requests of %v and error %v, want %v", len(c.sizes), got, err, c.want)
 		}
+	}
+}
+
+// Only the text of its commit time allocates.
+func TestAllocationsForEachMessage(t *testing.T) {
+	const messages = 500
+	b, space := batch(make([]int, messages)...), new([]byte)
+	each := testing.AllocsPerRun(10, func() {
+		if _, err := marshal(space, "topic", b, ""); err != nil {
+			t.Fatal(err)
+		}
+	}) / messages
+	if math.Round(each) > 1 {
+		t.Errorf("each message took %.2f allocations", each)
 	}
 }

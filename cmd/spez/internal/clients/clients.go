@@ -21,7 +21,7 @@ import (
 	"google.golang.org/api/option"
 
 	"github.com/spez/spez/cmd/spez/internal/config"
-	"github.com/spez/spez/internal/session"
+	"github.com/spez/spez/spezclient"
 )
 
 // Emulated reports whether any service is an emulator. Spez then looks for no
@@ -187,7 +187,7 @@ func (s *Set) openDatabase(ctx context.Context, db, role string, opts ...option.
 	}
 	cfg, endpoint := s.spannerConfig()
 	cfg.DatabaseRole = role
-	opts = append(opts, session.Renewing()...)
+	opts = append(opts, spezclient.Options()...)
 	client, err := spanner.NewClientWithConfig(ctx, name, cfg, append(endpoint, opts...)...)
 	if err != nil {
 		return nil, fmt.Errorf("connect to %s: %w", name, err)
