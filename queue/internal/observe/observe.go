@@ -33,8 +33,10 @@ const (
 type Telemetry struct {
 	name   string
 	labels []attribute.KeyValue
-	tracer trace.Tracer
-	meter  metric.Meter
+	// processed labels a handler's call that has succeeded.
+	processed metric.MeasurementOption
+	tracer    trace.Tracer
+	meter     metric.Meter
 
 	sent, consumed, outcomes, deadLetters, timeouts, errors metric.Int64Counter
 	attempts                                                metric.Int64Histogram
@@ -49,6 +51,7 @@ func New(name string, tracers trace.TracerProvider, meters metric.MeterProvider)
 	t := &Telemetry{name: name, meter: m, tracer: cmp.Or(tracers, otel.GetTracerProvider()).Tracer(scope)}
 	t.labels = append(t.labels, attribute.String("messaging.system", "spez"))
 	t.labels = append(t.labels, attribute.String("messaging.destination.name", name))
+	t.processed = t.withResult("process", nil)
 	text, unit, messages := metric.WithDescription, metric.WithUnit, metric.WithUnit("{message}")
 	seconds := metric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 	var errs [16]error
@@ -144,16 +147,16 @@ func (t *Telemetry) Process(
 	ctx, span := t.tracer.Start(ctx, "process "+t.name, trace.WithSpanKind(trace.SpanKindConsumer),
 		trace.WithAttributes(attrs...), trace.WithLinks(links...))
 	return ctx, func(failure string) {
-		labels := []attribute.KeyValue{operationName.String("process")}
+		labels := t.processed
 		if failure != "" {
-			labels = append(labels, errorType.String(failure))
+			labels = t.with(operationName.String("process"), errorType.String(failure))
 			span.SetAttributes(errorType.String(failure))
 			span.SetStatus(codes.Error, failure)
 		}
 		if failure == attempt.Timeout {
 			t.timeouts.Add(ctx, 1, t.with())
 		}
-		t.handlerTime.Record(ctx, time.Since(began).Seconds(), t.with(labels...))
+		t.handlerTime.Record(ctx, time.Since(began).Seconds(), labels)
 		span.End()
 	}
 }
