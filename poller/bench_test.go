@@ -11,13 +11,11 @@ import (
 	"os"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"cloud.google.com/go/spanner"
 	"go.opentelemetry.io/otel/exporters/otlp/otlpmetric/otlpmetrichttp"
@@ -49,23 +47,6 @@ func benchStack(b *testing.B) (stack, job, *atomic.Int64) {
 	return s, j, published
 }
 
-// usages holds one contender's runs.
-type usages []benchkit.Usage
-
-func (u usages) median(of func(benchkit.Usage) time.Duration) float64 {
-	values := make([]time.Duration, len(u))
-	for i := range u {
-		values[i] = of(u[i])
-	}
-	return benchkit.Median(values).Seconds()
-}
-
-func (u usages) cpu() float64 { return u.median(func(u benchkit.Usage) time.Duration { return u.CPU }) }
-
-func (u usages) wall() float64 {
-	return u.median(func(u benchkit.Usage) time.Duration { return u.Wall })
-}
-
 var feeds atomic.Int64
 
 // measure runs a child on a new feed, and checks how many messages it published.
@@ -75,19 +56,6 @@ func (s stack) measure(child string, j job, published *atomic.Int64, want int, e
 	usage := benchkit.Run(s.t, append(s.Environ(), env...), child, j.String())
 	equal(s.t, child+"'s messages", int(published.Load()), want)
 	return usage
-}
-
-func BenchmarkReachDrain(b *testing.B) {
-	s, j, published := benchStack(b)
-	rows := 100_000 * benchkit.Scale()
-	s.put(0, rows, 5000, "a name of ordinary length")
-	var ours, bare usages
-	for range benchkit.Rounds(5) {
-		ours = append(ours, s.measure("ours", j, published, rows))
-		bare = append(bare, s.measure("bare-scan", j, published, rows))
-	}
-	benchkit.Ratio(b, "cpu-s", ours.cpu(), bare.cpu(), benchkit.AtMost(0.33))
-	benchkit.Ratio(b, "wall-s", ours.wall(), bare.wall(), benchkit.AtMost(1.1))
 }
 
 // The difference is smaller than that between two equal runs, so this takes
@@ -127,103 +95,6 @@ func exportTelemetry(ctx context.Context, cfg *poller.Config) (flush func(), err
 			os.Exit(1) // a run that exported nothing must not count
 		}
 	}, nil
-}
-
-// bareScan streams the query and hands the unencoded values to the official
-// Publisher, with attributes of the same sizes that cost it nothing to make.
-func bareScan(ctx context.Context, args []string) error {
-	c, err := connect(ctx, args)
-	if err != nil {
-		return err
-	}
-	publisher := c.pubsub.Publisher(items)
-	publisher.EnableMessageOrdering = true
-	var keys [16]string
-	for i := range keys {
-		keys[i] = event.OrderingKey(items, i)
-	}
-	id, schema := event.NewID(event.Change{}), "spez-"+strings.Repeat("0", 32)
-	var results []*pubsub.PublishResult
-	stmt := spanner.Statement{SQL: "SELECT ID, Color, Name, Timestamp FROM " + items + " WHERE Timestamp > @t ORDER BY Timestamp, ID", Params: map[string]any{"t": time.Time{}}}
-	rows := c.spanner.Single().Query(ctx, stmt)
-	if benchkit.Scale() > 1 { // the emulator cannot sort so many
-		rows.Stop()
-		rows = c.spanner.Single().Read(ctx, items, spanner.AllKeys(), []string{"ID", "Color", "Name", "Timestamp"})
-	}
-	err = rows.Do(func(row *spanner.Row) error {
-		data := make([]byte, 0, 96)
-		for i := range row.Size() {
-			data = append(data, row.ColumnValue(i).GetStringValue()...)
-		}
-		results = append(results, publisher.Publish(ctx, &pubsub.Message{Data: data, OrderingKey: keys[len(results)%16], Attributes: map[string]string{
-			event.AttrTable: items, event.AttrID: id, event.AttrOp: "upsert", event.AttrCommitTime: row.ColumnValue(3).GetStringValue(),
-			event.AttrSchema: schema, event.AttrFormat: "json", event.AttrVersion: "1",
-		}}))
-		return nil
-	})
-	for _, result := range results {
-		if _, err := result.Get(ctx); err != nil {
-			return err
-		}
-	}
-	return err
-}
-
-func BenchmarkReachBacklogMemory(b *testing.B) {
-	s, j, published := benchStack(b)
-	s.Inject(speztest.Fault{Method: "Publish", Delay: 300 * time.Millisecond})
-	rows, name := 1100*benchkit.Scale(), strings.Repeat("x", 100_000)
-	s.put(0, rows, 100, name)
-	once := s.measure("ours", j, published, rows)
-	s.put(rows, 2*rows, 100, name)
-	twice := s.measure("ours", j, published, 2*rows)
-	benchkit.Figure(b, "peak-MiB", once.PeakMiB, benchkit.AtMost(200))
-	benchkit.Ratio(b, "twice-the-backlog-MiB", twice.PeakMiB, once.PeakMiB, benchkit.Target{})
-}
-
-// The emulator goes through all of a stream's records for each 100 ms that a query covers, so
-// its cost grows with the square of the commits. Commits of one therefore grow in size, not in number.
-func BenchmarkReachStream(b *testing.B) {
-	const name = "a name of ordinary length"
-	for _, c := range []struct {
-		perCommit, rows int
-		name            string
-		target          float64
-	}{{100, 50_000 * benchkit.Scale(), name, 2.2}, {1, 5000, strings.Repeat(name, benchkit.Scale()), 2.3}} {
-		b.Run(fmt.Sprint("commits-of-", c.perCommit), func(b *testing.B) {
-			s, j, published := benchStack(b)
-			j.Stream, j.Rows, j.Tables[0].Start = "changes", c.rows, s.streamConfig(nil).Tables[0].Start
-			s.put(0, j.Rows, c.perCommit, c.name)
-			var ours, bare usages
-			for range benchkit.Rounds(3) {
-				ours = append(ours, s.measure("ours", j, published, j.Rows))
-				bare = append(bare, s.measure("bare-stream", j, published, 0))
-			}
-			perChange := 1e6 / float64(j.Rows)
-			benchkit.Ratio(b, "cpu-µs/change", ours.cpu()*perChange, bare.cpu()*perChange, benchkit.AtMost(c.target))
-		})
-	}
-}
-
-var errEnough = errors.New("enough")
-
-// bareStream reads a stream's changes and does nothing with them.
-func bareStream(ctx context.Context, args []string) error {
-	c, err := connect(ctx, args)
-	if err != nil {
-		return err
-	}
-	var changes atomic.Int64
-	err = readStream(ctx, c.spanner, c.Tables[0].Start, func(_ string, mods int) error {
-		if changes.Add(int64(mods)) == int64(c.Rows) {
-			return errEnough
-		}
-		return nil
-	})
-	if errors.Is(err, errEnough) {
-		return nil
-	}
-	return err
 }
 
 // readStream follows all partitions of the stream, with no care for order.

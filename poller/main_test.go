@@ -22,10 +22,8 @@ import (
 
 func TestMain(m *testing.M) {
 	proctest.Main(m, proctest.Children{
-		"poller":      runPoller,
-		"ours":        benchkit.Measured(runPoller),
-		"bare-scan":   benchkit.Measured(bareScan),
-		"bare-stream": benchkit.Measured(bareStream),
+		"poller": runPoller,
+		"ours":   benchkit.Measured(runPoller),
 	})
 }
 
@@ -38,8 +36,6 @@ type job struct {
 	Once, Snapshot    bool
 	Telemetry, German bool
 	Lease, Checkpoint time.Duration
-	// Rows is how many a bare loop, or a benchmark's poller, is to read.
-	Rows int
 }
 
 func (s stack) job() job {

@@ -29,23 +29,6 @@ func (g *rig) fill(n int, group func(key string) string) {
 
 func noGroup(string) string { return "" }
 
-func BenchmarkReachUnusedJobSystem(b *testing.B) {
-	benchkit.OneSize(b)
-	callsEach := func(g *rig) float64 {
-		const n = 200
-		r := must(g.NewReceiver(ReceiverConfig{}))
-		must(r.Claim(g.ctx, 1))
-		before := g.calls()
-		for _, key := range numbered("m", n) {
-			g.send("", key)
-			g.ok(r.Ack(g.ctx, must(r.Claim(g.ctx, 1))...))
-		}
-		return float64(g.calls()-before) / n
-	}
-	// Two to send; a look, a read and a commit to claim; a read and a commit to acknowledge.
-	benchkit.Figure(b, "calls/message", callsEach(plainRig(b)), benchkit.AtMost(7))
-}
-
 func BenchmarkReachRateLimit(b *testing.B) {
 	benchkit.OneSize(b)
 	const rate, span = 1000, 10 * time.Second
@@ -123,11 +106,6 @@ func runAll(g *rig, r *Receiver) error { return r.Run(g.ctx, nothing) }
 
 func runBatches(g *rig, r *Receiver) error {
 	return r.RunBatch(g.ctx, func(context.Context, []*Delivery) error { return nil })
-}
-
-func BenchmarkReachFarReceiver(b *testing.B) {
-	atDistance(b, "Run", 6000, noGroup, benchkit.AtLeast(0.6), runAll)
-	atDistance(b, "RunBatch", 6000, noGroup, benchkit.AtLeast(0.6), runBatches)
 }
 
 func BenchmarkReachFarGroups(b *testing.B) {

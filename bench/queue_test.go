@@ -1,0 +1,102 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/bench/internal/playback"
+	"github.com/spez/spez/internal/benchkit"
+	"github.com/spez/spez/internal/pgtest"
+	"github.com/spez/spez/queue"
+	"github.com/spez/spez/spezclient"
+	"github.com/spez/spez/speztest"
+	"github.com/spez/spez/speztest/queuetest"
+)
+
+// note is every contender's job: 200 bytes of JSON, which an empty handler is given as a struct.
+type note struct{ Text string }
+
+func (note) Kind() string { return "note" }
+
+var (
+	notes  = queue.Kind[note]{Name: note{}.Kind()}
+	sample = note{Text: fmt.Sprintf("%189d", 0)}
+)
+
+func openQueue(ctx context.Context, database string) *queue.Queue {
+	client := must(spanner.NewClient(ctx, database, spezclient.Options()...))
+	return must(queue.New(queue.Config{Client: client, Name: "jobs"}))
+}
+
+// workSpez takes a database and the number of handlers, as receive does.
+func workSpez(ctx context.Context, args []string) error {
+	w := must(queue.NewWorker(queue.WorkerConfig{
+		Queues:   []queue.Weighted{{Queue: openQueue(ctx, args[0])}},
+		Receiver: queue.ReceiverConfig{Once: true, Concurrency: must(strconv.Atoi(args[1]))},
+	}))
+	queue.Handle(w, notes, queue.KindConfig{}, func(context.Context, *queue.Delivery, note) error { return nil })
+	return w.Run(ctx)
+}
+
+func receive(ctx context.Context, args []string) error {
+	cfg := queue.ReceiverConfig{Once: true, Concurrency: must(strconv.Atoi(args[1]))}
+	return must(openQueue(ctx, args[0]).NewReceiver(cfg)).Run(ctx, func(context.Context, *queue.Delivery) error {
+		return nil
+	})
+}
+
+// bySpez has a child work off jobs on the playback server.
+func bySpez(b *testing.B, child string, jobs, handlers int, delay time.Duration) result {
+	env, ctx := speztest.New(b, speztest.Config{}), b.Context()
+	q := queuetest.New(b, env, "jobs")
+	table := must(playback.NewQueue(ctx, env.Spanner, q.Name()))
+	near := playback.Start(b, playback.Config{Stack: env, Queue: table})
+	benchkit.Run(b, near.Environ(), "sender", env.Spanner.DatabaseName(), fmt.Sprint(jobs))
+	server := playback.Start(b, playback.Config{Stack: env, Queue: table, Delay: delay})
+	usage := benchkit.Run(b, server.Environ(), child, env.Spanner.DatabaseName(), fmt.Sprint(handlers))
+	if sent, left := table.Counts(); sent != jobs || left > 0 {
+		b.Fatalf("of %d jobs, %d were sent and %d are left", jobs, sent, left)
+	}
+	return result{items: jobs, calls: server.Calls.Load(), Usage: usage}
+}
+
+// send takes a database and the number of jobs.
+func send(ctx context.Context, args []string) error {
+	q, batch := openQueue(ctx, args[0]), slices.Repeat([]queue.Message{must(notes.Message(sample))}, 1000)
+	for range must(strconv.Atoi(args[1])) / len(batch) {
+		if err := q.Send(ctx, batch...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// A worker and River have as many handlers, and the same delay on every round trip. They work off 30,000 jobs,
+// but River with ten handlers only 500, since it takes a round trip for each ten.
+func BenchmarkReachFarWorker(b *testing.B) {
+	const jobs = 30_000
+	postgres, delay := pgtest.Start(b), benchkit.Delay()
+	for _, handlers := range []int{10, 1000} {
+		riverJobs := map[int]int{10: 500, 1000: jobs}[handlers]
+		b.Run(fmt.Sprint(handlers, "-handlers"), func(b *testing.B) {
+			r := race(b, fmt.Sprintf("Jobs, %d handlers", handlers),
+				contender{"Spez", func() result { return bySpez(b, "worker", jobs, handlers, delay) }},
+				contender{"River, tuned", func() result { return byRiver(b, postgres, riverJobs, handlers, delay) }})
+			benchkit.Ratio(b, "cpu-µs/job", r[0].microseconds(), r[1].microseconds(), benchkit.AtMost(1))
+			benchkit.Ratio(b, "trips/job", r[0].trips(), r[1].trips(), benchkit.AtMost(1.5))
+		})
+	}
+}
+
+// A receiver with default settings works off 30,000 messages, with a delay on every round trip and with none.
+func BenchmarkReachFarReceiver(b *testing.B) {
+	const jobs, handlers = 30_000, 10
+	near, far := bySpez(b, "receiver", jobs, handlers, 0), bySpez(b, "receiver", jobs, handlers, benchkit.Delay())
+	benchkit.Ratio(b, "jobs/s", far.rate(), near.rate(), benchkit.AtLeast(0.8))
+}
