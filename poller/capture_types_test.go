@@ -34,90 +34,94 @@ func rename(id int, name string) *spanner.Mutation {
 }
 
 // A table takes three streams, so the third changes its capture type half way.
-func TestLongEveryCaptureTypeGivesTheSameEvents(t *testing.T) {
+func TestEveryCaptureTypeGivesTheSameEvents(t *testing.T) { compareCaptureTypes(t, googleSQL) }
+
+func TestLongEveryCaptureTypeInPostgreSQL(t *testing.T) {
 	proctest.Long(t)
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		t.Parallel()
-		pick := dialect.Dialect(d).Pick
-		s := newStack(t, speztest.Config{Dialect: d}, pick(
-			"CREATE TABLE carts (k INT64, a STRING(MAX), b INT64, gone STRING(MAX), pin STRING(MAX)) PRIMARY KEY (k DESC)",
-			"CREATE TABLE carts (k bigint PRIMARY KEY, a text, b bigint, gone text, pin text)"), pick(
-			"CREATE TABLE lines (k INT64, n INT64, a STRING(MAX), b INT64) PRIMARY KEY (k DESC, n), INTERLEAVE IN PARENT carts ON DELETE CASCADE",
-			"CREATE TABLE lines (k bigint, n bigint, a text, b bigint, PRIMARY KEY (k, n)) INTERLEAVE IN PARENT carts ON DELETE CASCADE"))
-		var feeds []poller.Config
-		var recorders []*recorder
-		for i, captureType := range captureTypes[:3] {
-			s.ddl(createStream(d, fmt.Sprint("s", i), "ALL", captureType))
-			recorders = append(recorders, &recorder{})
-			cfg := s.config(recorders[i], "carts", "lines")
-			cfg.Feed, cfg.ChangeStream = captureType, fmt.Sprint("s", i)
-			for j := range cfg.Tables {
-				cfg.Tables[j].OldValues, cfg.Tables[j].StartNow, cfg.Tables[j].BatchSize = true, true, 3
-			}
-			cfg.Tables[0].ExcludeColumns = []string{"pin"}
-			feeds = append(feeds, cfg)
-		}
-		for _, cfg := range feeds {
-			s.once(cfg)
-		}
+	compareCaptureTypes(t, postgreSQL)
+}
 
-		random, exists := rand.New(rand.NewPCG(uint64(d), 13)), map[int]bool{}
-		columns := []string{"a", "b", "gone", "pin"}
-		for round := range 90 {
-			switch round {
-			case 30:
-				s.ddl("ALTER TABLE carts ADD COLUMN late " + pick("STRING(MAX)", "text"))
-				columns = append(columns, "late")
-			case 45:
-				s.ddl("ALTER CHANGE STREAM s2 SET " + pick("OPTIONS ", "") + "(value_capture_type = 'NEW_ROW')")
-			case 60:
-				s.ddl("ALTER TABLE carts DROP COLUMN gone")
-				columns = slices.Delete(columns, 2, 3)
-			}
-			var writes []*spanner.Mutation
-			for range 1 + random.IntN(5) {
-				k := random.IntN(5)
-				key := spanner.NullInt64{Int64: int64(k), Valid: k > 0 || d == postgreSQL}
-				column, value := columns[random.IntN(len(columns))], any(spanner.NullString{StringVal: fmt.Sprint("v", round), Valid: random.IntN(5) > 0})
-				if column == "b" {
-					value = round
-				}
-				switch n := random.IntN(10); {
-				case n == 0:
-					writes, exists[k] = append(writes, spanner.Delete("carts", spanner.Key{key})), false
-				case n < 5 && exists[k]:
-					writes = append(writes, spanner.InsertOrUpdate("lines", []string{"k", "n", "b"}, []any{key, random.IntN(2), round}))
-				default:
-					writes, exists[k] = append(writes, spanner.InsertOrUpdate("carts", []string{"k", column}, []any{key, value})), true
-				}
-			}
-			s.apply(writes...)
+func compareCaptureTypes(t *testing.T, d databasepb.DatabaseDialect) {
+	t.Parallel()
+	pick := dialect.Dialect(d).Pick
+	s := newStack(t, speztest.Config{Dialect: d}, pick(
+		"CREATE TABLE carts (k INT64, a STRING(MAX), b INT64, gone STRING(MAX), pin STRING(MAX)) PRIMARY KEY (k DESC)",
+		"CREATE TABLE carts (k bigint PRIMARY KEY, a text, b bigint, gone text, pin text)"), pick(
+		"CREATE TABLE lines (k INT64, n INT64, a STRING(MAX), b INT64) PRIMARY KEY (k DESC, n), INTERLEAVE IN PARENT carts ON DELETE CASCADE",
+		"CREATE TABLE lines (k bigint, n bigint, a text, b bigint, PRIMARY KEY (k, n)) INTERLEAVE IN PARENT carts ON DELETE CASCADE"))
+	var feeds []poller.Config
+	var recorders []*recorder
+	for i, captureType := range captureTypes[:3] {
+		s.ddl(createStream(d, fmt.Sprint("s", i), "ALL", captureType))
+		recorders = append(recorders, &recorder{})
+		cfg := s.config(recorders[i], "carts", "lines")
+		cfg.Feed, cfg.ChangeStream = captureType, fmt.Sprint("s", i)
+		for j := range cfg.Tables {
+			cfg.Tables[j].OldValues, cfg.Tables[j].StartNow, cfg.Tables[j].BatchSize = true, true, 3
 		}
+		cfg.Tables[0].ExcludeColumns = []string{"pin"}
+		feeds = append(feeds, cfg)
+	}
+	for _, cfg := range feeds {
+		s.once(cfg)
+	}
 
-		var want map[string][]string
-		for i, cfg := range feeds {
-			// Two runs are cut off in mid-stream, with batches in flight.
-			for range 2 {
-				ctx, kill := context.WithCancel(t.Context())
-				var batches atomic.Int32
-				killed := cfg
-				killed.GracePeriod, killed.Sink = time.Nanosecond, poller.Wrap(cfg.Sink, func(ctx context.Context, _ poller.Batch, next func(context.Context) error) error {
-					if batches.Add(1) > 9 {
-						kill()
-						return context.Canceled
-					}
-					return next(ctx)
-				})
-				must(t, s.poller(killed).Run(ctx))
-			}
-			s.once(cfg)
-			got := checkBefores(t, recorders[i].all())
-			if want == nil {
-				want = got
-			}
-			equal(t, "the events of "+cfg.Feed, got, want)
+	random, exists := rand.New(rand.NewPCG(uint64(d), 13)), map[int]bool{}
+	columns := []string{"a", "b", "gone", "pin"}
+	for round := range 90 {
+		switch round {
+		case 30:
+			s.ddl("ALTER TABLE carts ADD COLUMN late " + pick("STRING(MAX)", "text"))
+			columns = append(columns, "late")
+		case 45:
+			s.ddl("ALTER CHANGE STREAM s2 SET " + pick("OPTIONS ", "") + "(value_capture_type = 'NEW_ROW')")
+		case 60:
+			s.ddl("ALTER TABLE carts DROP COLUMN gone")
+			columns = slices.Delete(columns, 2, 3)
 		}
-	})
+		var writes []*spanner.Mutation
+		for range 1 + random.IntN(5) {
+			k := random.IntN(5)
+			key := spanner.NullInt64{Int64: int64(k), Valid: k > 0 || d == postgreSQL}
+			column, value := columns[random.IntN(len(columns))], any(spanner.NullString{StringVal: fmt.Sprint("v", round), Valid: random.IntN(5) > 0})
+			if column == "b" {
+				value = round
+			}
+			switch n := random.IntN(10); {
+			case n == 0:
+				writes, exists[k] = append(writes, spanner.Delete("carts", spanner.Key{key})), false
+			case n < 5 && exists[k]:
+				writes = append(writes, spanner.InsertOrUpdate("lines", []string{"k", "n", "b"}, []any{key, random.IntN(2), round}))
+			default:
+				writes, exists[k] = append(writes, spanner.InsertOrUpdate("carts", []string{"k", column}, []any{key, value})), true
+			}
+		}
+		s.apply(writes...)
+	}
+
+	var want map[string][]string
+	for i, cfg := range feeds {
+		// Two runs are cut off in mid-stream, with batches in flight.
+		for range 2 {
+			ctx, kill := context.WithCancel(t.Context())
+			var batches atomic.Int32
+			killed := cfg
+			killed.GracePeriod, killed.Sink = time.Nanosecond, poller.Wrap(cfg.Sink, func(ctx context.Context, _ poller.Batch, next func(context.Context) error) error {
+				if batches.Add(1) > 9 {
+					kill()
+					return context.Canceled
+				}
+				return next(ctx)
+			})
+			must(t, s.poller(killed).Run(ctx))
+		}
+		s.once(cfg)
+		got := checkBefores(t, recorders[i].all())
+		if want == nil {
+			want = got
+		}
+		equal(t, "the events of "+cfg.Feed, got, want)
+	}
 }
 
 // checkBefores fails unless each event's before is its row's previous after, in the columns

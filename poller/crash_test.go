@@ -219,8 +219,7 @@ func TestFrozenOwnerIsFenced(t *testing.T) {
 	}
 }
 
-func TestLongQueueSinkIsExactlyOnceThroughKills(t *testing.T) {
-	proctest.Long(t)
+func TestQueueSinkIsExactlyOnceThroughKillsAndLostReplies(t *testing.T) {
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	out := s.outlet("queue")
@@ -241,16 +240,21 @@ func TestLongQueueSinkIsExactlyOnceThroughKills(t *testing.T) {
 	exactlyOnce(t, out.collect(), 5000)
 }
 
-func TestLongReplicasFollowAStreamThroughKillsAndFreezes(t *testing.T) {
+func TestReplicasFollowAStreamThroughKillsAndFreezes(t *testing.T) {
+	followStream(t, googleSQL, "pubsub")
+}
+
+func TestLongReplicasFollowAStreamInEachDialectIntoEachSink(t *testing.T) {
 	proctest.Long(t)
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		for _, kind := range sinkKinds {
-			t.Run(kind, func(t *testing.T) { followStream(t, d, kind) })
-		}
-	})
+	t.Parallel()
+	t.Run("GOOGLE_STANDARD_SQL/queue", func(t *testing.T) { followStream(t, googleSQL, "queue") })
+	for _, kind := range sinkKinds {
+		t.Run("POSTGRESQL/"+kind, func(t *testing.T) { followStream(t, postgreSQL, kind) })
+	}
 }
 
 func followStream(t *testing.T, d databasepb.DatabaseDialect, kind string) {
+	t.Parallel()
 	s := newStack(t, speztest.Config{Dialect: d, PartitionLifetime: time.Second}, itemsDDL(d, items))
 	out := s.outlet(kind)
 	s.put(0, 150, 150, "old")

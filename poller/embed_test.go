@@ -98,37 +98,41 @@ func TestDocumentsAreTheJoinAtTheirTime(t *testing.T) {
 	})
 }
 
-func TestLongDocumentsSurviveKillsAndSplits(t *testing.T) {
+func TestDocumentsSurviveKillsAndSplits(t *testing.T) { followShop(t, 1, "NEW_VALUES") }
+
+func TestLongDocumentsSurviveKillsAndSplitsWithWholeRows(t *testing.T) {
 	proctest.Long(t)
 	t.Parallel()
-	for seed, captureType := range []string{"NEW_ROW_AND_OLD_VALUES", "NEW_VALUES", "NEW_ROW"} {
-		t.Run(captureType, func(t *testing.T) {
-			t.Parallel()
-			s := shopStack(t, speztest.Config{Lineage: &speztest.Lineage{Seed: uint64(seed), Partitions: 3, Every: 8}})
-			out, h := s.outletOf(sinkKinds[seed%2], "orders"), newShopHistory(s, uint64(seed))
-			for range 20 {
+	for seed, captureType := range map[int]string{0: "NEW_ROW_AND_OLD_VALUES", 2: "NEW_ROW"} {
+		t.Run(captureType, func(t *testing.T) { followShop(t, seed, captureType) })
+	}
+}
+
+func followShop(t *testing.T, seed int, captureType string) {
+	t.Parallel()
+	s := shopStack(t, speztest.Config{Lineage: &speztest.Lineage{Seed: uint64(seed), Partitions: 3, Every: 8}})
+	out, h := s.outletOf(sinkKinds[seed%2], "orders"), newShopHistory(s, uint64(seed))
+	for range 20 {
+		h.commit()
+	}
+	s.ddl(createStream(googleSQL, "changes", "customers, makers, products, orders, lines, notes", captureType))
+	j, sent := s.job(), s.counter(sends)
+	j.Stream, j.Snapshot, j.Queue, j.Tables = "changes", true, seed%2 == 1, []poller.Table{ordersTable()}
+	for range 3 {
+		victim := s.spawn("victim", j)
+		for range 3 {
+			before := sent.Load()
+			for range 10 {
 				h.commit()
 			}
-			s.ddl(createStream(googleSQL, "changes", "customers, makers, products, orders, lines, notes", captureType))
-			j, sent := s.job(), s.counter(sends)
-			j.Stream, j.Snapshot, j.Queue, j.Tables = "changes", true, seed%2 == 1, []poller.Table{ordersTable()}
-			for range 3 {
-				victim := s.spawn("victim", j)
-				for range 3 {
-					before := sent.Load()
-					for range 10 {
-						h.commit()
-					}
-					s.apply(write("orders id", 100))
-					s.apply(write("orders id status", 100, fmt.Sprint(before))) // so that there is something to wait for
-					proctest.Eventually(t, "more documents", func() bool { return sent.Load() > before })
-				}
-				victim.Kill()
-			}
-			s.finish(j)
-			s.checkDocuments(out.collect())
-		})
+			s.apply(write("orders id", 100))
+			s.apply(write("orders id status", 100, fmt.Sprint(before))) // so that there is something to wait for
+			proctest.Eventually(t, "more documents", func() bool { return sent.Load() > before })
+		}
+		victim.Kill()
 	}
+	s.finish(j)
+	s.checkDocuments(out.collect())
 }
 
 func TestWhichChangesSendADocument(t *testing.T) {

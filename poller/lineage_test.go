@@ -78,8 +78,7 @@ func TestLongRowsKeepTheirOrderAsKeysMove(t *testing.T) {
 	})
 }
 
-func TestLongMutableKeyRangesWithASnapshotAndKills(t *testing.T) {
-	proctest.Long(t)
+func TestMutableKeyRangesWithASnapshotAndKills(t *testing.T) {
 	t.Parallel()
 	s := newStack(t, speztest.Config{Lineage: &speztest.Lineage{Seed: 7, Partitions: 3, Every: 15}}, itemsDDL(googleSQL, items))
 	out := s.outlet("queue")

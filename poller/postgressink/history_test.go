@@ -50,8 +50,7 @@ type bank struct {
 }
 
 // A reader checks all the while that the copy equals the source as it was at complete_through.
-func TestLongHistoryOfTransfers(t *testing.T) {
-	proctest.Long(t)
+func TestHistoryOfTransfers(t *testing.T) {
 	b := newBank(t)
 	ctx, stop := context.WithCancel(t.Context())
 	var busy sync.WaitGroup
