@@ -19,7 +19,7 @@ var plant = flag.Bool("soak.plant", false, "run the soak against each planted fa
 var plantedFaults = []struct{ name, file, old, new, complaint string }{
 	{
 		"failed publish counts as sent", "poller/pubsubsink/sink.go",
-		"req, failure.NoRetry); err != nil {", "req, failure.NoRetry); err != nil && false {", `topic \w+: lost`,
+		"cheaply); err != nil {", "cheaply); err != nil && false {", `topic \w+: lost`,
 	},
 	{
 		"floats lose digits", "avro/encode.go",
