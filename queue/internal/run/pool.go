@@ -28,8 +28,6 @@ type pool struct {
 	size    int
 	handle  func(*call) error
 	changed chan struct{} // signalled when a call ends
-	// idle hands a call to a goroutine that has made one before, and so has the stack for it.
-	idle chan *call
 
 	mu       sync.Mutex
 	closed   bool
@@ -37,12 +35,6 @@ type pool struct {
 	running  map[*call]bool
 	results  verdicts
 	forecast forecast
-}
-
-func newPool(size int) *pool {
-	return &pool{
-		size: size, changed: make(chan struct{}, 1), idle: make(chan *call), running: map[*call]bool{}, results: verdicts{},
-	}
 }
 
 // call is one call of the handler.
@@ -107,25 +99,12 @@ func (p *pool) startWaiting() {
 		p.waiting[0] = nil
 		p.waiting = p.waiting[1:]
 		p.running[c], c.since = true, time.Now()
-		select {
-		case p.idle <- c:
-		default:
-			go p.serve(c)
-		}
+		go func() {
+			err := attempt.ErrExited // unless the handler returns
+			defer func() { p.end(c, err) }()
+			err = p.handle(c)
+		}()
 	}
-}
-
-// serve makes a call, and then others until the pool is closed.
-func (p *pool) serve(c *call) {
-	for ; c != nil; c = <-p.idle {
-		p.invoke(c)
-	}
-}
-
-func (p *pool) invoke(c *call) {
-	err := attempt.ErrExited // unless the handler returns
-	defer func() { p.end(c, err) }()
-	err = p.handle(c)
 }
 
 func (p *pool) end(c *call, err error) {
@@ -186,7 +165,6 @@ func (p *pool) close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.closed = true
-	close(p.idle)
 	p.giveBackWaiting()
 }
 

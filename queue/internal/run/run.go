@@ -31,7 +31,7 @@ func (r *Receiver) Run(ctx context.Context, batches bool, h Handler) error {
 	defer cancelWork()
 
 	keeper := &renewer{lease: r.cfg.LeaseDuration, recheck: make(chan struct{}, 1), held: map[*Lease]bool{}}
-	p := newPool(r.cfg.Concurrency)
+	p := &pool{size: r.cfg.Concurrency, changed: make(chan struct{}, 1), running: map[*call]bool{}, results: verdicts{}}
 	p.handle = func(c *call) error { return r.enter(intake, c, p.changed, keeper, h) }
 	l := &loop{
 		cfg: r.cfg, receiver: r, pool: p, keeper: keeper, calls: calls, work: work,

@@ -123,7 +123,7 @@ func TestASmallTenantPassesWhatWasClaimedAheadForALargeOne(t *testing.T) {
 func TestAClosedPoolGivesBackWhatHasNotStarted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		finish := make(chan struct{})
-		p := newPool(1)
+		p := &pool{size: 1, running: map[*call]bool{}, results: verdicts{}}
 		p.handle = func(*call) error { <-finish; return nil }
 		running, waiting, late := of(""), of(""), of("")
 		p.submit(t.Context(), []*Lease{running})
