@@ -16,8 +16,9 @@ import (
 	"github.com/spez/spez/internal/benchkit"
 )
 
-// BenchmarkReachArchive drains an ordered subscription into the archive, beside
-// a Receive loop that only acknowledges. Each runs in a process of its own.
+// BenchmarkReachArchive drains an ordered subscription into the archive, beside a Receive loop that only
+// acknowledges. Each runs in a process of its own. The 100,000 events are rolled every 100 ms so that it ends
+// promptly, so a slower machine makes more objects.
 func BenchmarkReachArchive(b *testing.B) {
 	n, scale := 100_000*benchkit.Scale(), float64(benchkit.Scale())
 	r := newRig(b)

@@ -6,6 +6,7 @@ import (
 	"github.com/spez/spez/internal/benchkit"
 )
 
+// Encoding a row allocates nothing.
 func BenchmarkReachEncode(b *testing.B) {
 	benchkit.OneSize(b)
 	for _, f := range formats {

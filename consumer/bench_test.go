@@ -21,7 +21,8 @@ import (
 	"github.com/spez/spez/speztest"
 )
 
-// The row is the Java Spez's example. Only our side parses its timestamp.
+// An event into a struct, beside goavro into a map. The row is the Java Spez's example. Only our side parses its
+// timestamp.
 func BenchmarkReachDecode(b *testing.B) {
 	s := must(avro.NewSchema("", "spez_poller_table", []avro.Column{
 		{Name: "ID", Type: "INT64", Key: true}, {Name: "Color", Type: "STRING(MAX)", Nullable: true},
@@ -101,6 +102,7 @@ func backlog(b *testing.B, n, size int, names ...string) *feed {
 	return f
 }
 
+// 50,000 ordered events with an empty handler, beside a Receive that only acknowledges.
 func BenchmarkReachReceive(b *testing.B) {
 	n := 50_000 * benchkit.Scale()
 	f := backlog(b, n, 60, "bare", "batches")

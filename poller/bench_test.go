@@ -58,8 +58,8 @@ func (s stack) measure(child string, j job, published *atomic.Int64, want int, e
 	return usage
 }
 
-// The difference is smaller than that between two equal runs, so this takes
-// many pairs, and each contender goes first in half of them.
+// A drain of 100,000 rows with traces and metrics exported, beside one without. The difference is smaller than that
+// between two equal runs, so this takes many pairs, and each contender goes first in half of them.
 func BenchmarkReachTelemetry(b *testing.B) {
 	s, plain, published := benchStack(b)
 	rows := 100_000 * benchkit.Scale()
@@ -129,8 +129,9 @@ func readStream(ctx context.Context, client *spanner.Client, start time.Time, ea
 	return group.Wait()
 }
 
-// Both readers follow the same live writes. Each delay is counted from the
-// commit's timestamp, so the emulator's clock offset cancels in the difference.
+// The delay of 200 live commits until they are published, beside that until a bare read has them. Both readers follow
+// the same live writes. Each delay is counted from the commit's timestamp, so the emulator's clock offset cancels in
+// the difference.
 func BenchmarkReachStreamLatency(b *testing.B) {
 	s, j, _ := benchStack(b)
 	cfg := s.streamConfig(nil)
@@ -168,8 +169,9 @@ func BenchmarkReachStreamLatency(b *testing.B) {
 	benchkit.Figure(b, "ms-behind-bare", ms(benchkit.Median(ourDelays)-benchkit.Median(bareDelays)), benchkit.AtMost(20))
 }
 
-// A poll here is one round of all shards and the scan that guards the gaps. A larger size has
-// more shards, which is what costs Spez more. More rows would measure the emulator filling its index.
+// One poll of 16 shards over 100,000 rows, beside one over 1,000. A poll here is one round of all shards and the scan
+// that guards the gaps. A larger size has more shards, which is what costs Spez more. More rows would measure the
+// emulator filling its index.
 func BenchmarkReachIdleShards(b *testing.B) {
 	shards := min(16*benchkit.Scale(), 250)
 	poll := func(rows int) float64 {
@@ -191,6 +193,7 @@ func BenchmarkReachIdleShards(b *testing.B) {
 	benchkit.Ratio(b, "ms/poll", poll(100_000), poll(1000), benchkit.AtMost(2))
 }
 
+// The memory and commits of a replica with 100 tables that nobody writes.
 func BenchmarkReachIdleTables(b *testing.B) {
 	benchkit.OneSize(b)
 	s, tables := manyTables(b, 100)
@@ -212,8 +215,8 @@ func BenchmarkReachIdleTables(b *testing.B) {
 	benchkit.Figure(b, "peak-MiB", benchkit.Wait(b, child).PeakMiB, benchkit.AtMost(100))
 }
 
-// The calls are all that one replica makes to Spanner, its ticks and its looks at the schema included.
-// They are counted once the tables have had time to become idle.
+// 200 tables have probeIdleTables. The calls are all that one replica makes to Spanner, its ticks and its looks at
+// the schema included. They are counted once the tables have had time to become idle.
 func BenchmarkReachIdleCalls(b *testing.B) {
 	benchkit.OneSize(b)
 	s, tables := manyTables(b, 200)

@@ -80,6 +80,7 @@ func BenchmarkReachDefaultStream(b *testing.B) {
 	}
 }
 
+// The median time of Wait after writes to a quiet feed with default settings, at random moments.
 func BenchmarkReachWait(b *testing.B) {
 	benchkit.OneSize(b)
 	for _, source := range []string{"scan", "stream"} {
@@ -101,7 +102,8 @@ func BenchmarkReachWait(b *testing.B) {
 	}
 }
 
-// Each read of the table gives 128 rows every 400 ms, however many reads are open.
+// Four replicas take a snapshot, beside one. Each read of the table gives 128 rows every 400 ms, however many reads
+// are open.
 func BenchmarkReachSharedSnapshot(b *testing.B) {
 	benchkit.OneSize(b)
 	const rows = 100_000

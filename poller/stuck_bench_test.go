@@ -23,6 +23,7 @@ import (
 
 var errAway = status.Error(codes.Unavailable, "away")
 
+// Peak memory with many tables of one row of 2.5 MB each, while Pub/Sub fails or hangs.
 func BenchmarkReachStuckTables(b *testing.B) {
 	benchkit.OneSize(b)
 	for _, n := range []int{80, 400} {
@@ -51,8 +52,8 @@ func BenchmarkReachStuckTables(b *testing.B) {
 	}
 }
 
-// Each of the 40 other tables has a backlog that its sink refuses. The healthy table's
-// rows are there from the start, or are written once all the others have failed.
+// A healthy table of 20,000 rows, beside itself alone. Each of the 40 other tables has a backlog that its sink
+// refuses. The healthy table's rows are there from the start, or are written once all the others have failed.
 func BenchmarkReachHealthyBesideFailing(b *testing.B) {
 	benchkit.OneSize(b)
 	const failing, backlog, rows = 40, 5000, 20_000

@@ -110,6 +110,9 @@ func backlog(b *testing.B, group func(key string) string, target, leastTarget be
 	benchkit.Ratio(b, "least-table-messages/s", ours, baseline(least), leastTarget)
 }
 
+// Messages of 200 bytes with an empty handler, beside a loop that claims and deletes batches of 100, with no
+// attempts, fence or groups. The emulator's cost is by the cell and the index entry, of which the queue's table has
+// more than a minimal one.
 func BenchmarkReachBacklog(b *testing.B) {
 	backlog(b, func(string) string { return "" }, benchkit.AtLeast(0.8), benchkit.AtLeast(0.65))
 }
@@ -119,12 +122,14 @@ func BenchmarkReachGroupedBacklog(b *testing.B) {
 	backlog(b, func(key string) string { return key }, benchkit.Target{}, benchkit.Target{})
 }
 
+// A transaction that also sends a message, beside the transaction alone.
 func BenchmarkReachSendRoundTrips(b *testing.B) {
 	benchkit.OneSize(b)
 	with, without := newRig(b, speztest.Config{DDL: []string{accountsDDL}}).roundTrips()
 	benchkit.Ratio(b, "round-trips", float64(with), float64(without), benchkit.AtMost(1))
 }
 
+// The rows that a claim reads beside 100,000 delayed, dead and blocked messages, and beside none.
 func BenchmarkReachClaimBesideClutter(b *testing.B) {
 	g := plainRig(b)
 	clean := g.rowsPerClaim()

@@ -29,6 +29,7 @@ func (g *rig) fill(n int, group func(key string) string) {
 
 func noGroup(string) string { return "" }
 
+// Ten receivers share a limit of 1,000 messages a second.
 func BenchmarkReachRateLimit(b *testing.B) {
 	benchkit.OneSize(b)
 	const rate, span = 1000, 10 * time.Second
@@ -64,6 +65,7 @@ func BenchmarkReachRateLimit(b *testing.B) {
 	benchkit.Figure(b, "commits/message", float64(more-commits)/float64(m-n), benchkit.AtMost(0.05))
 }
 
+// The calls of 50 looks at a queue with 1,000 schedules, beside one.
 func BenchmarkReachIdleSchedules(b *testing.B) {
 	idleCalls := func(schedules int) float64 {
 		g := plainRig(b)
@@ -108,6 +110,7 @@ func runBatches(g *rig, r *Receiver) error {
 	return r.RunBatch(g.ctx, func(context.Context, []*Delivery) error { return nil })
 }
 
+// Each message has its own group. The emulator runs one read-write transaction at a time, so commits cannot overlap.
 func BenchmarkReachFarGroups(b *testing.B) {
 	own := func(key string) string { return key }
 	atDistance(b, "Run", 4000, own, benchkit.AtLeast(0.5), runAll)
@@ -129,6 +132,8 @@ func BenchmarkReachFarBusyGroup(b *testing.B) {
 	benchkit.Figure(b, "serial-trips/message", float64(benchkit.Median(between)), benchkit.AtMost(2))
 }
 
+// 20 plain messages behind 5,000 of one group whose handler hangs, beside none ahead. The query that looks past the
+// group takes the emulator through all of them.
 func BenchmarkReachBehindALongGroup(b *testing.B) {
 	benchkit.OneSize(b)
 	wait := func(ahead int) float64 {
@@ -158,6 +163,7 @@ func BenchmarkReachBehindALongGroup(b *testing.B) {
 	benchkit.Ratio(b, "seconds", wait(5000), wait(0), benchkit.AtMost(2))
 }
 
+// StatsUpTo on 120,000 messages, beside 12,000. The emulator's time grows with the table, though the rows do not.
 func BenchmarkReachBoundedStats(b *testing.B) {
 	benchkit.OneSize(b)
 	var rows, seconds, exact []float64

@@ -55,6 +55,7 @@ func BenchmarkReachIdleStart(b *testing.B) {
 	benchkit.Figure(b, "99%-ms", delays[n*99/100-1], benchkit.AtMost(250))
 }
 
+// The calls a second to an idle queue, with one receiver and with 50.
 func BenchmarkReachIdleCalls(b *testing.B) {
 	benchkit.OneSize(b)
 	for _, n := range []int{1, 50} {
@@ -114,6 +115,7 @@ func BenchmarkReachSmallTenant(b *testing.B) {
 	benchkit.Ratio(b, "seconds", wait(sized(100_000)), wait(0), benchkit.AtMost(2))
 }
 
+// The calls for each message with 10,000 tenants, beside 10.
 func BenchmarkReachManyTenants(b *testing.B) {
 	benchkit.OneSize(b)
 	n := sized(20_000)

@@ -15,7 +15,8 @@ import (
 	"github.com/spez/spez/speztest/queuetest"
 )
 
-// The time is the whole command's, its start included.
+// The command works off 10,000 messages, with a delay on every call and with none. The time is the whole command's,
+// its start included.
 func BenchmarkReachFarQueueReceive(b *testing.B) {
 	const n = 10_000
 	receive := func(delay time.Duration) (rate, calls float64) {

@@ -68,6 +68,7 @@ func (r *rig) defaults() *rig {
 	return r
 }
 
+// A table goes from Spanner into an empty copy, beside the same read into one COPY.
 func BenchmarkReachPostgresSnapshot(b *testing.B) {
 	r, rows := newRig(b, pgtest.Start(b), "Orders", ordersDDL).defaults(), 100_000*benchkit.Scale()
 	r.fill(rows)
@@ -185,6 +186,7 @@ func verifyChild(ctx context.Context, args []string) error {
 	return err
 }
 
+// A copy is verified by a process of its own, beside reading the source and then the copy.
 func BenchmarkReachVerify(b *testing.B) {
 	benchkit.OneSize(b)
 	server, memory := pgtest.Start(b), []float64{}

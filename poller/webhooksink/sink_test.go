@@ -153,6 +153,7 @@ func TestRetryAfterIsHeededAndARepeatKeepsItsID(t *testing.T) {
 	})
 }
 
+// Each answer takes 50 ms. The baseline is what the lanes allow: lanes × batch ÷ 50 ms.
 func BenchmarkReachWebhook(b *testing.B) {
 	env, rows := speztest.New(b, speztest.Config{DDL: append(poller.DDL(0), benchkit.TableDDL)}), 100_000*benchkit.Scale()
 	benchkit.Fill(b, env.Spanner, rows)

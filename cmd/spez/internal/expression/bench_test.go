@@ -35,6 +35,7 @@ func drain(ctx context.Context, args []string) error {
 	return nil
 }
 
+// A drain of 100,000 rows with CEL on two columns, beside one with no filter.
 func BenchmarkReachFilter(b *testing.B) {
 	env, rows := speztest.New(b, speztest.Config{DDL: append(poller.DDL(0), benchkit.TableDDL)}), 100_000*benchkit.Scale()
 	if _, err := env.PubSub.TopicAdminClient.CreateTopic(b.Context(), benchkit.Topic(env.Project, benchkit.Table)); err != nil {

@@ -122,7 +122,8 @@ func loaded(b *testing.B, place, selector string) func(served) float64 {
 	}
 }
 
-// The sizes are fixed: a database holds at most 5,000 tables.
+// From the address to the drawn page in Chromium, with 1,000 tables beside 10. The sizes are fixed: a database holds
+// at most 5,000 tables.
 func BenchmarkReachConsoleTables(b *testing.B) {
 	benchkit.OneSize(b)
 	large, small := serveConsole(b, 1000, 10), serveConsole(b, 10, 10)
@@ -132,6 +133,7 @@ func BenchmarkReachConsoleTables(b *testing.B) {
 	compare(b, "background-read-ms", large, small, 5, benchkit.Target{}, timed(func(s served) { _, _ = s.store.Feeds(b.Context()) }))
 }
 
+// The same with 100,000 messages beside 10. The emulator's time for a list grows with the table, whatever its limit.
 func BenchmarkReachConsoleMessages(b *testing.B) {
 	benchkit.OneSize(b)
 	large, small := serveConsole(b, 1, 100_000), serveConsole(b, 1, 10)
@@ -143,7 +145,8 @@ func BenchmarkReachConsoleMessages(b *testing.B) {
 	compare(b, "background-count-ms", large, small, 3, benchkit.Target{}, timed(func(s served) { _, _ = s.store.Queues(b.Context()) }))
 }
 
-// Each page makes the requests of a queue's view, once a second.
+// The calls that ten open pages cause, beside those of one. Each page makes the requests of a queue's view, once a
+// second.
 func BenchmarkReachConsolePages(b *testing.B) {
 	benchkit.OneSize(b)
 	s := serveConsole(b, 10, 10)
