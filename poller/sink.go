@@ -134,6 +134,9 @@ type Destination struct {
 	// Copy is set if the destination holds the table's present rows, and not its events. The feed
 	// then reads a change stream, begins with a snapshot, and resyncs the table whenever it is in doubt.
 	Copy copysink.Keeper
+	// Atomic says that the copy shows its source as of one moment. Many changes can share the read of a
+	// document, so with documents those moments are the whole seconds, and no read serves two.
+	Atomic bool
 	// Lasting reports whether an error of the sink's will come back until a person mends
 	// its cause, as with a missing topic or a wrong password. A feed keeps trying all the
 	// same, but [Config.Once], a stop and a replay do not wait for it. By default it goes by
@@ -217,7 +220,7 @@ func (t Table) target() *delivery.Target {
 	d := Describe(t.Sink, t.Name)
 	target := &delivery.Target{
 		Table: t.Name, Lasting: d.Lasting, Lanes: t.OrderingLanes, Unordered: t.Unordered,
-		Tombstones: d.Tombstones, Rows: d.Rows, ExcludeFromStreams: d.ExcludeFromStreams,
+		Tombstones: d.Tombstones, Rows: d.Rows, Atomic: d.Atomic, ExcludeFromStreams: d.ExcludeFromStreams,
 		BatchEvents: min(t.BatchSize, cmp.Or(d.MaxBatchEvents, maxBatchSize)),
 		BatchBytes:  d.MaxBatchBytes, EventBytes: d.MaxEventBytes,
 		Send: func(ctx context.Context, b delivery.Batch) error { return t.Sink.Send(ctx, Batch(b)) },

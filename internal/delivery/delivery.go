@@ -47,6 +47,8 @@ type Target struct {
 	Tombstones bool
 	// Rows is set if it wants each event's values in place of its data.
 	Rows bool
+	// Atomic is set if it shows its source as of one moment.
+	Atomic bool
 	// ExcludeFromStreams is set if no change stream need record its Mutations.
 	ExcludeFromStreams bool
 

@@ -96,6 +96,8 @@ type Step struct {
 	Tables []string
 	// Through is a whole microsecond. The sink has confirmed every change up to it.
 	Through time.Time
+	// Whole forbids taking a first part, since the staged documents are the source's only as of Through.
+	Whole bool
 	// Sweep are the tables whose snapshot is confirmed too. The keeper removes their rows
 	// that are older than [Record.Since], and sets [Record.Filled].
 	Sweep []string

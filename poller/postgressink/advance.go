@@ -138,7 +138,7 @@ func (s *step) waitsForSnapshot(end string) bool {
 // move applies the changes before the end, or a first part of them.
 func (s *step) move(ctx context.Context, end string) (err error) {
 	to := end
-	if !slices.ContainsFunc(s.targets, (*target).fillsBound) {
+	if !s.Whole && !slices.ContainsFunc(s.targets, (*target).fillsBound) {
 		if to, err = s.bound(ctx, end); err != nil {
 			return err
 		}

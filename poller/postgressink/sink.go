@@ -60,7 +60,8 @@ func (s *Sink) name(table string) string {
 // Describe names a table's copy, and asks for typed rows.
 func (s *Sink) Describe(table string) poller.Destination {
 	return poller.Destination{
-		Name: s.name(table), MaxBatchBytes: 1 << 20, Lasting: failure.IsRefusal, Rows: true, Copy: keeper{s},
+		Name: s.name(table), MaxBatchBytes: 1 << 20, Lasting: failure.IsRefusal,
+		Rows: true, Copy: keeper{s}, Atomic: true,
 	}
 }
 

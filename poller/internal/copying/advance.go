@@ -19,6 +19,9 @@ import (
 func (p *pass) advance(ctx context.Context, next plan) (again bool, err error) {
 	step := copysink.Step{Tables: names(p.tables), Through: confirmed(p.view), Sweep: names(next.sweep),
 		Recorded: p.status.Refused}
+	if slices.ContainsFunc(p.tables, (*tableplan.Table).KeepsSeconds) {
+		step.Through, step.Whole = step.Through.Truncate(time.Second), true
+	}
 	if err := p.recordRefusals(ctx); err != nil {
 		return false, err
 	}

@@ -89,21 +89,18 @@ func roundLength(records []changerecord.Record) (n int) {
 
 // sendDocuments sends the documents of one table that some records touch.
 func (r *Partition) sendDocuments(ctx context.Context, d *documents, records []changerecord.Record) error {
-	// The changes that the last reader has seen go by that, which knows what it has sent.
-	var seen, later []*changerecord.Change
+	var rounds [][]*changerecord.Change
 	for _, rec := range records {
-		switch {
-		case !d.touchedBy(rec, r.from.Time):
-		case rec.Change.CommitTime.After(d.reader.At):
-			later = append(later, rec.Change)
-		default:
-			seen = append(seen, rec.Change)
-		}
-	}
-	for _, changes := range [][]*changerecord.Change{seen, later} {
-		if len(changes) == 0 {
+		if !d.touchedBy(rec, r.from.Time) {
 			continue
 		}
+		if last := len(rounds) - 1; last >= 0 && d.shareRead(rounds[last][0].CommitTime, rec.Change.CommitTime) {
+			rounds[last] = append(rounds[last], rec.Change)
+		} else {
+			rounds = append(rounds, []*changerecord.Change{rec.Change})
+		}
+	}
+	for _, changes := range rounds {
 		err := r.sendRound(ctx, d, changes, state.Later(d.reader.At, changes[len(changes)-1].CommitTime))
 		if code := status.Code(err); code == codes.FailedPrecondition || code == codes.NotFound || problem.Is(err) {
 			err = r.sendRound(ctx, d, changes, catalog.Latest) // that version is gone, or lacked a table
@@ -114,6 +111,15 @@ func (r *Partition) sendDocuments(ctx context.Context, d *documents, records []c
 	}
 	return nil
 }
+
+// shareRead reports whether the documents of two commits may be read together. Those that the
+// last reader has seen go by that, which knows what it has sent.
+func (d *documents) shareRead(a, b time.Time) bool {
+	return a.After(d.reader.At) == b.After(d.reader.At) && (!d.table.KeepsSeconds() || endOfSecond(a).Equal(endOfSecond(b)))
+}
+
+// endOfSecond returns the first whole second that is not before t.
+func endOfSecond(t time.Time) time.Time { return t.Add(time.Second - 1).Truncate(time.Second) }
 
 // sendRound sends, as of a time, the documents that some changes touch.
 func (r *Partition) sendRound(ctx context.Context, d *documents, changes []*changerecord.Change, at time.Time) error {

@@ -37,6 +37,9 @@ func (f *FanOut) Step(ctx context.Context) (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
+	if f.Table.KeepsSeconds() {
+		lastRead = endOfSecond(lastRead)
+	}
 	_, err = f.Cursor.AwaitView(ctx, func(v *state.View) bool {
 		passed, _ := v.Watermark("")
 		return passed.After(lastRead) || v.FanOuts() >= maxFanOuts // the partitions may then be waiting for this

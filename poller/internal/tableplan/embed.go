@@ -63,6 +63,9 @@ func (t *Table) DocumentTables() (ids []string) {
 	return Folded(append(ids, t.ID))
 }
 
+// KeepsSeconds reports whether the table's documents must be the source's as of each whole second.
+func (t *Table) KeepsSeconds() bool { return t.Embed != nil && t.Target.Atomic }
+
 // Parts yields the plan, and then those of all that it embeds.
 func (p *Plan) Parts() iter.Seq[*Plan] {
 	return func(yield func(*Plan) bool) {
