@@ -18,8 +18,10 @@ import (
 	"github.com/spez/spez/bench/internal/playback"
 	"github.com/spez/spez/internal/benchkit"
 	"github.com/spez/spez/internal/kafkatest"
+	"github.com/spez/spez/internal/pgtest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/kafkasink"
+	"github.com/spez/spez/poller/postgressink"
 	"github.com/spez/spez/poller/pubsubsink"
 	"github.com/spez/spez/poller/queuesink"
 	"github.com/spez/spez/spezclient"
@@ -35,9 +37,10 @@ type job struct {
 	Stream string
 	Start  time.Time
 	Rows   int
-	// The rows go to Pub/Sub, unless there is a Broker or Queue is set.
-	Broker string
-	Queue  bool
+	// The rows go to Pub/Sub, unless one of these is set.
+	Broker, Postgres string
+	Queue            bool
+	// Decode makes a reader decode the records.
 	Decode bool
 }
 
@@ -53,6 +56,10 @@ func capture(ctx context.Context, args []string) error {
 	switch {
 	case j.Broker != "":
 		cfg.Sink = must(kafkasink.New(kafkasink.Config{Brokers: []string{j.Broker}, Topic: j.Feed}))
+	case j.Postgres != "":
+		sink := must(postgressink.Open(j.Postgres))
+		cfg.Sink, cfg.Tables[0].Start = sink, time.Time{}
+		must(0, sink.Create(ctx, must(must(poller.New(cfg)).Schema(ctx, benchkit.Table))))
 	case j.Queue:
 		cfg.Sink = must(queuesink.New(queuesink.Config{Client: cfg.Source}))
 	default:
@@ -95,17 +102,25 @@ func table(b *testing.B, rows int, name string) *source {
 }
 
 // stream has so many commits of inserts, and one insert more.
-func stream(b *testing.B, commits, each int) *source {
-	s := newSource(b, commits*each+1, "CREATE CHANGE STREAM changes FOR items OPTIONS (value_capture_type = 'NEW_ROW')")
-	txn := s.env.Spanner.Single()
-	must(0, txn.Query(b.Context(), spanner.NewStatement("SELECT 1")).Do(func(*spanner.Row) error { return nil }))
-	s.Stream, s.Start = "changes", must(txn.Timestamp())
+func stream(b *testing.B, commits, each int) *source { return emptyStream(b).write(commits, each) }
+
+func emptyStream(b *testing.B) *source {
+	s := newSource(b, 0, "CREATE CHANGE STREAM changes FOR items OPTIONS (value_capture_type = 'NEW_ROW')")
+	s.Stream = "changes"
+	return s
+}
+
+// write gives a stream its backlog, in records of at most 100 rows.
+func (s *source) write(commits, each int) *source {
+	txn, perRecord := s.env.Spanner.Single(), min(each, 100)
+	must(0, txn.Query(s.b.Context(), spanner.NewStatement("SELECT 1")).Do(func(*spanner.Row) error { return nil }))
+	s.Rows, s.Start = commits*each+1, must(txn.Timestamp())
 	time.Sleep(time.Duration(2*commits) * time.Microsecond) // their timestamps lie between the start and the mark
 	end := s.mark(playback.Marker)
 	values := fmt.Sprintf(`{"Color":"blue","Name":%q,"Timestamp":%q}`, ordinaryName, end.UTC().Format(time.RFC3339Nano))
-	s.backlog = must(playback.Records(commits, s.recordAt(end), func(i int) (keys, newValues []string) {
-		for k := range each {
-			keys, newValues = append(keys, fmt.Sprintf(`{"ID":"%d"}`, i*each+k)), append(newValues, values)
+	s.backlog = must(playback.Records(commits, each/perRecord, s.recordAt(end), func(i int) (keys, newValues []string) {
+		for k := range perRecord {
+			keys, newValues = append(keys, fmt.Sprintf(`{"ID":"%d"}`, i*perRecord+k)), append(newValues, values)
 		}
 		return keys, newValues
 	}))
@@ -221,6 +236,25 @@ func BenchmarkReachKafka(b *testing.B) {
 func BenchmarkReachBacklogMemory(b *testing.B) {
 	s := table(b, 1100*benchkit.Scale(), strings.Repeat("x", 100_000))
 	benchkit.Figure(b, "peak-MiB", s.toPubSub("poller", 300*time.Millisecond)().PeakMiB, benchkit.AtMost(200))
+}
+
+// A copy works off 20 commits of 5,000 rows, and then 20 of 50,000.
+func BenchmarkReachPostgresMemory(b *testing.B) {
+	benchkit.OneSize(b)
+	postgres := pgtest.Start(b)
+	peak := func(each int) float64 {
+		s := emptyStream(b)
+		s.Feed, s.Postgres = "copy", postgres.NewDatabase(b)
+		s.run("poller", s.job, playback.Config{}) // the snapshot
+		s.write(20, each)
+		r, _ := s.run("poller", s.job, playback.Config{})
+		var copied int
+		must(0, pgtest.Open(b, s.Postgres).QueryRow(b.Context(), "SELECT count(*) FROM items").Scan(&copied))
+		s.arrived("poller", copied)
+		return r.PeakMiB
+	}
+	usual := peak(5000)
+	benchkit.Ratio(b, "peak-MiB-at-ten-times", peak(50_000), usual, benchkit.AtMost(1.25))
 }
 
 // A backlog of 50,000 rows goes into a queue, with a delay on every round trip and with none.

@@ -16,7 +16,7 @@ func TestMain(m *testing.M) {
 		"poller": benchkit.Measured(capture), "loop": benchkit.Measured(scanLoop),
 		"kafka-loop": benchkit.Measured(kafkaLoop), "reader": benchkit.Measured(readStream),
 		"worker": benchkit.Measured(workSpez), "receiver": benchkit.Measured(receive),
-		"river": benchkit.Measured(workRiver), "sender": benchkit.Measured(send),
+		"river": benchkit.Measured(workRiver),
 	})
 }
 

@@ -3,8 +3,10 @@ package bench
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strconv"
+	"sync"
 	"testing"
 	"time"
 
@@ -51,30 +53,43 @@ func receive(ctx context.Context, args []string) error {
 	})
 }
 
+// playedQueue is a queue on a playback server with no delay.
+type playedQueue struct {
+	*queue.Queue
+	b      *testing.B
+	env    *speztest.Env
+	table  *playback.Queue
+	client *spanner.Client
+}
+
+func newPlayedQueue(b *testing.B) playedQueue {
+	q := playedQueue{b: b, env: speztest.New(b, speztest.Config{})}
+	name := queuetest.New(b, q.env, "jobs").Name()
+	q.table = must(playback.NewQueue(b.Context(), q.env.Spanner, name))
+	server := playback.Start(b, playback.Config{Stack: q.env, Queue: q.table})
+	q.client = must(spanner.NewClient(b.Context(), q.env.Spanner.DatabaseName(), server.ClientOptions()...))
+	b.Cleanup(q.client.Close)
+	q.Queue = must(queue.New(queue.Config{Client: q.client, Name: name}))
+	return q
+}
+
+func (q playedQueue) fill(n int, m queue.Message) {
+	for batch := range slices.Chunk(slices.Repeat([]queue.Message{m}, n), 1000) {
+		must(0, q.Send(q.b.Context(), batch...))
+	}
+}
+
 // bySpez has a child work off jobs on the playback server.
 func bySpez(b *testing.B, child string, jobs, handlers int, delay time.Duration) result {
-	env, ctx := speztest.New(b, speztest.Config{}), b.Context()
-	q := queuetest.New(b, env, "jobs")
-	table := must(playback.NewQueue(ctx, env.Spanner, q.Name()))
-	near := playback.Start(b, playback.Config{Stack: env, Queue: table})
-	benchkit.Run(b, near.Environ(), "sender", env.Spanner.DatabaseName(), fmt.Sprint(jobs))
+	q := newPlayedQueue(b)
+	q.fill(jobs, must(notes.Message(sample)))
+	env, table := q.env, q.table
 	server := playback.Start(b, playback.Config{Stack: env, Queue: table, Delay: delay})
 	usage := benchkit.Run(b, server.Environ(), child, env.Spanner.DatabaseName(), fmt.Sprint(handlers))
 	if sent, left := table.Counts(); sent != jobs || left > 0 {
 		b.Fatalf("of %d jobs, %d were sent and %d are left", jobs, sent, left)
 	}
 	return result{items: jobs, calls: server.Calls.Load(), Usage: usage}
-}
-
-// send takes a database and the number of jobs.
-func send(ctx context.Context, args []string) error {
-	q, batch := openQueue(ctx, args[0]), slices.Repeat([]queue.Message{must(notes.Message(sample))}, 1000)
-	for range must(strconv.Atoi(args[1])) / len(batch) {
-		if err := q.Send(ctx, batch...); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // A worker and River have as many handlers, and the same delay on every round trip. They work off 30,000 jobs,
@@ -99,4 +114,39 @@ func BenchmarkReachFarReceiver(b *testing.B) {
 	const jobs, handlers = 30_000, 10
 	near, far := bySpez(b, "receiver", jobs, handlers, 0), bySpez(b, "receiver", jobs, handlers, benchkit.Delay())
 	benchkit.Ratio(b, "jobs/s", far.rate(), near.rate(), benchkit.AtLeast(0.8))
+}
+
+// The median time until the first job of a new tenant starts, behind 100,000 of another and on an empty queue.
+// The receiver has ten handlers, which take about 100 ms for each of the other's jobs.
+func BenchmarkReachSmallTenant(b *testing.B) {
+	benchkit.OneSize(b)
+	wait := func(backlog int) float64 {
+		q, started := newPlayedQueue(b), make(chan time.Time, 1)
+		q.fill(backlog, queue.Message{Tenant: "large"})
+		ctx, stop := context.WithCancel(b.Context())
+		var running sync.WaitGroup
+		defer running.Wait()
+		defer stop()
+		running.Go(func() {
+			must(0, must(q.NewReceiver(queue.ReceiverConfig{})).Run(ctx, func(_ context.Context, d *queue.Delivery) error {
+				if d.Tenant == "large" {
+					time.Sleep(50*time.Millisecond + rand.N(100*time.Millisecond))
+				} else {
+					started <- time.Now()
+				}
+				return nil
+			}))
+		})
+		var all []float64
+		for i := range 21 {
+			// Making the mutations wakes this process's receivers, so that comes well before their commit.
+			mutations := must(q.Mutations(ctx, queue.Message{Tenant: fmt.Sprint("small", i)}))
+			time.Sleep(time.Second + rand.N(55*time.Millisecond))
+			must(q.client.Apply(ctx, mutations))
+			sent := time.Now()
+			all = append(all, (<-started).Sub(sent).Seconds())
+		}
+		return benchkit.Median(all)
+	}
+	benchkit.Ratio(b, "seconds", wait(100_000), wait(0), benchkit.AtMost(2))
 }

@@ -61,8 +61,9 @@ func BenchmarkReachOneDocumentForATransaction(b *testing.B) {
 // to its last document, beside one query that joins the same tables and discards its rows.
 func BenchmarkReachDocuments(b *testing.B) {
 	s, orders := shopStack(b, speztest.Config{}), documentCount(20_000)
+	s.fillShop(0, 1) // in the backlog, the customer and the product would each send all documents once more
 	cfg, sent := s.quietOrders()
-	s.fillShop(1, orders)
+	s.addOrders(1, orders)
 	all := s.counter(func(speztest.Call) bool { return true })
 	s.once(cfg)
 	benchkit.Figure(b, "calls/document", float64(all.Load())/float64(orders), benchkit.AtMost(0.05))

@@ -160,7 +160,11 @@ func (s stack) checkDocuments(events []seen) {
 
 // fillShop writes n orders from one on, each with a line of the same product.
 func (s stack) fillShop(from, n int) {
-	writes := []*spanner.Mutation{write("customers id name", 1, "a customer"), write("products id name", 1, "a product")}
+	s.addOrders(from, n, write("customers id name", 1, "a customer"), write("products id name", 1, "a product"))
+}
+
+// addOrders writes orders of the first customer for the first product, after some other writes.
+func (s stack) addOrders(from, n int, writes ...*spanner.Mutation) {
 	for id := from; id < from+n; id++ {
 		writes = append(writes, write("orders id customer_id", id, 1), write("lines id line product_id", id, 1, 1))
 		if len(writes) >= 1000 || id == from+n-1 {

@@ -85,36 +85,6 @@ func (g *rig) fillTenants(n, tenants int) {
 	}
 }
 
-// Each figure is the median of 21 new tenants' first jobs. The receiver has ten handlers, which take about 100 ms for the backlog's jobs.
-func BenchmarkReachSmallTenant(b *testing.B) {
-	benchkit.OneSize(b)
-	wait := func(backlog int) float64 {
-		g, started := plainRig(b), make(chan time.Time, 1)
-		g.fillTenants(backlog, 1)
-		r := must(g.NewReceiver(ReceiverConfig{}))
-		defer g.start(func(ctx context.Context) error {
-			return r.Run(ctx, func(_ context.Context, d *Delivery) error {
-				if d.Tenant == "t0" {
-					time.Sleep(50*time.Millisecond + rand.N(100*time.Millisecond))
-				} else {
-					started <- time.Now()
-				}
-				return nil
-			})
-		})()
-		var all []float64
-		for _, tenant := range numbered("small", 21) {
-			time.Sleep(sized(500*time.Millisecond) + rand.N(55*time.Millisecond))
-			// The store's own mutations wake no receiver, like a send from another process.
-			must(g.store.Client.Apply(g.ctx, g.store.Inserts(must(Message{Tenant: tenant}.outgoing(time.Now())).Row)))
-			sent := time.Now()
-			all = append(all, (<-started).Sub(sent).Seconds())
-		}
-		return benchkit.Median(all)
-	}
-	benchkit.Ratio(b, "seconds", wait(sized(100_000)), wait(0), benchkit.AtMost(2))
-}
-
 // The calls for each message with 10,000 tenants, beside 10.
 func BenchmarkReachManyTenants(b *testing.B) {
 	benchkit.OneSize(b)

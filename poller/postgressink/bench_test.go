@@ -23,7 +23,7 @@ import (
 
 func TestMain(m *testing.M) {
 	proctest.Main(m, proctest.Children{
-		"replica": replicaChild, "once": benchkit.Measured(onceChild), "verify": benchkit.Measured(verifyChild),
+		"replica": replicaChild, "verify": benchkit.Measured(verifyChild),
 	})
 }
 
@@ -156,25 +156,6 @@ func childPoller(ctx context.Context, args []string) (*poller.Poller, *postgress
 	return must(poller.New(poller.Config{
 		Source: must(spanner.NewClient(ctx, args[0])), Sink: sink, Tables: []poller.Table{{Name: "Orders"}}, Once: true,
 	})), sink
-}
-
-func onceChild(ctx context.Context, args []string) error {
-	p, _ := childPoller(ctx, args)
-	return p.Run(ctx)
-}
-
-// The larger backlog has ten times the changes, in transactions of ten times the size.
-func BenchmarkReachPostgresMemory(b *testing.B) {
-	benchkit.OneSize(b)
-	server, memory := pgtest.Start(b), []float64{}
-	for _, rows := range []int{20_000, 200_000} {
-		r := newRig(b, server, "Orders", ordersDDL).defaults()
-		r.once()
-		r.backlog(rows, rows/10)
-		memory = append(memory, benchkit.Run(b, r.Environ(), "once", r.Spanner.DatabaseName(), r.url).PeakMiB)
-		r.expect(`SELECT count(*) FROM "Orders"`, fmt.Sprint(rows))
-	}
-	benchkit.Ratio(b, "peak-at-ten-times", memory[1], memory[0], benchkit.AtMost(1.25))
 }
 
 func verifyChild(ctx context.Context, args []string) error {

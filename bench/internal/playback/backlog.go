@@ -45,10 +45,12 @@ func firstRow(keys *sppb.KeySet) int {
 	return after + 1
 }
 
-// Records prepares n records of a change stream in GoogleSQL, a microsecond apart, that end before a real one.
-// Each is like that, but for its time, its transaction and its changes.
-func Records(n int, like *structpb.Value, changes func(i int) (keys, newValues []string)) (*Backlog, error) {
-	const commitTime, transactionID, mods = 0, 2, 6
+// Records prepares commits in a change stream in GoogleSQL, a microsecond apart, that end before a real record.
+// Each has so many records, which are like that one but for their time, their transaction and their changes.
+func Records(
+	commits, each int, like *structpb.Value, changes func(record int) (keys, newValues []string),
+) (*Backlog, error) {
+	const commitTime, sequence, transactionID, mods, records = 0, 1, 2, 6, 9
 	b, row := new(Backlog), proto.CloneOf(like)
 	record := row
 	for range 3 { // an array of structs, whose first field is an array of change records
@@ -59,10 +61,12 @@ func Records(n int, like *structpb.Value, changes func(i int) (keys, newValues [
 	if err != nil {
 		return nil, err
 	}
-	for i := range n {
-		at := end.Add(time.Duration(i-n) * time.Microsecond)
+	fields[records] = structpb.NewStringValue(strconv.Itoa(each))
+	for i := range commits * each {
+		at := end.Add(time.Duration(i/each-commits) * time.Microsecond)
+		fields[sequence] = structpb.NewStringValue(fmt.Sprintf("%08d", i%each))
 		fields[commitTime] = structpb.NewStringValue(at.Format(time.RFC3339Nano))
-		fields[transactionID] = structpb.NewStringValue(fmt.Sprintf("%028d", i))
+		fields[transactionID] = structpb.NewStringValue(fmt.Sprintf("%028d", i/each))
 		var list []any
 		keys, values := changes(i)
 		for k := range keys {

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/binary"
 	"math"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -29,8 +28,14 @@ type Queue struct {
 
 	mu       sync.Mutex
 	inserted int
-	rows     map[string]row // by message key
+	rows     map[rowKey]row
 	byState  *btree.BTreeG[entry]
+}
+
+type rowKey struct{ hash, message string }
+
+func keyOf(parts []*structpb.Value) rowKey {
+	return rowKey{parts[0].GetStringValue(), parts[1].GetStringValue()}
 }
 
 // row has a value for each column.
@@ -42,7 +47,7 @@ type entry struct {
 }
 
 // stateIndex is the key of the index, which ends with that of the table.
-var stateIndex = []string{"state", "shard", "due_at", "changed_at", "seq", "message_key"}
+var stateIndex = []string{"state", "shard", "due_at", "changed_at", "seq", "key_hash", "message_key"}
 
 // NewQueue returns an empty table with the columns of one that exists.
 func NewQueue(ctx context.Context, client *spanner.Client, table string) (*Queue, error) {
@@ -51,7 +56,7 @@ func NewQueue(ctx context.Context, client *spanner.Client, table string) (*Queue
 		return nil, err
 	}
 	q := &Queue{
-		table: table, columns: rows.Metadata.RowType.Fields, places: map[string]int{}, rows: map[string]row{},
+		table: table, columns: rows.Metadata.RowType.Fields, places: map[string]int{}, rows: map[rowKey]row{},
 		byState: btree.NewG(32, func(a, b entry) bool { return a.key < b.key }),
 	}
 	for i, c := range q.columns {
@@ -65,7 +70,7 @@ func (q *Queue) Counts() (inserted, left int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for key := range q.rows {
-		if key != "" { // the queue's own rows have none
+		if key.message != "" { // the queue's own rows have none
 			left++
 		}
 	}
@@ -110,7 +115,7 @@ func (q *Queue) read(req *sppb.ReadRequest) *sppb.PartialResultSet {
 		reply.Metadata.RowType.Fields = append(reply.Metadata.RowType.Fields, q.columns[q.places[name]])
 	}
 	for _, key := range req.KeySet.Keys {
-		if r := q.rows[key.Values[1].GetStringValue()]; r != nil {
+		if r := q.rows[keyOf(key.Values)]; r != nil {
 			reply.Values = q.appendValues(reply.Values, r, req.Columns)
 		}
 	}
@@ -138,7 +143,7 @@ func (q *Queue) apply(all []*sppb.Mutation) (others []*sppb.Mutation, committed 
 		switch w := cmp.Or(m.GetInsert(), m.GetUpdate(), m.GetInsertOrUpdate(), m.GetReplace()); q.table {
 		case m.GetDelete().GetTable():
 			for _, key := range m.GetDelete().KeySet.Keys {
-				q.remove(key.Values[1].GetStringValue())
+				q.remove(keyOf(key.Values))
 			}
 		case w.GetTable():
 			if m.GetInsert() != nil {
@@ -154,8 +159,9 @@ func (q *Queue) apply(all []*sppb.Mutation) (others []*sppb.Mutation, committed 
 	return others, timestamppb.New(now)
 }
 
+// write takes the columns as the queue gives them, with the key first.
 func (q *Queue) write(columns []string, values []*structpb.Value, stamp *structpb.Value) {
-	key, r := values[slices.Index(columns, "message_key")].GetStringValue(), make(row, len(q.columns))
+	key, r := keyOf(values), make(row, len(q.columns))
 	copy(r, q.remove(key))
 	for i, v := range values {
 		if v.GetStringValue() == "spanner.commit_timestamp()" {
@@ -167,7 +173,7 @@ func (q *Queue) write(columns []string, values []*structpb.Value, stamp *structp
 	q.byState.ReplaceOrInsert(q.entryOf(r))
 }
 
-func (q *Queue) remove(key string) row {
+func (q *Queue) remove(key rowKey) row {
 	r := q.rows[key]
 	if r != nil {
 		delete(q.rows, key)

@@ -20,6 +20,7 @@ import (
 
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
+	"google.golang.org/api/option"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/protobuf/encoding/protowire"
@@ -72,6 +73,11 @@ func Start(t testing.TB, cfg Config) *Server {
 // Environ returns the variables that point a child process at s.
 func (s *Server) Environ() []string {
 	return append(s.cfg.Stack.Environ(), "SPANNER_EMULATOR_HOST="+s.address, "PUBSUB_EMULATOR_HOST="+s.address)
+}
+
+// ClientOptions points a client of this process at s.
+func (s *Server) ClientOptions() []option.ClientOption {
+	return append(s.cfg.Stack.ClientOptions(""), option.WithEndpoint("passthrough:///"+s.address))
 }
 
 // raw carries any message as it is on the wire, since unknown fields are kept.
