@@ -121,7 +121,7 @@ linters:
             - {pkg: github.com/spez/spez/archiver, desc: its tests import speztest}
         # Only the command, for demo and dev, and the examples run the local stack.
         test-helpers:
-          files: ["!${base-path}/internal/{pg,search}test/**", "$all", "!$test", "!${base-path}/cmd/**", "!${base-path}/examples/**", "!${base-path}/speztest/**", "!${base-path}/internal/benchkit/**"]
+          files: ["!${base-path}/internal/{pg,search}test/**", "$all", "!$test", "!${base-path}/cmd/**", "!${base-path}/examples/**", "!${base-path}/speztest/**", "!${base-path}/internal/benchkit/**", "!${base-path}/bench/**"]
           deny:
             - {pkg: github.com/spez/spez/speztest, desc: it is for tests}
             - {pkg: github.com/spez/spez/internal/proctest, desc: it is for tests}
