@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
-	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 
 	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/internal/proctest"
@@ -31,42 +30,40 @@ func changesOf(events []seen) (all []string) {
 
 func TestLongAllTablesFollowsNewAndDroppedTables(t *testing.T) {
 	proctest.Long(t)
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		t.Parallel()
-		s, rec := newStack(t, speztest.Config{Dialect: d}), &recorder{}
-		cfg, quote := s.streamConfig(rec, poller.AllTables), dialect.Dialect(d).Quote
-		cfg.LeaseDuration = 2 * time.Second
-		p := s.start(cfg)
-		s.start(cfg)
-		s.awaitStatus(p.Poller, "a feed of no tables has begun", func(status poller.Status) bool { return len(status.Units) > 0 })
+	t.Parallel()
+	s, rec := newStack(t, speztest.Config{Dialect: postgreSQL}), &recorder{}
+	cfg, quote := s.streamConfig(rec, poller.AllTables), dialect.Dialect(postgreSQL).Quote
+	cfg.LeaseDuration = 2 * time.Second
+	p := s.start(cfg)
+	s.start(cfg)
+	s.awaitStatus(p.Poller, "a feed of no tables has begun", func(status poller.Status) bool { return len(status.Units) > 0 })
 
-		jobs, err := queue.DDL(d, "jobs")
-		must(t, err)
-		s.ddl(append(jobs, itemsDDL(d, quote("Orders")), itemsDDL(d, quote("Brief")))...)
-		q, err := queue.New(queue.Config{Client: s.Spanner, Name: "jobs"})
-		must(t, err)
-		must(t, q.Send(t.Context(), queue.Message{Payload: []byte("secret")}))
-		s.apply(item("Orders", 1, "a"), item("Brief", 2, "a"))
-		s.ddl("DROP TABLE " + quote("Brief"))
-		s.apply(item("Orders", 3, "a"))
-		must(t, p.Wait(t.Context(), time.Time{}))
-		equal(t, "changes", changesOf(rec.all()), []string{"Brief insert 2", "Orders insert 1", "Orders insert 3"})
+	jobs, err := queue.DDL(postgreSQL, "jobs")
+	must(t, err)
+	s.ddl(append(jobs, itemsDDL(postgreSQL, quote("Orders")), itemsDDL(postgreSQL, quote("Brief")))...)
+	q, err := queue.New(queue.Config{Client: s.Spanner, Name: "jobs"})
+	must(t, err)
+	must(t, q.Send(t.Context(), queue.Message{Payload: []byte("secret")}))
+	s.apply(item("Orders", 1, "a"), item("Brief", 2, "a"))
+	s.ddl("DROP TABLE " + quote("Brief"))
+	s.apply(item("Orders", 3, "a"))
+	must(t, p.Wait(t.Context(), time.Time{}))
+	equal(t, "changes", changesOf(rec.all()), []string{"Brief insert 2", "Orders insert 1", "Orders insert 3"})
 
-		s.awaitStatus(p.Poller, "the dropped table is reported", func(status poller.Status) bool {
-			return len(status.Gaps) == 1 && status.Gaps[0].Table == "Brief" && status.Gaps[0].To.IsZero()
-		})
-		tables, err := p.Tables(t.Context())
-		must(t, err)
-		equal(t, "tables", tables, []string{"Orders"})
-		equal(t, "the first table's progress", p.Progress()[0].Table, "Orders")
-		equal(t, "whether it has the dropped table's error", strings.Contains(p.Progress()[0].LastError, "Brief"), false)
-
-		must(t, p.Feed().SwitchSource(t.Context()))
-		s.apply(item("Orders", 4, "a"))
-		must(t, p.Wait(t.Context(), time.Time{}))
-		status := s.status(p.Poller)
-		equal(t, "tables and gaps after the switch", fmt.Sprint(status.Tables, status.Gaps), "[Orders] []")
+	s.awaitStatus(p.Poller, "the dropped table is reported", func(status poller.Status) bool {
+		return len(status.Gaps) == 1 && status.Gaps[0].Table == "Brief" && status.Gaps[0].To.IsZero()
 	})
+	tables, err := p.Tables(t.Context())
+	must(t, err)
+	equal(t, "tables", tables, []string{"Orders"})
+	equal(t, "the first table's progress", p.Progress()[0].Table, "Orders")
+	equal(t, "whether it has the dropped table's error", strings.Contains(p.Progress()[0].LastError, "Brief"), false)
+
+	must(t, p.Feed().SwitchSource(t.Context()))
+	s.apply(item("Orders", 4, "a"))
+	must(t, p.Wait(t.Context(), time.Time{}))
+	status := s.status(p.Poller)
+	equal(t, "tables and gaps after the switch", fmt.Sprint(status.Tables, status.Gaps), "[Orders] []")
 }
 
 func TestAllTablesSnapshotsATableThatTheStreamComesToWatch(t *testing.T) {

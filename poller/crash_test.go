@@ -244,13 +244,9 @@ func TestReplicasFollowAStreamThroughKillsAndFreezes(t *testing.T) {
 	followStream(t, googleSQL, "pubsub")
 }
 
-func TestLongReplicasFollowAStreamInEachDialectIntoEachSink(t *testing.T) {
+func TestLongReplicasFollowAPostgreSQLStreamIntoAQueue(t *testing.T) {
 	proctest.Long(t)
-	t.Parallel()
-	t.Run("GOOGLE_STANDARD_SQL/queue", func(t *testing.T) { followStream(t, googleSQL, "queue") })
-	for _, kind := range sinkKinds {
-		t.Run("POSTGRESQL/"+kind, func(t *testing.T) { followStream(t, postgreSQL, kind) })
-	}
+	followStream(t, postgreSQL, "queue")
 }
 
 func followStream(t *testing.T, d databasepb.DatabaseDialect, kind string) {

@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
-	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/proctest"
@@ -74,28 +73,26 @@ func (h *shopHistory) change() *spanner.Mutation {
 	return spanner.Delete([]string{"notes", "products", "makers"}[n(3)], spanner.Key{n(3)})
 }
 
+// The tests with kills check the same in GoogleSQL, with the other capture types.
 func TestDocumentsAreTheJoinAtTheirTime(t *testing.T) {
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		t.Parallel()
-		s, rec := shopStack(t, speztest.Config{Dialect: d}), &recorder{}
-		h := newShopHistory(s, uint64(d))
-		for range 25 {
+	t.Parallel()
+	s, rec := shopStack(t, speztest.Config{Dialect: postgreSQL}), &recorder{}
+	h := newShopHistory(s, uint64(postgreSQL))
+	for range 25 {
+		h.commit()
+	}
+	// Spanner's default, whose records lack some old values.
+	s.ddl(createStream(postgreSQL, "changes", "customers, makers, products, orders, lines, notes", "OLD_AND_NEW_VALUES"))
+	cfg := s.ordersConfig(rec)
+	cfg.Snapshot = true
+	p := s.start(cfg)
+	for range 6 {
+		for range 6 {
 			h.commit()
 		}
-		if d == postgreSQL { // Spanner's default, whose records lack some old values
-			s.ddl(createStream(d, "changes", "customers, makers, products, orders, lines, notes", "OLD_AND_NEW_VALUES"))
-		}
-		cfg := s.ordersConfig(rec)
-		cfg.Snapshot = true
-		p := s.start(cfg)
-		for range 6 {
-			for range 6 {
-				h.commit()
-			}
-			must(t, p.Wait(t.Context(), time.Time{}))
-			s.checkDocuments(rec.all())
-		}
-	})
+		must(t, p.Wait(t.Context(), time.Time{}))
+		s.checkDocuments(rec.all())
+	}
 }
 
 func TestDocumentsSurviveKillsAndSplits(t *testing.T) { followShop(t, 1, "NEW_VALUES") }

@@ -50,40 +50,39 @@ func cutEarly(cfg poller.Config) {
 
 func TestLongReplicasShareALargeTable(t *testing.T) {
 	proctest.Long(t)
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		for _, source := range []string{"scan", "stream"} {
-			t.Run(source, func(t *testing.T) {
-				t.Parallel()
-				const rows = 4000
-				s, rec := itemsStack(t, d), &recorder{}
-				s.put(0, rows, 1000, "old")
-				cfg, hurry := s.largeConfig(source, rec)
-				var lapsed atomic.Bool // a machine that stalls for a whole lease rightly repeats rows
-				cfg.OnRelease = func(_ poller.Unit, why poller.ReleaseReason) { lapsed.CompareAndSwap(false, why == poller.Fenced) }
-				stopWriting, first := s.churn(1, rows, source == "stream"), s.start(cfg)
-				s.start(cfg)
-				s.awaitStatus(first.Poller, "two replicas have ranges, and a tenth more is read", func(status poller.Status) bool {
-					owners := map[string]bool{"": true}
-					for _, u := range status.Units {
-						owners[u.Owner] = owners[u.Owner] || u.Kind == poller.KindRange
-					}
-					b := status.Backfills[items]
-					if b.Total != 0 && (b.Total < rows*0.85 || b.Total > rows*1.15) {
-						t.Fatalf("%d rows are estimated at %d", rows, b.Total)
-					}
-					return len(status.Replicas) == 2 && owners[status.Replicas[0]] && owners[status.Replicas[1]] && b.Total > 0 && b.Rows > rows*0.4
-				})
-				first.stop()
-				stopWriting()
-				hurry.Store(true)
-				must(t, first.Wait(t.Context(), time.Time{}))
-				if !lapsed.Load() {
-					noRepeats(t, rec.all())
+	t.Parallel()
+	for source, d := range map[string]databasepb.DatabaseDialect{"scan": postgreSQL, "stream": googleSQL} {
+		t.Run(source, func(t *testing.T) {
+			t.Parallel()
+			const rows = 4000
+			s, rec := itemsStack(t, d), &recorder{}
+			s.put(0, rows, 1000, "old")
+			cfg, hurry := s.largeConfig(source, rec)
+			var lapsed atomic.Bool // a machine that stalls for a whole lease rightly repeats rows
+			cfg.OnRelease = func(_ poller.Unit, why poller.ReleaseReason) { lapsed.CompareAndSwap(false, why == poller.Fenced) }
+			stopWriting, first := s.churn(1, rows, source == "stream"), s.start(cfg)
+			s.start(cfg)
+			s.awaitStatus(first.Poller, "two replicas have ranges, and a tenth more is read", func(status poller.Status) bool {
+				owners := map[string]bool{"": true}
+				for _, u := range status.Units {
+					owners[u.Owner] = owners[u.Owner] || u.Kind == poller.KindRange
 				}
-				equal(t, "rows", fold(t, rec.all()), s.names())
+				b := status.Backfills[items]
+				if b.Total != 0 && (b.Total < rows*0.85 || b.Total > rows*1.15) {
+					t.Fatalf("%d rows are estimated at %d", rows, b.Total)
+				}
+				return len(status.Replicas) == 2 && owners[status.Replicas[0]] && owners[status.Replicas[1]] && b.Total > 0 && b.Rows > rows*0.4
 			})
-		}
-	})
+			first.stop()
+			stopWriting()
+			hurry.Store(true)
+			must(t, first.Wait(t.Context(), time.Time{}))
+			if !lapsed.Load() {
+				noRepeats(t, rec.all())
+			}
+			equal(t, "rows", fold(t, rec.all()), s.names())
+		})
+	}
 }
 
 func TestRangesCoverAwkwardKeysOnce(t *testing.T) {

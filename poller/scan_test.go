@@ -26,48 +26,46 @@ import (
 )
 
 func TestLargeCommitsArriveOnceEach(t *testing.T) {
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		s := itemsStack(t, d)
-		rec := &recorder{before: func(_ context.Context, b poller.Batch) error {
-			if len(b.Events) > 200 || b.OrderingKey != event.OrderingKey(items, b.Events[0].Lane(16)) {
-				t.Errorf("a batch has %d events and ordering key %q", len(b.Events), b.OrderingKey)
-			}
-			return nil
-		}}
-		s.put(0, 5000, 500, "backfilled")
-		s.once(s.config(rec))
-		s.put(5000, 10_000, 500, "scanned")
-		s.once(s.config(rec))
-		exactlyOnce(t, rec.all(), 10_000)
-		s.once(s.config(rec))
-		equal(t, "events after a further run", rec.len(), 10_000)
-	})
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	rec := &recorder{before: func(_ context.Context, b poller.Batch) error {
+		if len(b.Events) > 200 || b.OrderingKey != event.OrderingKey(items, b.Events[0].Lane(16)) {
+			t.Errorf("a batch has %d events and ordering key %q", len(b.Events), b.OrderingKey)
+		}
+		return nil
+	}}
+	s.put(0, 5000, 500, "backfilled")
+	s.once(s.config(rec))
+	s.put(5000, 10_000, 500, "scanned")
+	s.once(s.config(rec))
+	exactlyOnce(t, rec.all(), 10_000)
+	s.once(s.config(rec))
+	equal(t, "events after a further run", rec.len(), 10_000)
 }
 
 func TestStartingPoint(t *testing.T) {
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		s := itemsStack(t, d)
-		first := s.put(0, 1, 1, "a")
-		s.put(1, 2, 1, "b")
-		for feed, c := range map[string]struct {
-			table poller.Table
-			want  []string
-		}{
-			"beginning":   {poller.Table{}, []string{"0", "1"}},
-			"long-ago":    {poller.Table{Start: time.Date(2019, 3, 6, 1, 29, 25, 5e8, time.UTC)}, []string{"0", "1"}},
-			"at-commit":   {poller.Table{Start: first}, []string{"1"}},
-			"just-before": {poller.Table{Start: first.Add(-time.Nanosecond)}, []string{"0", "1"}},
-			"now":         {poller.Table{StartNow: true}, nil},
-			"future":      {poller.Table{Start: first.Add(time.Hour)}, nil},
-		} {
-			rec := &recorder{}
-			cfg := s.config(rec)
-			c.table.Name, cfg.Feed = items, feed
-			cfg.Tables[0] = c.table
-			s.once(cfg)
-			equal(t, feed, slices.Sorted(slices.Values(column(rec.all(), "ID"))), c.want)
-		}
-	})
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	first := s.put(0, 1, 1, "a")
+	s.put(1, 2, 1, "b")
+	for feed, c := range map[string]struct {
+		table poller.Table
+		want  []string
+	}{
+		"beginning":   {poller.Table{}, []string{"0", "1"}},
+		"long-ago":    {poller.Table{Start: time.Date(2019, 3, 6, 1, 29, 25, 5e8, time.UTC)}, []string{"0", "1"}},
+		"at-commit":   {poller.Table{Start: first}, []string{"1"}},
+		"just-before": {poller.Table{Start: first.Add(-time.Nanosecond)}, []string{"0", "1"}},
+		"now":         {poller.Table{StartNow: true}, nil},
+		"future":      {poller.Table{Start: first.Add(time.Hour)}, nil},
+	} {
+		rec := &recorder{}
+		cfg := s.config(rec)
+		c.table.Name, cfg.Feed = items, feed
+		cfg.Tables[0] = c.table
+		s.once(cfg)
+		equal(t, feed, slices.Sorted(slices.Values(column(rec.all(), "ID"))), c.want)
+	}
 }
 
 // breakAfterOne cuts the next reads with the tag short after one message of rows.

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
-	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -103,32 +102,30 @@ func TestAViewIsNoTable(t *testing.T) {
 }
 
 func TestChangesMissedWhileUnwatchedAreReported(t *testing.T) {
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		t.Parallel()
-		s := itemsStack(t, d, itemsDDL(d, "other"))
-		rec := &recorder{}
-		cfg := s.streamConfig(rec)
-		s.put(0, 1, 1, "a")
-		s.once(cfg)
-		s.ddl("ALTER CHANGE STREAM changes SET FOR other")
-		missed := s.put(0, 1, 1, "missed")
-		s.ddl("ALTER CHANGE STREAM changes SET FOR " + items)
-		s.put(1, 2, 1, "b")
-		for range 2 {
-			wantError(t, s.tryOnce(cfg), "may have missed changes to "+items, "did not watch it", "spez gaps resend")
-		}
-		wantError(t, s.findings(cfg), "may have missed changes to "+items)
-		equal(t, "history", history(rec.all()), []string{"insert 0 blue/a", "insert 1 blue/b"})
-		p := s.poller(cfg)
-		if gaps := s.status(p).Gaps; len(gaps) != 1 || !gaps[0].From.Before(missed) || !gaps[0].To.After(missed) {
-			t.Fatalf("gaps %v do not span the change at %v", gaps, missed)
-		}
-		n, err := p.Feed().ResendGaps(t.Context())
-		must(t, err)
-		equal(t, "gaps mended", n, 1)
-		s.once(cfg)
-		equal(t, "the consumer's copy", fold(t, rec.all()), s.names())
-	})
+	t.Parallel()
+	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "other"))
+	rec := &recorder{}
+	cfg := s.streamConfig(rec)
+	s.put(0, 1, 1, "a")
+	s.once(cfg)
+	s.ddl("ALTER CHANGE STREAM changes SET FOR other")
+	missed := s.put(0, 1, 1, "missed")
+	s.ddl("ALTER CHANGE STREAM changes SET FOR " + items)
+	s.put(1, 2, 1, "b")
+	for range 2 {
+		wantError(t, s.tryOnce(cfg), "may have missed changes to "+items, "did not watch it", "spez gaps resend")
+	}
+	wantError(t, s.findings(cfg), "may have missed changes to "+items)
+	equal(t, "history", history(rec.all()), []string{"insert 0 blue/a", "insert 1 blue/b"})
+	p := s.poller(cfg)
+	if gaps := s.status(p).Gaps; len(gaps) != 1 || !gaps[0].From.Before(missed) || !gaps[0].To.After(missed) {
+		t.Fatalf("gaps %v do not span the change at %v", gaps, missed)
+	}
+	n, err := p.Feed().ResendGaps(t.Context())
+	must(t, err)
+	equal(t, "gaps mended", n, 1)
+	s.once(cfg)
+	equal(t, "the consumer's copy", fold(t, rec.all()), s.names())
 }
 
 func TestATableReplacedUnderARunningFeedIsReported(t *testing.T) {

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
-	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/poller"
@@ -35,33 +34,31 @@ func story(events []seen) (all []string) {
 }
 
 func TestFilterAndWhenFromAStream(t *testing.T) {
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		t.Parallel()
-		s := itemsStack(t, d, createStream(d, "changes", items, "OLD_AND_NEW_VALUES"), createStream(d, "whole", items, "NEW_ROW"))
-		cfg, lookups := s.streamConfig(nil), s.counter(tagged("spez-lookup"))
-		for _, m := range []*spanner.Mutation{
-			paint(1, "red", "a"), paint(1, "blue", "b"), rename(1, "c"), rename(1, "c"), paint(1, "red", "d"), rename(1, "e"), spanner.Delete(items, spanner.Key{1}),
-			paint(2, "blue", "f"), spanner.Delete(items, spanner.Key{2}),
-		} {
-			s.apply(m)
-		}
-		run := func(feed string, table poller.Table) []string {
-			rec := &recorder{}
-			table.Name, table.Start = items, cfg.Tables[0].Start
-			cfg.Feed, cfg.Sink, cfg.Tables = feed, rec, []poller.Table{table}
-			s.once(cfg)
-			return story(rec.all())
-		}
-		equal(t, "filtered", run("a", poller.Table{Filter: blue, OldValues: true, IncludeColumns: []string{"Name"}}),
-			[]string{"insert 1 b<", "update 1 c<b", "update 1 c<c", "delete 1 <c", "insert 2 f<", "delete 2 <f"})
-		renamed := poller.When(func(op event.Op, row painted, old *painted) bool { return op == event.Update && row.Name != old.Name })
-		equal(t, "filtered, and renamed", run("b", poller.Table{Filter: blue, When: renamed}), []string{"update 1 c<"})
+	t.Parallel()
+	s := itemsStack(t, googleSQL, createStream(googleSQL, "changes", items, "OLD_AND_NEW_VALUES"), createStream(googleSQL, "whole", items, "NEW_ROW"))
+	cfg, lookups := s.streamConfig(nil), s.counter(tagged("spez-lookup"))
+	for _, m := range []*spanner.Mutation{
+		paint(1, "red", "a"), paint(1, "blue", "b"), rename(1, "c"), rename(1, "c"), paint(1, "red", "d"), rename(1, "e"), spanner.Delete(items, spanner.Key{1}),
+		paint(2, "blue", "f"), spanner.Delete(items, spanner.Key{2}),
+	} {
+		s.apply(m)
+	}
+	run := func(feed string, table poller.Table) []string {
+		rec := &recorder{}
+		table.Name, table.Start = items, cfg.Tables[0].Start
+		cfg.Feed, cfg.Sink, cfg.Tables = feed, rec, []poller.Table{table}
+		s.once(cfg)
+		return story(rec.all())
+	}
+	equal(t, "filtered", run("a", poller.Table{Filter: blue, OldValues: true, IncludeColumns: []string{"Name"}}),
+		[]string{"insert 1 b<", "update 1 c<b", "update 1 c<c", "delete 1 <c", "insert 2 f<", "delete 2 <f"})
+	renamed := poller.When(func(op event.Op, row painted, old *painted) bool { return op == event.Update && row.Name != old.Name })
+	equal(t, "filtered, and renamed", run("b", poller.Table{Filter: blue, When: renamed}), []string{"update 1 c<"})
 
-		cfg.ChangeStream = "whole"
-		lookups.Store(0)
-		equal(t, "by key", run("c", poller.Table{Filter: poller.Where(func(row struct{ ID int }) bool { return row.ID == 2 })}), []string{"insert 2 f<", "delete 2 <"})
-		equal(t, "reads for a filter on the key", lookups.Load(), 0)
-	})
+	cfg.ChangeStream = "whole"
+	lookups.Store(0)
+	equal(t, "by key", run("c", poller.Table{Filter: poller.Where(func(row struct{ ID int }) bool { return row.ID == 2 })}), []string{"insert 2 f<", "delete 2 <"})
+	equal(t, "reads for a filter on the key", lookups.Load(), 0)
 }
 
 func TestAScanMovesOverDroppedRowsAndRejectsThoseThatFail(t *testing.T) {

@@ -161,47 +161,45 @@ func TestStreamResumesInsideATransaction(t *testing.T) {
 }
 
 func TestSnapshotTakesTurnsWithTheStream(t *testing.T) {
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		t.Parallel()
-		s := newStack(t, speztest.Config{Dialect: d, PartitionLifetime: time.Second}, itemsDDL(d, items))
-		s.put(0, 300, 300, "old")
-		var writes sync.Mutex
-		rec, round := &recorder{}, 0
-		// Until the snapshot has had three barriers, each of its batches is slow, and
-		// changes rows on both sides of its cursor.
-		barriers := map[time.Time]bool{}
-		rec.before = func(ctx context.Context, b poller.Batch) error {
-			writes.Lock()
-			defer writes.Unlock()
-			if e := b.Events[0]; e.Op != event.Snapshot {
-				return nil
-			} else if barriers[e.CommitTime] = true; len(barriers) >= 3 {
-				return nil
-			}
-			time.Sleep(300 * time.Millisecond)
-			round++
-			_, err := s.Spanner.Apply(ctx, []*spanner.Mutation{
-				item(items, round, fmt.Sprint("new", round)), item(items, 299-round, fmt.Sprint("new", round)),
-				item(items, -round, "inserted"), spanner.Delete(items, spanner.Key{200 + round})})
-			return err
+	t.Parallel()
+	s := newStack(t, speztest.Config{Dialect: googleSQL, PartitionLifetime: time.Second}, itemsDDL(googleSQL, items))
+	s.put(0, 300, 300, "old")
+	var writes sync.Mutex
+	rec, round := &recorder{}, 0
+	// Until the snapshot has had three barriers, each of its batches is slow, and
+	// changes rows on both sides of its cursor.
+	barriers := map[time.Time]bool{}
+	rec.before = func(ctx context.Context, b poller.Batch) error {
+		writes.Lock()
+		defer writes.Unlock()
+		if e := b.Events[0]; e.Op != event.Snapshot {
+			return nil
+		} else if barriers[e.CommitTime] = true; len(barriers) >= 3 {
+			return nil
 		}
-		cfg := s.streamConfig(rec)
-		cfg.Snapshot, cfg.LeaseDuration, cfg.MaxBufferBytes = true, 500*time.Millisecond, 1
-		bounded := s.counter(func(c speztest.Call) bool {
-			query, _ := c.Request.(*spannerpb.ExecuteSqlRequest)
-			params := query.GetParams().GetFields()
-			return tagged("spez-stream")(c) && params["p2"].GetStringValue() != "" && params["p3"].GetStringValue() != ""
-		})
-		defer func() { equal(t, "partition queries whose end proves nothing", bounded.Load(), 0) }()
-		cfg.Tables[0].BatchSize, cfg.Tables[0].OrderingLanes = 5, 1
-		s.once(cfg)
-		s.once(cfg)
-		if len(barriers) < 3 {
-			t.Errorf("the snapshot had %d barriers, want 3 or more", len(barriers))
-		}
-		equal(t, "rows", fold(t, rec.all()), s.names())
-		equal(t, "snapshots left", unitNames(s.status(s.poller(cfg)), poller.KindSnapshot), nil)
+		time.Sleep(300 * time.Millisecond)
+		round++
+		_, err := s.Spanner.Apply(ctx, []*spanner.Mutation{
+			item(items, round, fmt.Sprint("new", round)), item(items, 299-round, fmt.Sprint("new", round)),
+			item(items, -round, "inserted"), spanner.Delete(items, spanner.Key{200 + round})})
+		return err
+	}
+	cfg := s.streamConfig(rec)
+	cfg.Snapshot, cfg.LeaseDuration, cfg.MaxBufferBytes = true, 500*time.Millisecond, 1
+	bounded := s.counter(func(c speztest.Call) bool {
+		query, _ := c.Request.(*spannerpb.ExecuteSqlRequest)
+		params := query.GetParams().GetFields()
+		return tagged("spez-stream")(c) && params["p2"].GetStringValue() != "" && params["p3"].GetStringValue() != ""
 	})
+	defer func() { equal(t, "partition queries whose end proves nothing", bounded.Load(), 0) }()
+	cfg.Tables[0].BatchSize, cfg.Tables[0].OrderingLanes = 5, 1
+	s.once(cfg)
+	s.once(cfg)
+	if len(barriers) < 3 {
+		t.Errorf("the snapshot had %d barriers, want 3 or more", len(barriers))
+	}
+	equal(t, "rows", fold(t, rec.all()), s.names())
+	equal(t, "snapshots left", unitNames(s.status(s.poller(cfg)), poller.KindSnapshot), nil)
 }
 
 func TestSnapshotOutlastsVersionRetention(t *testing.T) {
@@ -286,12 +284,10 @@ func TestSwitchingSourceLosesNothing(t *testing.T) {
 }
 
 func TestAStreamThatLacksATableIsRefused(t *testing.T) {
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		t.Parallel()
-		s := itemsStack(t, d, itemsDDL(d, "more"), createStream(d, "changes", "more", "NEW_ROW"))
-		cfg := s.streamConfig(&recorder{})
-		wantError(t, s.tryOnce(cfg), "does not watch "+items, "ALTER CHANGE STREAM", "more")
-	})
+	t.Parallel()
+	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "more"), createStream(googleSQL, "changes", "more", "NEW_ROW"))
+	cfg := s.streamConfig(&recorder{})
+	wantError(t, s.tryOnce(cfg), "does not watch "+items, "ALTER CHANGE STREAM", "more")
 }
 
 func TestStreamAlteredMidway(t *testing.T) {

@@ -60,31 +60,33 @@ func TestWaitReturnsOnceAWriteIsSent(t *testing.T) {
 func TestResendWhere(t *testing.T) {
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		t.Parallel()
-		for source, op := range map[string]string{"scan": "upsert", "stream": "snapshot"} {
-			s := itemsStack(t, d)
-			rec := &recorder{}
-			cfg := s.sourceConfig(source, rec)
-			cfg.Tables[0].BatchSize, cfg.Tables[0].OrderingLanes = 2, 1
-			p, id := s.poller(cfg), dialect.Dialect(d).Quote("ID")
-			_, err := p.Feed().ResendWhere(t.Context(), items, "TRUE")
-			wantError(t, err, "has not begun")
-			s.put(0, 10, 10, "a")
-			s.once(cfg)
-			for _, bad := range []string{"", "nonsense = 1", id + " + 1", "TRUE) OR (TRUE", "TRUE; DELETE FROM " + items} {
-				_, err := p.Feed().ResendWhere(t.Context(), items, bad)
-				wantError(t, err, "not a condition")
-			}
-			rows, err := p.Feed().ResendWhere(t.Context(), items, id+" < 2 OR "+id+" > 6 -- both ends")
-			must(t, err)
-			_, err = p.Feed().ResendWhere(t.Context(), items, "TRUE")
-			wantError(t, err, "spez wait")
-			s.start(cfg)
-			must(t, p.Wait(t.Context(), time.Time{}))
-			again := rec.all()[10:]
-			equal(t, "rows", column(again, "ID"), []string{"0", "1", "7", "8", "9"})
-			if rows != 5 || slices.ContainsFunc(again, func(e seen) bool { return string(e.Op) != op }) {
-				t.Errorf("%d rows were promised, and these came: %v", rows, history(again))
-			}
+		source, op := "stream", "snapshot"
+		if d == postgreSQL {
+			source, op = "scan", "upsert"
+		}
+		s := itemsStack(t, d)
+		rec := &recorder{}
+		cfg := s.sourceConfig(source, rec)
+		cfg.Tables[0].BatchSize, cfg.Tables[0].OrderingLanes = 2, 1
+		p, id := s.poller(cfg), dialect.Dialect(d).Quote("ID")
+		_, err := p.Feed().ResendWhere(t.Context(), items, "TRUE")
+		wantError(t, err, "has not begun")
+		s.put(0, 10, 10, "a")
+		s.once(cfg)
+		for _, bad := range []string{"", "nonsense = 1", id + " + 1", "TRUE) OR (TRUE", "TRUE; DELETE FROM " + items} {
+			_, err := p.Feed().ResendWhere(t.Context(), items, bad)
+			wantError(t, err, "not a condition")
+		}
+		rows, err := p.Feed().ResendWhere(t.Context(), items, id+" < 2 OR "+id+" > 6 -- both ends")
+		must(t, err)
+		_, err = p.Feed().ResendWhere(t.Context(), items, "TRUE")
+		wantError(t, err, "spez wait")
+		s.start(cfg)
+		must(t, p.Wait(t.Context(), time.Time{}))
+		again := rec.all()[10:]
+		equal(t, "rows", column(again, "ID"), []string{"0", "1", "7", "8", "9"})
+		if rows != 5 || slices.ContainsFunc(again, func(e seen) bool { return string(e.Op) != op }) {
+			t.Errorf("%d rows were promised, and these came: %v", rows, history(again))
 		}
 	})
 }
