@@ -155,21 +155,27 @@ func checkBefores(t *testing.T, events []seen) map[string][]string {
 
 func TestReadsAreFewAndOnlyWhereARecordLacksSomething(t *testing.T) {
 	t.Parallel()
-	for _, c := range []struct {
+	var streams []string
+	for _, captureType := range []string{"NEW_ROW", "NEW_ROW_AND_OLD_VALUES", "OLD_AND_NEW_VALUES"} {
+		streams = append(streams, createStream(googleSQL, "s_"+captureType, items, captureType))
+	}
+	s := itemsStack(t, googleSQL, streams...)
+	s.put(0, 10, 10, "a")
+	start := s.status(s.poller(s.config(nil))).Time
+	for n := range 60 {
+		s.apply(rename(n%10, fmt.Sprint(n)))
+	}
+	s.apply(spanner.Delete(items, spanner.Key{0}))
+	s.Inject(speztest.Fault{Match: tagged("spez-lookup"), Delay: 100 * time.Millisecond})
+	for i, c := range []struct {
 		captureType string
 		oldValues   bool
 		most        int64
 	}{{"NEW_ROW", false, 0}, {"NEW_ROW_AND_OLD_VALUES", true, 0}, {"OLD_AND_NEW_VALUES", false, 15}, {"NEW_ROW", true, 15}} {
-		s := itemsStack(t, googleSQL, createStream(googleSQL, "changes", items, c.captureType))
-		s.put(0, 10, 10, "a")
 		rec := &recorder{}
-		cfg := s.streamConfig(rec)
-		cfg.Tables[0].OldValues = c.oldValues
-		for n := range 60 {
-			s.apply(rename(n%10, fmt.Sprint(n)))
-		}
-		s.apply(spanner.Delete(items, spanner.Key{0}))
-		s.Inject(speztest.Fault{Match: tagged("spez-lookup"), Delay: 100 * time.Millisecond})
+		cfg := s.config(rec)
+		cfg.Feed, cfg.ChangeStream = fmt.Sprint("feed", i), "s_"+c.captureType
+		cfg.Tables[0].Start, cfg.Tables[0].OldValues = start, c.oldValues
 		reads := s.counter(tagged("spez-lookup"))
 		s.once(cfg)
 		equal(t, "rows", fold(t, rec.all()), s.names())

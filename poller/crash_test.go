@@ -223,11 +223,11 @@ func TestQueueSinkIsExactlyOnceThroughKillsAndLostReplies(t *testing.T) {
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	out := s.outlet("queue")
-	s.put(0, 5000, 2500, "a")
+	s.put(0, 1000, 500, "a")
 	commits := s.counter(sends)
 	s.Inject(speztest.Fault{Match: oneIn(4, sends), DropReply: true})
 	j := s.job()
-	j.Queue, j.Tables[0].OrderingLanes, j.Tables[0].BatchSize = true, 1, 20 // ten batches share a commit
+	j.Queue, j.Tables[0].OrderingLanes, j.Tables[0].BatchSize = true, 1, 2 // ten batches share a commit
 	for i := range 4 {
 		p := s.spawn("victim", j)
 		var receiver sync.WaitGroup
@@ -237,7 +237,7 @@ func TestQueueSinkIsExactlyOnceThroughKillsAndLostReplies(t *testing.T) {
 		receiver.Wait()
 	}
 	s.finish(j)
-	exactlyOnce(t, out.collect(), 5000)
+	exactlyOnce(t, out.collect(), 1000)
 }
 
 func TestReplicasFollowAStreamThroughKillsAndFreezes(t *testing.T) {

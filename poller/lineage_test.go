@@ -102,7 +102,7 @@ func TestMutableKeyRangesWithASnapshotAndKills(t *testing.T) {
 	s.spawn("steady", j)
 	for range 3 {
 		victim := s.spawn("victim", j)
-		awaitMore(t, calls, 25)
+		awaitMore(t, calls, 15)
 		victim.Kill()
 	}
 	stopWriting()

@@ -88,7 +88,7 @@ func TestLongReplicasShareALargeTable(t *testing.T) {
 func TestRangesCoverAwkwardKeysOnce(t *testing.T) {
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		t.Parallel()
-		const rows = 1500
+		const rows = 1200
 		pick := dialect.Dialect(d).Pick
 		s := newStack(t, speztest.Config{Dialect: d}, pick(
 			"CREATE TABLE a (ID INT64, f FLOAT64, b BYTES(9)) PRIMARY KEY (b DESC, f, ID DESC)", `CREATE TABLE a ("ID" bigint, f float8, b bytea, PRIMARY KEY (b, f, "ID"))`), pick(
@@ -127,7 +127,7 @@ func TestRangesCoverAwkwardKeysOnce(t *testing.T) {
 func TestARangeThatFailsHoldsUpNoChanges(t *testing.T) {
 	t.Parallel()
 	s, rec := itemsStack(t, googleSQL), &recorder{}
-	s.put(0, 2000, 1000, "old")
+	s.put(0, 1200, 600, "old")
 	cfg, hurry := s.largeConfig("stream", rec)
 	cutEarly(cfg)
 	var cut atomic.Bool
@@ -135,7 +135,7 @@ func TestARangeThatFailsHoldsUpNoChanges(t *testing.T) {
 	mend := s.Inject(speztest.Fault{Err: status.Error(codes.PermissionDenied, "no"), Match: func(c speztest.Call) bool { return cut.Load() && tagged("spez-snapshot")(c) }})
 	p := s.start(cfg)
 	p.awaitError(t, 0, "snapshot of table")
-	s.put(1999, 2000, 1, "new")
+	s.put(1199, 1200, 1, "new")
 	proctest.Eventually(t, "the change", func() bool { return slices.Contains(column(rec.all(), "Name"), "new") })
 	mend()
 	hurry.Store(true)

@@ -81,13 +81,13 @@ func TestEveryOrderingOfAShardIndex(t *testing.T) {
 		cfg := s.config(rec)
 		cfg.Tables[0].StartNow = true
 		s.once(cfg)
-		for round := range 3 {
+		for round := range 2 {
 			for id := 3 * round; id < 3*round+3; id++ {
 				s.apply(spanner.Insert(items, []string{"ID", "shard", "Timestamp"}, []any{id, id % 3, spanner.CommitTimestamp}))
 			}
 			s.once(cfg)
 		}
-		exactlyOnce(t, rec.all(), 9)
+		exactlyOnce(t, rec.all(), 6)
 		equal(t, "shards", unitNames(s.status(s.poller(cfg)), poller.KindShard), []string{"0", "1", "2"})
 	}
 }

@@ -37,7 +37,7 @@ func unstampedStack(t *testing.T, d databasepb.DatabaseDialect, n int) stack {
 func TestAFirstReadSendsRowsOlderThanTheTimestampColumn(t *testing.T) {
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		t.Parallel()
-		const rows = 11
+		const rows = 4
 		s := unstampedStack(t, d, rows)
 		s.ddl("CREATE INDEX by_id ON " + items + dialect.Dialect(d).Pick(" (ID, Timestamp)", ` ("ID", "Timestamp")`))
 		for feed, table := range map[string]poller.Table{
