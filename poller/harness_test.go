@@ -119,14 +119,14 @@ func (s stack) names() map[string]string {
 // config returns quick settings for the named tables, or the example table.
 func (s stack) config(sink poller.Sink, tables ...string) poller.Config {
 	cfg := poller.Config{
-		Source: s.Spanner, Sink: sink, CheckpointInterval: 50 * time.Millisecond,
+		Source: s.Spanner, Sink: sink, CheckpointInterval: 100 * time.Millisecond,
 		Logger: slog.New(slog.NewTextHandler(s.t.Output(), nil)),
 	}
 	if len(tables) == 0 {
 		tables = []string{items}
 	}
 	for _, name := range tables {
-		cfg.Tables = append(cfg.Tables, poller.Table{Name: name, PollInterval: 50 * time.Millisecond})
+		cfg.Tables = append(cfg.Tables, poller.Table{Name: name, PollInterval: 100 * time.Millisecond})
 	}
 	return cfg
 }
