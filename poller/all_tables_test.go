@@ -82,7 +82,8 @@ func TestAllTablesSnapshotsATableThatTheStreamComesToWatch(t *testing.T) {
 	})
 }
 
-func TestAllTablesSendsTheLastChangesOfATableDroppedDuringAStop(t *testing.T) {
+func TestLongAllTablesSendsTheLastChangesOfATableDroppedDuringAStop(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s, rec := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Cards"), createStream(googleSQL, "changes", "ALL", "NEW_ROW")), &recorder{}
 	cfg := s.streamConfig(rec, poller.AllTables, "Cards")
@@ -105,7 +106,8 @@ func TestAllTablesSendsTheLastChangesOfATableDroppedDuringAStop(t *testing.T) {
 	}
 }
 
-func TestAllTablesStopsAtAChangeThatCannotBeDescribed(t *testing.T) {
+func TestLongAllTablesStopsAtAChangeThatCannotBeDescribed(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s, rec := itemsStack(t, googleSQL, createStream(googleSQL, "changes", "ALL", "NEW_ROW")), &recorder{}
 	cfg := s.streamConfig(rec, poller.AllTables)
@@ -122,7 +124,8 @@ func TestAllTablesStopsAtAChangeThatCannotBeDescribed(t *testing.T) {
 	equal(t, "changes", changesOf(rec.all()), []string{items + " insert 2"})
 }
 
-func TestARemovedTableThatComesBackGetsAGap(t *testing.T) {
+func TestLongARemovedTableThatComesBackGetsAGap(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Cards"), createStream(googleSQL, "changes", "ALL", "NEW_ROW"))
 	cfg := s.streamConfig(&recorder{}, poller.AllTables)

@@ -8,6 +8,7 @@ import (
 
 	"cloud.google.com/go/spanner"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
 )
@@ -64,7 +65,8 @@ func TestANewColumnThatItsTableHidesIsInNoDocument(t *testing.T) {
 	equal(t, "a document with the column was sent", ctx.Err() != nil, false)
 }
 
-func TestDocumentsAfterColumnsChangeDuringAStop(t *testing.T) {
+func TestLongDocumentsAfterColumnsChangeDuringAStop(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s, rec := shopStack(t, speztest.Config{}), &recorder{}
 	s.fillShop(1, 1)

@@ -8,12 +8,14 @@ import (
 
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller/queuesink"
 	"github.com/spez/spez/queue"
 	"github.com/spez/spez/speztest"
 )
 
-func TestABacklogSharesCommitsIntoAQueue(t *testing.T) {
+func TestLongABacklogSharesCommitsIntoAQueue(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	must(t, queuesink.Create(t.Context(), s.Admin, s.Spanner, queuesink.QueueName(items)))

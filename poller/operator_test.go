@@ -180,7 +180,8 @@ func TestATableIsTakenByTheReplicaThatCanCaptureIt(t *testing.T) {
 	rec.await(t, 4)
 }
 
-func TestSlowCommitsSlowTheFeedDown(t *testing.T) {
+func TestLongSlowCommitsSlowTheFeedDown(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	rec := &recorder{}

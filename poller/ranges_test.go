@@ -86,42 +86,49 @@ func TestLongReplicasShareALargeTable(t *testing.T) {
 }
 
 func TestRangesCoverAwkwardKeysOnce(t *testing.T) {
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		t.Parallel()
-		const rows = 1200
-		pick := dialect.Dialect(d).Pick
-		s := newStack(t, speztest.Config{Dialect: d}, pick(
-			"CREATE TABLE a (ID INT64, f FLOAT64, b BYTES(9)) PRIMARY KEY (b DESC, f, ID DESC)", `CREATE TABLE a ("ID" bigint, f float8, b bytea, PRIMARY KEY (b, f, "ID"))`), pick(
-			"CREATE TABLE v (ID INT64, f FLOAT64, b BYTES(9), twice INT64 AS (ID * 2)) PRIMARY KEY (f DESC, b, ID)", `CREATE TABLE v ("ID" bigint, f float8, b bytea, twice bigint, PRIMARY KEY (f, "ID", b))`))
-		for _, table := range []string{"a", "v"} {
-			var writes []*spanner.Mutation
-			for id := range rows {
-				f, b := spanner.NullFloat64{Float64: float64(id%7) / 2, Valid: id%7 > 0 || d == postgreSQL}, []byte{0xff, byte(id % 3)}
-				if id%3 == 0 && d == googleSQL {
-					b = nil
-				}
-				writes = append(writes, spanner.Insert(table, []string{"ID", "f", "b"}, []any{id, f, b}))
+	coverAwkwardKeys(t, googleSQL)
+}
+
+func TestLongRangesCoverAwkwardKeysInPostgreSQL(t *testing.T) {
+	proctest.Long(t)
+	coverAwkwardKeys(t, postgreSQL)
+}
+
+func coverAwkwardKeys(t *testing.T, d databasepb.DatabaseDialect) {
+	t.Parallel()
+	const rows = 1200
+	pick := dialect.Dialect(d).Pick
+	s := newStack(t, speztest.Config{Dialect: d}, pick(
+		"CREATE TABLE a (ID INT64, f FLOAT64, b BYTES(9)) PRIMARY KEY (b DESC, f, ID DESC)", `CREATE TABLE a ("ID" bigint, f float8, b bytea, PRIMARY KEY (b, f, "ID"))`), pick(
+		"CREATE TABLE v (ID INT64, f FLOAT64, b BYTES(9), twice INT64 AS (ID * 2)) PRIMARY KEY (f DESC, b, ID)", `CREATE TABLE v ("ID" bigint, f float8, b bytea, twice bigint, PRIMARY KEY (f, "ID", b))`))
+	for _, table := range []string{"a", "v"} {
+		var writes []*spanner.Mutation
+		for id := range rows {
+			f, b := spanner.NullFloat64{Float64: float64(id%7) / 2, Valid: id%7 > 0 || d == postgreSQL}, []byte{0xff, byte(id % 3)}
+			if id%3 == 0 && d == googleSQL {
+				b = nil
 			}
-			s.apply(writes...)
+			writes = append(writes, spanner.Insert(table, []string{"ID", "f", "b"}, []any{id, f, b}))
 		}
-		rec := &recorder{}
-		cfg, hurry := s.largeConfig("stream", rec, "a", "v")
-		cutEarly(cfg)
-		var cut sync.Map
-		cfg.Tables[1].IncludeColumns, cfg.OnTake = []string{"twice"}, func(u poller.Unit) {
-			if u.Name == "001" {
-				cut.Store(u.Table, true)
-				_, a := cut.Load("a")
-				_, v := cut.Load("v")
-				hurry.Store(a && v)
-			}
+		s.apply(writes...)
+	}
+	rec := &recorder{}
+	cfg, hurry := s.largeConfig("stream", rec, "a", "v")
+	cutEarly(cfg)
+	var cut sync.Map
+	cfg.Tables[1].IncludeColumns, cfg.OnTake = []string{"twice"}, func(u poller.Unit) {
+		if u.Name == "001" {
+			cut.Store(u.Table, true)
+			_, a := cut.Load("a")
+			_, v := cut.Load("v")
+			hurry.Store(a && v)
 		}
-		s.once(cfg)
-		equal(t, "both tables were cut", hurry.Load(), true)
-		for _, table := range []string{"a", "v"} {
-			exactlyOnce(t, slices.DeleteFunc(rec.all(), func(e seen) bool { return e.Table != table }), rows)
-		}
-	})
+	}
+	s.once(cfg)
+	equal(t, "both tables were cut", hurry.Load(), true)
+	for _, table := range []string{"a", "v"} {
+		exactlyOnce(t, slices.DeleteFunc(rec.all(), func(e seen) bool { return e.Table != table }), rows)
+	}
 }
 
 func TestARangeThatFailsHoldsUpNoChanges(t *testing.T) {

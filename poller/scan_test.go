@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
 )
@@ -75,7 +76,8 @@ func breakAfterOne(s stack, tag string, times int) (remove func()) {
 
 // Each row here is so large that a message holds only one, so the scan resumes
 // after every key in turn.
-func TestResumesAfterAnyKey(t *testing.T) {
+func TestLongResumesAfterAnyKey(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	null, day := spanner.NullString{}, civil.Date{Year: 2020, Month: 1, Day: 2}
 	for name, c := range map[string]struct {

@@ -73,7 +73,8 @@ func (s stack) expireVersions() {
 	}})
 }
 
-func TestEveryOrderingOfAShardIndex(t *testing.T) {
+func TestLongEveryOrderingOfAShardIndex(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for _, key := range []string{`shard, "Timestamp" DESC NULLS LAST`, `shard DESC NULLS LAST, "Timestamp" NULLS FIRST`} {
 		s := itemsStack(t, postgreSQL, "ALTER TABLE "+items+" ADD COLUMN shard bigint", "CREATE INDEX by_shard ON "+items+" ("+key+")")
@@ -128,7 +129,8 @@ func TestChangesMissedWhileUnwatchedAreReported(t *testing.T) {
 	equal(t, "the consumer's copy", fold(t, rec.all()), s.names())
 }
 
-func TestATableReplacedUnderARunningFeedIsReported(t *testing.T) {
+func TestLongATableReplacedUnderARunningFeedIsReported(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for _, source := range []string{"scan", "stream"} {
 		t.Run(source, func(t *testing.T) {

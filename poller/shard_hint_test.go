@@ -8,10 +8,12 @@ import (
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
 
-func TestAQueryOfAShardInANamedSchemaNamesItsIndex(t *testing.T) {
+func TestLongAQueryOfAShardInANamedSchemaNamesItsIndex(t *testing.T) {
+	proctest.Long(t)
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		t.Parallel()
 		table, index := "sales.items", "sales.by_id ON sales.items (ID, Timestamp)"

@@ -105,7 +105,8 @@ func TestUnexpectedShardValues(t *testing.T) {
 	}
 }
 
-func TestMoreShardValuesThanUnits(t *testing.T) {
+func TestLongMoreShardValuesThanUnits(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL, "CREATE INDEX by_id ON "+items+" (ID, Timestamp)")
 	rec := &recorder{}

@@ -12,11 +12,13 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
 )
 
-func TestAPartitionWhoseEndComesLateIsFinished(t *testing.T) {
+func TestLongAPartitionWhoseEndComesLateIsFinished(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	lineage := &speztest.Lineage{Seed: 2, Partitions: 4, Every: 1, LateEnds: true}
 	s := newStack(t, speztest.Config{Lineage: lineage}, itemsDDL(googleSQL, items), createMutableStream(googleSQL, "NEW_ROW"))

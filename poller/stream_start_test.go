@@ -3,9 +3,12 @@ package poller_test
 import (
 	"testing"
 	"time"
+
+	"github.com/spez/spez/internal/proctest"
 )
 
-func TestAFirstRunStartsWhereItCanHaveExactRows(t *testing.T) {
+func TestLongAFirstRunStartsWhereItCanHaveExactRows(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL,
 		createStream(googleSQL, "changes", items, "OLD_AND_NEW_VALUES"), createStream(googleSQL, "whole", items, "NEW_ROW"))

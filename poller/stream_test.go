@@ -227,7 +227,8 @@ func TestAStreamSaysThatItLacksGeneratedColumns(t *testing.T) {
 	}
 }
 
-func TestAStreamThatIsSlowToAnswerIsWaitedFor(t *testing.T) {
+func TestLongAStreamThatIsSlowToAnswerIsWaitedFor(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	rec := &recorder{}
@@ -290,7 +291,8 @@ func TestAStreamThatLacksATableIsRefused(t *testing.T) {
 	wantError(t, s.tryOnce(cfg), "does not watch "+items, "ALTER CHANGE STREAM", "more")
 }
 
-func TestStreamAlteredMidway(t *testing.T) {
+func TestLongStreamAlteredMidway(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for want, alter := range map[string][2]string{
 		"update 0 blue/b": {"SET OPTIONS (value_capture_type = 'NEW_VALUES')", "SET OPTIONS (value_capture_type = 'NEW_ROW')"},

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
 )
@@ -35,35 +36,42 @@ func unstampedStack(t *testing.T, d databasepb.DatabaseDialect, n int) stack {
 }
 
 func TestAFirstReadSendsRowsOlderThanTheTimestampColumn(t *testing.T) {
-	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
-		t.Parallel()
-		const rows = 4
-		s := unstampedStack(t, d, rows)
-		s.ddl("CREATE INDEX by_id ON " + items + dialect.Dialect(d).Pick(" (ID, Timestamp)", ` ("ID", "Timestamp")`))
-		for feed, table := range map[string]poller.Table{
-			"backfill": {},
-			"epoch":    {Start: time.Unix(0, 0)},
-			"sorted":   {OrderingLanes: 1},
-			"shards":   {OrderingLanes: 1, ShardIndex: "by_id"},
-		} {
-			rec := &recorder{}
-			cfg := s.config(rec)
-			table.Name, cfg.Feed = items, feed
-			cfg.Tables[0] = table
-			s.once(cfg)
-			s.once(cfg)
-			exactlyOnce(t, rec.all(), rows)
-			if feed == "sorted" {
-				equal(t, "the last in commit order", column(rec.all(), "ID")[rows-1], "0")
-			}
+	readUnstampedRows(t, googleSQL)
+}
 
-			_, err := s.poller(cfg).Feed().Rewind(t.Context(), time.Time{})
-			must(t, err)
-			s.once(cfg)
-			exactlyOnce(t, rec.all()[rows:], rows)
-			equal(t, feed+": rows", fold(t, rec.all()), s.names())
+func TestLongAFirstReadSendsUnstampedRowsInPostgreSQL(t *testing.T) {
+	proctest.Long(t)
+	readUnstampedRows(t, postgreSQL)
+}
+
+func readUnstampedRows(t *testing.T, d databasepb.DatabaseDialect) {
+	t.Parallel()
+	const rows = 4
+	s := unstampedStack(t, d, rows)
+	s.ddl("CREATE INDEX by_id ON " + items + dialect.Dialect(d).Pick(" (ID, Timestamp)", ` ("ID", "Timestamp")`))
+	for feed, table := range map[string]poller.Table{
+		"backfill": {},
+		"epoch":    {Start: time.Unix(0, 0)},
+		"sorted":   {OrderingLanes: 1},
+		"shards":   {OrderingLanes: 1, ShardIndex: "by_id"},
+	} {
+		rec := &recorder{}
+		cfg := s.config(rec)
+		table.Name, cfg.Feed = items, feed
+		cfg.Tables[0] = table
+		s.once(cfg)
+		s.once(cfg)
+		exactlyOnce(t, rec.all(), rows)
+		if feed == "sorted" {
+			equal(t, "the last in commit order", column(rec.all(), "ID")[rows-1], "0")
 		}
-	})
+
+		_, err := s.poller(cfg).Feed().Rewind(t.Context(), time.Time{})
+		must(t, err)
+		s.once(cfg)
+		exactlyOnce(t, rec.all()[rows:], rows)
+		equal(t, feed+": rows", fold(t, rec.all()), s.names())
+	}
 }
 
 func TestAFirstReadInCommitOrderGoesOnAmongUnstampedRows(t *testing.T) {

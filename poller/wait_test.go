@@ -114,7 +114,8 @@ func TestWaitNeedsNoHeartbeatAndSkipsNoChange(t *testing.T) {
 	exactlyOnce(t, rec.all(), 1)
 }
 
-func TestAResendThatFailsOnARowHoldsNothingUp(t *testing.T) {
+func TestLongAResendThatFailsOnARowHoldsNothingUp(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for _, source := range []string{"scan", "stream"} {
 		s, rec := itemsStack(t, googleSQL), &recorder{}
