@@ -83,6 +83,9 @@ func BenchmarkReachHealthyBesideFailing(b *testing.B) {
 			return nil
 		}), append([]string{early, late}, others...)...)
 		cfg.Feed, cfg.CheckpointInterval, cfg.Logger, cfg.Tables[1].StartNow = fmt.Sprint("bench", feeds.Add(1)), 0, slog.New(slog.DiscardHandler), true
+		for i := range cfg.Tables {
+			cfg.Tables[i].PollInterval = 50 * time.Millisecond
+		}
 		began := time.Now()
 		p := s.start(cfg)
 		defer p.stop()
