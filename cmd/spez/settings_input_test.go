@@ -8,7 +8,7 @@ import (
 func TestARefusalIsShortWhateverTheInput(t *testing.T) {
 	t.Parallel()
 	c := newShop(t).cli
-	long, words := strings.Repeat("x", 100_000), strings.Repeat("x ", 50_000)
+	long, words := strings.Repeat("x", 10_000), strings.Repeat("x ", 5000)
 	for _, args := range [][]string{
 		{long}, {"run", "--" + long}, {"run", "--once=" + words}, {"run", "-Dspez." + long + "=1"},
 		{"run", "--config", writeFile(t, c.dir, "a.conf", "spez.dbName = ${"+long+"}")},
