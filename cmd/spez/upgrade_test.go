@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -57,6 +58,7 @@ func checkOut(t *testing.T, commit string) string {
 }
 
 // Each release's programs, and the Examples that its manual quotes, are run against today's packages.
+// A folder that has not changed since is left to `go test ./...`.
 func TestReleaseExamplesStillRun(t *testing.T) {
 	releaseTest(t)
 	today := t.TempDir()
@@ -67,6 +69,10 @@ func TestReleaseExamplesStillRun(t *testing.T) {
 	for _, commit := range slices.Backward(releases) {
 		byDir := examplesIn(t, os.DirFS(checkOut(t, commit)))
 		for dir, files := range byDir {
+			if files.unchangedIn(filepath.Join(today, dir)) {
+				continue
+			}
+			files.addHelpers()
 			// A later release with the very same files has stood for it.
 			if content := fmt.Sprint(files); !seen[content] {
 				seen[content] = true
@@ -76,7 +82,9 @@ func TestReleaseExamplesStillRun(t *testing.T) {
 			}
 		}
 	}
-	command(t, today, "go", "test", "-vet=off", "./released/...")
+	if len(seen) > 0 {
+		command(t, today, "go", "test", "-vet=off", "./released/...")
+	}
 }
 
 // sourceFS leaves out of a checkout what no build needs.
@@ -98,6 +106,16 @@ func (s sources) String() string {
 		fmt.Fprintf(&all, "%s\n%s\n", name, s.MapFS[name].Data)
 	}
 	return all.String()
+}
+
+// unchangedIn reports whether dir has each of the files, byte for byte.
+func (s sources) unchangedIn(dir string) bool {
+	for name, file := range s.MapFS {
+		if data, err := os.ReadFile(filepath.Join(dir, name)); err != nil || !bytes.Equal(data, file.Data) {
+			return false
+		}
+	}
+	return true
 }
 
 // addHelpers adds the two names that some Examples take from their package's other tests.
@@ -125,9 +143,6 @@ func examplesIn(t *testing.T, release fs.FS) map[string]sources {
 		byDir[dir].MapFS[file] = &fstest.MapFile{Data: data}
 		return err
 	})
-	for _, files := range byDir {
-		files.addHelpers()
-	}
 	if err != nil || len(byDir) == 0 {
 		t.Fatalf("found examples in %d folders: %v", len(byDir), err)
 	}
