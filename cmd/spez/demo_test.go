@@ -2,7 +2,6 @@ package main
 
 import (
 	"bytes"
-	"errors"
 	"io"
 	"net/http"
 	"os"
@@ -11,11 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"cloud.google.com/go/spanner"
-
-	"github.com/spez/spez/cmd/spez/internal/demo"
 	"github.com/spez/spez/internal/proctest"
-	"github.com/spez/spez/speztest"
 )
 
 func TestLongDemoIgnoresSettingsAndKeepsRunning(t *testing.T) {
@@ -49,35 +44,5 @@ func TestLongDemoIgnoresSettingsAndKeepsRunning(t *testing.T) {
 	fetch(t, strings.Replace(console, "//", "//:"+strings.TrimPrefix(token, "token=")+"@", 1)+"debug/pprof/")
 	if p.stop(); p.stderr.String() != "" {
 		t.Errorf("the demo logged: %v", p)
-	}
-}
-
-// saboteur spoils the demo's database once the queue's part is over.
-type saboteur struct {
-	bytes.Buffer
-	spoil func()
-}
-
-func (s *saboteur) Write(p []byte) (int, error) {
-	if bytes.Contains(p, []byte("5. ")) && s.spoil != nil {
-		s.spoil()
-		s.spoil = nil
-	}
-	return s.Buffer.Write(p)
-}
-
-func TestLongDemoTallyCanFail(t *testing.T) {
-	proctest.Long(t)
-	t.Parallel()
-	env := speztest.New(t, speztest.Config{})
-	out := &saboteur{spoil: func() {
-		if _, err := env.Spanner.Apply(t.Context(), []*spanner.Mutation{spanner.Delete("Payments", spanner.AllKeys())}); err != nil {
-			t.Error(err)
-		}
-	}}
-	self, _ := os.Executable()
-	err := demo.Run(t.Context(), demo.Config{Env: env, Program: self, Out: out})
-	if !errors.Is(err, demo.ErrTally) || strings.Count(out.String(), "FAILED") != 1 {
-		t.Errorf("got %v after:\n%s", err, out)
 	}
 }

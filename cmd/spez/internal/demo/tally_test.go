@@ -1,6 +1,11 @@
 package demo
 
-import "testing"
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+)
 
 func TestCompareFindsEveryKindOfFault(t *testing.T) {
 	a, b := order{ID: 1, Cents: 100}, order{ID: 2, Cents: 200}
@@ -16,5 +21,17 @@ func TestCompareFindsEveryKindOfFault(t *testing.T) {
 	}
 	if compare[order]("orders", nil, nil).passed() {
 		t.Error("a check of nothing passed")
+	}
+}
+
+func TestOneFailedCheckFailsTheTally(t *testing.T) {
+	var out strings.Builder
+	d := &demo{Config: Config{Out: &out}}
+	for _, got := range [][]int{{1}, nil, {1}} {
+		d.checks = append(d.checks, func(context.Context) (check, error) { return compare("payments", []int{1}, got), nil })
+	}
+	err := d.tally(t.Context())
+	if said := out.String(); !errors.Is(err, ErrTally) || strings.Count(said, "FAILED") != 1 || strings.Contains(said, "Every check passed") {
+		t.Errorf("got %v after:\n%s", err, said)
 	}
 }
