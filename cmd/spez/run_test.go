@@ -113,19 +113,6 @@ func TestReadOnlySource(t *testing.T) {
 	s.expect(1, 2)
 }
 
-func TestQueueSink(t *testing.T) {
-	t.Parallel()
-	s := newShop(t)
-	s.cli = s.with("PUBLISH_TO_PUBSUB=false")
-	wantAll(t, s.ok("setup"), "queue Paints_queue")
-	s.paint("Paints", 1, 7)
-	s.ok("run", "--once")
-	if q := s.status().Queues; len(q) != 1 || q[0].Name != "Paints_queue" || q[0].Due != 7 {
-		t.Errorf("got %+v", q)
-	}
-	wantAll(t, strings.Join(strings.Fields(s.ok("status")), " "), "QUEUE DUE", "Paints_queue 7 ")
-}
-
 func TestTablesHaveSettingsOfTheirOwn(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, strings.Replace(paintsDDL, "Paints", "Go", 1), strings.Replace(paintsDDL, "Paints", "Inks", 1))
@@ -135,7 +122,8 @@ func TestTablesHaveSettingsOfTheirOwn(t *testing.T) {
 		Go     {} // too short to be a topic's name
 		Inks   { publishToPubSub = false, queue = jobs }
 	}`)
-	s.setUp()
+	wantAll(t, s.ok("setup"), "queue jobs")
+	s.subscribe("Paints")
 	for _, table := range []string{"Paints", "Go", "Inks"} {
 		s.paint(table, 1, 1)
 	}
@@ -143,9 +131,10 @@ func TestTablesHaveSettingsOfTheirOwn(t *testing.T) {
 	if got := s.received(); len(got) != 1 || string(got[0].Data) != `{"ID":1,"Color":"red"}` {
 		t.Errorf("got %v", got)
 	}
-	if st := s.status(); len(st.Tables) != 3 || st.Tables[1].Position.IsZero() || st.Queues[0].Name != "jobs" || st.Queues[0].Due != 1 {
+	if st := s.status(); len(st.Tables) != 3 || st.Tables[1].Position.IsZero() || len(st.Queues) != 1 || st.Queues[0].Name != "jobs" || st.Queues[0].Due != 1 {
 		t.Errorf("got %+v", st)
 	}
+	wantAll(t, strings.Join(strings.Fields(s.ok("status")), " "), "QUEUE DUE", "jobs 1 ")
 }
 
 func TestSchemaNeedsNoSetup(t *testing.T) {

@@ -77,9 +77,9 @@ func TestPostgresCopy(t *testing.T) {
 	execute(`SELECT 1 / (count(*) = 2)::int FROM shop."Paints"`)
 }
 
-func TestAFeedThatScansIntoACopyIsToldItsUpgrade(t *testing.T) {
+func TestAScanIsUpgradedToACopyThatThenGainsATable(t *testing.T) {
 	t.Parallel()
-	s := newShop(t)
+	s := newShop(t, "CREATE TABLE Brushes (ID INT64) PRIMARY KEY (ID)")
 	s.setUp().paint("Paints", 1, 2)
 	s.ok("run", "--once")
 	s.cli = s.with("SPEZ_SINK=" + pgtest.Start(t).NewDatabase(t))
@@ -87,6 +87,11 @@ func TestAFeedThatScansIntoACopyIsToldItsUpgrade(t *testing.T) {
 	for _, command := range []string{"setup", "switch-source", "switch-sink", "run --once"} {
 		s.ok(strings.Fields(command)...)
 	}
+
+	// Setup adds the table to the copy's own stream.
+	s.cli = s.with("SPEZ_TABLE_NAME=Paints,Brushes")
+	s.ok("setup")
+	s.ok("run", "--once")
 }
 
 func TestBigQueryCopy(t *testing.T) {
@@ -110,17 +115,4 @@ func TestBigQueryCopy(t *testing.T) {
 	if err := cmp.Or(err, server.Apply("Paints", messages)); err != nil || len(server.Rows("Paints")) != 3 {
 		t.Errorf("%d rows, and %v", len(server.Rows("Paints")), err)
 	}
-}
-
-func TestSetupAddsATableToACopysOwnStream(t *testing.T) {
-	t.Parallel()
-	s := newShop(t)
-	if err := s.stack.ApplyDDL(t.Context(), "CREATE TABLE Brushes (ID INT64) PRIMARY KEY (ID)"); err != nil {
-		t.Fatal(err)
-	}
-	s.cli = s.with("SPEZ_SINK=" + pgtest.Start(t).NewDatabase(t))
-	s.ok("setup")
-	s.cli = s.with("SPEZ_TABLE_NAME=Paints,Brushes")
-	s.ok("setup")
-	s.ok("run", "--once")
 }
