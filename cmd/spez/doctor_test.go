@@ -68,7 +68,8 @@ func TestDoctorReportsEveryProblemAtOnce(t *testing.T) {
 	}
 }
 
-func TestDoctorWarnsAndItsFixesWork(t *testing.T) {
+func TestLongDoctorWarnsAndItsFixesWork(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := newShop(t, "CREATE INDEX ByTime ON Paints (Timestamp)",
 		`CREATE TABLE Loose (ID INT64, Timestamp TIMESTAMP OPTIONS (allow_commit_timestamp=true)) PRIMARY KEY (ID)`)

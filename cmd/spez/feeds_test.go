@@ -50,7 +50,8 @@ func TestFeedsArePausedResumedAndDeleted(t *testing.T) {
 	s.expect(1, 1, 2, 2)
 }
 
-func TestAMissingQueueIsMarkedAndHidesNothingElse(t *testing.T) {
+func TestLongAMissingQueueIsMarkedAndHidesNothingElse(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	const columns = ` (id bigint PRIMARY KEY, "timestamp" spanner.commit_timestamp)`
 	env := speztest.New(t, speztest.Config{Dialect: databasepb.DatabaseDialect_POSTGRESQL, DDL: []string{`CREATE TABLE "Kept"` + columns, `CREATE TABLE lost` + columns}})

@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"cloud.google.com/go/spanner"
+
+	"github.com/spez/spez/internal/proctest"
 )
 
 func TestAnotherTopicNeedsSwitchSink(t *testing.T) {
@@ -25,7 +27,8 @@ func TestAnotherTopicNeedsSwitchSink(t *testing.T) {
 	s.fails(2, "status", "--sink", "pubsub", "--publish-to-pubsub=false").says("keep one")
 }
 
-func TestStatusShowsGapsAndTablesThatAreNotCaptured(t *testing.T) {
+func TestLongStatusShowsGapsAndTablesThatAreNotCaptured(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := newShop(t)
 	s.cli = s.with("SPEZ_CHANGE_STREAM=changes")
@@ -50,7 +53,8 @@ func TestStatusShowsGapsAndTablesThatAreNotCaptured(t *testing.T) {
 	wantNone(t, s.ok("status"), "incomplete")
 }
 
-func TestResendFlagsOnlyLeaveOutMore(t *testing.T) {
+func TestLongResendFlagsOnlyLeaveOutMore(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for _, conf := range []string{
 		"spez { excludeColumns = [Color] }",

@@ -127,7 +127,8 @@ func TestPushActsOnEachAnswer(t *testing.T) {
 	}
 }
 
-func TestNodeExample(t *testing.T) {
+func TestLongNodeExample(t *testing.T) {
+	proctest.Long(t)
 	dir, _ := filepath.Abs("../../examples/node")
 	if _, err := os.Stat(dir + "/node_modules"); err != nil && os.Getenv("CI") == "" {
 		t.Skip("needs Node.js, and `npm ci` in examples/node")

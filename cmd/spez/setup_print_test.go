@@ -181,7 +181,8 @@ func privilegesUsed(c speztest.Call) (used []string) {
 var unquote = strings.NewReplacer("`", "", `"`, "").Replace
 
 // The emulator enforces no grants, so this compares them with the requests.
-func TestPrintedGrantsCoverEveryRequest(t *testing.T) {
+func TestLongPrintedGrantsCoverEveryRequest(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for d, c := range map[databasepb.DatabaseDialect]struct {
 		ddl  []string

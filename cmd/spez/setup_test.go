@@ -9,10 +9,12 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
 
-func TestSetupIsSafeToRace(t *testing.T) {
+func TestLongSetupIsSafeToRace(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := newShop(t)
 	c := s.with("SPEZ_DB_NAME=fresh", "SPEZ_STATE_DATABASE=positions", "SPEZ_CHANGE_STREAM=changes")
@@ -34,7 +36,8 @@ func TestSetupIsSafeToRace(t *testing.T) {
 	c.fails(1, "setup", "--topic", "another").says("roles/pubsub.editor")
 }
 
-func TestSetupCallsNoUnfitStreamReady(t *testing.T) {
+func TestLongSetupCallsNoUnfitStreamReady(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	const whole = " OPTIONS (value_capture_type = 'NEW_ROW')"
 	s := newShop(t, strings.Replace(paintsDDL, "Paints", "Inks", 1), "CREATE CHANGE STREAM other FOR Inks"+whole,

@@ -139,7 +139,8 @@ func TestOneTraceFromASendToItsHandler(t *testing.T) {
 	}
 }
 
-func TestStuckCollectorStopsNothing(t *testing.T) {
+func TestLongStuckCollectorStopsNothing(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	called := make(chan struct{}, 1)
 	collector := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {

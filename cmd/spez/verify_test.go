@@ -77,7 +77,8 @@ func TestPostgresCopy(t *testing.T) {
 	execute(`SELECT 1 / (count(*) = 2)::int FROM shop."Paints"`)
 }
 
-func TestAScanIsUpgradedToACopyThatThenGainsATable(t *testing.T) {
+func TestLongAScanIsUpgradedToACopyThatThenGainsATable(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := newShop(t, "CREATE TABLE Brushes (ID INT64) PRIMARY KEY (ID)")
 	s.setUp().paint("Paints", 1, 2)
