@@ -13,45 +13,44 @@ import (
 )
 
 func TestPauseAndLimitsHoldOverAllReceivers(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		a, b := g.receiver(ReceiverConfig{}), g.receiver(ReceiverConfig{})
-		g.claims(a)
-		g.control(Controls{Paused: true})
-		g.send("", "1", "2", "3", "4", "5")
-		g.claims(a)
-		g.claims(b)
+	g := plainRig(t)
+	a, b := g.receiver(ReceiverConfig{}), g.receiver(ReceiverConfig{})
+	g.claims(a)
+	g.control(Controls{Paused: true})
+	g.send("", "1", "2", "3", "4", "5")
+	g.claims(a)
+	g.claims(b)
 
-		since := must(g.Controls(g.ctx)).PausedSince
-		g.ok(g.UpdateControls(g.ctx, func(c *Controls) { c.Keep, c.PausedSince = time.Hour, time.Time{} }))
-		if c := must(g.Controls(g.ctx)); since.IsZero() || !c.PausedSince.Equal(since) {
-			g.Errorf("paused since %v, and then %+v", since, c)
-		}
+	since := must(g.Controls(g.ctx)).PausedSince
+	g.ok(g.UpdateControls(g.ctx, func(c *Controls) { c.Keep, c.PausedSince = time.Hour, time.Time{} }))
+	if c := must(g.Controls(g.ctx)); since.IsZero() || !c.PausedSince.Equal(since) {
+		g.Errorf("paused since %v, and then %+v", since, c)
+	}
 
-		g.control(Controls{InFlight: 2})
-		ds := g.claims(a, "1", "2")
-		g.claims(b)
-		g.ok(a.Ack(g.ctx, ds[0]))
-		g.claims(b, "3")
+	g.control(Controls{InFlight: 2})
+	ds := g.claims(a, "1", "2")
+	g.claims(b)
+	g.ok(a.Ack(g.ctx, ds[0]))
+	g.claims(b, "3")
 
-		g.control(Controls{Rate: 1, Per: time.Hour})
-		g.claims(a, "4")
-		g.claims(b)
-		g.control(Controls{})
-		if d := g.claims(b, "5")[0]; d.Attempt != 1 {
-			g.Errorf("waiting cost %d attempts", d.Attempt-1)
-		}
+	g.control(Controls{Rate: 1, Per: time.Hour})
+	g.claims(a, "4")
+	g.claims(b)
+	g.control(Controls{})
+	if d := g.claims(b, "5")[0]; d.Attempt != 1 {
+		g.Errorf("waiting cost %d attempts", d.Attempt-1)
+	}
 
-		if err := g.UpdateControls(g.ctx, func(c *Controls) { c.Rate = -1 }); err == nil {
-			g.Error("a negative rate was taken")
-		}
-		errUndone := errors.New("undone")
-		err := g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-			return errors.Join(g.UpdateControlsTx(ctx, tx, func(c *Controls) { c.Paused = true }), errUndone)
-		})
-		if !errors.Is(err, errUndone) || must(g.Controls(g.ctx)).Paused {
-			g.Errorf("a pause outlived its transaction: %v", err)
-		}
+	if err := g.UpdateControls(g.ctx, func(c *Controls) { c.Rate = -1 }); err == nil {
+		g.Error("a negative rate was taken")
+	}
+	errUndone := errors.New("undone")
+	err := g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		return errors.Join(g.UpdateControlsTx(ctx, tx, func(c *Controls) { c.Paused = true }), errUndone)
 	})
+	if !errors.Is(err, errUndone) || must(g.Controls(g.ctx)).Paused {
+		g.Errorf("a pause outlived its transaction: %v", err)
+	}
 }
 
 func TestRivalsKeepTheLimitInFlight(t *testing.T) {

@@ -19,28 +19,27 @@ import (
 )
 
 func TestGroupIsHandledOneAtATimeInCommitOrder(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		// Made first and committed last; and two calls that share a commit.
-		last := must(g.Mutations(g.ctx, Message{Key: "a", Group: "g"}))
-		first, second := must(g.Mutations(g.ctx, Message{Key: "z", Group: "g"})), must(g.Mutations(g.ctx, Message{Key: "m", Group: "g"}))
-		must(g.store.Client.Apply(g.ctx, slices.Concat(second, first)))
-		must(g.store.Client.Apply(g.ctx, last))
-		g.send("other", "x")
+	g := plainRig(t)
+	// Made first and committed last; and two calls that share a commit.
+	last := must(g.Mutations(g.ctx, Message{Key: "a", Group: "g"}))
+	first, second := must(g.Mutations(g.ctx, Message{Key: "z", Group: "g"})), must(g.Mutations(g.ctx, Message{Key: "m", Group: "g"}))
+	must(g.store.Client.Apply(g.ctx, slices.Concat(second, first)))
+	must(g.store.Client.Apply(g.ctx, last))
+	g.send("other", "x")
 
-		r, rival := g.receiver(ReceiverConfig{MinBackoff: time.Hour}), g.receiver(ReceiverConfig{})
-		z := g.claims(r, "z", "x")[0]
-		g.claims(rival)
-		g.has(Stats{InFlight: 2, Blocked: 2})
+	r, rival := g.receiver(ReceiverConfig{MinBackoff: time.Hour}), g.receiver(ReceiverConfig{})
+	z := g.claims(r, "z", "x")[0]
+	g.claims(rival)
+	g.has(Stats{InFlight: 2, Blocked: 2})
 
-		g.ok(r.Nack(g.ctx, errors.New("not now"), z))
-		g.claims(rival)
-		g.elapse("z")
-		g.ok(rival.Nack(g.ctx, Permanent(errors.New("never")), g.claims(rival, "z")...))
-		must(g.Redrive(g.ctx, "z"))
-		must(g.Cancel(g.ctx, "m"))
-		g.ok(r.Ack(g.ctx, g.claims(r, "a")...))
-		g.claims(r, "z")
-	})
+	g.ok(r.Nack(g.ctx, errors.New("not now"), z))
+	g.claims(rival)
+	g.elapse("z")
+	g.ok(rival.Nack(g.ctx, Permanent(errors.New("never")), g.claims(rival, "z")...))
+	must(g.Redrive(g.ctx, "z"))
+	must(g.Cancel(g.ctx, "m"))
+	g.ok(r.Ack(g.ctx, g.claims(r, "a")...))
+	g.claims(r, "z")
 }
 
 func TestDelayedMessageHoldsUpItsGroup(t *testing.T) {

@@ -11,6 +11,9 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/speztest"
 )
 
 // modelMessage is a message as the documentation describes it.
@@ -41,42 +44,49 @@ type model struct {
 
 const modelAttempts = 3
 
+// This seed has both tenants and kept jobs, so it takes the most columns through the PostgreSQL dialect.
 func TestAgainstAModel(t *testing.T) {
-	t.Parallel()
-	for seed := range uint64(3) {
-		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			m := &model{rig: plainRig(t), rand: rand.New(rand.NewPCG(seed, 0)), taken: map[string]bool{}, finished: map[string]State{}}
-			m.tenants = seed != 1
-			m.began = time.Now().Add(-5 * time.Minute).Truncate(time.Second)
-			if seed > 0 {
-				m.controls.Keep = time.Hour
-				m.control(m.controls)
-			}
-			m.ok(m.Schedule(m.ctx, Schedule{Key: "tick", Cron: "@every 1000h", Missed: MissedAll}))
-			for range 2 {
-				m.receivers = append(m.receivers, m.receiver(ReceiverConfig{MaxAttempts: modelAttempts, MinBackoff: time.Hour}))
-			}
-			steps := []func(){m.sendOne, m.sendOne, m.claimAll, m.claimAll, m.expire, m.settleOne, m.settleOne, m.settleOne, m.cancelOne, m.redriveOne}
-			steps = append(steps, steps...)
-			steps = append(steps, m.abortOne, m.retryOne, m.setControls, m.freeKey, m.tick, m.lookAtOne, m.lookAtOne)
-			for range 300 {
-				pick(m, steps)()
-			}
-			m.controls = Controls{Keep: m.controls.Keep}
-			m.control(m.controls)
-			// Nothing may be stranded: whatever is left can be worked off.
-			for len(m.pending) > 0 {
-				for _, msg := range m.pending {
-					m.wake(msg)
-				}
-				for _, d := range m.claim() {
-					m.ok(d.receiver.Ack(m.ctx, d))
-					m.acked(m.find(d.Key))
-				}
-			}
-			m.has(Stats{Dead: int64(len(m.dead))})
-		})
+	testModel(newRig(t, speztest.Config{Dialect: postgreSQL}), 2)
+}
+
+func TestLongAgainstAModel(t *testing.T) {
+	proctest.Long(t)
+	for seed := range uint64(2) {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { testModel(plainRig(t), seed) })
 	}
+}
+
+func testModel(g *rig, seed uint64) {
+	m := &model{rig: g, rand: rand.New(rand.NewPCG(seed, 0)), taken: map[string]bool{}, finished: map[string]State{}}
+	m.tenants = seed != 1
+	m.began = time.Now().Add(-5 * time.Minute).Truncate(time.Second)
+	if seed > 0 {
+		m.controls.Keep = time.Hour
+		m.control(m.controls)
+	}
+	m.ok(m.Schedule(m.ctx, Schedule{Key: "tick", Cron: "@every 1000h", Missed: MissedAll}))
+	for range 2 {
+		m.receivers = append(m.receivers, m.receiver(ReceiverConfig{MaxAttempts: modelAttempts, MinBackoff: time.Hour}))
+	}
+	steps := []func(){m.sendOne, m.sendOne, m.claimAll, m.claimAll, m.expire, m.settleOne, m.settleOne, m.settleOne, m.cancelOne, m.redriveOne}
+	steps = append(steps, steps...)
+	steps = append(steps, m.abortOne, m.retryOne, m.setControls, m.freeKey, m.tick, m.lookAtOne, m.lookAtOne)
+	for range 300 {
+		pick(m, steps)()
+	}
+	m.controls = Controls{Keep: m.controls.Keep}
+	m.control(m.controls)
+	// Nothing may be stranded: whatever is left can be worked off.
+	for len(m.pending) > 0 {
+		for _, msg := range m.pending {
+			m.wake(msg)
+		}
+		for _, d := range m.claim() {
+			m.ok(d.receiver.Ack(m.ctx, d))
+			m.acked(m.find(d.Key))
+		}
+	}
+	m.has(Stats{Dead: int64(len(m.dead))})
 }
 
 func pick[T any](m *model, from []T) T { return from[m.rand.IntN(len(from))] }

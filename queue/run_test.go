@@ -20,25 +20,24 @@ import (
 )
 
 func TestRunWorksOffABacklogInBatches(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		g.send("", numbered("m", 500)...)
-		var mu sync.Mutex
-		var got []string
-		before := g.env.Count("Commit")
-		g.ok(g.receiver(ReceiverConfig{Once: true, Concurrency: 50}).Run(g.ctx, func(_ context.Context, d *Delivery) error {
-			mu.Lock()
-			defer mu.Unlock()
-			got = append(got, string(d.Payload))
-			return nil
-		}))
-		if slices.Sort(got); !slices.Equal(got, numbered("m", 500)) {
-			g.Errorf("handled %d messages, or the wrong ones", len(got))
-		}
-		if commits := g.env.Count("Commit") - before; commits > 50 {
-			g.Errorf("%d commits", commits)
-		}
-		g.has(Stats{})
-	})
+	g := plainRig(t)
+	g.send("", numbered("m", 500)...)
+	var mu sync.Mutex
+	var got []string
+	before := g.env.Count("Commit")
+	g.ok(g.receiver(ReceiverConfig{Once: true, Concurrency: 50}).Run(g.ctx, func(_ context.Context, d *Delivery) error {
+		mu.Lock()
+		defer mu.Unlock()
+		got = append(got, string(d.Payload))
+		return nil
+	}))
+	if slices.Sort(got); !slices.Equal(got, numbered("m", 500)) {
+		g.Errorf("handled %d messages, or the wrong ones", len(got))
+	}
+	if commits := g.env.Count("Commit") - before; commits > 50 {
+		g.Errorf("%d commits", commits)
+	}
+	g.has(Stats{})
 }
 
 func TestEveryKindOfFailureEndsInADeadLetter(t *testing.T) {

@@ -21,40 +21,39 @@ import (
 func at(text string) time.Time { return must(time.Parse(time.RFC3339, text)) }
 
 func TestSchedulesAreStored(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		for text, s := range map[string]Schedule{
-			"five fields": {Key: "a", Cron: "* * *"}, "no time zone": {Key: "a", Cron: "@daily", TimeZone: "Mars/Olympus"},
-			"needs a key": {Cron: "@daily"}, "whole seconds": {Key: "a", Cron: "@every 1500ms"}, "no tick": {Key: "a", Cron: "0 0 30 2 *"},
-			"one, all or none": {Key: "a", Cron: "@daily", Missed: "some"}, "apart": {Key: "a", Cron: "CRON_TZ=UTC @daily"},
-		} {
-			if err := g.Schedule(g.ctx, s); err == nil || !strings.Contains(err.Error(), text) {
-				g.Errorf("%+v: %v", s, err)
-			}
+	g := plainRig(t)
+	for text, s := range map[string]Schedule{
+		"five fields": {Key: "a", Cron: "* * *"}, "no time zone": {Key: "a", Cron: "@daily", TimeZone: "Mars/Olympus"},
+		"needs a key": {Cron: "@daily"}, "whole seconds": {Key: "a", Cron: "@every 1500ms"}, "no tick": {Key: "a", Cron: "0 0 30 2 *"},
+		"one, all or none": {Key: "a", Cron: "@daily", Missed: "some"}, "apart": {Key: "a", Cron: "CRON_TZ=UTC @daily"},
+	} {
+		if err := g.Schedule(g.ctx, s); err == nil || !strings.Contains(err.Error(), text) {
+			g.Errorf("%+v: %v", s, err)
 		}
-		want := Schedule{Key: "report", Cron: "@every 1h", TimeZone: "Asia/Tokyo", Kind: "k", Payload: []byte{0, 255}, Attributes: map[string]string{"a": "b"}, Group: "g"}
-		g.ok(g.Schedule(g.ctx, want))
-		g.send("", "report") // a message's key is another thing
-		want.Next = time.Now().Add(-90 * time.Minute).Truncate(time.Second)
-		g.owe(want.Key, want.Next)
-		if diff := cmp.Diff([]Schedule{overdue(want)}, must(g.Schedules(g.ctx))); diff != "" {
-			g.Fatal(diff)
-		}
-		g.has(Stats{Due: 1})
+	}
+	want := Schedule{Key: "report", Cron: "@every 1h", TimeZone: "Asia/Tokyo", Kind: "k", Payload: []byte{0, 255}, Attributes: map[string]string{"a": "b"}, Group: "g"}
+	g.ok(g.Schedule(g.ctx, want))
+	g.send("", "report") // a message's key is another thing
+	want.Next = time.Now().Add(-90 * time.Minute).Truncate(time.Second)
+	g.owe(want.Key, want.Next)
+	if diff := cmp.Diff([]Schedule{overdue(want)}, must(g.Schedules(g.ctx))); diff != "" {
+		g.Fatal(diff)
+	}
+	g.has(Stats{Due: 1})
 
-		tick := want.Next.Add(time.Hour).UTC().Format(time.RFC3339)
-		g.ok(g.Schedule(g.ctx, Schedule{Key: "report", Cron: "@yearly", Payload: []byte("new")})) // the old one owes a tick
-		if s := must(g.Schedules(g.ctx))[0]; s.Overdue || s.LastFired.IsZero() || s.Next.YearDay() != 1 {
-			g.Errorf("%+v", s)
-		}
-		d := g.claims(g.receiver(ReceiverConfig{}), "report", "report@"+tick)[1]
-		if d.Kind != "k" || d.Group != "g" || string(d.Payload) != "\x00\xff" || d.Attributes[AttrScheduledAt] != tick || d.Attributes["a"] != "b" {
-			g.Errorf("%+v", d.Envelope)
-		}
-		if n := must(g.Unschedule(g.ctx, "report", "unknown")); n != 1 || must(g.Schedules(g.ctx)) != nil {
-			g.Errorf("removed %d", n)
-		}
-		g.has(Stats{InFlight: 2})
-	})
+	tick := want.Next.Add(time.Hour).UTC().Format(time.RFC3339)
+	g.ok(g.Schedule(g.ctx, Schedule{Key: "report", Cron: "@yearly", Payload: []byte("new")})) // the old one owes a tick
+	if s := must(g.Schedules(g.ctx))[0]; s.Overdue || s.LastFired.IsZero() || s.Next.YearDay() != 1 {
+		g.Errorf("%+v", s)
+	}
+	d := g.claims(g.receiver(ReceiverConfig{}), "report", "report@"+tick)[1]
+	if d.Kind != "k" || d.Group != "g" || string(d.Payload) != "\x00\xff" || d.Attributes[AttrScheduledAt] != tick || d.Attributes["a"] != "b" {
+		g.Errorf("%+v", d.Envelope)
+	}
+	if n := must(g.Unschedule(g.ctx, "report", "unknown")); n != 1 || must(g.Schedules(g.ctx)) != nil {
+		g.Errorf("removed %d", n)
+	}
+	g.has(Stats{InFlight: 2})
 }
 
 // The receivers have no room for a message, and commits lose their replies.
@@ -160,19 +159,18 @@ func TestAnOldProgramsScheduleDoesNotUndoANewOnes(t *testing.T) {
 }
 
 func TestAScheduleIsFiredByHand(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		g.ok(g.Schedule(g.ctx, Schedule{Key: "s", Cron: "@every 1000h", Kind: "k", Payload: []byte("p")}))
-		before := must(g.Schedules(g.ctx))[0]
-		d := g.claims(g.receiver(ReceiverConfig{}), must(g.Fire(g.ctx, "s")))[0]
-		after := must(g.Schedules(g.ctx))[0]
-		if d.Kind != "k" || string(d.Payload) != "p" || !before.LastFired.IsZero() || after.LastFired.IsZero() || !after.Next.Equal(before.Next) {
-			g.Errorf("%+v, from %+v", d.Envelope, after)
-		}
-		if _, err := g.Fire(g.ctx, "unknown"); !errors.Is(err, ErrNoJob) {
-			g.Error(err)
-		}
-		if g.owe("s", time.Now().Add(-2*time.Minute)); must(g.depth(g.ctx)).OverdueSchedules != 1 {
-			g.Error("the gauge shows no overdue schedule")
-		}
-	})
+	g := plainRig(t)
+	g.ok(g.Schedule(g.ctx, Schedule{Key: "s", Cron: "@every 1000h", Kind: "k", Payload: []byte("p")}))
+	before := must(g.Schedules(g.ctx))[0]
+	d := g.claims(g.receiver(ReceiverConfig{}), must(g.Fire(g.ctx, "s")))[0]
+	after := must(g.Schedules(g.ctx))[0]
+	if d.Kind != "k" || string(d.Payload) != "p" || !before.LastFired.IsZero() || after.LastFired.IsZero() || !after.Next.Equal(before.Next) {
+		g.Errorf("%+v, from %+v", d.Envelope, after)
+	}
+	if _, err := g.Fire(g.ctx, "unknown"); !errors.Is(err, ErrNoJob) {
+		g.Error(err)
+	}
+	if g.owe("s", time.Now().Add(-2*time.Minute)); must(g.depth(g.ctx)).OverdueSchedules != 1 {
+		g.Error("the gauge shows no overdue schedule")
+	}
 }

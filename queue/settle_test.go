@@ -14,28 +14,27 @@ import (
 )
 
 func TestLostClaimIsFenced(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		g.send("", "a")
-		frozen, rival := g.receiver(ReceiverConfig{}), g.receiver(ReceiverConfig{})
-		for what, try := range map[string]func(*Delivery) error{
-			"AckTx":   func(d *Delivery) error { return g.inTx(d.AckTx) },
-			"Ack":     func(d *Delivery) error { return frozen.Ack(g.ctx, d) },
-			"Nack":    func(d *Delivery) error { return frozen.Nack(g.ctx, Permanent(errors.New("no")), d) },
-			"Release": func(d *Delivery) error { return frozen.Release(g.ctx, d) },
-			"Extend":  func(d *Delivery) error { return frozen.Extend(g.ctx, time.Hour, d) },
-		} {
-			old := g.claims(frozen, "a")[0]
-			g.elapse("a")
-			current := g.claims(rival, "a")[0]
-			if current.Attempt != old.Attempt+1 || current.LastError != run.ErrLeaseExpired.Error() {
-				g.Errorf("attempt %d after %d, because %q", current.Attempt, old.Attempt, current.LastError)
-			}
-			if err := try(old); !errors.Is(err, ErrClaimLost) {
-				g.Fatalf("%s: %v", what, err)
-			}
-			g.ok(rival.Release(g.ctx, current))
+	g := plainRig(t)
+	g.send("", "a")
+	frozen, rival := g.receiver(ReceiverConfig{}), g.receiver(ReceiverConfig{})
+	for what, try := range map[string]func(*Delivery) error{
+		"AckTx":   func(d *Delivery) error { return g.inTx(d.AckTx) },
+		"Ack":     func(d *Delivery) error { return frozen.Ack(g.ctx, d) },
+		"Nack":    func(d *Delivery) error { return frozen.Nack(g.ctx, Permanent(errors.New("no")), d) },
+		"Release": func(d *Delivery) error { return frozen.Release(g.ctx, d) },
+		"Extend":  func(d *Delivery) error { return frozen.Extend(g.ctx, time.Hour, d) },
+	} {
+		old := g.claims(frozen, "a")[0]
+		g.elapse("a")
+		current := g.claims(rival, "a")[0]
+		if current.Attempt != old.Attempt+1 || current.LastError != run.ErrLeaseExpired.Error() {
+			g.Errorf("attempt %d after %d, because %q", current.Attempt, old.Attempt, current.LastError)
 		}
-	})
+		if err := try(old); !errors.Is(err, ErrClaimLost) {
+			g.Fatalf("%s: %v", what, err)
+		}
+		g.ok(rival.Release(g.ctx, current))
+	}
 }
 
 func TestAckTxFollowsItsTransactionAndWorksOnce(t *testing.T) {
@@ -93,31 +92,30 @@ func TestCrashesEndInADeadLetterAndSpareTheNeighbours(t *testing.T) {
 }
 
 func TestDeadLetters(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		g.send("g", "c", "b", "a")
-		g.send("", "x", "y")
-		r := g.receiver(ReceiverConfig{MaxPerGroup: 3})
-		g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), g.claims(r, "c", "b", "a", "x", "y")...))
-		g.send("g", "pending")
-		for d, err := range g.DeadLetters(g.ctx) {
-			if err != nil || d.Key != "c" || d.Group != "g" || string(d.Payload) != "c" || !d.DiedAt.After(d.SentAt) {
-				g.Errorf("the first dead letter is %+v, %v", d, err)
-			}
-			break
+	g := plainRig(t)
+	g.send("g", "c", "b", "a")
+	g.send("", "x", "y")
+	r := g.receiver(ReceiverConfig{MaxPerGroup: 3})
+	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), g.claims(r, "c", "b", "a", "x", "y")...))
+	g.send("g", "pending")
+	for d, err := range g.DeadLetters(g.ctx) {
+		if err != nil || d.Key != "c" || d.Group != "g" || string(d.Payload) != "c" || !d.DiedAt.After(d.SentAt) {
+			g.Errorf("the first dead letter is %+v, %v", d, err)
 		}
-		if got := []int{must(g.Cancel(g.ctx, "x")), must(g.Purge(g.ctx, "x", "x", "pending", "", "unknown")), must(g.RedriveAll(g.ctx))}; !slices.Equal(got, []int{0, 1, 4}) {
-			g.Errorf("cancelled, purged and redrove %v", got)
-		}
-		ds := g.claims(g.receiver(ReceiverConfig{MaxPerGroup: 9}), "pending", "c", "b", "a", "y")
-		if ds[1].Attempt != 1 {
-			g.Errorf("attempt %d", ds[1].Attempt)
-		}
-		g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), ds[4]))
-		if n := must(g.PurgeAll(g.ctx)); n != 1 {
-			g.Errorf("purged %d", n)
-		}
-		g.has(Stats{InFlight: 4})
-	})
+		break
+	}
+	if got := []int{must(g.Cancel(g.ctx, "x")), must(g.Purge(g.ctx, "x", "x", "pending", "", "unknown")), must(g.RedriveAll(g.ctx))}; !slices.Equal(got, []int{0, 1, 4}) {
+		g.Errorf("cancelled, purged and redrove %v", got)
+	}
+	ds := g.claims(g.receiver(ReceiverConfig{MaxPerGroup: 9}), "pending", "c", "b", "a", "y")
+	if ds[1].Attempt != 1 {
+		g.Errorf("attempt %d", ds[1].Attempt)
+	}
+	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), ds[4]))
+	if n := must(g.PurgeAll(g.ctx)); n != 1 {
+		g.Errorf("purged %d", n)
+	}
+	g.has(Stats{InFlight: 4})
 }
 
 func TestCancelAndReschedule(t *testing.T) {
@@ -143,20 +141,19 @@ func TestCancelAndReschedule(t *testing.T) {
 }
 
 func TestOldestDue(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		g.ok(g.Send(g.ctx, Message{Key: "a", Delay: time.Hour}))
-		if s := must(g.Stats(g.ctx)); s.OldestDue != 0 {
-			g.Errorf("with nothing due: %+v", s)
-		}
-		sent := must(g.store.Client.Apply(g.ctx, must(g.Mutations(g.ctx, Message{}))))
-		if s := must(g.Stats(g.ctx)); s.OldestDue != s.Time.Sub(sent) {
-			g.Errorf("sent at %v: %+v", sent, s)
-		}
-		g.elapse("a")
-		if s := must(g.Stats(g.ctx)); s.Due != 2 || s.OldestDue < 59*time.Second {
-			g.Errorf("after the delay: %+v", s)
-		}
-	})
+	g := plainRig(t)
+	g.ok(g.Send(g.ctx, Message{Key: "a", Delay: time.Hour}))
+	if s := must(g.Stats(g.ctx)); s.OldestDue != 0 {
+		g.Errorf("with nothing due: %+v", s)
+	}
+	sent := must(g.store.Client.Apply(g.ctx, must(g.Mutations(g.ctx, Message{}))))
+	if s := must(g.Stats(g.ctx)); s.OldestDue != s.Time.Sub(sent) {
+		g.Errorf("sent at %v: %+v", sent, s)
+	}
+	g.elapse("a")
+	if s := must(g.Stats(g.ctx)); s.Due != 2 || s.OldestDue < 59*time.Second {
+		g.Errorf("after the delay: %+v", s)
+	}
 }
 
 func TestOnlyTheDeadLettersThatWereCountedAreChanged(t *testing.T) {

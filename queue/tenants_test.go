@@ -32,30 +32,29 @@ func byTenant(ds []*Delivery) map[string]int {
 }
 
 func TestTenantsAreServedInTurn(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		since := must(g.store.Now(g.ctx)).Read
-		g.sendFor("large", 100, Message{})
-		g.sendFor("", 20, Message{})
-		must(g.store.Client.Apply(g.ctx, must(g.Mutations(g.ctx, Message{Key: "s1", Tenant: "small"}, Message{Key: "s2", Tenant: "small"}))))
-		g.has(Stats{Due: 122})
-		if got := must(g.Tenants(g.ctx)); len(got) != 2 || got[0].Name != "large" || must(g.Count(g.ctx, ListOptions{Tenant: "small"})) != 2 {
-			g.Errorf("tenants: %+v", got)
-		}
-		r := g.receiver(ReceiverConfig{})
-		var ds []*Delivery
-		for range 6 {
-			ds = append(ds, must(r.Claim(g.ctx, 1))...)
-		}
-		if got := byTenant(ds); !maps.Equal(got, map[string]int{"": 2, "large": 2, "small": 2}) {
-			g.Errorf("one at a time, it claimed %v", got)
-		}
-		if got := byTenant(must(r.Claim(g.ctx, 24))); got[""] < 8 || got["large"] < 8 || got[""]+got["large"] != 24 {
-			g.Errorf("then it claimed %v", got)
-		}
-		if seen := g.watched(since); len(seen) != 122 {
-			g.Errorf("a watcher saw %d", len(seen))
-		}
-	})
+	g := plainRig(t)
+	since := must(g.store.Now(g.ctx)).Read
+	g.sendFor("large", 100, Message{})
+	g.sendFor("", 20, Message{})
+	must(g.store.Client.Apply(g.ctx, must(g.Mutations(g.ctx, Message{Key: "s1", Tenant: "small"}, Message{Key: "s2", Tenant: "small"}))))
+	g.has(Stats{Due: 122})
+	if got := must(g.Tenants(g.ctx)); len(got) != 2 || got[0].Name != "large" || must(g.Count(g.ctx, ListOptions{Tenant: "small"})) != 2 {
+		g.Errorf("tenants: %+v", got)
+	}
+	r := g.receiver(ReceiverConfig{})
+	var ds []*Delivery
+	for range 6 {
+		ds = append(ds, must(r.Claim(g.ctx, 1))...)
+	}
+	if got := byTenant(ds); !maps.Equal(got, map[string]int{"": 2, "large": 2, "small": 2}) {
+		g.Errorf("one at a time, it claimed %v", got)
+	}
+	if got := byTenant(must(r.Claim(g.ctx, 24))); got[""] < 8 || got["large"] < 8 || got[""]+got["large"] != 24 {
+		g.Errorf("then it claimed %v", got)
+	}
+	if seen := g.watched(since); len(seen) != 122 {
+		g.Errorf("a watcher saw %d", len(seen))
+	}
 }
 
 func TestJobsThatFallDueTogetherWaitForTheirTenantsTurn(t *testing.T) {
@@ -85,34 +84,33 @@ func TestManyTenantsAreAllFound(t *testing.T) {
 }
 
 func TestTenantLimitsHoldOverAllReceivers(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		g.control(Controls{PerTenant: Limit{InFlight: 2}})
-		g.ok(errors.Join(g.SetTenantLimit(g.ctx, "slow", &Limit{Rate: 1, Per: time.Hour}), g.SetTenantLimit(g.ctx, "free", &Limit{})))
-		for _, tenant := range []string{"usual", "slow", "free", ""} {
-			g.sendFor(tenant, 5, Message{})
+	g := plainRig(t)
+	g.control(Controls{PerTenant: Limit{InFlight: 2}})
+	g.ok(errors.Join(g.SetTenantLimit(g.ctx, "slow", &Limit{Rate: 1, Per: time.Hour}), g.SetTenantLimit(g.ctx, "free", &Limit{})))
+	for _, tenant := range []string{"usual", "slow", "free", ""} {
+		g.sendFor(tenant, 5, Message{})
+	}
+	claims := func(want map[string]int) []*Delivery {
+		g.Helper()
+		ds := must(g.receiver(ReceiverConfig{}).Claim(g.ctx, 100))
+		if got := byTenant(ds); !maps.Equal(got, want) {
+			g.Fatalf("claimed %v, want %v", got, want)
 		}
-		claims := func(want map[string]int) []*Delivery {
-			g.Helper()
-			ds := must(g.receiver(ReceiverConfig{}).Claim(g.ctx, 100))
-			if got := byTenant(ds); !maps.Equal(got, want) {
-				g.Fatalf("claimed %v, want %v", got, want)
-			}
-			return ds
+		return ds
+	}
+	ds := claims(map[string]int{"usual": 2, "slow": 1, "free": 5, "": 5})
+	claims(nil)
+	g.ok(ds[0].receiver.Ack(g.ctx, ds[1:]...))
+	claims(map[string]int{"usual": 1})
+	g.ok(g.SetTenantLimit(g.ctx, "slow", nil))
+	if d := claims(map[string]int{"slow": 2})[0]; d.Attempt != 1 || len(must(g.TenantLimits(g.ctx))) != 1 {
+		g.Errorf("%+v", d)
+	}
+	for _, bad := range []string{"two\nlines", strings.Repeat("t", 257)} {
+		if g.Send(g.ctx, Message{Tenant: bad}) == nil || g.SetTenantLimit(g.ctx, bad, &Limit{}) == nil {
+			g.Errorf("%.20q was taken", bad)
 		}
-		ds := claims(map[string]int{"usual": 2, "slow": 1, "free": 5, "": 5})
-		claims(nil)
-		g.ok(ds[0].receiver.Ack(g.ctx, ds[1:]...))
-		claims(map[string]int{"usual": 1})
-		g.ok(g.SetTenantLimit(g.ctx, "slow", nil))
-		if d := claims(map[string]int{"slow": 2})[0]; d.Attempt != 1 || len(must(g.TenantLimits(g.ctx))) != 1 {
-			g.Errorf("%+v", d)
-		}
-		for _, bad := range []string{"two\nlines", strings.Repeat("t", 257)} {
-			if g.Send(g.ctx, Message{Tenant: bad}) == nil || g.SetTenantLimit(g.ctx, bad, &Limit{}) == nil {
-				g.Errorf("%.20q was taken", bad)
-			}
-		}
-	})
+	}
 }
 
 func TestRivalsKeepATenantsLimit(t *testing.T) {

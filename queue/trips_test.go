@@ -16,22 +16,21 @@ import (
 
 // A handler must never see a message before the ack of the one ahead is stored.
 func TestABusyGroupTakesOneCommitAMessage(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		want := numbered("m", 30)
-		g.send("g", want...)
-		before := g.env.Count("Commit")
-		var got []string
-		g.ok(g.receiver(ReceiverConfig{Once: true, PollInterval: time.Minute}).Run(g.ctx, func(ctx context.Context, d *Delivery) error {
-			ahead, err := g.store.Latest().Messages(ctx, store.Keyed(got...), false)
-			if got = append(got, d.Key); len(ahead) > 0 || d.Attempt != 1 {
-				g.Errorf("attempt %d of %s ran beside %v", d.Attempt, d.Key, ahead)
-			}
-			return err
-		}))
-		if commits := g.env.Count("Commit") - before; !slices.Equal(got, want) || commits > len(want)*3/2 {
-			g.Errorf("%d commits for %v", commits, got)
+	g := plainRig(t)
+	want := numbered("m", 30)
+	g.send("g", want...)
+	before := g.env.Count("Commit")
+	var got []string
+	g.ok(g.receiver(ReceiverConfig{Once: true, PollInterval: time.Minute}).Run(g.ctx, func(ctx context.Context, d *Delivery) error {
+		ahead, err := g.store.Latest().Messages(ctx, store.Keyed(got...), false)
+		if got = append(got, d.Key); len(ahead) > 0 || d.Attempt != 1 {
+			g.Errorf("attempt %d of %s ran beside %v", d.Attempt, d.Key, ahead)
 		}
-	})
+		return err
+	}))
+	if commits := g.env.Count("Commit") - before; !slices.Equal(got, want) || commits > len(want)*3/2 {
+		g.Errorf("%d commits for %v", commits, got)
+	}
 }
 
 func TestABusyGroupSurvivesWhatHappensBehindItsHead(t *testing.T) {

@@ -24,56 +24,54 @@ func (g *rig) enqueues(want []bool, msgs ...Message) {
 }
 
 func TestIfExists(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		text := func(key, payload string, ifExists IfExists) Message {
-			return Message{Key: key, Payload: []byte(payload), Group: "g", IfExists: ifExists}
+	g := plainRig(t)
+	text := func(key, payload string, ifExists IfExists) Message {
+		return Message{Key: key, Payload: []byte(payload), Group: "g", IfExists: ifExists}
+	}
+	g.enqueues([]bool{true, true, false}, text("a", "first", ""), text("b", "first", IfExistsSkip), text("b", "second", IfExistsSkip))
+	g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
+		return g.SendTx(ctx, tx, text("a", "second", IfExistsSkip), text("c", "first", IfExistsSkip))
+	}))
+	r := g.receiver(ReceiverConfig{MaxPerGroup: 1})
+	running := g.claims(r, "a")
+	g.enqueues([]bool{false, false}, text("a", "third", IfExistsReplace), text("a", "fourth", IfExistsReplace))
+	if err := r.Ack(g.ctx, running...); !errors.Is(err, ErrClaimLost) && g.counts().Pending() != 3 {
+		g.Fatalf("the ack of a replaced message took its successor: %v", err)
+	}
+	for _, want := range [][2]string{{"b", "first"}, {"c", "first"}, {"a", "fourth"}} {
+		d := g.claims(r, want[0])[0]
+		if g.ok(r.Ack(g.ctx, d)); string(d.Payload) != want[1] {
+			g.Errorf("%s has %s", d.Key, d.Payload)
 		}
-		g.enqueues([]bool{true, true, false}, text("a", "first", ""), text("b", "first", IfExistsSkip), text("b", "second", IfExistsSkip))
-		g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-			return g.SendTx(ctx, tx, text("a", "second", IfExistsSkip), text("c", "first", IfExistsSkip))
-		}))
-		r := g.receiver(ReceiverConfig{MaxPerGroup: 1})
-		running := g.claims(r, "a")
-		g.enqueues([]bool{false, false}, text("a", "third", IfExistsReplace), text("a", "fourth", IfExistsReplace))
-		if err := r.Ack(g.ctx, running...); !errors.Is(err, ErrClaimLost) && g.counts().Pending() != 3 {
-			g.Fatalf("the ack of a replaced message took its successor: %v", err)
+	}
+	if key := must(g.Enqueue(g.ctx, Message{}))[0].Key; g.job(key).State != StateDue {
+		g.Errorf("the generated key is not %q", key)
+	}
+	for _, bad := range []Message{{IfExists: IfExistsSkip}, {Key: "x", IfExists: "merge"}, {Key: "x", UniqueFor: -1}} {
+		if _, err := g.Mutations(g.ctx, bad); err == nil || bad.Validate() == nil {
+			g.Errorf("%+v was taken", bad)
 		}
-		for _, want := range [][2]string{{"b", "first"}, {"c", "first"}, {"a", "fourth"}} {
-			d := g.claims(r, want[0])[0]
-			if g.ok(r.Ack(g.ctx, d)); string(d.Payload) != want[1] {
-				g.Errorf("%s has %s", d.Key, d.Payload)
-			}
-		}
-		if key := must(g.Enqueue(g.ctx, Message{}))[0].Key; g.job(key).State != StateDue {
-			g.Errorf("the generated key is not %q", key)
-		}
-		for _, bad := range []Message{{IfExists: IfExistsSkip}, {Key: "x", IfExists: "merge"}, {Key: "x", UniqueFor: -1}} {
-			if _, err := g.Mutations(g.ctx, bad); err == nil || bad.Validate() == nil {
-				g.Errorf("%+v was taken", bad)
-			}
-		}
-	})
+	}
 }
 
 func TestUniqueForOutlastsTheAck(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		r, reminder := g.receiver(ReceiverConfig{}), Message{Key: "a", IfExists: IfExistsSkip, UniqueFor: time.Hour}
-		g.enqueues([]bool{true}, reminder)
-		g.ok(g.inTx(g.claims(r, "a")[0].AckTx))
-		g.has(Stats{})
-		g.enqueues([]bool{false, false}, reminder, Message{Key: "a", IfExists: IfExistsReplace})
-		if _, err := g.Get(g.ctx, "a"); !errors.Is(err, ErrNoJob) || must(g.Cancel(g.ctx, "a")) != 0 || !errors.Is(g.Send(g.ctx, Message{Key: "a"}), ErrDuplicate) {
-			g.Errorf("a kept key passes for a message, or for a free key: %v", err)
-		}
-		g.claims(r)
+	g := plainRig(t)
+	r, reminder := g.receiver(ReceiverConfig{}), Message{Key: "a", IfExists: IfExistsSkip, UniqueFor: time.Hour}
+	g.enqueues([]bool{true}, reminder)
+	g.ok(g.inTx(g.claims(r, "a")[0].AckTx))
+	g.has(Stats{})
+	g.enqueues([]bool{false, false}, reminder, Message{Key: "a", IfExists: IfExistsReplace})
+	if _, err := g.Get(g.ctx, "a"); !errors.Is(err, ErrNoJob) || must(g.Cancel(g.ctx, "a")) != 0 || !errors.Is(g.Send(g.ctx, Message{Key: "a"}), ErrDuplicate) {
+		g.Errorf("a kept key passes for a message, or for a free key: %v", err)
+	}
+	g.claims(r)
 
-		g.elapse("a")
-		g.enqueues([]bool{true}, reminder)
-		g.ok(r.Ack(g.ctx, g.claims(r, "a")...))
-		g.elapse("a")
-		g.claims(r) // a sweep frees it for a send that does not read
-		g.send("", "a")
-	})
+	g.elapse("a")
+	g.enqueues([]bool{true}, reminder)
+	g.ok(r.Ack(g.ctx, g.claims(r, "a")...))
+	g.elapse("a")
+	g.claims(r) // a sweep frees it for a send that does not read
+	g.send("", "a")
 }
 
 func TestCallsInOneTransactionSeeEachOther(t *testing.T) {

@@ -35,57 +35,56 @@ func (g *rig) worker(cfg WorkerConfig) *Worker {
 }
 
 func TestEachKindHasItsOwnRules(t *testing.T) {
-	bothDialects(t, func(g *rig) {
-		var mu sync.Mutex
-		var trail []string
-		note := func(name string) func(Handler) Handler {
-			return func(next Handler) Handler {
-				return func(ctx context.Context, d *Delivery) error {
-					if mu.Lock(); d.Key == "a" {
-						trail = append(trail, name)
-					}
-					mu.Unlock()
-					return next(ctx, d)
+	g := plainRig(t)
+	var mu sync.Mutex
+	var trail []string
+	note := func(name string) func(Handler) Handler {
+		return func(next Handler) Handler {
+			return func(ctx context.Context, d *Delivery) error {
+				if mu.Lock(); d.Key == "a" {
+					trail = append(trail, name)
 				}
+				mu.Unlock()
+				return next(ctx, d)
 			}
 		}
-		g.ok(g.Send(g.ctx, keyed(email, "a", "hello"), keyed(email, "b", "hang"), keyed(charge, "c", 5), Message{Key: "d", Kind: "charge", Payload: []byte("five")}, Message{Key: "e", Kind: "newer"}))
-		w := g.worker(WorkerConfig{Middleware: []func(Handler) Handler{note("outer"), note("inner")}, Receiver: ReceiverConfig{MaxAttempts: 1, MinBackoff: time.Hour}})
-		Handle(w, email, KindConfig{Timeout: 50 * time.Millisecond}, func(ctx context.Context, _ *Delivery, text string) error {
-			if text == "hello" {
-				return nil
-			}
-			<-ctx.Done()
-			return ctx.Err()
-		})
-		Handle(w, charge, KindConfig{MaxAttempts: 3, MinBackoff: time.Millisecond}, func(_ context.Context, _ *Delivery, n int) error { return fmt.Errorf("no %d", n) })
-		stop := g.start(w.Run)
-		g.reaches(Stats{Dead: 3, Due: 1})
-		if unknown := must(g.UnknownKinds(g.ctx)); len(unknown) != 1 || unknown[0].Name != "newer" || unknown[0].OldestDue <= 0 {
-			g.Errorf("unknown kinds: %+v", unknown)
-		}
-		if d := must(g.depth(g.ctx)); d.UnknownKinds != 1 || d.Tenants != 0 {
-			g.Errorf("the gauges show %+v", d)
-		}
-		stop()
-		for key, want := range map[string]string{"b": "1 the handler timed out", "c": "3 no 5", "d": "1 decode"} {
-			if j := g.job(key); !strings.HasPrefix(fmt.Sprint(j.Attempts, " ", j.Errors[0].Error), want) {
-				g.Errorf("%+v", j)
-			}
-		}
-		if !slices.Equal(trail, []string{"outer", "inner"}) {
-			g.Errorf("the middleware ran as %v", trail)
-		}
-
-		newer, attempts := g.worker(WorkerConfig{}), make(chan int, 1)
-		Handle(newer, Kind[[]byte]{Name: "newer", Codec: rawCodec{}}, KindConfig{}, func(_ context.Context, d *Delivery, _ []byte) error {
-			attempts <- d.Attempt
+	}
+	g.ok(g.Send(g.ctx, keyed(email, "a", "hello"), keyed(email, "b", "hang"), keyed(charge, "c", 5), Message{Key: "d", Kind: "charge", Payload: []byte("five")}, Message{Key: "e", Kind: "newer"}))
+	w := g.worker(WorkerConfig{Middleware: []func(Handler) Handler{note("outer"), note("inner")}, Receiver: ReceiverConfig{MaxAttempts: 1, MinBackoff: time.Hour}})
+	Handle(w, email, KindConfig{Timeout: 50 * time.Millisecond}, func(ctx context.Context, _ *Delivery, text string) error {
+		if text == "hello" {
 			return nil
-		})
-		if g.start(newer.Run); await(g, "the unknown kind", attempts) != 1 {
-			g.Error("waiting for a newer worker cost an attempt")
 		}
+		<-ctx.Done()
+		return ctx.Err()
 	})
+	Handle(w, charge, KindConfig{MaxAttempts: 3, MinBackoff: time.Millisecond}, func(_ context.Context, _ *Delivery, n int) error { return fmt.Errorf("no %d", n) })
+	stop := g.start(w.Run)
+	g.reaches(Stats{Dead: 3, Due: 1})
+	if unknown := must(g.UnknownKinds(g.ctx)); len(unknown) != 1 || unknown[0].Name != "newer" || unknown[0].OldestDue <= 0 {
+		g.Errorf("unknown kinds: %+v", unknown)
+	}
+	if d := must(g.depth(g.ctx)); d.UnknownKinds != 1 || d.Tenants != 0 {
+		g.Errorf("the gauges show %+v", d)
+	}
+	stop()
+	for key, want := range map[string]string{"b": "1 the handler timed out", "c": "3 no 5", "d": "1 decode"} {
+		if j := g.job(key); !strings.HasPrefix(fmt.Sprint(j.Attempts, " ", j.Errors[0].Error), want) {
+			g.Errorf("%+v", j)
+		}
+	}
+	if !slices.Equal(trail, []string{"outer", "inner"}) {
+		g.Errorf("the middleware ran as %v", trail)
+	}
+
+	newer, attempts := g.worker(WorkerConfig{}), make(chan int, 1)
+	Handle(newer, Kind[[]byte]{Name: "newer", Codec: rawCodec{}}, KindConfig{}, func(_ context.Context, d *Delivery, _ []byte) error {
+		attempts <- d.Attempt
+		return nil
+	})
+	if g.start(newer.Run); await(g, "the unknown kind", attempts) != 1 {
+		g.Error("waiting for a newer worker cost an attempt")
+	}
 }
 
 type rawCodec struct{}

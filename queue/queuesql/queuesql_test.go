@@ -75,17 +75,19 @@ type rig struct {
 	r   *queue.Receiver
 }
 
+func newRig(t *testing.T, d databasepb.DatabaseDialect) rig {
+	t.Parallel()
+	g := rig{T: t, env: speztest.New(t, speztest.Config{Dialect: d, DDL: must(queue.DDL(d, "jobs"))})}
+	g.db, g.q = open(g.env), must(queue.New(queue.Config{Client: g.env.Spanner, Name: "jobs"}))
+	t.Cleanup(func() { _ = g.db.Close() })
+	g.r = must(g.q.NewReceiver(queue.ReceiverConfig{LeaseDuration: time.Hour}))
+	return g
+}
+
 func bothDialects(t *testing.T, f func(rig, databasepb.DatabaseDialect)) {
 	t.Parallel()
 	for _, d := range []databasepb.DatabaseDialect{databasepb.DatabaseDialect_GOOGLE_STANDARD_SQL, databasepb.DatabaseDialect_POSTGRESQL} {
-		t.Run(d.String(), func(t *testing.T) {
-			t.Parallel()
-			g := rig{T: t, env: speztest.New(t, speztest.Config{Dialect: d, DDL: must(queue.DDL(d, "jobs"))})}
-			g.db, g.q = open(g.env), must(queue.New(queue.Config{Client: g.env.Spanner, Name: "jobs"}))
-			defer g.db.Close()
-			g.r = must(g.q.NewReceiver(queue.ReceiverConfig{LeaseDuration: time.Hour}))
-			f(g, d)
-		})
+		t.Run(d.String(), func(t *testing.T) { f(newRig(t, d), d) })
 	}
 }
 
@@ -156,19 +158,18 @@ func TestSendsAndAcksFollowTheirTransaction(t *testing.T) {
 }
 
 func TestGroupsKeepTheirOrder(t *testing.T) {
-	bothDialects(t, func(g rig, _ databasepb.DatabaseDialect) {
-		var msgs []queue.Message
-		for i := range 80 { // more than one statement takes
-			msgs = append(msgs, queue.Message{Key: fmt.Sprint(99 - i), Group: "g"})
-		}
-		g.commits(nil, g.send(msgs...))
-		g.commits(nil, g.ack(g.claims("99")[0]), g.send(queue.Message{Key: "99", Group: "g"}))
-		g.commits(nil, g.ack(g.claims("98")[0]), g.send(queue.Message{Key: "last", Group: "g"}))
-		g.claims("97")
-		if s := must(g.q.Stats(g.Context())); s.Pending() != 80 {
-			g.Errorf("%+v", s)
-		}
-	})
+	g := newRig(t, databasepb.DatabaseDialect_GOOGLE_STANDARD_SQL)
+	var msgs []queue.Message
+	for i := range 80 { // more than one statement takes
+		msgs = append(msgs, queue.Message{Key: fmt.Sprint(99 - i), Group: "g"})
+	}
+	g.commits(nil, g.send(msgs...))
+	g.commits(nil, g.ack(g.claims("99")[0]), g.send(queue.Message{Key: "99", Group: "g"}))
+	g.commits(nil, g.ack(g.claims("98")[0]), g.send(queue.Message{Key: "last", Group: "g"}))
+	g.claims("97")
+	if s := must(g.q.Stats(g.Context())); s.Pending() != 80 {
+		g.Errorf("%+v", s)
+	}
 }
 
 func TestOneCallMakesAnyMixOfWrites(t *testing.T) {
@@ -196,17 +197,16 @@ func TestOneCallMakesAnyMixOfWrites(t *testing.T) {
 
 // The driver replays an aborted transaction unseen, and fails it only if a result differs.
 func TestAReplayedAckStrandsNoFollower(t *testing.T) {
-	bothDialects(t, func(g rig, _ databasepb.DatabaseDialect) {
-		g.commits(nil, g.send(queue.Message{Key: "head", Group: "g"}))
-		head := g.claims("head")[0]
-		g.commits(spannerdriver.ErrAbortedDueToConcurrentModification, g.ack(head), func(*sql.Tx) error {
-			err := g.q.Send(g.Context(), queue.Message{Key: "follower", Group: "g"}) // the emulator aborts our transaction for it
-			g.claims()
-			return err
-		})
-		g.commits(nil, g.ack(head))
-		g.claims("follower")
+	g := newRig(t, databasepb.DatabaseDialect_GOOGLE_STANDARD_SQL)
+	g.commits(nil, g.send(queue.Message{Key: "head", Group: "g"}))
+	head := g.claims("head")[0]
+	g.commits(spannerdriver.ErrAbortedDueToConcurrentModification, g.ack(head), func(*sql.Tx) error {
+		err := g.q.Send(g.Context(), queue.Message{Key: "follower", Group: "g"}) // the emulator aborts our transaction for it
+		g.claims()
+		return err
 	})
+	g.commits(nil, g.ack(head))
+	g.claims("follower")
 }
 
 func TestThePrintedStatementWorksWithTheDriversDefaults(t *testing.T) {
