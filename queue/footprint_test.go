@@ -94,9 +94,7 @@ func TestReadsStartAtFloorsAndTransactionsLockNoRange(t *testing.T) {
 	// Each round has a new receiver, and each message enters its group empty.
 	for round := range 12 {
 		r := g.receiver(ReceiverConfig{})
-		for _, key := range numbered("g", 20) {
-			g.send(key, key)
-		}
+		g.ok(g.Send(g.ctx, inOwnGroups(numbered("g", 20))...))
 		g.ok(g.Send(g.ctx, Message{Key: "follower", Group: "g000000"}, Message{Key: "later", Delay: time.Hour}))
 		ds := g.claims(r, numbered("g", 20)...)
 		g.ok(errors.Join(g.inTx(ds[0].AckTx), r.Extend(g.ctx, time.Hour, ds[1:]...), r.Ack(g.ctx, ds[1:]...)))

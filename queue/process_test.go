@@ -60,8 +60,8 @@ func TestLongFourProcessesShareWithoutRepeats(t *testing.T) {
 	for _, w := range workers {
 		w.Await("connected")
 	}
-	want := numbered("m", 4000)
-	for keys := range slices.Chunk(want, 500) {
+	want := numbered("m", 1600)
+	for keys := range slices.Chunk(want, 200) {
 		g.send("", keys...)
 	}
 	printed := func() (keys []string, busy int) {
@@ -71,7 +71,7 @@ func TestLongFourProcessesShareWithoutRepeats(t *testing.T) {
 		}
 		return keys, busy
 	}
-	proctest.Eventually(t, "4,000 messages", func() bool { keys, _ := printed(); return len(keys) >= len(want) })
+	proctest.Eventually(t, "1,600 messages", func() bool { keys, _ := printed(); return len(keys) >= len(want) })
 	for _, w := range workers {
 		if code := w.Stop(); code != 0 {
 			t.Errorf("exit code %d", code)

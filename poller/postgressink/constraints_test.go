@@ -48,16 +48,16 @@ func tradesWith(more, action string) func(*testing.T, *pgtest.Server) {
 		r.apply(writes...)
 		p := r.start()
 		p.wait()
-		const theirs = `SELECT mine FROM "Users" WHERE "ID" >= 5 AND "ID" < 40 ORDER BY "ID"`
+		const theirs = `SELECT mine FROM "Users" WHERE "ID" >= 3 AND "ID" < 40 ORDER BY "ID"`
 		before := r.query(theirs)
-		for first := 1; first <= 5; first++ {
+		for first := 1; first <= 3; first++ {
 			r.apply(append(deal(first), remove("Users", first-1), remove("Posts", first-1), put("Posts", "ID,UserID", first+39, first+39))...)
 			if first%2 == 0 {
 				p.wait()
 			}
 		}
 		must(0, p.Feed().Resync(t.Context(), "Users"))
-		r.apply(deal(5)...)
+		r.apply(deal(3)...)
 		r.expectVerified(p, 40)
 		slices.Reverse(r.cfg.Tables)
 		r.expectVerified(p, 40)

@@ -110,6 +110,8 @@ func (r *rig) poller() *poller.Poller {
 	return p
 }
 
+func (r *rig) feed() poller.Feed { return must(poller.New(r.cfg)).Feed() }
+
 func (r *rig) alter(ddl ...string) { must(0, r.ApplyDDL(r.t.Context(), ddl...)) }
 
 // create makes the copies, as setup does.
@@ -218,7 +220,7 @@ func (r *rig) versions(table string) string {
 }
 
 func (r *rig) rejects() (texts []string) {
-	for _, reject := range must(r.poller().Feed().Rejects(r.t.Context(), poller.Reject{}, 1000)) {
+	for _, reject := range must(r.feed().Rejects(r.t.Context(), poller.Reject{}, 1000)) {
 		texts = append(texts, fmt.Sprintf("%.20s: %s", reject.Key, reject.Reason))
 	}
 	slices.Sort(texts)

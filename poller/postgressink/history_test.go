@@ -216,8 +216,8 @@ func (b *bank) kill() {
 	b.replicas[i] = b.startReplica()
 }
 
-func (b *bank) rewind() { must(b.poller().Feed().Rewind(b.t.Context(), b.began)) }
-func (b *bank) resync() { must(0, b.poller().Feed().Resync(b.t.Context(), "Accounts")) }
+func (b *bank) rewind() { must(b.feed().Rewind(b.t.Context(), b.began)) }
+func (b *bank) resync() { must(0, b.feed().Resync(b.t.Context(), "Accounts")) }
 
 // restore puts the last dump back, and takes another for the next time.
 func (b *bank) restore() {

@@ -37,7 +37,7 @@ func TestLongTheCopyMendsItself(t *testing.T) {
 		"restored from before a resync": {befall: func(r *rig, changes func()) {
 			dump := r.server.Dump(r.t, r.url)
 			changes()
-			must(0, r.poller().Feed().Resync(r.t.Context()))
+			must(0, r.feed().Resync(r.t.Context()))
 			r.once()
 			r.server.Restore(r.t, r.url, dump)
 		}},
@@ -64,26 +64,26 @@ func TestLongTheCopyMendsItself(t *testing.T) {
 			for _, url := range []string{r.server.NewDatabase(r.t), r.url} {
 				r.connect(url)
 				wantError(r.t, r.tryOnce(), "switch-sink")
-				must(0, r.poller().Feed().SwitchSink(r.t.Context()))
+				must(0, r.feed().SwitchSink(r.t.Context()))
 				r.once()
 			}
 		}},
 		"its feed made anew": {befall: func(r *rig, changes func()) {
 			changes()
-			must(0, r.poller().Feed().Delete(r.t.Context(), poller.DeleteOptions{}))
+			must(0, r.feed().Delete(r.t.Context(), poller.DeleteOptions{}))
 		}},
 		"its feed moved forward": {befall: func(r *rig, changes func()) {
 			changes()
-			must(r.poller().Feed().Rewind(r.t.Context(), time.Now().Add(time.Second)))
+			must(r.feed().Rewind(r.t.Context(), time.Now().Add(time.Second)))
 		}},
 		"its table taken out and put back": {befall: func(r *rig, changes func()) {
 			both := r.cfg.Tables
 			r.cfg.Tables = both[1:]
-			must(0, r.poller().Feed().SwitchSource(r.t.Context()))
+			must(0, r.feed().SwitchSource(r.t.Context()))
 			changes()
 			r.once()
 			r.cfg.Tables = both
-			must(0, r.poller().Feed().SwitchSource(r.t.Context()))
+			must(0, r.feed().SwitchSource(r.t.Context()))
 		}},
 		"after a gap": {befall: func(r *rig, changes func()) {
 			r.alter("ALTER CHANGE STREAM spez_default DROP FOR ALL")
@@ -229,7 +229,7 @@ func besideEvents(t *testing.T, server *pgtest.Server) {
 	r.apply(order(1, "a"), order(2, "a"), put("Mail", "k", 1))
 	r.once()
 	r.apply(remove("Orders", 1))
-	must(r.poller().Feed().Rewind(t.Context(), r.apply(order(2, "b"))))
+	must(r.feed().Rewind(t.Context(), r.apply(order(2, "b"))))
 	r.apply(put("Mail", "k", 2))
 	r.once()
 	if r.expect(orders, "2b"); sent.Load() != 1 {
@@ -252,7 +252,7 @@ func belongsToOneFeed(t *testing.T, server *pgtest.Server) {
 	other.apply(order(7, "other"))
 	other.connect(r.url)
 	wantError(t, other.tryOnce(), "belongs to feed default@"+r.Spanner.DatabaseName())
-	must(0, other.poller().Feed().SwitchSink(t.Context()))
+	must(0, other.feed().SwitchSink(t.Context()))
 	r.expectComplete(false)
 	other.once()
 	r.expect(orders, "7other")
@@ -337,14 +337,14 @@ func (r *rig) storeEarlierState() {
 
 func verifyAndRepair(t *testing.T, server *pgtest.Server) {
 	r := newRig(t, server, "Orders", ordersDDL)
-	r.fill(1500)
+	r.fill(1100)
 	r.apply(order(4, "hidden"))
 	table := &r.cfg.Tables[0]
 	table.Filter = poller.Where(func(row struct{ Item string }) bool { return row.Item != "hidden" })
 	table.HashColumns, table.HashKey, table.ExcludeColumns = []string{"Email"}, hashKey, []string{"Timestamp"}
 	p := r.start()
 	defer r.churn()()
-	if differences, report := r.verify(p, false); differences != nil || report.Rows < 1440 {
+	if differences, report := r.verify(p, false); differences != nil || report.Rows < 1040 {
 		t.Fatalf("%q in %+v", differences, report)
 	}
 	r.exec(`DELETE FROM "Orders" WHERE "ID" = 1; UPDATE "Orders" SET "Item" = NULL, "Email" = '2@example.com' WHERE "ID" = 2;

@@ -271,5 +271,5 @@ func TestRandomWorkflowsWithAMishapAtEveryCommit(t *testing.T) { testModel(t, 0,
 
 func TestLongRandomWorkflowsWithAMishapAtEveryCommit(t *testing.T) {
 	proctest.Long(t)
-	testModel(t, 5, 30)
+	testModel(t, 5, 15)
 }

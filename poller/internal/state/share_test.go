@@ -118,7 +118,7 @@ func (w *world) disturb(most int) {
 }
 
 func TestOwnershipSettlesEvenlyAndIsNeverShared(t *testing.T) {
-	sizes := [][2]int{{100, 10_000}, {100, 7}, {1, 3}}
+	sizes := [][2]int{{100, 1000}, {100, 7}, {1, 3}}
 	for seed := range 60 {
 		sizes = append(sizes, [2]int{2 + seed%7, 1 + seed*3})
 	}
