@@ -40,7 +40,8 @@ func floatCell(f float64) cell {
 	return cell{structpb.NewNumberValue(f), fmt.Sprintf("f%016x", math.Float64bits(f))}
 }
 
-func TestApacheReadersSeeEveryValue(t *testing.T) {
+func TestLongApacheReadersSeeEveryValue(t *testing.T) {
+	proctest.Long(t)
 	null := cell{structpb.NewNullValue(), "null"}
 	list := func(cells ...cell) cell {
 		l, printed := &structpb.ListValue{}, []string{}

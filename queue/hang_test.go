@@ -21,7 +21,8 @@ func requestsOf(what string) func(speztest.Call) bool {
 	}
 }
 
-func TestNoHungCallIdlesAReceiver(t *testing.T) {
+func TestLongNoHungCallIdlesAReceiver(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for name, match := range map[string]func(speztest.Call) bool{"scan": requestsOf("scan"), "claim": commitsOf("claim"), "ack": commitsOf("settle")} {
 		t.Run(name, func(t *testing.T) {
@@ -49,7 +50,8 @@ func TestAHungClaimOrExtendIsTriedAgain(t *testing.T) {
 	g.ok(r.Extend(ctx, time.Minute, ds...))
 }
 
-func TestGaugesOutlastASlowCount(t *testing.T) {
+func TestLongGaugesOutlastASlowCount(t *testing.T) {
+	proctest.Long(t)
 	g := plainRig(t)
 	reader := sdkmetric.NewManualReader()
 	g.Queue = must(New(Config{Client: g.store.Client, Name: "jobs", MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))}))

@@ -13,6 +13,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
 
@@ -50,7 +51,8 @@ func (g *rig) isRefusedAsOld() {
 	}
 }
 
-func TestTheFirstReleasesQueueIsMigrated(t *testing.T) {
+func TestLongTheFirstReleasesQueueIsMigrated(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for _, d := range []databasepb.DatabaseDialect{googleSQL, postgreSQL} {
 		t.Run(d.String(), func(t *testing.T) {

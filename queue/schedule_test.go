@@ -14,6 +14,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/queue/internal/store"
 	"github.com/spez/spez/speztest"
 )
@@ -88,7 +89,8 @@ func TestEachTickIsSentOnceByBusyReceivers(t *testing.T) {
 	}
 }
 
-func TestManyDueSchedulesKeepNoMessageWaiting(t *testing.T) {
+func TestLongManyDueSchedulesKeepNoMessageWaiting(t *testing.T) {
+	proctest.Long(t)
 	g := plainRig(t)
 	g.ok(g.store.Transact(g.ctx, "test", func(_ context.Context, tx *store.Tx) error {
 		for _, key := range numbered("s", 300) {

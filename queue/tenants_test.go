@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/queue/internal/claim"
 	"github.com/spez/spez/queue/internal/store"
 )
@@ -68,7 +69,8 @@ func TestJobsThatFallDueTogetherWaitForTheirTenantsTurn(t *testing.T) {
 	}
 }
 
-func TestManyTenantsAreAllFound(t *testing.T) {
+func TestLongManyTenantsAreAllFound(t *testing.T) {
+	proctest.Long(t)
 	g := plainRig(t)
 	var msgs []Message
 	for _, key := range numbered("t", 300) {

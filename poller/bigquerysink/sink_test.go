@@ -24,6 +24,7 @@ import (
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/bigquerytest"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/bigquerysink"
 	"github.com/spez/spez/speztest"
@@ -210,7 +211,8 @@ func TestDeadLettersAreRejectedRowsThatCanBeResent(t *testing.T) {
 	}
 }
 
-func TestATableThatMayHaveLostRowsIsResynced(t *testing.T) {
+func TestLongATableThatMayHaveLostRowsIsResynced(t *testing.T) {
+	proctest.Long(t)
 	r, ctx := newRig(t, "(k INT64) PRIMARY KEY (k)"), t.Context()
 	r.put("k", 1)
 	r.expect(`{"k":1}`)
@@ -225,7 +227,8 @@ func TestATableThatMayHaveLostRowsIsResynced(t *testing.T) {
 	r.expect(`{"k":1}`, `{"k":2}`)
 }
 
-func TestACopyOfTheFirstFormatIsMigratedWithNoSnapshot(t *testing.T) {
+func TestLongACopyOfTheFirstFormatIsMigratedWithNoSnapshot(t *testing.T) {
+	proctest.Long(t)
 	r, ctx := newRig(t, "(k INT64) PRIMARY KEY (k)"), t.Context()
 	r.put("k", 1)
 	r.alter("CREATE CHANGE STREAM spez_default FOR t OPTIONS (value_capture_type = 'NEW_ROW')")

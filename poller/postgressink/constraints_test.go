@@ -9,15 +9,22 @@ import (
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/internal/pgtest"
+	"github.com/spez/spez/internal/proctest"
 )
 
 func TestConstraintsHold(t *testing.T) {
 	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
-		"with no action":      tradesWith(`ALTER TABLE "Users" ALTER "Email" SET NOT NULL, ADD CHECK ("Seat" BETWEEN 0 AND 39)`, ""),
 		"with a cascade":      tradesWith(`SELECT`, "ON DELETE CASCADE"),
+		"or nothing cascades": brokenCascade,
+	})
+}
+
+func TestLongConstraintsHold(t *testing.T) {
+	proctest.Long(t)
+	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
+		"with no action":      tradesWith(`ALTER TABLE "Users" ALTER "Email" SET NOT NULL, ADD CHECK ("Seat" BETWEEN 0 AND 39)`, ""),
 		"with NOT NULL too":   tradesWith(`ALTER TABLE "Users" ALTER "Email" SET NOT NULL, ALTER "Seat" SET NOT NULL`, "ON DELETE RESTRICT"),
 		"or the feed is held": brokenConstraints,
-		"or nothing cascades": brokenCascade,
 	})
 }
 

@@ -123,7 +123,7 @@ func afterChanges(sql string) func(*rig, func()) {
 
 func TestTheCopyFollows(t *testing.T) {
 	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
-		"the source's columns": followsColumns, "the settings": followsSettings, "an earlier release": migrates,
+		"the source's columns": followsColumns, "the settings": followsSettings,
 		"one spelling of its place": oneSpelling, "or is verified and repaired": verifyAndRepair,
 	})
 }
@@ -133,6 +133,7 @@ func TestLongTheCopyFollows(t *testing.T) {
 	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
 		"changes made while it was stopped": followsWhileStopped, "or held": followsWhileHeld, "one feed": belongsToOneFeed,
 		"all tables": followsAllTables, "beside a sink of events": besideEvents, "an earlier release's clear text": migratesClearText,
+		"an earlier release": migrates,
 	})
 }
 

@@ -48,13 +48,15 @@ func TestConformance(t *testing.T) {
 
 func TestTheCopyIsAGoodGuest(t *testing.T) {
 	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
-		"queues for no lock": queuesForNoLock, "works through PgBouncer": throughPgBouncer,
-		"shares no table": searchPaths, "takes the user's own table": ownTable,
+		"works through PgBouncer": throughPgBouncer,
+		"shares no table":         searchPaths, "takes the user's own table": ownTable,
 	})
 }
 
-func queuesForNoLock(t *testing.T, server *pgtest.Server) {
-	r := newRig(t, server, "Orders", ordersDDL)
+func TestLongTheCopyQueuesForNoLock(t *testing.T) {
+	proctest.Long(t)
+	t.Parallel()
+	r := newRig(t, pgtest.Start(t), "Orders", ordersDDL)
 	r.fill(2)
 	p := r.start()
 	p.wait()

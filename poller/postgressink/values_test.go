@@ -14,14 +14,23 @@ import (
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/internal/pgtest"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/postgressink"
 )
 
 func TestNamesAndValuesArrive(t *testing.T) {
 	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
-		"every type": everyType, "the nearest, and the exact beside it": nearestValues, "any key": oddKeys,
-		"any name": oddNames, "or are rejected once": unstorable,
+		"every type": everyType, "the nearest, and the exact beside it": nearestValues,
+		"any name": oddNames,
+	})
+}
+
+func TestLongNamesAndValuesArrive(t *testing.T) {
+	proctest.Long(t)
+	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
+		"any key":              oddKeys,
+		"or are rejected once": unstorable,
 	})
 }
 

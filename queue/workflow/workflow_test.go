@@ -278,7 +278,8 @@ func TestADeployMayAddDropAndMoveSteps(t *testing.T) {
 	equal(t, "effects", g.effects(), "k a, k b, k c, k d, k new")
 }
 
-func TestMisuseFailsClearly(t *testing.T) {
+func TestLongMisuseFailsClearly(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	g := newRig(t, googleSQL)
 	text := func(n int) func(context.Context, string) (string, error) {

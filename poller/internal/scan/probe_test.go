@@ -253,7 +253,8 @@ func TestATableThatStopsCostsItsGroupOnePoll(t *testing.T) {
 	}
 }
 
-func TestOneTableCannotSpoilTheProbesOfOthers(t *testing.T) {
+func TestLongOneTableCannotSpoilTheProbesOfOthers(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for name, spoil := range map[string]func(*feed){
 		"dropped": func(f *feed) { f.must(f.ApplyDDL(t.Context(), "DROP TABLE t2")) },
@@ -291,7 +292,8 @@ func TestOneTableCannotSpoilTheProbesOfOthers(t *testing.T) {
 	}
 }
 
-func TestATableThatIsSlowToSearchIsNotProbed(t *testing.T) {
+func TestLongATableThatIsSlowToSearchIsNotProbed(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	f := idleFeed(t, dialect.GoogleSQL, 2)
 	slow := f.readers[:1]
