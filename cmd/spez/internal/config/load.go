@@ -130,7 +130,7 @@ func changedFlags(flags *pflag.FlagSet) koanf.Provider {
 
 // keyOfFlag returns nil unless the flag was given, and is a setting.
 func keyOfFlag(f *pflag.Flag) *key {
-	if i := slices.IndexFunc(keys, func(k key) bool { return k.flag() == f.Name }); i >= 0 && f.Changed {
+	if i := slices.IndexFunc(keys, func(k key) bool { return f.Changed && k.flag() == f.Name }); i >= 0 {
 		return &keys[i]
 	}
 	return nil
