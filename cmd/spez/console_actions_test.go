@@ -57,6 +57,10 @@ func TestLongAnOperatorActsInTheConsole(t *testing.T) {
 	d.Go(d.console.adminURL() + "#feed=billing&table=Notes")
 	d.press("The resync has begun.", "Resync", "Resync")
 	d.Shows("because an operator asked for it")
+	// Jobs that have been due for a minute are a problem, and this test may take that long.
+	receiver, err := d.jobs.NewReceiver(queue.ReceiverConfig{Once: true})
+	check(t, err)
+	check(t, receiver.Run(t.Context(), func(context.Context, *queue.Delivery) error { return nil }))
 	d.Use("‹ Overview")
 	d.Shows("Healthy", "Notes running")
 

@@ -83,7 +83,8 @@ func TestReleaseExamplesStillRun(t *testing.T) {
 		}
 	}
 	if len(seen) > 0 {
-		command(t, today, "go", "test", "-vet=off", "./released/...")
+		// What DDL prints is a stored format, which a later release may extend. Those Examples must only build.
+		command(t, today, "go", "test", "-vet=off", "-skip", "^ExampleDDL$", "./released/...")
 	}
 }
 

@@ -46,7 +46,7 @@ func Start(t testing.TB) *Server {
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.Env = []string{
 		"PATH=" + os.Getenv("PATH"), "OPENSEARCH_JAVA_HOME=" + prefix + "/lib/jvm",
-		"OPENSEARCH_TMPDIR=" + home + "/logs", "OPENSEARCH_JAVA_OPTS=-Xms768m -Xmx768m",
+		"OPENSEARCH_TMPDIR=" + home + "/logs", "OPENSEARCH_JAVA_OPTS=-Xms768m -Xmx768m -XX:TieredStopAtLevel=1",
 	}
 	process, err := child.Start(cmd)
 	must(t, err)
