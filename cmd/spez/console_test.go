@@ -206,6 +206,11 @@ func TestLongNoVerdictIsFalse(t *testing.T) {
 	elsewhere.ok("setup")
 	elsewhere.fails(1, "run")
 	b.Shows("a replica exited", "switch-sink")
+	exited := s.status().Time
+	proctest.Eventually(t, "a renewal shows that the first replica has outlived it", func() bool {
+		replicas := s.status().Replicas
+		return len(replicas) == 1 && replicas[0].Renewed.After(exited)
+	})
 
 	t.Log("the lease lapses, and the replica lives")
 	s.stack.Inject(speztest.Fault{Caller: "replica", Method: "Commit", Err: errAway})
