@@ -66,7 +66,8 @@ func TestLongAllTablesFollowsNewAndDroppedTables(t *testing.T) {
 	equal(t, "tables and gaps after the switch", fmt.Sprint(status.Tables, status.Gaps), "[Orders] []")
 }
 
-func TestAllTablesSnapshotsATableThatTheStreamComesToWatch(t *testing.T) {
+func TestLongAllTablesSnapshotsATableThatTheStreamComesToWatch(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Later"), createStream(googleSQL, "changes", items, "NEW_VALUES"))
 	s.apply(item(items, 1, "a"), item("Later", 2, "a"))

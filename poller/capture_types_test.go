@@ -153,7 +153,8 @@ func checkBefores(t *testing.T, events []seen) map[string][]string {
 	return byRow
 }
 
-func TestReadsAreFewAndOnlyWhereARecordLacksSomething(t *testing.T) {
+func TestLongReadsAreFewAndOnlyWhereARecordLacksSomething(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	var streams []string
 	for _, captureType := range []string{"NEW_ROW", "NEW_ROW_AND_OLD_VALUES", "OLD_AND_NEW_VALUES"} {
@@ -185,7 +186,8 @@ func TestReadsAreFewAndOnlyWhereARecordLacksSomething(t *testing.T) {
 	}
 }
 
-func TestAStreamThatListsColumnsSendsThose(t *testing.T) {
+func TestLongAStreamThatListsColumnsSendsThose(t *testing.T) {
+	proctest.Long(t)
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		t.Parallel()
 		q := dialect.Dialect(d).Quote
@@ -215,7 +217,8 @@ func TestAStreamThatListsColumnsSendsThose(t *testing.T) {
 	})
 }
 
-func TestAnExpiredVersionStopsTheFeedOrIsMarked(t *testing.T) {
+func TestLongAnExpiredVersionStopsTheFeedOrIsMarked(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for name, expire := range map[string]func(stack){
 		"rows": func(s stack) { s.expireVersions() },

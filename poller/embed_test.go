@@ -74,7 +74,8 @@ func (h *shopHistory) change() *spanner.Mutation {
 }
 
 // The tests with kills check the same in GoogleSQL, with the other capture types.
-func TestDocumentsAreTheJoinAtTheirTime(t *testing.T) {
+func TestLongDocumentsAreTheJoinAtTheirTime(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s, rec := shopStack(t, speztest.Config{Dialect: postgreSQL}), &recorder{}
 	h := newShopHistory(s, uint64(postgreSQL))
@@ -179,7 +180,8 @@ func TestAnEmbeddedTableCanBeSentByItselfToo(t *testing.T) {
 	s.checkDocuments(documents.all())
 }
 
-func TestDocumentsAreSentAfterAnOutageThatOutlastsOldVersions(t *testing.T) {
+func TestLongDocumentsAreSentAfterAnOutageThatOutlastsOldVersions(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s, rec := shopStack(t, speztest.Config{}, itemsDDL(googleSQL, items)), &recorder{}
 	cfg := s.ordersConfig(rec)
@@ -223,7 +225,8 @@ func TestShapingHoldsInsideADocument(t *testing.T) {
 	wantError(t, s.tryOnce(cfg), "customer.email", "in the clear")
 }
 
-func TestAChangedEmbedOrSchemaSendsEveryDocumentAgain(t *testing.T) {
+func TestLongAChangedEmbedOrSchemaSendsEveryDocumentAgain(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s, rec := shopStack(t, speztest.Config{}), &recorder{}
 	s.fillShop(1, 1)
@@ -308,7 +311,8 @@ func TestADocumentThatIsTooLargeIsRejectedAndTheOthersFlow(t *testing.T) {
 	s.checkDocuments(rec.all())
 }
 
-func TestARowInManyDocumentsLetsOtherChangesPass(t *testing.T) {
+func TestLongARowInManyDocumentsLetsOtherChangesPass(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	const orders = 1100
 	s := shopStack(t, speztest.Config{})

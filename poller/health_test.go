@@ -266,7 +266,8 @@ func TestRejectsArePaged(t *testing.T) {
 }
 
 // A table that is too small to cut into ranges has a total all the same, and keeps it over a restart.
-func TestABackfillKeepsItsProgress(t *testing.T) {
+func TestLongABackfillKeepsItsProgress(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for name, setUp := range map[string]func(*poller.Config){
 		"measured":     func(cfg *poller.Config) { cfg.MaxBufferBytes = 1 },

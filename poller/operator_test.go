@@ -80,7 +80,8 @@ func TestSwitchingStreamsKeepsUnsentDeletes(t *testing.T) {
 	equal(t, "history", history(rec.all()[3:]), []string{"delete 0 /", "delete 1 /", "snapshot 2 blue/a"})
 }
 
-func TestSwitchingFromADroppedStreamReportsTheGap(t *testing.T) {
+func TestLongSwitchingFromADroppedStreamReportsTheGap(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	cfg := s.streamConfig(&recorder{})
@@ -118,7 +119,8 @@ func TestARunningReplicaDoesNotUndoTheRemovalOfATable(t *testing.T) {
 	equal(t, "history", history(rec.all()[2:]), []string{"snapshot 1 blue/b"})
 }
 
-func TestATableWhoseSnapshotFailsHoldsUpNoOther(t *testing.T) {
+func TestLongATableWhoseSnapshotFailsHoldsUpNoOther(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for name, fault := range map[string]speztest.Fault{
 		"errors":  {Err: status.Error(codes.DeadlineExceeded, "timed out")},
@@ -259,7 +261,8 @@ func TestAResendOnlyEverLeavesOutMore(t *testing.T) {
 	equal(t, "history", history(rec.all()), []string{"upsert 0 /a"})
 }
 
-func TestResendingManyRowsTakesFewCalls(t *testing.T) {
+func TestLongResendingManyRowsTakesFewCalls(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for _, kind := range sinkKinds {
 		s := itemsStack(t, googleSQL, addScore)

@@ -4,11 +4,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
 )
 
 // The scan package tests probes step by step. This is a whole feed, with the default poll interval.
-func TestIdleTablesShareAQuery(t *testing.T) {
+func TestLongIdleTablesShareAQuery(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s, tables := manyTables(t, 3)
 	sink := &recorder{}

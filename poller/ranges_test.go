@@ -131,7 +131,8 @@ func coverAwkwardKeys(t *testing.T, d databasepb.DatabaseDialect) {
 	}
 }
 
-func TestARangeThatFailsHoldsUpNoChanges(t *testing.T) {
+func TestLongARangeThatFailsHoldsUpNoChanges(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s, rec := itemsStack(t, googleSQL), &recorder{}
 	s.put(0, 1200, 600, "old")

@@ -26,7 +26,8 @@ import (
 	"github.com/spez/spez/speztest"
 )
 
-func TestLargeCommitsArriveOnceEach(t *testing.T) {
+func TestLongLargeCommitsArriveOnceEach(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	rec := &recorder{before: func(_ context.Context, b poller.Batch) error {

@@ -12,6 +12,7 @@ import (
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/speztest"
 )
@@ -152,7 +153,8 @@ func TestAFeedIsTiedToItsHashKey(t *testing.T) {
 	equal(t, "events", rec.len(), 1)
 }
 
-func TestOrderingColumnsKeepCommitOrderThroughABackfill(t *testing.T) {
+func TestLongOrderingColumnsKeepCommitOrderThroughABackfill(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	shard := func(name, of string) []string {
 		return []string{

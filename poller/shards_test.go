@@ -32,7 +32,8 @@ func (s stack) addShards() {
 	s.ddl(ddl.Shards...)
 }
 
-func TestSwitchingToShardsAndBack(t *testing.T) {
+func TestLongSwitchingToShardsAndBack(t *testing.T) {
+	proctest.Long(t)
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		s := itemsStack(t, d)
 		rec, rows := &recorder{}, 0
@@ -73,7 +74,8 @@ func TestLosingTheShardColumnLosesNoRows(t *testing.T) {
 	equal(t, "rows", fold(t, rec.all()), s.names())
 }
 
-func TestUnexpectedShardValues(t *testing.T) {
+func TestLongUnexpectedShardValues(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	for name, ddl := range map[string][]string{
 		"ascending":  {"ADD COLUMN Shard INT64", "(Shard, Timestamp)"},

@@ -160,7 +160,8 @@ func TestStreamResumesInsideATransaction(t *testing.T) {
 	exactlyOnce(t, rec.all(), 100)
 }
 
-func TestSnapshotTakesTurnsWithTheStream(t *testing.T) {
+func TestLongSnapshotTakesTurnsWithTheStream(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := newStack(t, speztest.Config{Dialect: googleSQL, PartitionLifetime: time.Second}, itemsDDL(googleSQL, items))
 	s.put(0, 300, 300, "old")
@@ -202,7 +203,8 @@ func TestSnapshotTakesTurnsWithTheStream(t *testing.T) {
 	equal(t, "snapshots left", unitNames(s.status(s.poller(cfg)), poller.KindSnapshot), nil)
 }
 
-func TestSnapshotOutlastsVersionRetention(t *testing.T) {
+func TestLongSnapshotOutlastsVersionRetention(t *testing.T) {
+	proctest.Long(t)
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	s.put(0, 400, 400, "old")

@@ -57,7 +57,8 @@ func TestWaitReturnsOnceAWriteIsSent(t *testing.T) {
 	}
 }
 
-func TestResendWhere(t *testing.T) {
+func TestLongResendWhere(t *testing.T) {
+	proctest.Long(t)
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		t.Parallel()
 		source, op := "stream", "snapshot"

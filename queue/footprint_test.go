@@ -12,6 +12,7 @@ import (
 
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/queue/internal/claim"
 	"github.com/spez/spez/queue/internal/store"
 	"github.com/spez/spez/speztest"
@@ -79,7 +80,8 @@ func (f *footprint) read(req *sppb.ReadRequest) {
 	}
 }
 
-func TestReadsStartAtFloorsAndTransactionsLockNoRange(t *testing.T) {
+func TestLongReadsStartAtFloorsAndTransactionsLockNoRange(t *testing.T) {
+	proctest.Long(t)
 	g := plainRig(t)
 	f := g.footprint()
 	g.control(Controls{InFlight: 50, Keep: time.Hour, PerTenant: Limit{InFlight: 10, Rate: 1000}})

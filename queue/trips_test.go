@@ -10,6 +10,7 @@ import (
 
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
 
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/queue/internal/store"
 	"github.com/spez/spez/speztest"
 )
@@ -72,7 +73,8 @@ func (g *rig) sendLongGroup(n int) {
 	}
 }
 
-func TestALongGroupKeepsNoOtherWaiting(t *testing.T) {
+func TestLongALongGroupKeepsNoOtherWaiting(t *testing.T) {
+	proctest.Long(t)
 	bothDialects(t, func(g *rig) {
 		g.ok(Create(g.ctx, g.env.Admin, g.store.Client, "sales.jobs"))
 		g.Queue = must(New(Config{Client: g.store.Client, Name: "sales.jobs"}))

@@ -174,7 +174,8 @@ func TestKeysThatDifferInNanosecondsAreTwoRows(t *testing.T) {
 	r.expect(`{"_spez_exact":"{\"k\":\"1970-01-01T00:00:00.000000001Z\"}","k":"1970-01-01T00:00:00.000000Z"}`, `{"k":"1970-01-01T00:00:00Z"}`)
 }
 
-func TestTheCopyFollowsColumnsAndSettings(t *testing.T) {
+func TestLongTheCopyFollowsColumnsAndSettings(t *testing.T) {
+	proctest.Long(t)
 	r := newRig(t, "(k INT64, phone STRING(9), n INT64) PRIMARY KEY (k)")
 	for k := range 4 {
 		r.put("k,phone,n", k, "555", 7)
