@@ -188,15 +188,18 @@ func (p *Pipeline[P]) awaitChange(ctx context.Context, most time.Duration) {
 func (p *Pipeline[P]) readsOn() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.wanted > 0 && !p.full && p.stuck == nil && !p.finishing
+	return (p.wanted > 0 && !p.full || p.justPushed()) && p.stuck == nil && !p.finishing
 }
+
+// justPushed reports whether the reader may be between two chunks. The caller holds the lock.
+func (p *Pipeline[P]) justPushed() bool { return time.Since(p.pushedAt) < settleTime }
 
 // onlyLeftovers reports whether all that is unsent is a few rows, which were committed before their targets last
 // took another. That is how a bad row looks when it happens to be the last of its read, with none behind it.
 func (p *Pipeline[P]) onlyLeftovers() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.wanted > 0 { // the reader has more, and no room for it
+	if p.wanted > 0 || p.justPushed() { // the reader has more
 		return false
 	}
 	left := 0

@@ -51,6 +51,8 @@ type Pipeline[P any] struct {
 
 	// doubts counts the lanes that have a suspect.
 	doubts int
+	// pushedAt is when the last chunk with items came.
+	pushedAt time.Time
 	// lent is the seq of the one chunk that may pass outside the budget for a suspect's sake, since a
 	// very large one leaves no room for a witness. full is set while there is no room even so.
 	lent int64
@@ -148,7 +150,9 @@ func (p *Pipeline[P]) admit(
 }
 
 func (p *Pipeline[P]) add(ctx context.Context, c Chunk[P]) {
-	p.tail++
+	if p.tail++; len(c.Items) > 0 {
+		p.pushedAt = time.Now()
+	}
 	chunk := &progress{seq: p.tail, items: c.Items, size: c.Size, span: trace.SpanContextFromContext(ctx)}
 	if last := len(p.pending) - 1; last >= 0 && len(c.Items) == 0 && len(p.pending[last].items) == 0 {
 		p.pending = p.pending[:last] // bare marks must not pile up behind a slow target
