@@ -84,7 +84,7 @@ func TestReleaseExamplesStillRun(t *testing.T) {
 	}
 	if len(seen) > 0 {
 		// What DDL prints is a stored format, which a later release may extend. Those Examples must only build.
-		command(t, today, "go", "test", "-vet=off", "-skip", "^ExampleDDL$", "./released/...")
+		command(t, today, "go", "test", "-vet=off", "-skip", "DDL$", "./released/...")
 	}
 }
 
