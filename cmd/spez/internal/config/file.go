@@ -21,7 +21,7 @@ const DefaultFile = "spez.conf"
 // file is what a settings file says, not yet checked for range.
 type file struct {
 	path     string
-	settings map[string]any // entries, in the form that koanf takes
+	settings map[string]entry
 	tables   []tableBlock
 	blocks   nameSet // the names in tables
 	problems []string
@@ -33,8 +33,8 @@ type tableBlock struct {
 	embed        []Embed
 }
 
-func readFile(path string, environ []string) (*file, error) {
-	f := &file{path: cmp.Or(path, DefaultFile), settings: map[string]any{}, blocks: nameSet{}}
+func readFile(path string, vars map[string]string) (*file, error) {
+	f := &file{path: cmp.Or(path, DefaultFile), settings: map[string]entry{}, blocks: nameSet{}}
 	r, err := os.Open(f.path)
 	if path == "" && errors.Is(err, fs.ErrNotExist) {
 		return f, nil
@@ -43,11 +43,6 @@ func readFile(path string, environ []string) (*file, error) {
 	}
 	defer r.Close()
 
-	vars := map[string]string{}
-	for _, pair := range environ {
-		name, value, _ := strings.Cut(pair, "=")
-		vars[name] = value
-	}
 	// An empty variable counts as unset here too.
 	root, err := hocon.Parse(f.path, r, func(name string) (string, bool) { return vars[name], vars[name] != "" })
 	if err != nil {
@@ -183,8 +178,8 @@ func (f *file) entry(name string, v *hocon.Value) (entry, bool) {
 
 // tableNames returns the tables that the file by itself would capture.
 func (f *file) tableNames() []string {
-	e, _ := f.settings["tableName"].(entry)
-	names, _ := sqlNames(e.Text) // Load reports the error, if nothing overrides the value
+	// Load reports the error, if nothing overrides the value.
+	names, _ := sqlNames(f.settings["tableName"].text)
 	if len(names) > 0 {
 		return names
 	}

@@ -54,7 +54,7 @@ func FuzzLoad(f *testing.F) {
 			}
 			return
 		}
-		file, err := readFile(path, environ)
+		file, err := readFile(path, variables(environ))
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -77,7 +77,7 @@ func FuzzLoad(f *testing.F) {
 
 		args := []string{"--config", os.DevNull}
 		for name, value := range file.settings {
-			k, text := keyNamed(name), strings.TrimSpace(value.(entry).Text)
+			k, text := keyNamed(name), strings.TrimSpace(value.text)
 			if k.isBool && !slices.Contains([]string{"true", "false"}, text) {
 				return // a file has more words for these than a flag
 			}

@@ -2,22 +2,16 @@ package config
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
-	"github.com/knadh/koanf/providers/confmap"
-	"github.com/knadh/koanf/providers/env/v2"
-	"github.com/knadh/koanf/providers/posflag"
-	"github.com/knadh/koanf/v2"
 	"github.com/spf13/pflag"
 )
 
-// entry is a setting's text and where it was set. The fields are exported
-// because koanf copies values by reflection.
-type entry struct{ Text, Origin string }
+// entry is a setting's text and where it was set.
+type entry struct{ text, origin string }
 
 // AddFlags defines --config and a flag for every setting.
 func AddFlags(flags *pflag.FlagSet) {
@@ -65,27 +59,24 @@ func Respell(args []string) ([]string, error) {
 // [*Error] with the problems that it found, up to a screenful.
 func Load(flags *pflag.FlagSet, environ []string) (*Settings, error) {
 	path, _ := flags.GetString("config")
-	file, err := readFile(path, environ)
+	vars := variables(environ)
+	file, err := readFile(path, vars)
 	if err != nil {
 		return nil, asError([]string{err.Error()})
 	}
-	layers := koanf.New(".")
-	if err := errors.Join(
-		layers.Load(confmap.Provider(file.settings, ""), nil),
-		layers.Load(variables(environ, func(k *key) string { return k.alias }), nil),
-		layers.Load(variables(environ, (*key).variable), nil),
-		layers.Load(changedFlags(flags), nil),
-	); err != nil {
-		return nil, err
-	}
+	given := maps.Clone(file.settings)
+	addVariables(given, vars)
+	flags.VisitAll(func(f *pflag.Flag) {
+		if k := keyOfFlag(f); k != nil {
+			given[k.name] = k.flagEntry(f)
+		}
+	})
 
 	s, problems := new(Settings), file.problems
-	for i := range keys {
-		e, _ := layers.Get(keys[i].name).(entry)
-		problems = append(problems, keys[i].apply(s, &s.Defaults, e)...)
+	for _, k := range keys {
+		problems = append(problems, k.apply(s, &s.Defaults, given[k.name])...)
 	}
-	publish, _ := layers.Get("publishToPubSub").(entry)
-	problems = append(problems, s.Defaults.publishConflict(publish)...)
+	problems = append(problems, s.Defaults.publishConflict(given["publishToPubSub"])...)
 	problems = append(problems, checkFileVariables(environ)...)
 	problems = append(problems, s.resolveTables(file)...)
 	s.applyCopyDefaults()
@@ -95,57 +86,54 @@ func Load(flags *pflag.FlagSet, environ []string) (*Settings, error) {
 	return s, nil
 }
 
-// variables provides the variables that name gives for the keys. Others are
-// ignored, since Kubernetes sets SPEZ_PORT and more for a Service named spez;
-// and so are empty ones, which is how templates spell "not set".
-func variables(environ []string, name func(*key) string) koanf.Provider {
-	known := map[string]string{}
-	for i := range keys {
-		if variable := name(&keys[i]); variable != "" {
-			known[variable] = keys[i].name
+func variables(environ []string) map[string]string {
+	vars := map[string]string{}
+	for _, pair := range environ {
+		if name, value, _ := strings.Cut(pair, "="); name != "" {
+			vars[name] = value
 		}
 	}
-	return env.Provider(".", env.Opt{
-		EnvironFunc: func() []string { return environ },
-		TransformFunc: func(variable, text string) (string, any) {
-			if strings.TrimSpace(text) == "" {
-				return "", nil
-			}
-			if k := keyNamed(known[variable]); k != nil && k.lines && !strings.Contains(text, "\n") {
-				text = nextHeader.ReplaceAllString(text, "\n$1")
-			}
-			return known[variable], entry{text, variable}
-		},
-	})
+	return vars
 }
 
-func changedFlags(flags *pflag.FlagSet) koanf.Provider {
-	return posflag.ProviderWithFlag(flags, ".", nil, func(f *pflag.Flag) (string, any) {
-		if k := keyOfFlag(f); k != nil {
-			return k.name, flagEntry(f)
+// addVariables overrides entries with the keys' variables. Others are
+// ignored, since Kubernetes sets SPEZ_PORT and more for a Service named spez;
+// and so are empty ones, which is how templates spell "not set".
+func addVariables(given map[string]entry, vars map[string]string) {
+	for _, k := range keys {
+		for _, variable := range []string{k.alias, k.variable()} {
+			text := vars[variable]
+			if k.lines && !strings.Contains(text, "\n") {
+				text = nextHeader.ReplaceAllString(text, "\n$1")
+			}
+			if strings.TrimSpace(text) != "" {
+				given[k.name] = entry{text, variable}
+			}
 		}
-		return "", nil
-	})
+	}
 }
 
 // keyOfFlag returns nil unless the flag was given, and is a setting.
 func keyOfFlag(f *pflag.Flag) *key {
-	if i := slices.IndexFunc(keys, func(k key) bool { return f.Changed && k.flag() == f.Name }); i >= 0 {
+	if !f.Changed {
+		return nil
+	}
+	if i := slices.IndexFunc(keys, func(k key) bool { return k.flag() == f.Name }); i >= 0 {
 		return &keys[i]
 	}
 	return nil
 }
 
-func flagEntry(f *pflag.Flag) entry {
+func (k *key) flagEntry(f *pflag.Flag) entry {
 	if list, ok := f.Value.(pflag.SliceValue); ok {
-		return entry{keyOfFlag(f).join(list.GetSlice()), "--" + f.Name}
+		return entry{k.join(list.GetSlice()), "--" + f.Name}
 	}
 	return entry{f.Value.String(), "--" + f.Name}
 }
 
 // apply stores e, or the default if e is empty, in s or t.
 func (k *key) apply(s *Settings, t *Table, e entry) (problems []string) {
-	text := cmp.Or(strings.TrimSpace(e.Text), k.initial)
+	text := cmp.Or(strings.TrimSpace(e.text), k.initial)
 	var err error
 	if k.set != nil {
 		err = k.set(s, text)
@@ -153,9 +141,9 @@ func (k *key) apply(s *Settings, t *Table, e entry) (problems []string) {
 		err = k.setTable(t, text)
 	}
 	if err != nil && k.secret {
-		return []string{fmt.Sprintf("%s: %s is refused: %v", e.Origin, k.name, err)}
+		return []string{fmt.Sprintf("%s: %s is refused: %v", e.origin, k.name, err)}
 	} else if err != nil {
-		return []string{fmt.Sprintf("%s: %s cannot be %.80q: %v", e.Origin, k.name, text, err)}
+		return []string{fmt.Sprintf("%s: %s cannot be %.80q: %v", e.origin, k.name, text, err)}
 	}
 	return nil
 }

@@ -15,7 +15,7 @@ func LoadNarrowing(flags *pflag.FlagSet, environ []string) (*Settings, error) {
 	others := pflag.NewFlagSet("", pflag.ContinueOnError)
 	flags.VisitAll(func(f *pflag.Flag) {
 		if k := keyOfFlag(f); k != nil && (k.name == "includeColumns" || k.name == "excludeColumns") {
-			problems = append(problems, k.apply(nil, &given, flagEntry(f))...)
+			problems = append(problems, k.apply(nil, &given, k.flagEntry(f))...)
 		} else {
 			others.AddFlag(f)
 		}

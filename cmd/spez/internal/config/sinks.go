@@ -46,11 +46,11 @@ func setSink(t *Table, text string) error {
 
 // publishConflict finds a publishToPubSub of false beside another sink than the queue.
 func (t Table) publishConflict(publish entry) []string {
-	if on, err := boolean(strings.TrimSpace(publish.Text)); err != nil || on || t.Sink == Queue {
+	if on, err := boolean(strings.TrimSpace(publish.text)); err != nil || on || t.Sink == Queue {
 		return nil
 	}
 	return []string{fmt.Sprintf("%s: publishToPubSub=false means the queue, but sink is %s: keep one",
-		publish.Origin, t.Sink)}
+		publish.origin, t.Sink)}
 }
 
 func setFormat(t *Table, text string) (err error) {
