@@ -87,7 +87,6 @@ type Table struct {
 	Queue           string // likewise
 
 	SinkURL               string // it may hold a password
-	RoundTimestamps       bool
 	Kafka                 Kafka
 	Search                SearchServer
 	WebhookSecrets        []string
@@ -187,10 +186,7 @@ func (s *Settings) conflicts() (problems []string) {
 		problems = append(problems, s.Defaults.topicConflicts()...)
 	}
 	for _, t := range s.Tables {
-		if len(t.IncludeColumns) > 0 && len(t.ExcludeColumns) > 0 {
-			problems = append(problems, fmt.Sprintf("table %s has both includeColumns and excludeColumns: keep one", t.Name))
-		}
-		problems = slices.Concat(problems, t.shapingConflicts(), t.sinkConflicts(), s.kafkaConflicts(t), t.topicConflicts())
+		problems = slices.Concat(problems, t.conflicts(), s.kafkaConflicts(t), t.topicConflicts())
 		switch {
 		case t.Name != AllTables:
 		case len(t.IncludeColumns)+len(t.ExcludeColumns) > 0:
@@ -202,5 +198,27 @@ func (s *Settings) conflicts() (problems []string) {
 			problems = append(problems, `tableName "*" needs one queue for all tables, since a new table's own queue would not exist: set queue`)
 		}
 	}
+	return problems
+}
+
+// conflicts finds the table's own settings that do not go together.
+func (t Table) conflicts() (problems []string) {
+	refuse := func(holds bool, format string) {
+		if holds {
+			problems = append(problems, fmt.Sprintf(format, t.Name))
+		}
+	}
+	refuse(len(t.IncludeColumns) > 0 && len(t.ExcludeColumns) > 0,
+		"table %s has both includeColumns and excludeColumns: keep one")
+	refuse(t.HashKey != "" && t.HashKeyFile != "", "table %s has both hashKey and hashKeyFile: keep one")
+	refuse((t.TopicColumn == "") != (len(t.Topics) == 0), "table %s needs both topicColumn and topics, or neither")
+	if t.Sink == Search {
+		refuse((t.Search.User == "") != (t.Search.Password == ""), "table %s: searchUser and searchPassword go together")
+		refuse(t.Search.User != "" && t.Search.APIKey != "", "table %s: keep one of searchUser and searchAPIKey")
+	}
+	refuse(t.WebhookServiceAccount != "" && t.WebhookAudience == "",
+		"table %s: webhookServiceAccount needs webhookAudience")
+	refuse(t.TopicColumn != "" && (t.Sink == Webhook || t.IsCopy()),
+		"table %s: topicColumn needs Pub/Sub, queues or Kafka")
 	return problems
 }

@@ -59,7 +59,7 @@ var kafkaKeys = []key{
 	{name: "kafkaCompression", initial: "none", help: "`CODEC` for Kafka: none, gzip, snappy, lz4 or zstd",
 		setTable: field(compression, func(t *Table) *string { return &t.Kafka.Compression })},
 	{name: "kafkaMaxBytes", help: "largest `SIZE` of a Kafka record, if not the topic's own limit",
-		setTable: field(size(1<<10, 1<<30), func(t *Table) *int { return &t.Kafka.MaxBytes })},
+		setTable: field(optional(size(1<<10, 1<<30)), func(t *Table) *int { return &t.Kafka.MaxBytes })},
 	{name: "kafkaPartitions", help: "`NUMBER` of partitions for a topic that setup creates",
 		setTable: field(optional(integer(1, 100_000)), func(t *Table) *int { return &t.Kafka.Partitions })},
 	{name: "kafkaReplicas", help: "`NUMBER` of replicas for a topic that setup creates",

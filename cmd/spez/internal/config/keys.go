@@ -84,7 +84,7 @@ var keys = slices.Concat([]key{
 
 	{name: "roundTimestamps", initial: "false", isBool: true,
 		help:     "has no effect: a copy cuts nanoseconds, and keeps the exact time beside the row",
-		setTable: field(boolean, func(t *Table) *bool { return &t.RoundTimestamps })},
+		setTable: field(boolean, func(*Table) *bool { return new(bool) })},
 }, kafkaKeys, searchKeys, []key{
 	{name: "webhookSecret", list: true, help: "`SECRETS` that sign a webhook's requests; better given as a variable",
 		setTable: field(secrets, func(t *Table) *[]string { return &t.WebhookSecrets })},
@@ -139,7 +139,7 @@ var keys = slices.Concat([]key{
 	{name: "gracePeriod", initial: "20s", help: "`DURATION` that work in flight gets after a stop signal",
 		set: field(duration(time.Millisecond, time.Hour), func(s *Settings) *time.Duration { return &s.GracePeriod })},
 	{name: "maxBufferBytes", help: "`SIZE` of the rows held between source and sink, such as 64MiB",
-		set: field(size(1<<20, 1<<40), func(s *Settings) *int { return &s.MaxBufferBytes })},
+		set: field(optional(size(1<<20, 1<<40)), func(s *Settings) *int { return &s.MaxBufferBytes })},
 	{name: "priority", initial: "medium", help: "Spanner `PRIORITY` of reads: low, medium or high",
 		set: field(oneOf(priorities), func(s *Settings) *spannerpb.RequestOptions_Priority { return &s.Priority })},
 
@@ -148,7 +148,7 @@ var keys = slices.Concat([]key{
 	{name: "subscription", help: "Pub/Sub `SUBSCRIPTION` that the rolling archiver reads",
 		set: field(pubsubName("subscriptions"), func(s *Settings) *string { return &s.Subscription })},
 	{name: "bucketName", alias: "BUCKET_NAME", help: "the archive: gs://bucket/prefix or a `BUCKET` name",
-		set: field(bucketLocation, func(s *Settings) *string { return &s.BucketName })},
+		set: field(optional(bucketLocation), func(s *Settings) *string { return &s.BucketName })},
 	{name: "bucketRegion", alias: "BUCKET_REGION", help: "`LOCATION` in which setup creates the bucket",
 		set: field(label, func(s *Settings) *string { return &s.BucketRegion })},
 	{name: "function", alias: "FUNCTION", help: "`NAME` of the Cloud Run function, if one archives",

@@ -35,13 +35,3 @@ func (t Table) ReadHashKey() ([]byte, error) {
 	}
 	return text, err
 }
-
-func (t Table) shapingConflicts() (problems []string) {
-	if t.HashKey != "" && t.HashKeyFile != "" {
-		problems = append(problems, fmt.Sprintf("table %s has both hashKey and hashKeyFile: keep one", t.Name))
-	}
-	if (t.TopicColumn == "") != (len(t.Topics) == 0) {
-		problems = append(problems, fmt.Sprintf("table %s needs both topicColumn and topics, or neither", t.Name))
-	}
-	return problems
-}

@@ -98,21 +98,3 @@ func (t Table) topicConflicts() (problems []string) {
 	}
 	return problems
 }
-
-func (t Table) sinkConflicts() (problems []string) {
-	for _, c := range []struct {
-		holds   bool
-		problem string
-	}{
-		{t.Sink == Search && (t.Search.User == "") != (t.Search.Password == ""), "searchUser and searchPassword go together"},
-		{t.Sink == Search && t.Search.User != "" && t.Search.APIKey != "", "keep one of searchUser and searchAPIKey"},
-		{t.WebhookServiceAccount != "" && t.WebhookAudience == "", "webhookServiceAccount needs webhookAudience"},
-		{t.TopicColumn != "" && slices.Contains([]string{Webhook, Postgres, BigQuery, Search}, t.Sink),
-			"topicColumn needs Pub/Sub, queues or Kafka"},
-	} {
-		if c.holds {
-			problems = append(problems, fmt.Sprintf("table %s: %s", t.Name, c.problem))
-		}
-	}
-	return problems
-}

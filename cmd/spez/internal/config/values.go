@@ -10,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/spez/spez/internal/archive"
 )
 
 // A parser's error says what a right value looks like. The caller adds the
@@ -71,16 +73,16 @@ func token(s string) (string, error) {
 }
 
 func sqlNames(s string) (names []string, err error) {
-	seen := map[string]bool{}
+	seen := nameSet{}
 	for name := range strings.SplitSeq(s, ",") {
 		if name, err = sqlName(strings.TrimSpace(name)); err != nil {
 			return nil, errors.New("use names with commas between, and no quotes")
 		}
-		if seen[strings.ToLower(name)] {
+		if seen.has(name) {
 			return nil, fmt.Errorf("name %.80s only once", name)
 		}
 		if name != "" {
-			seen[strings.ToLower(name)] = true
+			seen.add(name)
 			names = append(names, name)
 		}
 	}
@@ -157,9 +159,6 @@ func millisOr(parse func(string) (time.Duration, error)) func(string) (time.Dura
 
 func size(least, most float64) func(string) (int, error) {
 	return func(s string) (int, error) {
-		if s == "" {
-			return 0, nil
-		}
 		n := scaled(s, sizeUnits)
 		if n < least || n > most {
 			return 0, fmt.Errorf("use a size from %s to %.0fGiB, such as 64MiB", smallSize(least), most/(1<<30))
@@ -184,6 +183,11 @@ func address(s string) (string, error) {
 		return "", errors.New("use HOST:PORT or :PORT")
 	}
 	return s, nil
+}
+
+func bucketLocation(s string) (string, error) {
+	_, err := archive.ParseLocation(s)
+	return s, err
 }
 
 func setStart(t *Table, s string) (err error) {
