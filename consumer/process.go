@@ -77,14 +77,14 @@ func (r *run) newDelivery(id string, attributes map[string]string, data []byte) 
 // process gives every delivery of a batch its result. Waits end with intake, and
 // handlers run under work.
 func (r *run) process(intake, work context.Context, batch []*delivery) {
-	var damaged, failed rowSet
+	damaged, failed := map[string]bool{}, map[string]bool{} // by row
 	good := make([]*delivery, 0, len(batch))
 	for _, d := range batch {
 		if d.result = errNotTried; !damaged[d.row] {
 			d.result = r.open(intake, d)
 		}
 		if d.result != nil {
-			damaged.add(d.row)
+			damaged[d.row] = true
 			continue
 		}
 		good = append(good, d)
@@ -97,18 +97,9 @@ func (r *run) process(intake, work context.Context, batch []*delivery) {
 			n = len(good)
 		}
 		n = max(n, 1)
-		_ = failure.Bisect(good[:n], func(part []*delivery) (bool, error) { return r.try(intake, work, part, &failed), nil })
+		_ = failure.Bisect(good[:n], func(part []*delivery) (bool, error) { return r.try(intake, work, part, failed), nil })
 		good = good[n:]
 	}
-}
-
-type rowSet map[string]bool
-
-func (s *rowSet) add(row string) {
-	if *s == nil {
-		*s = make(rowSet)
-	}
-	(*s)[row] = true
 }
 
 // open makes d's event ready for a handler, or returns d's result.
@@ -131,10 +122,10 @@ func (r *run) open(ctx context.Context, d *delivery) error {
 
 // try calls the handler, and reports whether the batch failed and must be halved to
 // find the event at fault. Nothing is tried after a failure in its own row.
-func (r *run) try(intake, work context.Context, batch []*delivery, failed *rowSet) (split bool) {
+func (r *run) try(intake, work context.Context, batch []*delivery, failed map[string]bool) (split bool) {
 	free := batch[:0:0]
 	for _, d := range batch {
-		if d.result = errNotTried; !(*failed)[d.row] && intake.Err() == nil {
+		if d.result = errNotTried; !failed[d.row] && intake.Err() == nil {
 			free = append(free, d)
 		}
 	}
@@ -148,11 +139,11 @@ func (r *run) try(intake, work context.Context, batch []*delivery, failed *rowSe
 		}
 	case work.Err() != nil: // the stop or a lost claim is to blame, not the events
 		for _, d := range free {
-			failed.add(d.row)
+			failed[d.row] = true
 		}
 	case len(free) == 1:
 		free[0].result = err
-		failed.add(free[0].row)
+		failed[free[0].row] = true
 	default:
 		return true
 	}

@@ -43,8 +43,12 @@ type WatchConfig struct {
 // The sequence goes on after an error that is [ErrUndecodable]. It ends after any
 // other, and with no error when ctx ends.
 func Watch(ctx context.Context, source Source, cfg WatchConfig) iter.Seq2[*Event, error] {
+	if cfg.OnStart == nil {
+		cfg.OnStart = func() {}
+	}
 	return func(yield func(*Event, error) bool) {
-		w := &watcher{source: source, cfg: cfg, log: cmp.Or(cfg.Logger, slog.Default()), messages: make(chan watched)}
+		log := cmp.Or(cfg.Logger, slog.Default())
+		w := &watcher{source: source, cfg: cfg, log: log, messages: make(chan queue.Envelope)}
 		if err := w.run(ctx, yield); err != nil && ctx.Err() == nil {
 			yield(nil, err)
 		}
@@ -55,14 +59,7 @@ type watcher struct {
 	source   Source
 	cfg      WatchConfig
 	log      *slog.Logger
-	messages chan watched
-}
-
-type watched struct {
-	id         string
-	attributes map[string]string
-	data       []byte
-	envelope   *queue.Envelope // if it is from a queue
+	messages chan queue.Envelope // from Pub/Sub, the Key is the message's ID
 }
 
 // run returns nil if yield asks for no more.
@@ -98,13 +95,13 @@ func (w *watcher) run(ctx context.Context, yield func(*Event, error) bool) error
 			return context.Cause(ctx)
 		case <-idle:
 		case m := <-w.messages:
-			if w.cfg.OnJob != nil && m.envelope != nil && m.attributes[event.AttrID] == "" {
-				if err := w.cfg.OnJob(*m.envelope); err != nil {
+			if w.cfg.OnJob != nil && w.source.spanner != nil && m.Attributes[event.AttrID] == "" {
+				if err := w.cfg.OnJob(m); err != nil {
 					return err
 				}
 				continue
 			}
-			if e, err = m.open(ctx, reader); err != nil && !errors.Is(err, ErrUndecodable) {
+			if e, err = reader.open(ctx, m); err != nil && !errors.Is(err, ErrUndecodable) {
 				return cmp.Or(context.Cause(ctx), err)
 			}
 		}
@@ -114,13 +111,13 @@ func (w *watcher) run(ctx context.Context, yield func(*Event, error) bool) error
 	}
 }
 
-func (m watched) open(ctx context.Context, r *reader) (e *Event, err error) {
+func (r *reader) open(ctx context.Context, m queue.Envelope) (e *Event, err error) {
 	e = &Event{Attempt: 1}
-	if e.Event, err = parse(m.attributes, m.data); err == nil {
+	if e.Event, err = parse(m.Attributes, m.Payload); err == nil {
 		err = r.complete(ctx, e)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("message %s: %w", m.id, err)
+		return nil, fmt.Errorf("message %s: %w", m.Key, err)
 	}
 	return e, nil
 }
@@ -139,13 +136,7 @@ func (w *watcher) findTopic(ctx context.Context) error {
 	return nil
 }
 
-func (w *watcher) started() {
-	if w.cfg.OnStart != nil {
-		w.cfg.OnStart()
-	}
-}
-
-func (w *watcher) pass(ctx context.Context, m watched) {
+func (w *watcher) pass(ctx context.Context, m queue.Envelope) {
 	select {
 	case w.messages <- m:
 	case <-ctx.Done():
@@ -169,9 +160,9 @@ func (w *watcher) feedFromTopic(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	w.started()
+	w.cfg.OnStart()
 	return subscription.Receive(ctx, client, sub.GetName(), subscription.Limits{Messages: minHeld, Bytes: 16 << 20}, func(m *subscription.Message) {
-		w.pass(ctx, watched{m.ID, m.Attributes, m.Data, nil})
+		w.pass(ctx, queue.Envelope{Key: m.ID, Attributes: m.Attributes, Payload: m.Data})
 		m.Ack()
 	})
 }
@@ -188,9 +179,9 @@ func (w *watcher) feedFromQueue(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	w.started()
+	w.cfg.OnStart()
 	return q.Watch(ctx, now, func(m queue.Envelope) error {
-		w.pass(ctx, watched{m.Key, m.Attributes, m.Payload, &m})
+		w.pass(ctx, m)
 		return ctx.Err()
 	})
 }

@@ -52,8 +52,8 @@ var (
 
 // Blocks gathers the records of one container. The zero value is empty.
 type Blocks struct {
-	blocks        []block
-	events, bytes int
+	blocks []block
+	events int
 }
 
 type block struct {
@@ -68,11 +68,8 @@ func (b *Blocks) Add(record []byte) {
 	}
 	last := &b.blocks[len(b.blocks)-1]
 	last.data, last.events = append(last.data, record...), last.events+1
-	b.events, b.bytes = b.events+1, b.bytes+len(record)
+	b.events++
 }
-
-// Size returns the bytes of the records, before compression.
-func (b *Blocks) Size() int { return b.bytes }
 
 var deflaters = sync.Pool{New: func() any {
 	w, _ := flate.NewWriter(nil, flate.BestSpeed) // the level is valid

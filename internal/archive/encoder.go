@@ -51,7 +51,7 @@ type schemaKey struct {
 func NewEncoder(store *schemastore.Store) *Encoder { return &Encoder{store: store} }
 
 // Encode returns a message as a record, whose Data is appended to buf. An error
-// is a [*PoisonError], or satisfies [IsNewer], or else may pass.
+// is a [*PoisonError], or wraps [event.ErrNewerVersion], or else may pass.
 func (c *Encoder) Encode(ctx context.Context, buf []byte, attrs map[string]string, data []byte) (Record, error) {
 	e, err := event.Parse(attrs, data)
 	if errors.Is(err, event.ErrNewerVersion) {

@@ -60,12 +60,7 @@ func Decode(s *avro.Schema, e *event.Event, dst any) error {
 	if err != nil {
 		return err
 	}
-	return withValues(s, e, func(row []avro.Value) error {
-		if p.isMap {
-			return p.fillMap(to, row)
-		}
-		return p.fillStruct(to, row, e.Op == event.Delete)
-	})
+	return withValues(s, e, func(row []avro.Value) error { return p.fill(to, row, e.Op == event.Delete) })
 }
 
 // Columns returns the places of the columns that a struct type's fields take. Each field must have one.
@@ -109,8 +104,11 @@ func (p *plan) fillMap(to reflect.Value, row []avro.Value) error {
 	return nil
 }
 
-// fillStruct lets any field take NULL from a delete, which has only its key.
-func (p *plan) fillStruct(to reflect.Value, row []avro.Value, deleted bool) error {
+// fill lets any field take NULL from a delete, which has only its key.
+func (p *plan) fill(to reflect.Value, row []avro.Value, deleted bool) error {
+	if p.isMap {
+		return p.fillMap(to, row)
+	}
 	for i := range p.steps {
 		s := &p.steps[i]
 		field := to

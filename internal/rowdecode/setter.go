@@ -133,13 +133,10 @@ func isBytes(t reflect.Type) bool {
 func recordSetter(fields []avro.Column, t reflect.Type) setter {
 	p, err := newPlan(fields, t)
 	return func(dst reflect.Value, v *avro.Value) error {
-		switch {
-		case err != nil:
+		if err != nil {
 			return err
-		case p.isMap:
-			return p.fillMap(dst, v.List)
 		}
-		return p.fillStruct(dst, v.List, false)
+		return p.fill(dst, v.List, false)
 	}
 }
 

@@ -8,7 +8,6 @@ import (
 	"google.golang.org/api/iterator"
 
 	"github.com/spez/spez/archiver"
-	"github.com/spez/spez/consumer"
 )
 
 const bucket = "shop-archive"
@@ -70,7 +69,7 @@ func (d *demo) readArchive(ctx context.Context) (all []change, err error) {
 			return nil, err
 		}
 		c := change{id: e.ID, op: e.Op}
-		if err := (&consumer.Event{Event: e.Event, Schema: e.Schema}).Decode(&c.row); err != nil {
+		if err := e.Decode(&c.row); err != nil {
 			return nil, err
 		}
 		all = append(all, c)

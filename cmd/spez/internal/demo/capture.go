@@ -102,7 +102,7 @@ func (d *demo) followStream(ctx context.Context) (err error) {
 	if err := d.run(ctx, "setup"+settings); err != nil {
 		return err
 	}
-	if d.stream, err = d.serve(ctx, "run"+settings); err != nil {
+	if _, err := d.serve(ctx, "run"+settings); err != nil {
 		return err
 	}
 	if d.changes, err = d.consume(ctx, consumer.Queue(d.Env.Spanner, "Orders_queue")); err != nil {

@@ -42,7 +42,7 @@ type demo struct {
 	wg   sync.WaitGroup
 
 	shop             *shop
-	scan, stream     *process
+	scan             *process
 	scanned, changes *eventLog
 	checks           []func(context.Context) (check, error)
 }
