@@ -178,14 +178,6 @@ var (
 	oneWord   = strings.NewReplacer("PubSub", "Pubsub", "TLS", "Tls", "CAFile", "CaFile", "API", "Api")
 )
 
-func setPublish(t *Table, text string) error {
-	publish, err := boolean(text)
-	if t.Sink, t.SinkURL = PubSub, ""; !publish {
-		t.Sink = Queue
-	}
-	return err
-}
-
 func (k *key) flag() string {
 	return strings.ToLower(wordStart.ReplaceAllString(oneWord.Replace(k.name), "-$0"))
 }

@@ -44,6 +44,16 @@ func setSink(t *Table, text string) error {
 	return nil
 }
 
+// setPublish goes through setSink, so that a webhook's headers pass on to no later sink.
+func setPublish(t *Table, text string) error {
+	publish, err := boolean(text)
+	sink := Queue
+	if publish {
+		sink = PubSub
+	}
+	return cmp.Or(err, setSink(t, sink))
+}
+
 // publishConflict finds a publishToPubSub of false beside another sink than the queue.
 func (t Table) publishConflict(publish entry) []string {
 	if on, err := boolean(strings.TrimSpace(publish.text)); err != nil || on || t.Sink == Queue {

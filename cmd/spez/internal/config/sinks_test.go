@@ -14,6 +14,7 @@ func TestATablesOwnSinkLeavesNothingOfTheFeeds(t *testing.T) {
 			Jobs { publishToPubSub = false }
 			Same { sink = "https://one.example/b" }
 			Other { sink = "https://two.example" }
+			Both { publishToPubSub = true, sink = "https://two.example" }
 			Own { sink = "https://two.example", webhookHeaders = "X-Key: two" }
 		}
 	}`, "", "")
@@ -21,7 +22,7 @@ func TestATablesOwnSinkLeavesNothingOfTheFeeds(t *testing.T) {
 		t.Errorf("Jobs goes to %s %s", jobs.Sink, jobs.SinkURL)
 	}
 	for table, want := range map[string]string{"Same": "map[Accept:[a/b, c:d] X-Key:[one]]", "Other": "map[]",
-		"Own": "map[X-Key:[two]]"} {
+		"Both": "map[]", "Own": "map[X-Key:[two]]"} {
 		if got := fmt.Sprint(s.Table(table).WebhookHeaders); got != want {
 			t.Errorf("%s has the headers %s", table, got)
 		}
