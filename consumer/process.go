@@ -89,6 +89,7 @@ func (r *run) process(intake, work context.Context, batch []*delivery) {
 		}
 		good = append(good, d)
 	}
+	try := func(part []*delivery) (bool, error) { return r.try(intake, work, part, failed), nil }
 	// An event that has failed before goes alone, and spares the others the halving.
 	retried := func(d *delivery) bool { return d.event.Attempt > 1 }
 	for len(good) > 0 {
@@ -97,7 +98,7 @@ func (r *run) process(intake, work context.Context, batch []*delivery) {
 			n = len(good)
 		}
 		n = max(n, 1)
-		_ = failure.Bisect(good[:n], func(part []*delivery) (bool, error) { return r.try(intake, work, part, failed), nil })
+		_ = failure.Bisect(good[:n], try)
 		good = good[n:]
 	}
 }
