@@ -7,8 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"cloud.google.com/go/spanner"
-
 	"github.com/spez/spez/queue"
 	"github.com/spez/spez/queue/internal/store"
 )
@@ -82,31 +80,21 @@ func startChildren[In, Out any](r *Run, name string, kind Kind[In, Out], inputs 
 		m.Tenant = r.delivery.Tenant
 		messages[i] = m
 	}
-	parent := func(i int) store.Parent {
-		return store.Parent{Key: r.Key(), StepID: store.StepID{Name: name, Item: int64(i)}, Family: all.Family}
-	}
-	return r.suspend(func(ctx context.Context, rw *spanner.ReadWriteTransaction) (time.Time, error) {
-		if err := r.delivery.Queue().SendTx(ctx, rw, messages...); err != nil {
-			return time.Time{}, err
-		}
-		return r.now().Add(childrenDeadline), r.write(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
-			tx.PutStep(r.Key(), all)
-			tx.NoteChildren(r.Key())
-			return tx.BeginRuns(ctx, keys, parent)
-		})
-	})
+	parent := store.Parent{Key: r.Key(), StepID: store.StepID{Name: name}, Family: all.Family}
+	return r.suspend(func(ctx context.Context, tx *store.Tx) (time.Time, error) {
+		tx.PutStep(r.Key(), all)
+		tx.NoteChildren(r.Key())
+		return r.now().Add(childrenDeadline), tx.BeginRuns(ctx, parent, keys...)
+	}, messages...)
 }
 
 // awaitChildren sleeps on, unless the last child has ended during this pass, and so woke nobody.
 func (r *Run) awaitChildren(id store.StepID) sleep {
-	return func(ctx context.Context, rw *spanner.ReadWriteTransaction) (until time.Time, _ error) {
-		err := r.write(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
-			all, err := tx.Step(ctx, r.Key(), id)
-			if all != nil && all.Pending > 0 {
-				until = r.now().Add(childrenDeadline)
-			}
-			return err
-		})
+	return func(ctx context.Context, tx *store.Tx) (until time.Time, _ error) {
+		all, err := tx.Step(ctx, r.Key(), id)
+		if all != nil && all.Pending > 0 {
+			until = r.now().Add(childrenDeadline)
+		}
 		return until, err
 	}
 }
@@ -119,19 +107,17 @@ func (r *Run) reviveChildren(all store.Step) sleep {
 			failed = append(failed, item)
 		}
 	}
-	return func(ctx context.Context, rw *spanner.ReadWriteTransaction) (until time.Time, _ error) {
-		err := r.write(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
-			underWay, err := tx.ReviveChildren(ctx, r.Key(), &all, failed)
-			for _, item := range underWay {
-				tx.PutStep(r.Key(), store.Step{StepID: store.StepID{Name: all.Name, Item: item}, State: store.StepWaiting})
-			}
-			all.FatalFor, all.Pending = time.Time{}, int64(len(underWay))
-			if all.Pending > 0 {
-				all.State, all.Ended, until = store.StepWaiting, time.Time{}, r.now().Add(childrenDeadline)
-			}
-			tx.PutStep(r.Key(), all)
-			return err
-		})
+	return func(ctx context.Context, tx *store.Tx) (until time.Time, _ error) {
+		all := all // the transaction may be tried again
+		underWay, err := tx.ReviveChildren(ctx, r.Key(), &all, failed)
+		for _, item := range underWay {
+			tx.PutStep(r.Key(), store.Step{StepID: store.StepID{Name: all.Name, Item: item}, State: store.StepWaiting})
+		}
+		all.FatalFor, all.Pending = time.Time{}, int64(len(underWay))
+		if all.Pending > 0 {
+			all.State, all.Ended, until = store.StepWaiting, time.Time{}, r.now().Add(childrenDeadline)
+		}
+		tx.PutStep(r.Key(), all)
 		return until, err
 	}
 }

@@ -35,13 +35,14 @@ type Run struct {
 	last string
 	// passed are the waits that this pass has found to be over. They go into the next commit, for people to read.
 	passed []store.Step
-	// halt is the error after which no step may run. With errAsleep, sleep stores what the run waits for.
-	halt  error
-	sleep sleep
+	// halt is the error after which no step may run. With errAsleep, the rest say what the run waits for.
+	halt     error
+	sleep    sleep
+	children []queue.Message
 }
 
 // sleep writes a wait, and returns when the run is to wake, or zero if the wait is over.
-type sleep func(context.Context, *spanner.ReadWriteTransaction) (time.Time, error)
+type sleep func(context.Context, *store.Tx) (time.Time, error)
 
 // Key returns the key that the run was started with.
 func (r *Run) Key() string { return r.delivery.Key }
@@ -84,7 +85,7 @@ func (r *Run) begin(ctx context.Context) (begun bool, err error) {
 			tx.Purge(r.held.Row())
 			return nil
 		}
-		return tx.BeginRuns(ctx, []string{r.Key()}, func(int) store.Parent { return store.Parent{} })
+		return tx.BeginRuns(ctx, store.Parent{}, r.Key())
 	})
 	switch {
 	case err != nil:
@@ -150,11 +151,12 @@ func (r *Run) stop(err error) error {
 }
 
 // suspend returns the error that puts the run to sleep, which happens once the function has returned it.
-func (r *Run) suspend(s sleep) error {
+// Any children are sent in that commit.
+func (r *Run) suspend(s sleep, children ...queue.Message) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.halt == nil {
-		r.halt, r.sleep = errAsleep, s
+		r.halt, r.sleep, r.children = errAsleep, s, children
 	}
 	return r.halt
 }
@@ -204,10 +206,13 @@ func (r *Run) write(ctx context.Context, rw *spanner.ReadWriteTransaction, chang
 	})
 }
 
-// end writes a step that has ended.
-func (r *Run) end(tx *store.Tx, s store.Step) {
-	tx.PutStep(r.Key(), s)
-	tx.Progressed(r.Key())
+// ending returns the change that stores a step which has ended.
+func (r *Run) ending(s store.Step) store.Func {
+	return func(_ context.Context, tx *store.Tx) error {
+		tx.PutStep(r.Key(), s)
+		tx.Progressed(r.Key())
+		return nil
+	}
 }
 
 // ended notes a step whose end has committed.
@@ -273,13 +278,16 @@ func (r *Run) noteFatalStep(ctx context.Context, name string, failure error) err
 
 func (r *Run) goToSleep(ctx context.Context) error {
 	var until time.Time
-	err := r.held.Commit(ctx, false, func(ctx context.Context, rw *spanner.ReadWriteTransaction) (err error) {
-		if until, err = r.sleep(ctx, rw); err != nil {
-			return err
+	err := r.held.Commit(ctx, false, func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
+		if len(r.children) > 0 {
+			if err := r.delivery.Queue().SendTx(ctx, rw, r.children...); err != nil {
+				return err
+			}
 		}
-		return r.write(ctx, rw, func(_ context.Context, tx *store.Tx) error {
+		return r.write(ctx, rw, func(ctx context.Context, tx *store.Tx) (err error) {
+			until, err = r.sleep(ctx, tx)
 			tx.Suspend(r.Key(), until)
-			return nil
+			return err
 		})
 	})
 	if err != nil {

@@ -43,10 +43,7 @@ func Step[T any](
 		if err := succeed(r, s, value); err != nil {
 			return err
 		}
-		return r.commit(ctx, func(_ context.Context, tx *store.Tx) error {
-			r.end(tx, *s)
-			return nil
-		})
+		return r.commit(ctx, r.ending(*s))
 	})
 }
 
@@ -64,10 +61,7 @@ func StepTx[T any](
 			if err := succeed(r, s, value); err != nil {
 				return err
 			}
-			return r.write(ctx, rw, func(_ context.Context, tx *store.Tx) error {
-				r.end(tx, *s)
-				return nil
-			})
+			return r.write(ctx, rw, r.ending(*s))
 		})
 	})
 }
@@ -115,10 +109,7 @@ func (r *Run) take(ctx context.Context, s *store.Step, do func(context.Context, 
 		text := err.Error()
 		s.State, s.Ended, s.Result = store.StepFailed, r.now(), nil
 		s.Failure = strings.ToValidUTF8(text[:min(len(text), maxFailureBytes)], "?")
-		err = r.commit(ctx, func(_ context.Context, tx *store.Tx) error {
-			r.end(tx, *s)
-			return nil
-		})
+		err = r.commit(ctx, r.ending(*s))
 	}
 	if err != nil {
 		return fmt.Errorf("step %s: %w", s.Name, err)

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	"cloud.google.com/go/spanner"
-
 	"github.com/spez/spez/queue"
 	"github.com/spez/spez/queue/internal/store"
 )
@@ -39,11 +37,9 @@ func Sleep(_ context.Context, r *Run, name string, d time.Duration) error {
 		r.pass(wait, wait.Deadline)
 		return nil
 	}
-	return r.suspend(func(ctx context.Context, rw *spanner.ReadWriteTransaction) (time.Time, error) {
-		return wait.Deadline, r.write(ctx, rw, func(_ context.Context, tx *store.Tx) error {
-			tx.PutStep(r.Key(), wait)
-			return nil
-		})
+	return r.suspend(func(_ context.Context, tx *store.Tx) (time.Time, error) {
+		tx.PutStep(r.Key(), wait)
+		return wait.Deadline, nil
 	})
 }
 
@@ -74,16 +70,13 @@ func Await[T any](ctx context.Context, r *Run, name string, timeout time.Duratio
 		r.pass(wait, signal.Ended)
 		return value, nil
 	}
-	return zero, r.suspend(func(ctx context.Context, rw *spanner.ReadWriteTransaction) (until time.Time, _ error) {
-		err := r.write(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
-			// A signal that came during this pass woke nobody.
-			came, err := tx.Step(ctx, r.Key(), signalID)
-			if came == nil {
-				until = wait.Deadline
-			}
-			tx.PutStep(r.Key(), wait)
-			return err
-		})
+	return zero, r.suspend(func(ctx context.Context, tx *store.Tx) (until time.Time, _ error) {
+		// A signal that came during this pass woke nobody.
+		came, err := tx.Step(ctx, r.Key(), signalID)
+		if came == nil {
+			until = wait.Deadline
+		}
+		tx.PutStep(r.Key(), wait)
 		return until, err
 	})
 }
@@ -93,10 +86,10 @@ func (r *Run) timeOut(ctx context.Context, wait *store.Step) (signal *store.Step
 	lost := *wait
 	lost.State, lost.Ended = store.StepTimedOut, r.now()
 	err = r.commit(ctx, func(ctx context.Context, tx *store.Tx) (err error) {
-		if signal, err = tx.ArrivedSignal(ctx, r.Key(), wait.Name); signal == nil {
-			r.end(tx, lost)
+		if signal, err = tx.ArrivedSignal(ctx, r.Key(), wait.Name); signal != nil || err != nil {
+			return err
 		}
-		return err
+		return r.ending(lost)(ctx, tx)
 	})
 	if err == nil && signal == nil {
 		*wait = lost

@@ -106,7 +106,7 @@ func (k Kind[In, Out]) StartTx(
 		return err
 	}
 	return store.Of(q).Within(ctx, tx, func(ctx context.Context, tx *store.Tx) error {
-		return tx.BeginRuns(ctx, []string{key}, func(int) store.Parent { return store.Parent{} })
+		return tx.BeginRuns(ctx, store.Parent{}, key)
 	})
 }
 

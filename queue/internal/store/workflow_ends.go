@@ -127,9 +127,6 @@ func (tx *Tx) reopenChildren(ctx context.Context) error {
 	}
 	steps, err := tx.stepsAt(ctx, parentSteps(rows)...)
 	for _, row := range rows {
-		if row == nil {
-			continue
-		}
 		p := row.parent
 		all, end := steps[runStep{p.Key, StepID{p.Name, OwnItem}}], steps[runStep{p.Key, p.StepID}]
 		if all != nil && all.Family == p.Family && all.Pending > 0 && end != nil && end.State == StepFailed {
@@ -144,8 +141,7 @@ func (tx *Tx) reopenChildren(ctx context.Context) error {
 // parentSteps names, for each run that is a child, the step that started it and the one that has its end.
 func parentSteps(rows map[string]*runRow) (steps []runStep) {
 	for _, row := range rows {
-		if row != nil && row.parent.Key != "" {
-			p := row.parent
+		if p := row.parent; p.Key != "" {
 			steps = append(steps, runStep{p.Key, p.StepID}, runStep{p.Key, StepID{p.Name, OwnItem}})
 		}
 	}

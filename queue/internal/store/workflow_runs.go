@@ -52,10 +52,10 @@ func (tx *Tx) runRows(ctx context.Context, runs ...string) (map[string]*runRow, 
 	found := make(map[string]*runRow, len(runs))
 	var keys []spanner.Key
 	for _, key := range runs {
-		if r, written := tx.writtenRun(key); written {
-			found[key] = r
-		} else {
+		if r, written := tx.writtenRun(key); !written {
 			keys = append(keys, primaryKey(key))
+		} else if r != nil {
+			found[key] = r
 		}
 	}
 	if len(keys) == 0 {
@@ -99,9 +99,9 @@ func (tx *Tx) RunIsKept(ctx context.Context, key string) (bool, error) {
 	return rows[key].kept(time.Now()), err
 }
 
-// BeginRuns makes runs of messages that exist, each with its parent. Of what is stored under
+// BeginRuns makes runs of messages that exist, as the parent's items from 0 on. Of what is stored under
 // their keys, only early signals stay.
-func (tx *Tx) BeginRuns(ctx context.Context, keys []string, parent func(i int) Parent) error {
+func (tx *Tx) BeginRuns(ctx context.Context, parent Parent, keys ...string) error {
 	rows, err := tx.runRows(ctx, keys...)
 	if err != nil {
 		return err
@@ -110,7 +110,8 @@ func (tx *Tx) BeginRuns(ctx context.Context, keys []string, parent func(i int) P
 		if old := rows[key]; old != nil && !old.early(time.Now()) {
 			tx.deleteRun(key)
 		}
-		tx.putRun(key, runRow{started: true, parent: parent(i)})
+		parent.Item = int64(i)
+		tx.putRun(key, runRow{started: true, parent: parent})
 		tx.update(key, cells{"is_run": true})
 		if r, _ := tx.written(key); r != nil {
 			marked := *r
