@@ -102,16 +102,18 @@ func (q *Queue) changeDead(
 	ctx context.Context, wanted []*claim.Entry, by time.Time, act func(*store.Tx, *store.Row),
 ) (total int, err error) {
 	for batch := range slices.Chunk(wanted, claim.MaxBatch) {
-		n, err := q.commit(ctx, "dead", func(ctx context.Context, tx *store.Tx) (int, error) {
-			dead, err := tx.DeadLetters(ctx, batch, by)
+		var dead []*store.Row
+		err := q.commit(ctx, "dead", func(ctx context.Context, tx *store.Tx) (err error) {
+			dead, err = tx.DeadLetters(ctx, batch, by)
 			for _, r := range dead {
 				act(tx, r)
 			}
-			return len(dead), err
+			return err
 		})
-		if total += n; err != nil {
+		if err != nil {
 			return total, err
 		}
+		total += len(dead)
 	}
 	return total, nil
 }

@@ -17,46 +17,55 @@ import (
 // how many there were. Dead letters and unknown keys are ignored. If one of them
 // is under a lease, Cancel removes none and returns [ErrInFlight].
 func (q *Queue) Cancel(ctx context.Context, keys ...string) (int, error) {
-	return q.commit(ctx, "cancel", onKeys(keys, (*store.Tx).Cancel))
+	return onKeys(ctx, q.commit, "cancel", keys, (*store.Tx).Cancel)
 }
 
 // CancelTx is like [Queue.Cancel], and takes effect if tx commits. A later
 // [Queue.SendTx] in tx may reuse the keys, which reschedules the messages.
 func (q *Queue) CancelTx(ctx context.Context, tx *spanner.ReadWriteTransaction, keys ...string) (int, error) {
-	return q.within(ctx, tx, "cancel", onKeys(keys, (*store.Tx).Cancel))
+	return onKeys(ctx, q.within(tx), "cancel", keys, (*store.Tx).Cancel)
 }
 
 // Abort is like [Queue.Cancel], and also removes messages that receivers hold. Their claims are
 // lost at once, so an AckTx fails. A handler's context ends when its receiver next looks at the
 // queue, and at the latest after half a lease.
 func (q *Queue) Abort(ctx context.Context, keys ...string) (int, error) {
-	return q.commit(ctx, "cancel", onKeys(keys, (*store.Tx).Abort))
+	return onKeys(ctx, q.commit, "cancel", keys, (*store.Tx).Abort)
 }
 
 // AbortTx is like [Queue.Abort], and takes effect if tx commits.
 func (q *Queue) AbortTx(ctx context.Context, tx *spanner.ReadWriteTransaction, keys ...string) (int, error) {
-	return q.within(ctx, tx, "cancel", onKeys(keys, (*store.Tx).Abort))
+	return onKeys(ctx, q.within(tx), "cancel", keys, (*store.Tx).Abort)
 }
 
 // Retry makes the delayed messages with these keys due now, and redrives the dead letters among them.
 // It takes at most 1,000 keys, and returns how many it changed. If another message comes before
 // a delayed one in its group, Retry changes none and returns [ErrBlocked].
 func (q *Queue) Retry(ctx context.Context, keys ...string) (int, error) {
-	return q.commit(ctx, "retry", onKeys(keys, (*store.Tx).Retry))
+	return onKeys(ctx, q.commit, "retry", keys, (*store.Tx).Retry)
 }
 
 // RetryTx is like [Queue.Retry], and takes effect if tx commits.
 func (q *Queue) RetryTx(ctx context.Context, tx *spanner.ReadWriteTransaction, keys ...string) (int, error) {
-	return q.within(ctx, tx, "retry", onKeys(keys, (*store.Tx).Retry))
+	return onKeys(ctx, q.within(tx), "retry", keys, (*store.Tx).Retry)
 }
 
-func onKeys(keys []string, act func(*store.Tx, context.Context, []*claim.Entry) (int, error)) change {
-	return func(ctx context.Context, tx *store.Tx) (int, error) {
+// onKeys acts on some keys in one transaction, and returns how many it has changed.
+func onKeys(
+	ctx context.Context, transact transactor, what string, keys []string,
+	act func(*store.Tx, context.Context, []*claim.Entry) (int, error),
+) (n int, err error) {
+	err = transact(ctx, what, func(ctx context.Context, tx *store.Tx) (err error) {
 		if len(keys) > claim.MaxBatch {
-			return 0, fmt.Errorf("%d keys, and one transaction takes at most %d", len(keys), claim.MaxBatch)
+			return fmt.Errorf("%d keys, and one transaction takes at most %d", len(keys), claim.MaxBatch)
 		}
-		return act(tx, ctx, store.Keyed(keys...))
+		n, err = act(tx, ctx, store.Keyed(keys...))
+		return err
+	})
+	if err != nil {
+		return 0, err
 	}
+	return n, nil
 }
 
 // Controls hold for all of a queue's receivers together, from their next look at it.
@@ -102,27 +111,25 @@ func (q *Queue) scopes(ctx context.Context) (scopes store.Scopes, err error) {
 
 // UpdateControls changes the queue's controls. edit may be called more than once.
 func (q *Queue) UpdateControls(ctx context.Context, edit func(*Controls)) error {
-	_, err := q.commit(ctx, "control", editControls(edit))
-	return err
+	return q.commit(ctx, "control", editControls(edit))
 }
 
 // UpdateControlsTx is like [Queue.UpdateControls], and takes effect if tx commits.
 func (q *Queue) UpdateControlsTx(ctx context.Context, tx *spanner.ReadWriteTransaction, edit func(*Controls)) error {
-	_, err := q.within(ctx, tx, "control", editControls(edit))
-	return err
+	return q.within(tx)(ctx, "control", editControls(edit))
 }
 
-func editControls(edit func(*Controls)) change {
-	return func(ctx context.Context, tx *store.Tx) (int, error) {
+func editControls(edit func(*Controls)) store.Func {
+	return func(ctx context.Context, tx *store.Tx) error {
 		scopes, err := tx.LockControls(ctx, "", store.EachTenant)
 		if err != nil {
-			return 0, err
+			return err
 		}
 		stored, c := scopes[""], controlsOf(scopes)
 		edit(&c)
 		whole := Limit{c.Rate, c.Per, c.InFlight}
 		if err := cmp.Or(whole.check(), c.PerTenant.check()); err != nil || c.Keep < 0 {
-			return 0, cmp.Or(err, errors.New("no control may be negative"))
+			return cmp.Or(err, errors.New("no control may be negative"))
 		}
 		tx.PutControls(store.Controls{Scope: store.EachTenant, Limit: c.PerTenant.stored(time.Time{})})
 		stored.Limit, stored.Keep = whole.stored(stored.Spent), c.Keep
@@ -132,6 +139,6 @@ func editControls(edit func(*Controls)) change {
 			stored.PausedAt = time.Now()
 		}
 		tx.PutControls(stored)
-		return 1, nil
+		return nil
 	}
 }

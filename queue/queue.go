@@ -160,32 +160,21 @@ func SQL(d databasepb.DatabaseDialect, name string, opts SQLOptions) (string, er
 	return tables.SQL(dialect.Dialect(d), opts.Group, opts.Attributes, opts.DeliverAt), nil
 }
 
-// change is a call's part in a transaction. It returns how many things it has changed.
-type change func(context.Context, *store.Tx) (int, error)
+// transactor makes a change in a transaction: it is [Queue.commit], or one from [Queue.within].
+type transactor func(ctx context.Context, what string, change store.Func) error
 
 // commit makes a change in a transaction of its own.
-func (q *Queue) commit(ctx context.Context, what string, f change) (n int, err error) {
-	err = q.store.Transact(ctx, what, func(ctx context.Context, tx *store.Tx) (err error) {
-		n, err = f(ctx, tx)
-		return err
-	})
-	if err != nil {
-		return 0, q.store.Explain(ctx, what, err)
+func (q *Queue) commit(ctx context.Context, what string, change store.Func) error {
+	if err := q.store.Transact(ctx, what, change); err != nil {
+		return q.store.Explain(ctx, what, err)
 	}
 	run.Wake(q.store)
-	return n, nil
+	return nil
 }
 
-// within makes a change in the caller's transaction.
-func (q *Queue) within(
-	ctx context.Context, rw *spanner.ReadWriteTransaction, what string, f change,
-) (n int, err error) {
-	err = q.store.Within(ctx, rw, func(ctx context.Context, tx *store.Tx) (err error) {
-		n, err = f(ctx, tx)
-		return err
-	})
-	if err != nil {
-		return 0, q.store.Wrap(what, err)
+// within makes changes in the caller's transaction.
+func (q *Queue) within(tx *spanner.ReadWriteTransaction) transactor {
+	return func(ctx context.Context, what string, change store.Func) error {
+		return q.store.Wrap(what, q.store.Within(ctx, tx, change))
 	}
-	return n, nil
 }

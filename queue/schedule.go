@@ -93,42 +93,47 @@ func scheduleOf(r *store.Row) Schedule {
 // An old program that restarts during a deploy must not undo the new one's change. So the first call for
 // a key, within five minutes of [New], only logs a warning if what it would store was replaced within the hour.
 func (q *Queue) Schedule(ctx context.Context, s Schedule) error {
-	return q.schedule(ctx, s, func(f change) (int, error) { return q.commit(ctx, "schedule", f) })
+	return q.schedule(ctx, q.commit, s)
 }
 
 // ScheduleTx is like [Queue.Schedule] with Force, and takes effect if tx commits.
 func (q *Queue) ScheduleTx(ctx context.Context, tx *spanner.ReadWriteTransaction, s Schedule) error {
 	s.Force = true
-	return q.schedule(ctx, s, func(f change) (int, error) { return q.within(ctx, tx, "schedule", f) })
+	return q.schedule(ctx, q.within(tx), s)
 }
 
-func (q *Queue) schedule(ctx context.Context, s Schedule, apply func(change) (int, error)) error {
+func (q *Queue) schedule(ctx context.Context, transact transactor, s Schedule) error {
 	r, err := s.row()
 	if err != nil {
 		return q.store.Wrap("schedule", err)
 	}
 	_, again := q.scheduled.Load(s.Key)
 	starting := !again && time.Since(q.openedAt) < startPeriod
-	var old *store.Row
-	changed, err := apply(func(ctx context.Context, tx *store.Tx) (int, error) {
+	var old *store.Row // the stored one, if it differs
+	var outdated bool
+	err = transact(ctx, "schedule", func(ctx context.Context, tx *store.Tx) error {
 		stored, err := tx.Schedules(ctx, store.Keyed(s.Key))
 		if old = nil; err != nil || len(stored) == 0 {
 			tx.PutSchedule(r)
-			return 1, err
+			return err
+		}
+		if s.fingerprint() == scheduleOf(stored[0]).fingerprint() {
+			return nil
 		}
 		old = stored[0]
-		outdated := starting && !s.Force && superseded(old)[s.fingerprint()] > 0
-		if outdated || s.fingerprint() == scheduleOf(old).fingerprint() {
-			return 0, nil
+		if outdated = starting && !s.Force && superseded(old)[s.fingerprint()] > 0; outdated {
+			return nil
 		}
-		return 1, q.replaceSchedule(ctx, tx, *old, *r)
+		return q.replaceSchedule(ctx, tx, *old, *r)
 	})
-	if err == nil && time.Since(q.openedAt) < startPeriod {
+	if err == nil && starting {
 		q.scheduled.Store(s.Key, true)
 	}
-	if err == nil && old != nil && changed > 0 {
+	switch {
+	case err != nil || old == nil:
+	case !outdated:
 		q.log.InfoContext(ctx, "a schedule was changed", "schedule", s.Key, "cron", s.Cron, "was", old.Cron)
-	} else if err == nil && old != nil && s.fingerprint() != scheduleOf(old).fingerprint() {
+	default:
 		q.log.WarnContext(ctx, "a newer program has replaced this schedule within the hour, and its change stands: "+
 			"after a rollback, use `spez queue schedule`", "schedule", s.Key, "cron", old.Cron, "not_stored", s.Cron)
 	}
@@ -209,10 +214,10 @@ func (q *Queue) replaceSchedule(ctx context.Context, tx *store.Tx, old, r store.
 // Fire sends a schedule's message now, beside its ticks, and returns that message's key.
 // If there is no such schedule it returns [ErrNoJob].
 func (q *Queue) Fire(ctx context.Context, key string) (sent string, err error) {
-	_, err = q.commit(ctx, "schedule", func(ctx context.Context, tx *store.Tx) (int, error) {
+	err = q.commit(ctx, "schedule", func(ctx context.Context, tx *store.Tx) error {
 		stored, err := tx.Schedules(ctx, store.Keyed(key))
 		if err != nil || len(stored) == 0 {
-			return 0, cmp.Or(err, fmt.Errorf("no schedule has this key, and so %w", ErrNoJob))
+			return cmp.Or(err, fmt.Errorf("no schedule has this key, and so %w", ErrNoJob))
 		}
 		r := stored[0]
 		r.FiredAt = time.Now()
@@ -222,19 +227,19 @@ func (q *Queue) Fire(ctx context.Context, key string) (sent string, err error) {
 		out, _ := m.outgoing(r.FiredAt) // it was checked when it was stored
 		tx.Advance(r, r.DueAt)
 		_, err = tx.Send(ctx, []store.Outgoing{out})
-		return 1, err
+		return err
 	})
 	return sent, err
 }
 
 // Unschedule removes the schedules with these keys, and returns how many there were. Their messages stay.
 func (q *Queue) Unschedule(ctx context.Context, keys ...string) (int, error) {
-	return q.commit(ctx, "unschedule", onKeys(keys, (*store.Tx).Unschedule))
+	return onKeys(ctx, q.commit, "unschedule", keys, (*store.Tx).Unschedule)
 }
 
 // UnscheduleTx is like [Queue.Unschedule], and takes effect if tx commits.
 func (q *Queue) UnscheduleTx(ctx context.Context, tx *spanner.ReadWriteTransaction, keys ...string) (int, error) {
-	return q.within(ctx, tx, "unschedule", onKeys(keys, (*store.Tx).Unschedule))
+	return onKeys(ctx, q.within(tx), "unschedule", keys, (*store.Tx).Unschedule)
 }
 
 // Schedules returns the queue's schedules, by key.

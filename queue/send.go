@@ -60,7 +60,7 @@ func (q *Queue) EnqueueTx(
 ) (sent []Sent, err error) {
 	out, err := q.oneCommit(ctx, msgs)
 	if err == nil {
-		_, err = q.within(ctx, tx, "send", sending(out, &sent))
+		err = q.within(tx)(ctx, "send", sending(out, &sent))
 	}
 	return sent, err
 }
@@ -117,7 +117,7 @@ func (q *Queue) Enqueue(ctx context.Context, msgs ...Message) (all []Sent, err e
 	commits, err := q.prepare(ctx, msgs)
 	for _, out := range commits {
 		var sent []Sent
-		_, err := q.commit(ctx, "send", sending(out, &sent))
+		err := q.commit(ctx, "send", sending(out, &sent))
 		if spanner.ErrCode(err) == codes.AlreadyExists {
 			err = fmt.Errorf("%w: %w", ErrDuplicate, err)
 		}
@@ -135,14 +135,14 @@ func (q *Queue) Enqueue(ctx context.Context, msgs ...Message) (all []Sent, err e
 // is already in this queue, and not over a row of some other table.
 func (q *Queue) IsDuplicate(err error) bool { return q.store.IsDuplicate(err) }
 
-func sending(out []store.Outgoing, sent *[]Sent) change {
-	return func(ctx context.Context, tx *store.Tx) (int, error) {
+func sending(out []store.Outgoing, sent *[]Sent) store.Func {
+	return func(ctx context.Context, tx *store.Tx) error {
 		results, err := tx.Send(ctx, out)
 		*sent = make([]Sent, len(results))
 		for i, r := range results {
 			(*sent)[i] = Sent(r)
 		}
-		return len(results), err
+		return err
 	}
 }
 

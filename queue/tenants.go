@@ -44,18 +44,17 @@ func checkTenant(tenant string) error {
 
 // SetTenantLimit gives a tenant a limit in place of [Controls.PerTenant]. A nil limit takes that away again.
 func (q *Queue) SetTenantLimit(ctx context.Context, tenant string, limit *Limit) error {
-	_, err := q.commit(ctx, "control", func(_ context.Context, tx *store.Tx) (int, error) {
+	return q.commit(ctx, "control", func(_ context.Context, tx *store.Tx) error {
 		if err := checkTenant(tenant); err != nil || tenant == "" {
-			return 0, cmp.Or(err, errors.New("name a tenant"))
+			return cmp.Or(err, errors.New("name a tenant"))
 		}
 		if limit == nil {
 			tx.RemoveControls(store.OneTenant + tenant)
-			return 1, nil
+			return nil
 		}
 		tx.PutControls(store.Controls{Scope: store.OneTenant + tenant, Limit: limit.stored(time.Time{})})
-		return 1, limit.check()
+		return limit.check()
 	})
-	return err
 }
 
 // TenantLimits returns what [Queue.SetTenantLimit] has set, by tenant.

@@ -32,10 +32,7 @@ func (k Kind[T]) codec() Codec[T] {
 }
 
 // Message returns a message of this kind, whose other fields the caller may set.
-func (k Kind[T]) Message(value T) (Message, error) {
-	payload, err := k.codec().Marshal(value)
-	return Message{Kind: k.Name, Payload: payload}, err
-}
+func (k Kind[T]) Message(value T) (Message, error) { return k.messageWith(value, nil) }
 
 // Send sends a value as a job of this kind. One Message may follow it, to give the job a key, a delay and the like.
 func (k Kind[T]) Send(ctx context.Context, q *Queue, value T, with ...Message) error {

@@ -1,6 +1,7 @@
 package cron
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -37,10 +38,7 @@ func Parse(expression, timeZone string) (Timetable, error) {
 		}
 		return Timetable{every: every}, nil
 	}
-	if long, ok := shorthands[expression]; ok {
-		expression = long
-	}
-	words := strings.Fields(expression)
+	words := strings.Fields(cmp.Or(shorthands[expression], expression))
 	if len(words) != 5 {
 		return Timetable{}, errors.New(`write five fields, as in "30 2 * * MON", or @daily or "@every 90s"`)
 	}
