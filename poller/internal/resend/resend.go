@@ -233,6 +233,7 @@ func Plan(ctx context.Context, t *tableplan.Table, view *state.View, at time.Tim
 		return nil, problem.New("use the feed's own settings, or run it with these first", "the feed filters, hashes or routes table %s otherwise than these settings do", t.Name)
 	}
 	narrowed := tableplan.New(t.Settings, t.Target, t.Catalog)
+	narrowed.Feed = t.Feed
 	var h tableplan.ColumnHistory
 	for name, c := range view.History[t.ID].Columns {
 		if c.Withheld && !tableplan.ContainsFold(t.Hash, name) {

@@ -38,8 +38,6 @@ type Settings struct {
 	// Discovered is set if the settings do not name the table. It may then go, and lacks a plan if it went before the run began.
 	Discovered bool
 	Shaping
-	// Feed has all the tables of the feed, since a document may not show what one of them hides.
-	Feed Tables
 	// Dropped counts the rows that shaping drops.
 	Dropped *atomic.Int64
 	// The rest is for scans.
@@ -57,6 +55,8 @@ type Table struct {
 	// Target is stamped on the table's items.
 	Target  *delivery.Target
 	Catalog *catalog.Catalog
+	// Feed has all the tables of the feed, since a document may not show what one of them hides.
+	Feed Tables
 
 	plan    atomic.Pointer[Plan]
 	history atomic.Pointer[ColumnHistory]
