@@ -196,12 +196,8 @@ func (c Config) withDefaults() Config {
 	c.MaxBufferBytes = cmp.Or(c.MaxBufferBytes, 32<<20)
 	c.Priority = cmp.Or(c.Priority, spannerpb.RequestOptions_PRIORITY_MEDIUM)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
-	if c.TracerProvider == nil {
-		c.TracerProvider = otel.GetTracerProvider()
-	}
-	if c.MeterProvider == nil {
-		c.MeterProvider = otel.GetMeterProvider()
-	}
+	c.TracerProvider = cmp.Or(c.TracerProvider, otel.GetTracerProvider())
+	c.MeterProvider = cmp.Or(c.MeterProvider, otel.GetMeterProvider())
 
 	tables := make([]Table, len(c.Tables))
 	for i, t := range c.Tables {

@@ -11,7 +11,6 @@ import (
 	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/resend"
 	"github.com/spez/spez/poller/internal/state"
-	"github.com/spez/spez/poller/internal/store"
 	"github.com/spez/spez/poller/internal/tableplan"
 )
 
@@ -111,12 +110,7 @@ func rejectsOf(view *state.View, stored []state.Reject) (rejects []Reject) {
 // Dismiss forgets rejected rows without sending them, and returns how many.
 func (f Feed) Dismiss(ctx context.Context, filter RejectFilter) (dismissed int, err error) {
 	err = f.eachRejects(ctx, filter, func(rejects []state.Reject) error {
-		err := f.store().Update(ctx, "spez-dismiss", func(_ context.Context, tx *store.Tx) error {
-			for _, r := range rejects {
-				tx.DeleteReject(r)
-			}
-			return nil
-		})
+		err := f.store().Dismiss(ctx, rejects)
 		if err == nil {
 			dismissed += len(rejects)
 		}

@@ -131,13 +131,7 @@ func (p *pass) forgetRejects(ctx context.Context, table string, before time.Time
 		if len(page) == 0 {
 			continue
 		}
-		err = p.cfg.Feed.Store.Update(ctx, "spez-dismiss", func(_ context.Context, tx *store.Tx) error {
-			for _, r := range page {
-				tx.DeleteReject(r)
-			}
-			return nil
-		})
-		if err != nil {
+		if err := p.cfg.Feed.Store.Dismiss(ctx, page); err != nil {
 			return forgotten, err
 		}
 		forgotten += len(page)

@@ -78,7 +78,7 @@ func (f *Feed) Check(ctx context.Context) []Finding {
 		f.checkGaps(ctx, view, plans, &found)
 	}
 	if f.Stream != nil && sourceErr == nil {
-		f.checkStream(ctx, view, slices.DeleteFunc(plans, func(p *tableplan.Plan) bool { return p == nil }), &found)
+		f.checkStream(ctx, view, planned(plans), &found)
 	}
 	return found
 }
@@ -175,7 +175,11 @@ func (f *Feed) checkStream(ctx context.Context, view *state.View, plans []*table
 	}
 	found.add("stream", f.Stream.Check(ctx, catalog.Latest, plans...))
 	f.checkReads(ctx, s, plans, found)
-	f.checkOtherTables(s, found)
+	if f.Settings.All == nil && (s.All || slices.ContainsFunc(s.Tables, f.passesOver)) {
+		found.warn("stream", "if consumers wait for whole transactions, capture every table that those write",
+			"change stream %s watches other tables too, and spez_txn_record counts their records, which are not sent",
+			s.Name)
+	}
 	for _, option := range s.Exclusions {
 		if option == "allow_txn_exclusion" && s.All {
 			continue // that is how such a stream leaves out Spez's own transactions
@@ -230,14 +234,6 @@ func (f *Feed) checkReads(ctx context.Context, s *catalog.Stream, plans []*table
 	}
 }
 
-// checkOtherTables warns that transactions which also write other tables will look incomplete.
-func (f *Feed) checkOtherTables(s *catalog.Stream, found *findings) {
-	if f.Settings.All == nil && (s.All || slices.ContainsFunc(s.Tables, f.passesOver)) {
-		found.warn("stream", "if consumers wait for whole transactions, capture every table that those write",
-			"change stream %s watches other tables too, and spez_txn_record counts their records, which are not sent", s.Name)
-	}
-}
-
 // passesOver reports whether the feed has no use for a table's changes.
 func (f *Feed) passesOver(w catalog.Watched) bool {
 	embeds := func(t *tableplan.Table) bool { return slices.Contains(t.DocumentTables(), catalog.Fold(w.Table)) }
@@ -253,15 +249,15 @@ func (f *Feed) SourceDDL(ctx context.Context, oldValues bool) (streamDDL, shardD
 	}
 	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
 	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = f.plan(ctx, t, infos[t.ID], nil) })
-	for i, p := range plans {
-		if errs[i] != nil {
-			return nil, nil, errs[i]
-		}
-		if f.Stream == nil && p.Shards == nil && p.Table.ShardIndex == "" {
-			shardDDL = append(shardDDL, p.ShardDDL()...)
-		}
+	if err := cmp.Or(errs...); err != nil {
+		return nil, nil, err
 	}
 	if f.Stream == nil {
+		for _, p := range plans {
+			if p.Shards == nil && p.Table.ShardIndex == "" {
+				shardDDL = append(shardDDL, p.ShardDDL()...)
+			}
+		}
 		return nil, shardDDL, nil
 	}
 	s, err := f.Catalog.Stream(ctx, catalog.Latest, f.Stream.Name)

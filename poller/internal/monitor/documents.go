@@ -11,10 +11,7 @@ import (
 // made after the view was read, and have nil for a table that has none.
 func (f *Feed) redocument(ctx context.Context, view *state.View, plans []*tableplan.Plan) error {
 	digests, rivals := map[string]string{}, view.Rivals(f.Shaping())
-	for _, p := range plans {
-		if p == nil {
-			continue
-		}
+	for _, p := range planned(plans) {
 		if _, disputed := rivals[p.Table.ID]; !disputed { // or two replicas would take turns at it
 			digests[p.Table.ID] = p.Document
 		}

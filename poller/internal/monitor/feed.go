@@ -52,6 +52,11 @@ func (f *Feed) eachTable(do func(i int, t *tableplan.Table)) {
 	_ = group.Wait() // nothing returns an error
 }
 
+// planned returns the plans of the tables that have one.
+func planned(plans []*tableplan.Plan) []*tableplan.Plan {
+	return slices.DeleteFunc(slices.Clone(plans), func(p *tableplan.Plan) bool { return p == nil })
+}
+
 // Plan plans one table as it is now. It needs no state tables.
 func (f *Feed) Plan(ctx context.Context, t *tableplan.Table) (*tableplan.Plan, error) {
 	infos, err := f.Catalog.Tables(ctx, catalog.Latest, t.Name)

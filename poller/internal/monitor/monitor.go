@@ -135,17 +135,24 @@ func (m *Monitor) Refresh(ctx context.Context) error {
 	}
 	for i, t := range f.Tables {
 		m.admit(ctx, t, plans[i], errs[i])
+		errs[i] = m.Unfit(t.ID)
 	}
+	return f.canRun(ctx, plans, errs)
+}
+
+// canRun returns why the feed cannot run, given why each of its tables cannot be captured.
+func (f *Feed) canRun(ctx context.Context, plans []*tableplan.Plan, unfit []error) error {
 	if f.Stream == nil {
-		return m.anyFit()
+		if slices.Contains(unfit, nil) {
+			return nil
+		}
+		return errors.Join(unfit...)
 	}
 	// A stream's positions are shared, so it cannot start without a table.
-	for _, t := range f.Tables {
-		if err := m.Unfit(t.ID); err != nil {
-			return err
-		}
+	if err := cmp.Or(unfit...); err != nil {
+		return err
 	}
-	return f.Stream.Check(ctx, catalog.Latest, slices.DeleteFunc(plans, func(p *tableplan.Plan) bool { return p == nil })...)
+	return f.Stream.Check(ctx, catalog.Latest, planned(plans)...)
 }
 
 func (m *Monitor) planTable(ctx context.Context, t *tableplan.Table, info *catalog.Table, view *state.View) (*tableplan.Plan, error) {
@@ -278,17 +285,4 @@ func (m *Monitor) SetUnfit(table string, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.unfit[table] = err
-}
-
-// anyFit returns nil if some table can be captured, and otherwise why not.
-func (m *Monitor) anyFit() error {
-	var errs []error
-	for _, t := range m.cfg.Feed.Tables {
-		err := m.Unfit(t.ID)
-		if err == nil {
-			return nil
-		}
-		errs = append(errs, err)
-	}
-	return errors.Join(errs...)
 }

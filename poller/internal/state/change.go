@@ -54,16 +54,16 @@ func (v *View) With(c Change) *View {
 	after.History = map[string]History{}
 	maps.Copy(after.History, v.History)
 	maps.Copy(after.History, c.History)
-	replaced := map[UnitID]bool{}
-	for _, id := range c.Delete {
-		replaced[id] = true
-	}
 	after.Units = nil
+	replaced := map[UnitID]bool{}
 	for _, u := range slices.Backward(c.Reset) {
-		if !slices.ContainsFunc(after.Units, func(later Unit) bool { return later.UnitID == u.UnitID }) {
+		if !replaced[u.UnitID] {
 			u.Fence()
 			after.Units, replaced[u.UnitID] = append(after.Units, u), true
 		}
+	}
+	for _, id := range c.Delete {
+		replaced[id] = true
 	}
 	for _, u := range v.Units {
 		if !replaced[u.UnitID] {

@@ -1,7 +1,6 @@
 package state
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -171,6 +170,6 @@ func (c Columns) With(sent map[string]bool, now time.Time) (after Columns, start
 		column.Withheld = !isSent
 		after[strings.ToLower(name)] = column
 	}
-	slices.SortFunc(started, cmp.Compare)
+	slices.Sort(started)
 	return after, started
 }

@@ -60,9 +60,7 @@ type Position struct {
 // Reached returns p with every change up to t sent, and no window open. It
 // never moves the watermark back.
 func (p Position) Reached(t time.Time) Position {
-	if t.After(p.Time) {
-		p.Time = t
-	}
+	p.Time = Later(p.Time, t)
 	if !p.Time.Before(p.Existing) {
 		p.Existing = time.Time{}
 	}
@@ -84,12 +82,7 @@ func (p Position) Beyond(before Position) bool {
 }
 
 // Latest returns the latest commit time of anything that has been sent.
-func (p Position) Latest() time.Time {
-	if p.Until.After(p.Time) {
-		return p.Until
-	}
-	return p.Time
-}
+func (p Position) Latest() time.Time { return Later(p.Time, p.Until) }
 
 // Again picks rows by an SQL condition.
 type Again struct {

@@ -92,6 +92,16 @@ func (tx *Tx) DeleteReject(r state.Reject) {
 	tx.Write(spanner.Delete(rejects.name, spanner.Key{tx.feed, r.Table, r.ID}))
 }
 
+// Dismiss forgets some rejected rows in one commit.
+func (s Store) Dismiss(ctx context.Context, rows []state.Reject) error {
+	return s.Update(ctx, "spez-dismiss", func(_ context.Context, tx *Tx) error {
+		for _, r := range rows {
+			tx.DeleteReject(r)
+		}
+		return nil
+	})
+}
+
 // Names returns a view that can only spell the names of the tables from first to last.
 func (s Store) Names(ctx context.Context, first, last string) (*state.View, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)

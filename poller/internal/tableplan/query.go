@@ -126,13 +126,7 @@ func (q *Query) Holding(j *Join, values []*structpb.Value) *Query {
 }
 
 // Keys selects the columns of the primary key, in its order, and the rows by key.
-func (q *Query) Keys() spanner.Statement {
-	var list []string
-	for _, name := range q.plan.KeyColumns() {
-		list = append(list, q.column(name))
-	}
-	return q.statement(strings.Join(list, ", "), q.orderBy(nil))
-}
+func (q *Query) Keys() spanner.Statement { return q.rows(q.plan.KeyColumns()) }
 
 // Where picks the rows that meet an operator's own condition.
 func (q *Query) Where(condition string) *Query {
@@ -206,14 +200,14 @@ func (q *Query) compare(k catalog.KeyPart, v *structpb.Value) (equal, after stri
 }
 
 // InKeyOrder selects the rows by key.
-func (q *Query) InKeyOrder() spanner.Statement { return q.rows(nil) }
+func (q *Query) InKeyOrder() spanner.Statement { return q.rows(q.plan.Columns) }
 
 // InCommitOrder selects the rows of [Query.Between] by timestamp, and then by key.
-func (q *Query) InCommitOrder() spanner.Statement { return q.rows([]string{q.commitTime}) }
+func (q *Query) InCommitOrder() spanner.Statement { return q.rows(q.plan.Columns, q.commitTime) }
 
-func (q *Query) rows(order []string) spanner.Statement {
-	list := make([]string, len(q.plan.Columns))
-	for i, name := range q.plan.Columns {
+func (q *Query) rows(columns []string, order ...string) spanner.Statement {
+	list := make([]string, len(columns))
+	for i, name := range columns {
 		list[i] = q.column(name)
 	}
 	return q.statement(strings.Join(list, ", "), q.orderBy(order))

@@ -39,28 +39,23 @@ func shardIndex(t *Table, info *catalog.Table, timestamp string) (*catalog.Index
 // The shard is a hash of the ordering columns or the key: a commit timestamp cannot feed a generated
 // column, and a row must never change shards.
 func (p *Plan) ShardDDL() []string {
-	d, parts := p.Dialect, []string{}
-	columns := p.Table.Ordering
-	for _, k := range p.Info.Key {
-		if p.Table.Ordering == nil {
-			columns = append(columns, k.Column)
-		}
+	d, columns := p.Dialect, p.Table.Ordering
+	if columns == nil {
+		columns = p.KeyColumns()
 	}
+	hash := "ABS(MOD(COALESCE(" + d.Pick("FARM_FINGERPRINT", "spanner.farm_fingerprint") + "(%s), 0), 16))"
+	var hashes []string
 	for _, name := range columns {
 		c, _ := p.Info.Column(name)
 		switch name := d.Quote(c.Name); Family(c.Type) {
 		case "string", "bytes":
-			parts = append(parts, name)
+			hashes = append(hashes, fmt.Sprintf(hash, name))
 		case "int64", "uuid":
-			parts = append(parts, "CAST("+name+" AS "+d.Pick("STRING", "text")+")")
+			hashes = append(hashes, fmt.Sprintf(hash, "CAST("+name+" AS "+d.Pick("STRING", "text")+")"))
 		}
 	}
-	if len(parts) == 0 {
+	if len(hashes) == 0 {
 		return nil
-	}
-	hashes := make([]string, len(parts))
-	for i, part := range parts {
-		hashes[i] = fmt.Sprintf("ABS(MOD(COALESCE(%s(%s), 0), 16))", d.Pick("FARM_FINGERPRINT", "spanner.farm_fingerprint"), part)
 	}
 	table, column := d.Quote(p.Info.Name), d.Pick("SpezShard", "spez_shard")
 	return []string{
