@@ -1,6 +1,7 @@
 package poller_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -10,6 +11,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/poller"
@@ -146,6 +149,42 @@ func TestStateOfFormat1(t *testing.T) {
 
 	s.exec("UPDATE spez_feeds SET format_version = 4 WHERE TRUE")
 	wantError(t, s.tryOnce(s.config(rec, "sharded")), "a newer Spez", "format 4")
+}
+
+// checkedSink is a sink whose check fails with the error that it points to, if any.
+type checkedSink struct {
+	*recorder
+	fault *error
+}
+
+func (c checkedSink) Check(context.Context, string) error { return *c.fault }
+
+func TestAStartThatFailsOnItsSinkDoesNotMigrate(t *testing.T) {
+	t.Parallel()
+	s := upgraded(t, "state-v1.sql")
+	wantOlder := func(want bool) {
+		t.Helper()
+		older, err := store.Store{Client: s.Spanner, Feed: "default", Timeout: time.Minute}.IsOlder(t.Context())
+		must(t, err)
+		equal(t, "the state is the old replicas'", older, want)
+	}
+	rec, fault := &recorder{}, errors.New("there is no such topic")
+	cfg := s.config(checkedSink{rec, &fault}, "backfilling", "sharded")
+	wantError(t, s.tryOnce(cfg), "no such topic")
+	wantOlder(true)
+
+	fault = status.Error(codes.Unavailable, "it is away")
+	waiting := s.start(cfg)
+	waiting.awaitError(t, 0, "it is away")
+	waiting.stop()
+	wantOlder(true)
+
+	fault = nil
+	if err := s.tryOnce(cfg); !errors.Is(err, poller.ErrRejected) {
+		t.Fatalf("Run = %v, want ErrRejected", err)
+	}
+	wantOlder(false)
+	exactlyOnce(t, rec.all(), 4)
 }
 
 func TestTiesAndHistoryOfFormat1(t *testing.T) {

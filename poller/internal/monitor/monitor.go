@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"reflect"
 	"slices"
@@ -67,20 +68,45 @@ func (m *Monitor) Start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	// A migration stops the replicas of an earlier release, so one that is to be refused must not make it.
 	if err := f.Settings.Check(view); err != nil {
 		return err
 	}
-	if err := f.Store.Migrate(ctx); err != nil {
+	if err := f.recallFilters(ctx, view); err != nil {
 		return err
 	}
-	if err := f.recallFilters(ctx, view); err != nil {
+	if err := m.migrate(ctx, view); err != nil {
 		return err
 	}
 	if err := m.Refresh(ctx); err != nil || view.Exit.What == "" {
 		return err
 	}
 	return f.Store.SetExit(ctx, problem.Problem{})
+}
+
+// migrate brings an earlier release's state to today's format. That stops its replicas, so it
+// first makes sure that this one can take their place, and waits for a sink that is away.
+func (m *Monitor) migrate(ctx context.Context, view *state.View) error {
+	f := m.cfg.Feed
+	if older, err := f.Store.IsOlder(ctx); err != nil || !older {
+		return err
+	}
+	infos, err := f.Catalog.Tables(ctx, catalog.Latest, f.Settings.IDs()...)
+	if err != nil {
+		return err
+	}
+	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
+	f.eachTable(func(i int, t *tableplan.Table) {
+		if plans[i], errs[i] = m.planTable(ctx, t, infos[t.ID], view); errs[i] != nil || plans[i] == nil {
+			return
+		}
+		if err := f.CheckSink(ctx, t.ID, plans[i]); err != nil { // planTable has let only an outage pass
+			errs[i] = failure.Outage(fmt.Errorf("the sink of table %s must answer before the upgrade: %w", t.Name, err))
+		}
+	})
+	if err := f.canRun(ctx, plans, errs); err != nil {
+		return err
+	}
+	return f.Store.Migrate(ctx)
 }
 
 // Run refreshes until ctx ends, it finds a fatal problem, or the feed's tables or destinations are outdated.

@@ -36,15 +36,18 @@ func UpgradeDDL(d dialect.Dialect) []string {
 	return statements
 }
 
-// Migrate brings the feed's rows to today's format, if it has any.
-func (s Store) Migrate(ctx context.Context) error {
+// IsOlder reports whether the feed's rows are in an older format.
+func (s Store) IsOlder(ctx context.Context) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
 	txn := s.Client.ReadOnlyTransaction()
 	defer txn.Close()
-	if _, older, err := (reader{txn, s.Feed}).feedRow(ctx, false); err != nil || !older {
-		return s.explain(err)
-	}
+	_, older, err := reader{txn, s.Feed}.feedRow(ctx, false)
+	return older, s.explain(err)
+}
+
+// Migrate brings the feed's rows to today's format, if it has any.
+func (s Store) Migrate(ctx context.Context) error {
 	return s.Update(ctx, "spez-migrate", func(ctx context.Context, tx *Tx) error {
 		_, err := tx.open(ctx, false)
 		return err
