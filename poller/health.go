@@ -11,6 +11,7 @@ import (
 	"github.com/spez/spez/poller/internal/health"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/state"
+	"github.com/spez/spez/poller/internal/stream"
 )
 
 // TableStatus is how a table is doing on all replicas together.
@@ -25,6 +26,9 @@ type TableStatus struct {
 	Omitted bool
 	// Unmoved is set while a replica has taken a part of it, and has yet to confirm any progress there.
 	Unmoved bool
+	// CopyLag is how far its copy, if it has one, is from having applied all changes. A copy
+	// may hold back what it has confirmed, so this can exceed every [UnitStatus.Lag].
+	CopyLag time.Duration
 	// Rate is the rows sent in a second, over the last ten.
 	Rate float64
 	// TimeLeft estimates the rest of a backfill. It is zero if that is unknown.
@@ -151,6 +155,7 @@ func (s *Status) addTables(view *state.View, rates map[string]state.Rate, proble
 			Problem: cmp.Or(gravest[id], gravest[""]), LastProblem: last[id], Rate: rates[id].Sent, Schema: outline.Schema,
 		}
 		t.ResyncBegan, t.ResyncReason = view.History[id].Resync.Began, view.History[id].Resync.Reason
+		t.CopyLag = view.CopyLag(id, view.Time.Add(-stream.Heartbeat))
 		if last[""].Since.After(t.LastProblem.Since) {
 			t.LastProblem = last[""]
 		}

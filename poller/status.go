@@ -231,7 +231,7 @@ type Progress struct {
 	Filtered int64
 	// Units is how many of the table's units this process holds.
 	Units int
-	// Lag is the greatest [UnitStatus.Lag] among all the table's units. It grows
+	// Lag is the greatest [UnitStatus.Lag] among all the table's units, or its copy's. It grows
 	// while Spanner cannot be reached, and while the table cannot be captured.
 	Lag time.Duration
 	// Backfilling is set while any replica reads the table's existing rows.

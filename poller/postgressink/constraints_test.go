@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"cloud.google.com/go/spanner"
 
@@ -16,6 +17,7 @@ func TestConstraintsHold(t *testing.T) {
 	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
 		"with a cascade":      tradesWith(`SELECT`, "ON DELETE CASCADE"),
 		"or nothing cascades": brokenCascade,
+		"and the lag grows":   heldCopyLags,
 	})
 }
 
@@ -110,4 +112,20 @@ func brokenCascade(t *testing.T, server *pgtest.Server) {
 	r.apply(remove("Users", 1))
 	wantError(t, r.tryOnce(), "would change rows that the source keeps", "Users ID=1")
 	r.expect(`SELECT count(*) FROM "Posts"`, "1")
+}
+
+// The sink confirms what it has staged, so the positions of a copy that is held go on.
+func heldCopyLags(t *testing.T, server *pgtest.Server) {
+	r := newShop(t, server)
+	r.once()
+	r.exec(`ALTER TABLE "Users" ADD CHECK ("Seat" > 0)`)
+	r.apply(put("Users", "ID,Seat", 1, -1))
+	p := r.start()
+	proctest.Eventually(t, "the copy lags behind the positions", func() bool {
+		status, positions := must(p.Feed().Status(t.Context())), time.Duration(0)
+		for _, u := range status.Units {
+			positions = max(positions, u.Lag)
+		}
+		return min(status.ByTable["Users"].CopyLag, p.Progress()[1].Lag) > positions+time.Second
+	})
 }

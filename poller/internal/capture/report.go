@@ -55,6 +55,8 @@ func (c *Capture) Gauges() map[string]health.Gauges {
 		}
 		if !read {
 			g.Lag = uptime
+		} else {
+			g.Lag = max(g.Lag, c.replica.View().CopyLag(t.ID, now.Add(-stream.Heartbeat)))
 		}
 		all[t.ID] = g
 	}

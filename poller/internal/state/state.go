@@ -162,6 +162,16 @@ func (v *View) HasSent(table string, until time.Time) bool {
 	})
 }
 
+// CopyLag returns how far a table's copy is behind a time, or zero if it has none. One that is
+// being filled has been behind since its resync began, which only a view with histories knows.
+func (v *View) CopyLag(table string, now time.Time) time.Duration {
+	since := cmp.Or(v.Copied[table], v.History[table].Resync.Began)
+	if !v.Bindings[table].Copy || since.IsZero() {
+		return 0
+	}
+	return max(now.Sub(since), 0)
+}
+
 // Barrier returns the time that a stream's partitions must not pass, or zero. A
 // stale view is safe: a barrier only rises, unless every unit is fenced with it.
 func (v *View) Barrier() time.Time {

@@ -175,6 +175,7 @@ func tableOf(name string, stored poller.Status, detail admin.Detail) admin.Share
 		BackfillRows: backfill.Rows, BackfillTotal: backfill.Total, BackfillSecondsLeft: health.TimeLeft.Round(time.Second).Seconds(),
 		Rate: health.Rate, Problem: problem(health.Problem), LastProblem: problem(health.LastProblem), WaitsFor: health.WaitsFor, Detail: detail,
 	}
+	t.LagSeconds = health.CopyLag.Seconds()
 	units := slices.Concat(detail.Units, detail.StreamUnits)
 	for i, u := range units {
 		if t.LagSeconds = max(t.LagSeconds, u.LagSeconds); i == 0 || u.Position.Before(t.Position) {
