@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"sync"
@@ -67,15 +68,13 @@ func (a *app) google() *telemetry.Google {
 		a.log.Info("googleTelemetry is ignored, because an emulator is in use")
 		return nil
 	}
-	var google *telemetry.Google
-	project, err := a.clients.Project()
-	if err == nil {
-		google, err = telemetry.FindGoogle(project)
-	}
-	if err != nil {
+	project, projectErr := a.clients.Project()
+	creds, credsErr := a.clients.Credentials()
+	if err := cmp.Or(projectErr, credsErr); err != nil {
 		a.log.Warn("googleTelemetry is off", "error", err)
+		return nil
 	}
-	return google
+	return telemetry.RealGoogle(project, creds)
 }
 
 // tracers and meters are for a component's Config. The global providers stay

@@ -12,7 +12,6 @@ import (
 	"sync"
 
 	"cloud.google.com/go/auth"
-	"cloud.google.com/go/auth/credentials"
 	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/spanner"
 	database "cloud.google.com/go/spanner/admin/database/apiv1"
@@ -151,7 +150,7 @@ func (s *Set) findProject(ctx context.Context) (string, error) {
 	if Emulated() {
 		return "", config.Missing("projectId")
 	}
-	creds, err := credentials.DetectDefault(&credentials.DetectOptions{Scopes: spannerScopes})
+	creds, err := s.Credentials()
 	if err != nil {
 		return "", fmt.Errorf("%w; run `gcloud auth application-default login`, or `spez dev` for a local stack", err)
 	}
@@ -164,8 +163,6 @@ func (s *Set) findProject(ctx context.Context) (string, error) {
 	}
 	return project, nil
 }
-
-var spannerScopes = []string{spanner.Scope}
 
 // DatabaseName returns the full name of a database of the configured instance.
 // A name that is full already stays as it is.

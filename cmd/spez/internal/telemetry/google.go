@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"cloud.google.com/go/auth"
-	"cloud.google.com/go/auth/credentials"
 	"cloud.google.com/go/auth/httptransport"
 	"go.opentelemetry.io/contrib/detectors/gcp"
 	"go.opentelemetry.io/otel/attribute"
@@ -35,14 +34,10 @@ type Google struct {
 	Detector resource.Detector
 }
 
-// FindGoogle returns the real service, with the default credentials. It, and
-// the use of its result, are all in this package that may ask the metadata server.
-func FindGoogle(project string) (*Google, error) {
-	creds, err := credentials.DetectDefault(&credentials.DetectOptions{Scopes: []string{"https://www.googleapis.com/auth/cloud-platform"}})
-	if err != nil {
-		return nil, err
-	}
-	return &Google{Project: project, URL: "https://telemetry.googleapis.com", Credentials: creds, Detector: gcp.NewDetector()}, nil
+// RealGoogle returns the real service. The use of its result is all in this package that may ask the metadata server.
+func RealGoogle(project string, creds *auth.Credentials) *Google {
+	const url = "https://telemetry.googleapis.com"
+	return &Google{Project: project, URL: url, Credentials: creds, Detector: gcp.NewDetector()}
 }
 
 func (g *Google) describe(ctx context.Context) (resource.Option, error) {

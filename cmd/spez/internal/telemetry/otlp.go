@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"sync"
 	"time"
 
 	"go.opentelemetry.io/otel"
@@ -16,6 +15,7 @@ import (
 	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracehttp"
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"golang.org/x/time/rate"
 )
 
 const (
@@ -75,14 +75,8 @@ func (p *pipeline) addOTLPMetrics(ctx context.Context) error {
 // LogErrors sends OpenTelemetry's own errors, such as a failed export, to log,
 // at most one a minute. It sets the handler of the whole process.
 func LogErrors(log *slog.Logger) {
-	var mu sync.Mutex
-	var last time.Time
+	rarely := rate.Sometimes{Interval: time.Minute}
 	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) {
-		mu.Lock()
-		defer mu.Unlock()
-		if time.Since(last) >= time.Minute {
-			last = time.Now()
-			log.Warn("telemetry is being dropped; capture goes on", "error", err)
-		}
+		rarely.Do(func() { log.Warn("telemetry is being dropped; capture goes on", "error", err) })
 	}))
 }
