@@ -137,9 +137,7 @@ func (a *app) readArchive(choice archiveChoice, f func(*archiver.Reader) error) 
 	}
 	cfg := archiver.ReaderConfig{Bucket: s.BucketName, Tables: choice.tables, MaxBufferBytes: s.MaxBufferBytes, Logger: a.log}
 	if len(cfg.Tables) == 0 && !s.HasAllTables() {
-		for _, t := range s.Tables {
-			cfg.Tables = append(cfg.Tables, t.Name)
-		}
+		cfg.Tables = tableNames(s.Tables)
 	}
 	if cfg.From, cfg.To, err = choice.span(time.Now()); err != nil {
 		return err

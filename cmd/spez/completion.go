@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"os"
 	"slices"
 	"strings"
@@ -10,7 +9,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/spez/spez/cmd/spez/internal/config"
-	"github.com/spez/spez/poller/queuesink"
+	"github.com/spez/spez/cmd/spez/internal/feed"
 )
 
 // flagChoices holds the values that a shell offers for a flag, by its name.
@@ -74,7 +73,7 @@ func argumentCompletion(cmd *cobra.Command) cobra.CompletionFunc {
 	_, arguments, _ := strings.Cut(cmd.Use, " ")
 	names := tableNames
 	if strings.HasPrefix(arguments, "NAME") && cmd.Parent().Name() == "queue" {
-		names = queueNames
+		names = feed.Queues
 	} else if !strings.HasPrefix(arguments, "[TABLE") {
 		return nil
 	}
@@ -87,7 +86,7 @@ func argumentCompletion(cmd *cobra.Command) cobra.CompletionFunc {
 }
 
 // configuredNames returns the names that the configured tables give, or none if the settings are wrong.
-func configuredNames(cmd *cobra.Command, namesOf func(config.Table) []string) (names []string) {
+func configuredNames(cmd *cobra.Command, namesOf func([]config.Table) []string) []string {
 	flags := cmd.Root().PersistentFlags()
 	// Cobra parses a line twice to complete it, which repeats the values of a list.
 	flags.VisitAll(func(f *pflag.Flag) {
@@ -99,24 +98,13 @@ func configuredNames(cmd *cobra.Command, namesOf func(config.Table) []string) (n
 	if err != nil {
 		return nil
 	}
-	for _, t := range settings.Tables {
-		names = append(names, namesOf(t)...)
-	}
-	slices.Sort(names)
-	return slices.Compact(names)
+	return slices.Sorted(slices.Values(namesOf(settings.Tables)))
 }
 
-func tableNames(t config.Table) []string {
-	if t.Name == config.AllTables {
-		return nil
-	}
-	return []string{t.Name}
-}
-
-func queueNames(t config.Table) (names []string) {
-	for _, route := range t.Routes() {
-		if route.Sink == config.Queue {
-			names = append(names, cmp.Or(route.Queue, queuesink.QueueName(route.Name)))
+func tableNames(tables []config.Table) (names []string) {
+	for _, t := range tables {
+		if t.Name != config.AllTables && !slices.Contains(names, t.Name) {
+			names = append(names, t.Name)
 		}
 	}
 	return names

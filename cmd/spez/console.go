@@ -27,7 +27,7 @@ signs in sees rejected rows and messages, and can act on them.`,
 			}
 			var own *feed.Feed
 			if a.settings.AdminToken != "" && len(a.settings.Tables) > 0 {
-				if own, err = feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: true, Logger: a.log}); err != nil {
+				if own, err = a.newFeed(feed.Config{Sinks: true}); err != nil {
 					return err
 				}
 			}

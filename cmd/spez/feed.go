@@ -7,6 +7,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spf13/cobra"
+
+	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/poller"
 )
@@ -14,18 +17,39 @@ import (
 // answerTimeout ends a short command that Google's clients would retry for ever.
 const answerTimeout = time.Minute
 
-// withFeed calls f on the configured feed, without its sinks, and under a deadline.
-func (a *app) withFeed(ctx context.Context, f func(context.Context, *feed.Feed) error) error {
-	return a.withFeedOf(ctx, feed.Config{}, f)
+// newFeed returns the configured feed. The caller fills in only the options of cfg.
+func (a *app) newFeed(cfg feed.Config) (*feed.Feed, error) {
+	cfg.Settings, cfg.Clients, cfg.Logger = a.settings, a.clients, a.log
+	return feed.New(cfg)
 }
 
-func (a *app) withFeedOf(ctx context.Context, cfg feed.Config, f func(context.Context, *feed.Feed) error) error {
-	cfg.Settings, cfg.Clients, cfg.Logger = a.settings, a.clients, a.log
-	configured, err := feed.New(cfg)
+// withFeed calls f on the configured feed, without its sinks, and under a deadline.
+func (a *app) withFeed(ctx context.Context, f func(context.Context, *feed.Feed) error) error {
+	configured, err := a.newFeed(feed.Config{})
 	if err != nil {
 		return err
 	}
 	return withDeadline(ctx, func(ctx context.Context) error { return f(ctx, configured) })
+}
+
+// eachTable calls visit for the table that cmd's argument names, or else for each configured one, under one deadline.
+func (a *app) eachTable(
+	cmd *cobra.Command, cfg feed.Config, visit func(ctx context.Context, f *feed.Feed, table string) error,
+) error {
+	if args := cmd.Flags().Args(); len(args) == 1 {
+		a.settings.Tables = []config.Table{a.settings.Table(args[0])}
+	}
+	f, err := a.newFeed(cfg)
+	if err != nil {
+		return err
+	}
+	return withDeadline(cmd.Context(), func(ctx context.Context) error {
+		tables, err := f.Tables(ctx)
+		for i := 0; err == nil && i < len(tables); i++ {
+			err = visit(ctx, f, tables[i])
+		}
+		return err
+	})
 }
 
 // storedFeed returns a feed that has run, and whose settings are not needed. The feed is of

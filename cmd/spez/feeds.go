@@ -35,12 +35,8 @@ gaps. These commands need only its database, and none of its other settings.`,
 topics and queues stay. A later run under the same name begins anew.`,
 		Example: "  spez feeds delete trial",
 		Args:    cobra.ExactArgs(1),
-	}, func(ctx context.Context, out io.Writer, f poller.Feed) error {
-		err := withDeadline(ctx, func(ctx context.Context) error { return f.Delete(ctx, opts) })
-		if err == nil {
-			fmt.Fprintf(out, "feed %s is deleted\n", f)
-		}
-		return err
+	}, "deleted", func(ctx context.Context, f poller.Feed) error {
+		return withDeadline(ctx, func(ctx context.Context) error { return f.Delete(ctx, opts) })
 	})
 	remove.Flags().BoolVar(&opts.Force, "force", false, "delete it even if rejected rows or gaps are on record")
 	cmd.AddCommand(a.feedsListCommand(), remove,
@@ -52,23 +48,17 @@ replicas have finished what they had read. A change stream must be resumed befor
 its changes are older than its retention.`,
 			Example: "  spez feeds pause billing",
 			Args:    cobra.MaximumNArgs(1),
-		}, pauseFeed),
+		}, "paused", pauseFeed),
 		a.feedsAction(&cobra.Command{
 			Use:     "resume [NAME]",
 			Short:   "Let a paused feed go on from its positions",
 			Example: "  spez feeds resume billing",
 			Args:    cobra.MaximumNArgs(1),
-		}, func(ctx context.Context, out io.Writer, f poller.Feed) error {
-			err := withDeadline(ctx, f.Resume)
-			if err == nil {
-				fmt.Fprintf(out, "feed %s is resumed\n", f)
-			}
-			return err
-		}))
+		}, "resumed", func(ctx context.Context, f poller.Feed) error { return withDeadline(ctx, f.Resume) }))
 	return cmd
 }
 
-func (a *app) feedsAction(cmd *cobra.Command, act func(context.Context, io.Writer, poller.Feed) error) *cobra.Command {
+func (a *app) feedsAction(cmd *cobra.Command, done string, act func(context.Context, poller.Feed) error) *cobra.Command {
 	cmd.Annotations = map[string]string{mustFinish: ""}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		f, all, err := a.storedFeed(cmd.Context(), append(args, a.settings.FeedName)[0])
@@ -77,13 +67,17 @@ func (a *app) feedsAction(cmd *cobra.Command, act func(context.Context, io.Write
 		} else if len(args) > 0 && args[0] == f.Name && f.Name != f.String() && listed(all, f.Name) {
 			return fmt.Errorf("two feeds go by the name %s: write %s, or %[1]s@%[3]s", f.Name, f, f.State.DatabaseName())
 		}
-		return act(cmd.Context(), cmd.OutOrStdout(), f)
+		if err := act(cmd.Context(), f); err != nil {
+			return err
+		}
+		fmt.Fprintf(cmd.OutOrStdout(), "feed %s is %s\n", f, done)
+		return nil
 	}
 	return cmd
 }
 
 // pauseFeed succeeds only once nothing more is being sent.
-func pauseFeed(ctx context.Context, out io.Writer, f poller.Feed) error {
+func pauseFeed(ctx context.Context, f poller.Feed) error {
 	if err := withDeadline(ctx, f.Pause); err != nil {
 		return err
 	}
@@ -96,7 +90,6 @@ func pauseFeed(ctx context.Context, out io.Writer, f poller.Feed) error {
 		}
 		maps.DeleteFunc(s.ByReplica, func(_ string, r poller.ReplicaStatus) bool { return r.Paused })
 		if len(s.ByReplica) == 0 {
-			fmt.Fprintf(out, "feed %s is paused\n", f)
 			return nil
 		} else if gax.Sleep(ctx, 200*time.Millisecond) != nil {
 			return fmt.Errorf("the pause is stored, but %s may still be sending", strings.Join(slices.Sorted(maps.Keys(s.ByReplica)), ", "))

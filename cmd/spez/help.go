@@ -44,16 +44,13 @@ func usage(cmd *cobra.Command) string {
 			sections = append(sections, title+"\n"+strings.TrimRight(body, "\n")+"\n")
 		}
 	}
-	commands := func(listed func(*cobra.Command) bool) (lines string) {
+	inGroup := func(id string) (lines string) {
 		for _, sub := range cmd.Commands() {
-			if listed(sub) {
+			if sub.GroupID == id && sub.IsAvailableCommand() {
 				lines += fmt.Sprintf("  %-*s %s\n", sub.NamePadding(), sub.Name(), sub.Short)
 			}
 		}
 		return lines
-	}
-	inGroup := func(id string) string {
-		return commands(func(sub *cobra.Command) bool { return sub.GroupID == id && sub.IsAvailableCommand() })
 	}
 
 	line, others := cmd.UseLine(), "Commands:"
@@ -112,22 +109,16 @@ The file can also set one table apart:
 
   spez { tables { Orders { format = binary } } }
 `)
-	var run *pflag.FlagSet
-	flush := func() {
-		if run != nil {
-			text.WriteString(run.FlagUsagesWrapped(helpWidth))
-		}
-	}
+	run := &pflag.FlagSet{}
 	settings := root.PersistentFlags()
 	settings.SortFlags = false
 	settings.VisitAll(func(f *pflag.Flag) {
 		if title, starts := settingTitles[f.Name]; starts {
-			flush()
+			text.WriteString(run.FlagUsagesWrapped(helpWidth))
 			fmt.Fprintf(&text, "\n%s:\n", title)
 			run = &pflag.FlagSet{}
 		}
 		run.AddFlag(f)
 	})
-	flush()
-	return text.String()
+	return text.String() + run.FlagUsagesWrapped(helpWidth)
 }

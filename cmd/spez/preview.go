@@ -6,7 +6,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/internal/eventline"
 )
@@ -22,16 +21,10 @@ counts and rejected rows go to stderr. It sends nothing, needs no setup, and
 only the right to read.`,
 		Example: `  spez preview Customers --filter 'row.Country == "DE"' --hash-columns Email`,
 		Args:    cobra.MaximumNArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) == 1 {
-				a.settings.Tables = []config.Table{a.settings.Table(args[0])}
-			}
-			return a.withFeedOf(cmd.Context(), feed.Config{HashKeys: true}, func(ctx context.Context, f *feed.Feed) error {
-				tables, err := f.Tables(ctx)
-				for i := 0; err == nil && i < len(tables); i++ {
-					err = preview(ctx, cmd, f, tables[i], int(limit))
-				}
-				return err
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			cfg := feed.Config{HashKeys: true}
+			return a.eachTable(cmd, cfg, func(ctx context.Context, f *feed.Feed, table string) error {
+				return preview(ctx, cmd, f, table, int(limit))
 			})
 		},
 	}

@@ -45,7 +45,7 @@ func (a *app) queueStats() *cobra.Command {
 			return err
 		}
 		if *asJSON {
-			return json.NewEncoder(cmd.OutOrStdout()).Encode(feed.WithControls(feed.Depth(q.Name(), s), c))
+			return json.NewEncoder(cmd.OutOrStdout()).Encode(feed.Depth(q.Name(), s, c))
 		}
 		show := func(n int64) string {
 			if s.Capped && n == countLimit {

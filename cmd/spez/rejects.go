@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"strings"
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
@@ -64,34 +65,49 @@ func (a *app) rejectsListCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			w := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
-			if !asJSON {
-				fmt.Fprintln(w, rejectsHeading)
-			}
-			for page := (admin.Page[admin.Reject]{}); ; {
-				err := withDeadline(cmd.Context(), func(ctx context.Context) (err error) {
-					page, err = feed.Rejects(ctx, f, table, page.Next, 500)
-					return err
-				})
-				if err != nil {
-					return err
-				}
-				for _, r := range page.Items {
-					if asJSON {
-						_ = json.NewEncoder(w).Encode(r) // Flush reports a failed write
-					} else {
-						fmt.Fprintln(w, describeReject(r))
-					}
-				}
-				if err := w.Flush(); err != nil || page.Next == "" {
-					return err
-				}
-			}
+			return printRejects(cmd.Context(), cmd.OutOrStdout(), f, table, asJSON)
 		},
 	}
 	cmd.Flags().StringVar(&table, "table", "", "only the rows of this `TABLE`")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print a JSON object on a line for each row")
 	return cmd
+}
+
+// printRejects prints the rejected rows of one table, or of all, a page at a time.
+func printRejects(ctx context.Context, out io.Writer, f poller.Feed, table string, asJSON bool) error {
+	const pageSize = 500
+	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	if !asJSON {
+		fmt.Fprintln(w, rejectsHeading)
+	}
+	for after := (poller.Reject{Table: table}); ; {
+		var page []poller.Reject
+		err := withDeadline(ctx, func(ctx context.Context) (err error) {
+			page, err = f.Rejects(ctx, after, pageSize)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		for _, r := range page {
+			switch {
+			case table != "" && !sameTable(r.Table, table):
+				return w.Flush()
+			case asJSON:
+				_ = json.NewEncoder(w).Encode(admin.Reject(r)) // Flush reports a failed write
+			default:
+				fmt.Fprintln(w, describeReject(admin.Reject(r)))
+			}
+			after = r
+		}
+		if err := w.Flush(); err != nil || len(page) == 0 {
+			return err
+		}
+	}
+}
+
+func sameTable(a, b string) bool {
+	return strings.EqualFold(strings.TrimPrefix(a, "public."), strings.TrimPrefix(b, "public."))
 }
 
 func (a *app) rejectsAction(cmd *cobra.Command, sends bool, act func(context.Context, io.Writer, *feed.Feed, poller.RejectFilter) (int, error)) *cobra.Command {
@@ -105,7 +121,7 @@ func (a *app) rejectsAction(cmd *cobra.Command, sends bool, act func(context.Con
 		return nil
 	}
 	cmd.RunE = func(cmd *cobra.Command, ids []string) error {
-		f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: sends, Logger: a.log})
+		f, err := a.newFeed(feed.Config{Sinks: sends})
 		if err != nil {
 			return err
 		}

@@ -39,7 +39,10 @@ a webhook, a copy in PostgreSQL or BigQuery, or a job queue in Spanner.`,
 
 	group("Use the events", a.tailCommand(), a.queueCommand(), a.archiveCommand())
 
-	group("Operate", a.operatorCommands()...)
+	group("Operate",
+		a.statusCommand(), a.consoleCommand(), a.feedsCommand(), a.doctorCommand(), a.waitCommand(), a.verifyCommand(),
+		a.resyncCommand(), a.rewindCommand(), a.resendCommand(), a.rejectsCommand(), a.gapsCommand(),
+		a.switchSourceCommand(), a.switchSinkCommand())
 
 	root.AddCommand(versionCommand())
 	return root

@@ -17,8 +17,8 @@ It creates no table or topic: run "spez setup" first.`,
   spez run --change-stream changes --snapshot
   spez run --once`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: true, Once: once,
-				Logger: a.log, TracerProvider: a.tracers(), MeterProvider: a.meters()})
+			cfg := feed.Config{Sinks: true, Once: once, TracerProvider: a.tracers(), MeterProvider: a.meters()}
+			f, err := a.newFeed(cfg)
 			if err != nil {
 				return err
 			}

@@ -55,7 +55,7 @@ hashKey, and a column that has left hashColumns and is then sent in the clear.`,
   spez run         --topic orders-v2`,
 		Annotations: map[string]string{mustFinish: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: true, Logger: a.log})
+			f, err := a.newFeed(feed.Config{Sinks: true})
 			if err == nil {
 				err = f.Feed().SwitchSink(cmd.Context())
 			}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -43,7 +42,7 @@ no event is printed as "spez queue receive" would.`,
 			// Otherwise "spez tail | head" would die before it had removed its subscription.
 			signal.Ignore(syscall.SIGPIPE)
 			group, ctx := errgroup.WithContext(cmd.Context())
-			out := &linePrinter{w: cmd.OutOrStdout(), limit: limit}
+			out := &lineWriter{w: cmd.OutOrStdout(), limit: limit}
 			for _, source := range sources {
 				group.Go(func() error { return a.tail(ctx, source, out) })
 			}
@@ -96,22 +95,20 @@ func (a *app) tailSources(queueFlag bool) (sources []consumer.Source, err error)
 	return sources, nil
 }
 
-func (a *app) tail(ctx context.Context, source consumer.Source, out *linePrinter) error {
+func (a *app) tail(ctx context.Context, source consumer.Source, out io.Writer) error {
 	cfg := consumer.WatchConfig{Logger: a.log, OnStart: func() { a.log.Info("waiting for events", "source", source.String()) }}
-	cfg.OnJob = func(m queue.Envelope) error {
-		return out.print(func(line []byte) ([]byte, error) {
-			text := bytes.NewBuffer(line)
-			err := queueline.From(m).Print(text)
-			return text.Bytes(), err
-		})
-	}
+	cfg.OnJob = func(m queue.Envelope) error { return queueline.From(m).Print(out) }
+	var line []byte
 	for e, err := range consumer.Watch(ctx, source, cfg) {
 		if errors.Is(err, consumer.ErrUndecodable) {
 			a.log.Warn("skipped a message", "source", source.String(), "error", err)
 			continue
 		}
 		if err == nil {
-			err = out.print(func(line []byte) ([]byte, error) { return eventline.Append(line, &e.Event, e.Schema) })
+			line, err = eventline.Append(line[:0], &e.Event, e.Schema)
+		}
+		if err == nil {
+			_, err = out.Write(line)
 		}
 		if err != nil {
 			return err
@@ -122,30 +119,24 @@ func (a *app) tail(ctx context.Context, source consumer.Source, out *linePrinter
 
 var errEnough = errors.New("the limit is reached")
 
-// linePrinter keeps the lines of several sources whole.
-type linePrinter struct {
+// lineWriter takes a line in each call, and keeps those of several sources whole.
+type lineWriter struct {
 	w     io.Writer
 	limit uint // or zero
 
 	mu      sync.Mutex
-	line    []byte
-	printed uint
+	written uint
 }
 
-func (p *linePrinter) print(appendLine func([]byte) ([]byte, error)) (err error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.limit > 0 && p.printed == p.limit {
-		return errEnough
+func (l *lineWriter) Write(line []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.limit > 0 && l.written == l.limit {
+		return 0, errEnough
 	}
-	if p.line, err = appendLine(p.line[:0]); err != nil {
-		return err
+	n, err := l.w.Write(line)
+	if l.written++; err == nil && l.written == l.limit {
+		return n, errEnough
 	}
-	if _, err := p.w.Write(p.line); err != nil {
-		return err
-	}
-	if p.printed++; p.printed == p.limit {
-		return errEnough
-	}
-	return nil
+	return n, err
 }

@@ -42,7 +42,7 @@ with 1 if any is left so. Without --repair it changes nothing.`,
 }
 
 func (a *app) verifyAll(ctx context.Context, cfg copycheck.Config, tables []string, out io.Writer) error {
-	f, err := feed.New(feed.Config{Settings: a.settings, Clients: a.clients, Sinks: true, Logger: a.log})
+	f, err := a.newFeed(feed.Config{Sinks: true})
 	if err != nil {
 		return err
 	}

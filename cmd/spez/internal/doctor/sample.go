@@ -2,15 +2,16 @@ package doctor
 
 import (
 	"context"
+	"slices"
 
 	"github.com/spez/spez/cmd/spez/internal/feed"
-	"github.com/spez/spez/poller"
 )
 
 // checkSamples tries each table's shaping on some of its rows. It returns a note for each, and the findings.
 func (c Config) checkSamples(ctx context.Context, f *feed.Feed) (notes []string, found findings) {
 	tables, _ := f.Tables(ctx) // checkSchemas reports a failure
-	previews, checks := make([]*poller.Preview, len(tables)), []check{}
+	notes = make([]string, len(tables))
+	var checks []check
 	for i, name := range tables {
 		if t := c.Settings.Table(name); t.Filter+t.When+t.TopicColumn+t.PayloadColumn == "" && len(t.AttributeColumns)+len(t.Embed) == 0 {
 			continue
@@ -19,17 +20,14 @@ func (c Config) checkSamples(ctx context.Context, f *feed.Feed) (notes []string,
 			v, err := f.Preview(ctx, name, 1)
 			if err != nil {
 				return problem(name, tryAgain, "its rows could not be sampled: %v", err)
-			} else if previews[i] = &v; v.Rejected > 0 {
+			}
+			notes[i] = name + ": " + feed.Summary(v)
+			if v.Rejected > 0 {
 				return warning(name, "mend the settings or the rows, which `spez preview` lists", "some rows would be rejected: %s", v.Rejects[0].Reason)
 			}
 			return nil
 		})
 	}
 	found = runChecks(ctx, "samples", checks)
-	for i, v := range previews {
-		if v != nil {
-			notes = append(notes, tables[i]+": "+feed.Summary(*v))
-		}
-	}
-	return notes, found
+	return slices.DeleteFunc(notes, func(note string) bool { return note == "" }), found
 }

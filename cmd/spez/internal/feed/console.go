@@ -213,22 +213,3 @@ func rejectsOf(rows []poller.Reject) (rejects []admin.Reject) {
 	}
 	return rejects
 }
-
-// Rejects returns up to limit rejected rows, which must be fewer than 1,000, of one table or of all. after is the Next of the page before.
-func Rejects(ctx context.Context, f poller.Feed, table, after string, limit int) (page admin.Page[admin.Reject], err error) {
-	last := poller.Reject{Table: table}
-	if after != "" {
-		last.Table, last.ID, _ = strings.Cut(after, " ")
-	}
-	rows, err := f.Rejects(ctx, last, limit+1)
-	for _, r := range rows {
-		if table != "" && !strings.EqualFold(strings.TrimPrefix(r.Table, "public."), strings.TrimPrefix(table, "public.")) {
-			break
-		} else if len(page.Items) == limit {
-			page.Next = last.Table + " " + last.ID
-			break
-		}
-		page.Items, last = append(page.Items, admin.Reject(r)), r
-	}
-	return page, err
-}

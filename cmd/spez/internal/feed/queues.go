@@ -33,19 +33,15 @@ func each[E, R any](all []E, read func(E) R) []R {
 	return results
 }
 
-// Depth returns a queue's counts as the commands and the console show them.
-func Depth(name string, s queue.Stats) admin.Queue {
-	return admin.Queue{Name: name, Due: s.Due, Delayed: s.Delayed, Blocked: s.Blocked,
-		InFlight: s.InFlight, Dead: s.Dead, OldestDueSeconds: s.OldestDue.Seconds(), Capped: s.Capped, CountedAt: s.Time}
-}
-
-// WithControls adds a queue's pause and limits to its counts.
-func WithControls(d admin.Queue, c queue.Controls) admin.Queue {
-	d.Paused, d.PausedSince = c.Paused, c.PausedSince
-	d.RateLimit, d.InFlightLimit = perSecond(c.Rate, c.Per), c.InFlight
-	d.TenantRateLimit, d.TenantInFlightLimit = perSecond(c.PerTenant.Rate, c.PerTenant.Per), c.PerTenant.InFlight
-	d.KeepSeconds = c.Keep.Seconds()
-	return d
+// Depth returns a queue's counts, pause and limits as the commands and the console show them.
+func Depth(name string, s queue.Stats, c queue.Controls) admin.Queue {
+	return admin.Queue{
+		Name: name, Due: s.Due, Delayed: s.Delayed, Blocked: s.Blocked, InFlight: s.InFlight, Dead: s.Dead,
+		OldestDueSeconds: s.OldestDue.Seconds(), Capped: s.Capped, CountedAt: s.Time,
+		Paused: c.Paused, PausedSince: c.PausedSince, KeepSeconds: c.Keep.Seconds(),
+		RateLimit: perSecond(c.Rate, c.Per), InFlightLimit: c.InFlight,
+		TenantRateLimit: perSecond(c.PerTenant.Rate, c.PerTenant.Per), TenantInFlightLimit: c.PerTenant.InFlight,
+	}
 }
 
 func perSecond(n int, per time.Duration) float64 {
@@ -78,7 +74,7 @@ func depths(ctx context.Context, queues []*queue.Queue, limit int) []admin.Queue
 		if err == nil {
 			stats, err = count(ctx, q, limit)
 		}
-		d := WithControls(Depth(q.Name(), stats), controls)
+		d := Depth(q.Name(), stats, controls)
 		if err == nil {
 			err = addWorkers(ctx, q, &d)
 		}

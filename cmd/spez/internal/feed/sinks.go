@@ -60,17 +60,6 @@ func NewSinks(c *clients.Set, t config.Table) (made map[string]poller.Sink, err 
 	return made, nil
 }
 
-// routes returns the routes of all the tables, in a fixed order.
-func routes(tables []config.Table) (all []config.Table) {
-	for _, t := range tables {
-		byTopic := t.Routes()
-		for _, topic := range slices.Sorted(maps.Keys(byTopic)) {
-			all = append(all, byTopic[topic])
-		}
-	}
-	return all
-}
-
 func newPubSubSink(c *clients.Set, t config.Table) (poller.Sink, error) {
 	client, err := c.PubSub()
 	if err != nil {
@@ -89,21 +78,28 @@ func newQueueSink(c *clients.Set, t config.Table) (poller.Sink, error) {
 }
 
 // Topics returns the ID or full name of each topic that the tables go to.
-func Topics(tables []config.Table) (topics []string) {
-	for _, t := range routes(tables) {
-		if topic := cmp.Or(t.Topic, pubsubsink.TopicID(t.Name)); t.Sink == config.PubSub && !slices.Contains(topics, topic) {
-			topics = append(topics, topic)
-		}
-	}
-	return topics
+func Topics(tables []config.Table) []string {
+	return destinations(tables, config.PubSub, func(t config.Table) string {
+		return cmp.Or(t.Topic, pubsubsink.TopicID(t.Name))
+	})
 }
 
 // Queues returns the name of each queue that the tables go to.
-func Queues(tables []config.Table) (queues []string) {
-	for _, t := range routes(tables) {
-		if name := cmp.Or(t.Queue, queuesink.QueueName(t.Name)); t.Sink == config.Queue && !slices.Contains(queues, name) {
-			queues = append(queues, name)
+func Queues(tables []config.Table) []string {
+	return destinations(tables, config.Queue, func(t config.Table) string {
+		return cmp.Or(t.Queue, queuesink.QueueName(t.Name))
+	})
+}
+
+// destinations returns the names of the tables' routes to one kind of sink, once each and in a fixed order.
+func destinations(tables []config.Table, sink string, nameOf func(route config.Table) string) (names []string) {
+	for _, t := range tables {
+		routes := t.Routes()
+		for _, topic := range slices.Sorted(maps.Keys(routes)) {
+			if route := routes[topic]; route.Sink == sink && !slices.Contains(names, nameOf(route)) {
+				names = append(names, nameOf(route))
+			}
 		}
 	}
-	return queues
+	return names
 }

@@ -127,9 +127,7 @@ func statusOf(feed string, stored poller.Status, tables []string) Status {
 	for _, name := range stored.Replicas {
 		s.Replicas = append(s.Replicas, replicaOf(name, stored, owned[name]))
 	}
-	for _, r := range stored.Rejects {
-		s.Rejects = append(s.Rejects, admin.Reject(r))
-	}
+	s.Rejects = append(s.Rejects, rejectsOf(stored.Rejects)...)
 	for _, g := range stored.Gaps {
 		s.Gaps, gaps[g.Table] = append(s.Gaps, admin.Gap(g)), append(gaps[g.Table], admin.Gap(g))
 	}

@@ -111,40 +111,35 @@ type spelling map[string]string
 
 func (s spelling) of(name string) string { return cmp.Or(s[strings.ToLower(name)], name) }
 
-func (p *planner) readSpelling(ctx context.Context) (spelling, error) {
+// lookForGrants reads the spelling, and whether the change stream has mutable key ranges,
+// whose read function has another name.
+func (p *planner) lookForGrants(ctx context.Context) error {
 	client, err := p.Clients.Source()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
 	defer cancel()
-	names := spelling{}
-	err = client.Single().Query(ctx, spanner.NewStatement("SELECT table_schema, table_name FROM information_schema.tables UNION ALL "+
-		"SELECT change_stream_schema, change_stream_name FROM information_schema.change_streams")).Do(func(row *spanner.Row) error {
+	p.spelling = spelling{}
+	names := spanner.NewStatement("SELECT table_schema, table_name FROM information_schema.tables UNION ALL " +
+		"SELECT change_stream_schema, change_stream_name FROM information_schema.change_streams")
+	err = client.Single().Query(ctx, names).Do(func(row *spanner.Row) error {
 		var schema, name string
 		err := row.Columns(&schema, &name)
 		if schema != p.sourceDialect.DefaultSchema() {
 			name = schema + "." + name
 		}
-		names[strings.ToLower(name)] = name
+		p.spelling[strings.ToLower(name)] = name
 		return err
 	})
-	return names, err
-}
-
-// readMutable reports whether the change stream exists with mutable key ranges, whose read function has another name.
-func (p *planner) readMutable(ctx context.Context) (mutable bool, err error) {
-	client, err := p.Clients.Source()
 	if err != nil {
-		return false, err
+		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
-	defer cancel()
-	options := p.sourceDialect.Statement("SELECT option_name, option_value FROM information_schema.change_stream_options WHERE lower(change_stream_name) = @p1",
+	options := p.sourceDialect.Statement("SELECT option_name, option_value "+
+		"FROM information_schema.change_stream_options WHERE lower(change_stream_name) = @p1",
 		strings.ToLower(p.Settings.ChangeStream))
-	err = client.Single().Query(ctx, options).Do(func(row *spanner.Row) error {
-		mutable = mutable || strings.EqualFold(row.ColumnValue(1).GetStringValue(), "MUTABLE_KEY_RANGE")
+	return client.Single().Query(ctx, options).Do(func(row *spanner.Row) error {
+		p.mutable = p.mutable || strings.EqualFold(row.ColumnValue(1).GetStringValue(), "MUTABLE_KEY_RANGE")
 		return nil
 	})
-	return mutable, err
 }

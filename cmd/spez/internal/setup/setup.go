@@ -100,9 +100,7 @@ func Print(ctx context.Context, cfg Config, w io.Writer) error {
 	var listErr error
 	p.tables, listErr = p.feed.Tables(ctx)
 	if err = cmp.Or(p.look(ctx), listErr); err == nil && p.Settings.DatabaseRole != "" {
-		if p.spelling, err = p.readSpelling(ctx); err == nil {
-			p.mutable, err = p.readMutable(ctx)
-		}
+		err = p.lookForGrants(ctx)
 	}
 	if err == nil && p.Settings.ChangeStream != "" && len(p.sourceDDL.Stream) == 0 {
 		p.streamFaults = p.checkStream(ctx)
