@@ -34,9 +34,9 @@ the tables' schemas in Pub/Sub, as run would, and changes nothing else.`,
 				if !f.Warning {
 					grade, problems = "problem", problems+1
 				}
-				fmt.Fprintf(out, "%s: %s: %s\n", grade, f.Subject, f.Problem)
+				fmt.Fprintf(out, "%s: %s: %s\n", grade, f.Subject, a.aim(f.Problem))
 				if f.Fix != "" {
-					fmt.Fprintf(out, "    fix: %s\n", strings.ReplaceAll(f.Fix, "\n", "\n         "))
+					fmt.Fprintf(out, "    fix: %s\n", strings.ReplaceAll(a.aim(f.Fix), "\n", "\n         "))
 				}
 				fmt.Fprintln(out)
 			}

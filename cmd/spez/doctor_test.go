@@ -68,6 +68,16 @@ func TestDoctorReportsEveryProblemAtOnce(t *testing.T) {
 	}
 }
 
+func TestDoctorsCommandsNameAFeedThatIsNotTheDefault(t *testing.T) {
+	t.Parallel()
+	s := newShop(t)
+	wantFindings(t, s.fails(1, "doctor", "--feed-name=billing", "--bucket-name=gs://no-bucket").stdout.String(),
+		"problem: state|`spez setup --feed-name billing`",
+		"problem: Paints|`spez setup --feed-name billing`",
+		"problem|gs://no-bucket|`spez setup --feed-name billing`")
+	wantNone(t, s.fails(1, "doctor").stdout.String(), "--feed-name")
+}
+
 func TestLongDoctorWarnsAndItsFixesWork(t *testing.T) {
 	proctest.Long(t)
 	t.Parallel()

@@ -54,10 +54,7 @@ func execute(ctx context.Context, args []string) int {
 	}
 
 	message := strings.ReplaceAll(strings.TrimSpace(brief.Message(err.Error())), "\n", "\n      ")
-	if s := a.settings; s != nil && s.FeedName != "" && s.FeedName != "default" {
-		message = admin.Aim(message, "--feed-name "+s.FeedName)
-	}
-	fmt.Fprintln(a.console, "spez:", message)
+	fmt.Fprintln(a.console, "spez:", a.aim(message))
 	if host := os.Getenv("SPANNER_EMULATOR_HOST"); host != "" && unanswered(err) && cmd.Name() != "wait" {
 		fmt.Fprintf(a.console, "SPANNER_EMULATOR_HOST is %s. Is that emulator, or `spez dev`, still running?\n", host)
 	}
@@ -69,6 +66,14 @@ func execute(ctx context.Context, args []string) int {
 		return 2
 	}
 	return 1
+}
+
+// aim adds --feed-name to the commands in a text, unless the feed is the default one.
+func (a *app) aim(text string) string {
+	if s := a.settings; s != nil && s.FeedName != "" && s.FeedName != "default" {
+		return admin.Aim(text, "--feed-name "+s.FeedName)
+	}
+	return text
 }
 
 func unanswered(err error) bool {
