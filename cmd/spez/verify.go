@@ -5,11 +5,13 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/spez/spez/cmd/spez/internal/admin"
 	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/poller/copycheck"
@@ -70,8 +72,11 @@ func (a *app) verifyAll(ctx context.Context, cfg copycheck.Config, tables []stri
 	}
 	var left int64
 	for _, cfg.Table = range tables {
+		began := time.Now()
 		report, err := a.verify(ctx, cfg, out)
-		if err != nil {
+		if err != nil && report.Time.IsZero() && time.Since(began) >= cfg.Timeout { // it never got to compare
+			return fmt.Errorf("%w\n%s", err, whyBehind(ctx, f, cfg.Table))
+		} else if err != nil {
 			return err
 		}
 		left += report.Differences - report.Repaired
@@ -80,6 +85,27 @@ func (a *app) verifyAll(ctx context.Context, cfg copycheck.Config, tables []stri
 		return fmt.Errorf("rows that differ: %d", left)
 	}
 	return nil
+}
+
+// whyBehind returns what `spez status` knows of why a table has not caught up, if that can be read at once.
+func whyBehind(ctx context.Context, f *feed.Feed, table string) string {
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	s, err := feed.Stored(ctx, f.Feed())
+	if err != nil {
+		return ""
+	}
+	var causes strings.Builder
+	if len(s.Replicas) == 0 {
+		causes.WriteString("No replica is running: start `spez run` with these settings.\n")
+	}
+	for _, t := range s.Tables {
+		if len(s.Replicas) > 0 && sameTable(t.Name, table) && t.Problem.What == "" && t.State != admin.Running {
+			fmt.Fprintf(&causes, "%s is %s.\n", t.Name, describeState(t))
+		}
+	}
+	printProblems(&causes, s.View())
+	return strings.TrimSpace(strings.ReplaceAll(causes.String(), "\n\n", "\n"))
 }
 
 func (a *app) verify(ctx context.Context, cfg copycheck.Config, out io.Writer) (copycheck.Report, error) {

@@ -77,6 +77,31 @@ func TestPostgresCopy(t *testing.T) {
 	execute(`SELECT 1 / (count(*) = 2)::int FROM shop."Paints"`)
 }
 
+func TestLongVerifySaysWhyTheCopyIsBehind(t *testing.T) {
+	proctest.Long(t)
+	t.Parallel()
+	s, url := newShop(t), pgtest.Start(t).NewDatabase(t)
+	s.cli = s.with("SPEZ_SINK=" + url)
+	s.ok("setup")
+	s.ok("run", "--once")
+	verify := func() string { return s.fails(1, "verify", "--timeout=200ms").stderr.String() }
+	wantAll(t, verify(), "has not caught up", "No replica is running")
+	s.ok("feeds", "pause")
+	wantAll(t, verify(), "The feed is paused since", "`spez feeds resume default`")
+	s.ok("feeds", "resume")
+
+	const refuse = `CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql
+		AS $$ BEGIN RAISE insufficient_privilege; END $$;
+		CREATE TRIGGER refuse BEFORE INSERT ON "Paints" FOR EACH ROW EXECUTE FUNCTION refuse()`
+	if _, err := pgtest.Open(t, url).Exec(t.Context(), refuse); err != nil {
+		t.Fatal(err)
+	}
+	s.paint("Paints", 1, 1)
+	s.start("run")
+	proctest.Eventually(t, "status shows a problem", func() bool { return strings.Contains(s.ok("status"), "To do: ") })
+	wantAll(t, verify(), "has not caught up", "Paints is ", "To do: ")
+}
+
 func TestLongAScanIsUpgradedToACopyThatThenGainsATable(t *testing.T) {
 	proctest.Long(t)
 	t.Parallel()
