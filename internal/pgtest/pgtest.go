@@ -35,13 +35,9 @@ func Start(t testing.TB) *Server {
 	t.Helper()
 	found, _ := filepath.Glob("/usr/lib/postgresql/*/bin/initdb")
 	initdb, err := filepath.EvalSymlinks(proctest.Need(t, append(found, "initdb")[0]))
-	must(t, err)
-	s := &Server{t: t, bin: filepath.Dir(initdb)}
-	s.dir, err = os.MkdirTemp("", "spez-postgres") // the test's own folder is closed to other users
-	must(t, err)
-	t.Cleanup(func() { _ = os.RemoveAll(s.dir) })
-	must(t, os.Chmod(s.dir, 0o777))
-	must(t, os.WriteFile(s.dir+"/password", []byte(Password), 0o644))
+	proctest.Must(t, err)
+	s := &Server{t: t, bin: filepath.Dir(initdb), dir: proctest.OpenDir(t)}
+	proctest.Must(t, os.WriteFile(s.dir+"/password", []byte(Password), 0o644))
 	if out, err := s.command("initdb", "-U", "spez", "--auth=scram-sha-256", "--pwfile=password", "--no-sync",
 		"--encoding=UTF8", "--locale=C").CombinedOutput(); err != nil {
 		t.Fatalf("initdb: %v\n%s", err, out)
@@ -52,22 +48,12 @@ func Start(t testing.TB) *Server {
 	return s
 }
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func (s *Server) command(program string, args ...string) *exec.Cmd {
 	return s.unprivileged(append([]string{filepath.Join(s.bin, program), "-D", s.dir + "/data"}, args...)...)
 }
 
 func (s *Server) unprivileged(args ...string) *exec.Cmd {
-	if os.Geteuid() == 0 { // it refuses to run as root
-		args = append([]string{"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=QUIT"}, args...)
-	}
-	cmd := exec.Command(args[0], args[1:]...)
+	cmd := proctest.Unprivileged("QUIT", args...)
 	cmd.Dir = s.dir
 	return cmd
 }
@@ -76,7 +62,7 @@ func (s *Server) start() {
 	var err error
 	s.process, err = child.Start(s.command("postgres", "-h", "127.0.0.1", "-p", s.port, "-k", "", "-c",
 		"shared_buffers=32MB", "-c", "max_connections=300"))
-	must(s.t, err)
+	proctest.Must(s.t, err)
 	pool := Open(s.t, s.url("postgres"))
 	defer pool.Close()
 	proctest.Eventually(s.t, "PostgreSQL is up", func() bool { return pool.Ping(context.Background()) == nil })
@@ -86,7 +72,6 @@ func (s *Server) start() {
 func (s *Server) stop() {
 	_ = s.command("pg_ctl", "stop", "--mode=immediate").Run()
 	s.process.Kill()
-	<-s.process.Done()
 }
 
 // Crash stops the server in the middle of its work, and starts it again.
@@ -104,24 +89,24 @@ func (s *Server) NewDatabase(t testing.TB) string {
 	name, pool := "db_"+strings.ToLower(rand.Text()), Open(t, s.url("postgres"))
 	defer pool.Close()
 	_, err := pool.Exec(t.Context(), "CREATE DATABASE "+name)
-	must(t, err)
+	proctest.Must(t, err)
 	return s.url(name)
 }
 
 // Open returns a pool that ends with the test.
 func Open(t testing.TB, url string) *pgxpool.Pool {
 	pool, err := pgxpool.New(context.Background(), url)
-	must(t, err)
+	proctest.Must(t, err)
 	t.Cleanup(pool.Close)
 	return pool
 }
 
 // client runs one of PostgreSQL's client programs, and returns its output.
-func (s *Server) client(t testing.TB, input []byte, program string, args ...string) []byte {
+func (s *Server) client(t testing.TB, program string, args ...string) []byte {
 	t.Helper()
 	var complaints bytes.Buffer
 	cmd := exec.CommandContext(t.Context(), filepath.Join(s.bin, program), args...)
-	cmd.Stdin, cmd.Stderr = bytes.NewReader(input), &complaints
+	cmd.Stderr = &complaints
 	out, err := cmd.Output()
 	if err != nil {
 		t.Fatalf("%s: %v\n%s", program, err, &complaints)
@@ -132,7 +117,7 @@ func (s *Server) client(t testing.TB, input []byte, program string, args ...stri
 // Dump returns a script that puts a database back as it is now.
 func (s *Server) Dump(t testing.TB, url string) []byte {
 	t.Helper()
-	return s.client(t, nil, "pg_dump", "--clean", "--if-exists", url)
+	return s.client(t, "pg_dump", "--clean", "--if-exists", url)
 }
 
 // Restore runs a dump in one transaction. That may deadlock with a feed that is running, and is then tried again.
@@ -155,7 +140,7 @@ func (s *Server) Restore(t testing.TB, url string, dump []byte) {
 func (s *Server) Recreate(t testing.TB, url string) {
 	t.Helper()
 	name, _, _ := strings.Cut(path.Base(url), "?")
-	s.client(t, nil, "psql", "-X", "-vON_ERROR_STOP=1", "-cDROP DATABASE "+name+" WITH (FORCE)",
+	s.client(t, "psql", "-X", "-vON_ERROR_STOP=1", "-cDROP DATABASE "+name+" WITH (FORCE)",
 		"-cCREATE DATABASE "+name, s.url("postgres"))
 }
 
@@ -166,8 +151,8 @@ func (s *Server) Bounce(t testing.TB, url string) string {
 	found, _ := filepath.Glob("/usr/sbin/pgbouncer")
 	program, port := proctest.Need(t, append(found, "pgbouncer")[0]), proctest.FreePort(t)
 	users, settings := filepath.Join(s.dir, port+".users"), filepath.Join(s.dir, port+".ini")
-	must(t, os.WriteFile(users, fmt.Appendf(nil, "%q %q\n", "spez", Password), 0o644))
-	must(t, os.WriteFile(settings, fmt.Appendf(nil, `[databases]
+	proctest.Must(t, os.WriteFile(users, fmt.Appendf(nil, "%q %q\n", "spez", Password), 0o644))
+	proctest.Must(t, os.WriteFile(settings, fmt.Appendf(nil, `[databases]
 * = host=127.0.0.1 port=%s
 [pgbouncer]
 listen_addr = 127.0.0.1
@@ -180,11 +165,8 @@ server_round_robin = 1
 min_pool_size = 3
 `, s.port, port, users), 0o644))
 	process, err := child.Start(s.unprivileged(program, "--quiet", settings))
-	must(t, err)
-	t.Cleanup(func() {
-		process.Kill()
-		<-process.Done()
-	})
+	proctest.Must(t, err)
+	t.Cleanup(process.Kill)
 	url = strings.Replace(url, ":"+s.port+"/", ":"+port+"/", 1)
 	pool := Open(t, url)
 	defer pool.Close()

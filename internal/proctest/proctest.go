@@ -38,9 +38,7 @@ func Main(m *testing.M, children Children) {
 	name, isChild := os.LookupEnv(childVar)
 	if !isChild {
 		Overlap()
-		code := m.Run()
-		removeBuilt()
-		os.Exit(code)
+		os.Exit(m.Run())
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
 	err := fmt.Errorf("no child %q was given to proctest.Main", name)
@@ -90,9 +88,7 @@ func StartChild(t testing.TB, env []string, name string, args ...string) *Proces
 		t.Fatal("the package's TestMain must call proctest.Main")
 	}
 	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	return Start(t, append([]string{childVar + "=" + name}, env...), self, args...)
 }
 
@@ -106,9 +102,8 @@ func Start(t testing.TB, env []string, program string, args ...string) *Process 
 	p.stdout.Limit, p.stderr.Limit = 256<<20, 16<<20
 	cmd.Stdout, cmd.Stderr = &p.stdout, &p.stderr
 	var err error
-	if p.child, err = child.Start(cmd); err != nil {
-		t.Fatal(err)
-	}
+	p.child, err = child.Start(cmd)
+	Must(t, err)
 	t.Cleanup(func() {
 		p.Kill()
 		if strings.Contains(p.Stderr(), "WARNING: DATA RACE") {
@@ -189,10 +184,35 @@ func Eventually(t testing.TB, what string, cond func() bool) {
 func FreePort(t testing.TB) string {
 	t.Helper()
 	port, err := child.FreePort(t.Context())
+	Must(t, err)
+	return port
+}
+
+// OpenDir returns a folder that any user may write, as the test's own is closed to others. It ends with the test.
+func OpenDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "spez-server")
+	Must(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	Must(t, os.Chmod(dir, 0o777))
+	return dir
+}
+
+// Unprivileged returns the command of a server that refuses to run as root. It gets the signal if this process dies.
+func Unprivileged(signal string, args ...string) *exec.Cmd {
+	if os.Geteuid() == 0 {
+		asNobody := []string{"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=" + signal}
+		args = append(asNobody, args...)
+	}
+	return exec.Command(args[0], args[1:]...)
+}
+
+// Must ends the test if there is an error.
+func Must(t testing.TB, err error) {
+	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
-	return port
 }
 
 // Need returns the path of an optional tool: a program on PATH, or a file given

@@ -6,7 +6,6 @@ import (
 	"io"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -35,21 +34,17 @@ func Start(t testing.TB) *Server {
 	prefix := cmp.Or(os.Getenv("SPEZ_OPENSEARCH"), "/opt/spez-opensearch")
 	proctest.Need(t, prefix+"/bin/opensearch")
 	home, port := makeHome(t, prefix+"/libexec/opensearch"), proctest.FreePort(t)
-	args := []string{
-		home + "/bin/opensearch", "-Ediscovery.type=single-node", "-Enetwork.host=127.0.0.1", "-Ehttp.port=" + port,
-		"-Etransport.port=" + proctest.FreePort(t), "-Ecluster.routing.allocation.disk.threshold_enabled=false",
-	}
-	if os.Geteuid() == 0 { // it refuses to run as root
-		args = append([]string{"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--pdeathsig=KILL"}, args...)
-	}
-	cmd, log := exec.Command(args[0], args[1:]...), &child.Output{Limit: 1 << 20}
+	cmd := proctest.Unprivileged("KILL",
+		home+"/bin/opensearch", "-Ediscovery.type=single-node", "-Enetwork.host=127.0.0.1", "-Ehttp.port="+port,
+		"-Etransport.port="+proctest.FreePort(t), "-Ecluster.routing.allocation.disk.threshold_enabled=false")
+	log := &child.Output{Limit: 1 << 20}
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.Env = []string{
 		"PATH=" + os.Getenv("PATH"), "OPENSEARCH_JAVA_HOME=" + prefix + "/lib/jvm",
 		"OPENSEARCH_TMPDIR=" + home + "/logs", "OPENSEARCH_JAVA_OPTS=-Xms768m -Xmx768m -XX:TieredStopAtLevel=1",
 	}
 	process, err := child.Start(cmd)
-	must(t, err)
+	proctest.Must(t, err)
 	t.Cleanup(process.Kill)
 	for deadline := time.After(startTimeout); !strings.Contains(log.String(), "indices into cluster_state"); {
 		select {
@@ -65,18 +60,16 @@ func Start(t testing.TB) *Server {
 
 // makeHome returns a home that any user may write, with the programs of an installed one.
 func makeHome(t testing.TB, installed string) string {
-	home, err := os.MkdirTemp("", "spez-opensearch") // the test's own folder is closed to other users
-	must(t, err)
-	t.Cleanup(func() { _ = os.RemoveAll(home) })
-	for _, name := range []string{"", "plugins", "extensions", "logs", "config"} {
-		must(t, os.MkdirAll(filepath.Join(home, name), 0o777))
-		must(t, os.Chmod(filepath.Join(home, name), 0o777))
+	home := proctest.OpenDir(t)
+	for _, name := range []string{"plugins", "extensions", "logs", "config"} {
+		proctest.Must(t, os.MkdirAll(filepath.Join(home, name), 0o777))
+		proctest.Must(t, os.Chmod(filepath.Join(home, name), 0o777))
 	}
 	for _, name := range []string{"bin", "config"} {
-		must(t, os.CopyFS(filepath.Join(home, name), os.DirFS(filepath.Join(installed, name))))
+		proctest.Must(t, os.CopyFS(filepath.Join(home, name), os.DirFS(filepath.Join(installed, name))))
 	}
 	for _, name := range []string{"agent", "lib", "modules"} {
-		must(t, os.Symlink(filepath.Join(installed, name), filepath.Join(home, name)))
+		proctest.Must(t, os.Symlink(filepath.Join(installed, name), filepath.Join(home, name)))
 	}
 	return home
 }
@@ -85,21 +78,14 @@ func makeHome(t testing.TB, installed string) string {
 func (s *Server) Do(t testing.TB, method, path, body string) string {
 	t.Helper()
 	req, err := http.NewRequestWithContext(t.Context(), method, s.URL+"/"+path, strings.NewReader(body))
-	must(t, err)
+	proctest.Must(t, err)
 	req.Header.Set("Content-Type", "application/json")
 	reply, err := http.DefaultClient.Do(req)
-	must(t, err)
+	proctest.Must(t, err)
 	defer reply.Body.Close()
 	text, err := io.ReadAll(reply.Body)
 	if err != nil || reply.StatusCode >= http.StatusMultipleChoices {
 		t.Fatalf("%s %s: %s, %v: %.2000s", method, path, reply.Status, err, text)
 	}
 	return string(text)
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
