@@ -136,9 +136,6 @@ func (fs *faults) removeAll() {
 // strike counts a call and returns the faults that choose it.
 func (fs *faults) strike(c Call) strikes {
 	fs.mu.Lock()
-	if fs.counts == nil {
-		fs.counts = map[string]int{}
-	}
 	fs.counts[c.Method]++
 	active := fs.active
 	fs.mu.Unlock()

@@ -3,6 +3,7 @@ package speztest
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
@@ -31,14 +32,14 @@ var errAborted = func() error {
 // gate lets the writers of one database through one at a time, in the order
 // that they came. Left to itself, the emulator aborts all but one at random.
 type gate struct {
-	client sppb.SpannerClient
-	turn   chan struct{} // full while someone is through
+	client  sppb.SpannerClient
+	turn    chan struct{} // full while someone is through
+	waiting atomic.Int64
 
-	mu      sync.Mutex
-	open    *transaction // nil if the turn is free or held by alone
-	waiting int
-	ended   map[string]*transaction // the latest, so that a repeated commit gets its answer
-	order   []string                // the keys of ended, oldest first
+	mu    sync.Mutex
+	open  *transaction            // nil if the turn is free or held by alone
+	ended map[string]*transaction // the latest, so that a repeated commit gets its answer
+	order []string                // the keys of ended, oldest first
 }
 
 // transaction is a read-write transaction. The gate's mutex guards calls and idleSince.
@@ -61,14 +62,8 @@ func newGate(client sppb.SpannerClient) *gate {
 }
 
 func (g *gate) enter(ctx context.Context) error {
-	g.mu.Lock()
-	g.waiting++
-	g.mu.Unlock()
-	defer func() {
-		g.mu.Lock()
-		g.waiting--
-		g.mu.Unlock()
-	}()
+	g.waiting.Add(1)
+	defer g.waiting.Add(-1)
 	select {
 	case g.turn <- struct{}{}:
 		return nil
@@ -120,7 +115,8 @@ func (g *gate) watch(ctx context.Context, t *transaction) {
 		case <-tick:
 		}
 		g.mu.Lock()
-		abandoned := t.calls == 0 && (isClosed(connEnded(ctx)) || g.waiting > 0 && time.Since(t.idleSince) > t.patience)
+		inTheWay := g.waiting.Load() > 0 && time.Since(t.idleSince) > t.patience
+		abandoned := t.calls == 0 && (isClosed(connEnded(ctx)) || inTheWay)
 		g.mu.Unlock()
 		if abandoned {
 			g.rollback(ctx, t.id)

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"regexp"
 	"slices"
 	"strings"
@@ -28,7 +27,7 @@ var streamFunction = regexp.MustCompile("(?i)\\bFROM\\s+(?:\"?spanner\"?\\.)?[`\
 // ends all of its partitions at once. Presenting that as a merge of all the old
 // ones into each of the new ones makes every hop one from parent to child.
 type lineage struct {
-	client    sppb.SpannerClient
+	relay     *relay
 	session   string
 	function  string
 	column    *sppb.Type
@@ -42,7 +41,7 @@ func (r *relay) mendLineage(ctx context.Context, req proto.Message, send func(pr
 	if match == nil {
 		return send
 	}
-	l := &lineage{client: r.client, session: query.Session, function: match[1]}
+	l := &lineage{relay: r, session: query.Session, function: match[1]}
 	return func(reply proto.Message) error {
 		m, _ := reply.(*sppb.PartialResultSet)
 		if fields := m.GetMetadata().GetRowType().GetFields(); len(fields) == 1 {
@@ -135,20 +134,13 @@ func (l *lineage) partitions(ctx context.Context, at time.Time) (tokens []string
 	if l.column.GetCode() == sppb.TypeCode_JSON {
 		sql = `SELECT * FROM spanner."%s"('%s'::timestamptz, NULL::timestamptz, NULL::text, 1000, NULL::text[])`
 	}
-	stream, err := l.client.ExecuteStreamingSql(ctx, &sppb.ExecuteSqlRequest{Session: l.session, Sql: fmt.Sprintf(sql, l.function, at.Format(time.RFC3339Nano))})
-	for err == nil {
-		var m *sppb.PartialResultSet
-		m, err = stream.Recv()
-		for _, v := range m.GetValues() {
-			if c := l.children(v); c != nil {
-				for _, child := range c.Partitions {
-					tokens = append(tokens, child.Token)
-				}
+	records, _, err := l.relay.records(ctx, l.session, fmt.Sprintf(sql, l.function, at.Format(time.RFC3339Nano)))
+	for _, r := range records {
+		if r.Children != nil {
+			for _, child := range r.Children.Partitions {
+				tokens = append(tokens, child.Token)
 			}
 		}
 	}
-	if errors.Is(err, io.EOF) {
-		return tokens, nil
-	}
-	return nil, err
+	return tokens, err
 }

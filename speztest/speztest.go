@@ -111,6 +111,7 @@ func Start(ctx context.Context, cfg Config) (*Env, error) {
 		Project:   cmp.Or(cfg.Project, randomID("project")),
 		Instance:  cmp.Or(cfg.Instance, "local"),
 		Database:  cmp.Or(cfg.Database, randomID("db")),
+		faults:    faults{counts: map[string]int{}},
 		endpoints: map[string]*endpoint{},
 	}
 	if err := e.startSpanner(ctx, cfg); err != nil {

@@ -1,6 +1,7 @@
 package speztest
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"io"
@@ -70,10 +71,8 @@ func storageCall(r *http.Request) Call {
 	rest, isJSON := strings.CutPrefix(strings.TrimPrefix(r.URL.Path, "/download"), "/storage/v1/b")
 	bucket, rest, _ := strings.Cut(strings.TrimPrefix(rest, "/"), "/")
 	object, isObject := strings.CutPrefix(rest, "o/")
-	verb := map[string]string{http.MethodGet: "Get", http.MethodPost: "Create", http.MethodDelete: "Delete"}[r.Method]
-	if verb == "" {
-		verb = "Update"
-	}
+	verbs := map[string]string{http.MethodGet: "Get", http.MethodPost: "Create", http.MethodDelete: "Delete"}
+	verb := cmp.Or(verbs[r.Method], "Update")
 	switch {
 	case !isJSON:
 		return Call{Method: "ReadObject", Object: rest}
@@ -102,19 +101,11 @@ var httpStatuses = map[codes.Code]int{
 }
 
 func writeStorageError(w http.ResponseWriter, err error) {
-	var body struct {
-		Error struct {
-			Code    int    `json:"code"`
-			Message string `json:"message"`
-		} `json:"error"`
-	}
 	s := status.Convert(err)
-	body.Error.Code, body.Error.Message = httpStatuses[s.Code()], s.Message()
-	if body.Error.Code == 0 {
-		body.Error.Code = http.StatusInternalServerError
-	}
+	code := cmp.Or(httpStatuses[s.Code()], http.StatusInternalServerError)
+	body := map[string]any{"error": map[string]any{"code": code, "message": s.Message()}}
 	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(body.Error.Code)
+	w.WriteHeader(code)
 	_ = json.NewEncoder(w).Encode(body) // the client may have left
 }
 

@@ -255,7 +255,14 @@ func (q *streamQuery) emulated(ctx context.Context, token string, start, end tim
 		sql = `SELECT * FROM spanner."read_json_%s"('%s'::timestamptz, '%s'::timestamptz, %s::text, 300000, NULL::text[])`
 	}
 	sql = fmt.Sprintf(sql, q.name, start.Format(time.RFC3339Nano), end.Format(time.RFC3339Nano), token)
-	stream, err := q.relay.client.ExecuteStreamingSql(ctx, &sppb.ExecuteSqlRequest{Session: q.session, Sql: sql})
+	return q.relay.records(ctx, q.session, sql)
+}
+
+// records runs a query of one of the emulator's change streams to its end. It returns the type of its column too.
+func (r *relay) records(
+	ctx context.Context, session, sql string,
+) (records []changerecord.Record, column *sppb.Type, err error) {
+	stream, err := r.client.ExecuteStreamingSql(ctx, &sppb.ExecuteSqlRequest{Session: session, Sql: sql})
 	for err == nil {
 		var m *sppb.PartialResultSet
 		if m, err = stream.Recv(); m.GetMetadata() != nil {

@@ -18,8 +18,6 @@ import (
 	"github.com/spez/spez/poller"
 )
 
-func (r *rig) keepsCopy() bool { return poller.Describe(r.Sink, Table).Copy != nil }
-
 // copier returns a feed that has nothing set but its name, its table and its sink. It creates its change stream if
 // need be.
 func (r *rig) copier(name string, sink poller.Sink) *poller.Poller {

@@ -3,6 +3,7 @@
 package sinktest
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"testing"
@@ -46,7 +47,7 @@ func Run(t *testing.T, open func(t *testing.T, env *speztest.Env) Subject) {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
 			r, run := newRig(t, open), c.run
-			if r.keepsCopy() {
+			if poller.Describe(r.Sink, Table).Copy != nil {
 				run = c.ofCopy
 			}
 			if err := run(r); err != nil {
@@ -78,9 +79,8 @@ func (r *rig) write(column, text string, ids ...int) {
 	for _, id := range ids {
 		writes = append(writes, spanner.InsertOrUpdate(Table, []string{"ID", column, "Timestamp"}, []any{id, text, spanner.CommitTimestamp}))
 	}
-	if _, err := r.env.Spanner.Apply(r.t.Context(), writes); err != nil {
-		r.t.Fatal(err)
-	}
+	_, err := r.env.Spanner.Apply(r.t.Context(), writes)
+	r.must(err)
 }
 
 // poll sends what has been written since its last call to a sink, and returns the rejected rows.
@@ -94,13 +94,9 @@ func (r *rig) poll(sink poller.Sink) ([]poller.Reject, error) {
 	}
 	ctx, cancel := context.WithTimeout(r.t.Context(), r.patience)
 	defer cancel()
-	if err = p.Run(ctx); err == nil {
-		err = ctx.Err()
-	}
+	err = cmp.Or(p.Run(ctx), ctx.Err())
 	status, statusErr := p.Feed().Status(r.t.Context())
-	if statusErr != nil {
-		r.t.Fatal(statusErr)
-	}
+	r.must(statusErr)
 	return status.Rejects, err
 }
 
@@ -117,9 +113,7 @@ func (r *rig) batch(changes int) (all poller.Batch) {
 			all.Schema, all.OrderingKey, all.Events = b.Schema, b.OrderingKey, append(all.Events, b.Events...)
 			return nil
 		}))
-		if err != nil {
-			r.t.Fatal(err)
-		}
+		r.must(err)
 	}
 	return all
 }
