@@ -93,21 +93,13 @@ func (k keeper) deadLetters(ctx context.Context, source string) (refused []copys
 	return refused, nil
 }
 
-// update changes a table and its record, unless that is no longer as it was seen.
-func (k keeper) update(
-	ctx context.Context, source string, seen copysink.Status, patch func(*look) (*bigquery.Table, error),
-) error {
+// unchanged returns a new look at a table, or [copysink.ErrStale] if its record is no longer as it was seen.
+func (k keeper) unchanged(ctx context.Context, seen copysink.Status, source string) (*look, error) {
 	l, err := k.look(ctx, source)
-	if err != nil {
-		return err
-	} else if !reflect.DeepEqual(l.note.Record, seen.Records[source]) {
-		return copysink.ErrStale
+	if err == nil && !reflect.DeepEqual(l.note.Record, seen.Records[source]) {
+		return nil, copysink.ErrStale
 	}
-	changed, err := patch(l)
-	if err != nil {
-		return err
-	}
-	return k.patch(ctx, source, l.found, changed)
+	return l, err
 }
 
 func (s *Sink) patch(ctx context.Context, source string, found, changed *bigquery.Table) error {
@@ -123,22 +115,22 @@ func (s *Sink) patch(ctx context.Context, source string, found, changed *bigquer
 
 func (k keeper) Prepare(ctx context.Context, _ string, seen copysink.Status, tables []copysink.Table) error {
 	for _, given := range tables {
-		err := k.update(ctx, given.Name, seen, func(l *look) (*bigquery.Table, error) {
-			changed := &bigquery.Table{Description: describe(l.found, given.Record)}
-			if given.Schema == nil {
-				return changed, nil
-			}
+		l, err := k.unchanged(ctx, seen, given.Name)
+		if err != nil {
+			return err
+		}
+		changed := &bigquery.Table{Description: describe(l.found, given.Record)}
+		if given.Schema != nil {
 			t, err := newTable(given.Schema)
 			if err == nil {
 				err = t.fit(l.names.Table, l.found, l.note.Format != 0)
 			}
 			if err != nil {
-				return nil, err
+				return err
 			}
 			changed.Schema = withFields(l.found, t.fields())
-			return changed, nil
-		})
-		if err != nil {
+		}
+		if err := k.patch(ctx, given.Name, l.found, changed); err != nil {
 			return err
 		}
 	}
@@ -159,12 +151,16 @@ func (k keeper) Advance(ctx context.Context, _ string, seen copysink.Status, ste
 		}
 	}
 	for _, source := range step.Sweep {
-		err := k.update(ctx, source, seen, func(l *look) (*bigquery.Table, error) {
-			record := l.note.Record
-			record.Filled = true
-			return &bigquery.Table{Description: describe(l.found, record)}, k.sweep(ctx, source, l)
-		})
+		l, err := k.unchanged(ctx, seen, source)
 		if err != nil {
+			return err
+		}
+		if err := k.sweep(ctx, source, l); err != nil {
+			return err
+		}
+		record := l.note.Record
+		record.Filled = true
+		if err := k.patch(ctx, source, l.found, &bigquery.Table{Description: describe(l.found, record)}); err != nil {
 			return err
 		}
 	}

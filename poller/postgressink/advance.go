@@ -30,7 +30,6 @@ type step struct {
 
 // target is a table in a step.
 type target struct {
-	*table
 	*stored
 	relation *relation
 	// touched is set if the step has rows for it, and sweeping if the step ends its resync.
@@ -90,17 +89,14 @@ func (s *step) load(ctx context.Context) error {
 		if t.stored == nil || t.Record.Feed != s.feed {
 			return copysink.ErrStale
 		}
-		if t.table, err = newTable(source, t.Columns); err != nil {
-			return err
-		}
-		if t.damage(t.relation, t.stored, false) == "" {
-			s.targets = append(s.targets, t)
-		} else if t.Record.Settings != "" {
-			return copysink.ErrStale
-		} else {
+		if t.damage(t.relation, false) != "" {
+			if t.Record.Settings != "" {
+				return copysink.ErrStale
+			}
 			// It takes no rows until it is mended and resynced, and meanwhile keeps the copy incomplete.
-			s.targets = append(s.targets, &target{table: t.table, stored: t.stored})
+			t.relation = nil
 		}
+		s.targets = append(s.targets, t)
 	}
 	return s.checkWitnesses(ctx)
 }

@@ -39,7 +39,7 @@ func (s *step) blame(ctx context.Context, failed error) error {
 			continue
 		}
 		if a := t.relaxKey(e); len(a.locked) > 0 {
-			return s.alter(ctx, t, a)
+			return cmp.Or(s.alter(ctx, a, append(t.relation.related(), t.name)), errMended)
 		}
 	}
 	return s.hold(ctx, e)
@@ -70,16 +70,6 @@ func (t *target) relaxKey(e *pgconn.PgError) (a alterations) {
 	}
 	a.alter(t.table, "ALTER "+quote(e.ColumnName)+" DROP NOT NULL")
 	return a
-}
-
-func (s *step) alter(ctx context.Context, t *target, a alterations) error {
-	if err := s.execAll(ctx, a.first); err != nil {
-		return err
-	}
-	if err := s.lockToAlter(ctx, append(t.relation.related(), t.name)); err != nil {
-		return err
-	}
-	return cmp.Or(s.execAll(ctx, a.locked), errMended)
 }
 
 // stagedRow finds a staged row again within one transaction.

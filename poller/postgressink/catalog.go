@@ -203,6 +203,8 @@ func (t *table) fit(r *relation) error {
 
 // stored is a table's row among Spez's own.
 type stored struct {
+	// table has the shape of Columns.
+	*table
 	Source string
 	Record copysink.Record
 	// Columns are the source's, in the table's present shape.
@@ -223,6 +225,9 @@ func (s session) storedTables(ctx context.Context, sources []string) (map[string
 	list, err := pgx.CollectRows(s.rows(ctx, query, sources), pgx.RowToAddrOfStructByPos[stored])
 	found := map[string]*stored{}
 	for _, t := range list {
+		if t.table, err = newTable(t.Source, t.Columns); err != nil {
+			return nil, err
+		}
 		found[t.Source] = t
 	}
 	return found, err

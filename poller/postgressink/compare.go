@@ -38,7 +38,7 @@ func (c *comparison) run(ctx context.Context) error {
 		return err
 	}
 	query := c.differencesSQL()
-	err := c.read(ctx, func(ctx context.Context, b poller.Batch) error { return c.compareBatch(ctx, query, b) })
+	err := c.read(ctx, func(b poller.Batch) error { return c.compareBatch(ctx, query, b) })
 	if err != nil || c.paired == c.Total {
 		return err
 	}
@@ -64,10 +64,8 @@ func (c *comparison) load(ctx context.Context) error {
 		return failure.Refuse("feed %s keeps no copy of %s there: use the settings of the feed that does",
 			c.Feed.Feed().Name, source)
 	}
-	if c.table, err = newTable(source, row.Columns); err != nil {
-		return err
-	}
-	if !row.Record.Filled || c.table.damage(r, row, true) != "" {
+	c.table = row.table
+	if !row.Record.Filled || row.damage(r, true) != "" {
 		return failure.Refuse("the copy of %s is being resynced: try again once `spez wait` has returned", source)
 	}
 	p, err := c.progress(ctx, row.Record.Feed, "")
@@ -84,7 +82,7 @@ var errOtherColumns = failure.Refuse("the table's columns have just changed, or 
 	"the feed does")
 
 // read passes on the source's rows, and reads ahead meanwhile.
-func (c *comparison) read(ctx context.Context, each func(context.Context, poller.Batch) error) error {
+func (c *comparison) read(ctx context.Context, each func(poller.Batch) error) error {
 	batches := make(chan poller.Batch, 2)
 	group, reading := errgroup.WithContext(ctx)
 	group.Go(func() error {
@@ -110,7 +108,7 @@ func (c *comparison) read(ctx context.Context, each func(context.Context, poller
 			if strings.Join(copysink.Tags(b.Schema.Columns()), "") != c.table.shape() {
 				return errOtherColumns
 			}
-			if err := each(ctx, b); err != nil {
+			if err := each(b); err != nil {
 				return err
 			}
 		}
@@ -205,7 +203,7 @@ func (c *comparison) findExtra(ctx context.Context) error {
 		return err
 	}
 	note := "INSERT INTO pg_temp.spez_paired SELECT t._spez_id_table, t._spez_id_place FROM " + c.lookup("JOIN")
-	err := c.read(ctx, func(ctx context.Context, b poller.Batch) error {
+	err := c.read(ctx, func(b poller.Batch) error {
 		_, err := c.query(ctx, note, b)
 		return err
 	})

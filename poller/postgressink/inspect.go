@@ -207,22 +207,18 @@ func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copy
 
 func (k keeper) inspectTables(ctx context.Context, tx session, all survey, p progress, status *copysink.Status) error {
 	var witnessed []*table
-	for source, s := range all.stored {
-		status.Records[source] = s.Record
+	for source, t := range all.stored {
+		status.Records[source] = t.Record
 		k.fills.Delete(source)
-		t, err := newTable(source, s.Columns)
-		if err != nil {
-			return err
-		}
 		r := all.relations[source]
-		switch damage := t.damage(r, s, p.Reloaded); {
+		switch damage := t.damage(r, p.Reloaded); {
 		case damage != "":
 			status.Damage[source] = damage
-		case s.HasWitnesses:
-			witnessed = append(witnessed, t)
-		case !s.Record.Filled && !s.HasRows:
-			if key, _ := r.keyIndex(t); key.Unique { // it turns away a repeat
-				k.fills.Store(source, &fill{source: source, shape: t.shape(), insert: t.insertSQL()})
+		case t.HasWitnesses:
+			witnessed = append(witnessed, t.table)
+		case !t.Record.Filled && !t.HasRows:
+			if key, _ := r.keyIndex(t.table); key.Unique { // it turns away a repeat
+				k.fills.Store(source, &writer{table: t.table, shape: t.shape(), sql: t.insertSQL()})
 			}
 		}
 	}
@@ -234,11 +230,11 @@ func (k keeper) inspectTables(ctx context.Context, tx session, all survey, p pro
 }
 
 // damage says why a table may not be as Spez left it. The restore of a dump gives every table a new file.
-func (t *table) damage(r *relation, s *stored, reloaded bool) string {
+func (t *stored) damage(r *relation, reloaded bool) string {
 	switch {
 	case r == nil:
 		return "its copy was dropped"
-	case r.File != s.File && !reloaded:
+	case r.File != t.File && !reloaded:
 		return "its copy was truncated, rewritten or replaced"
 	case t.adapt(r) != nil || t.missing(r) != nil:
 		return "its copy was altered"

@@ -85,11 +85,11 @@ func (s session) migrate(ctx context.Context, t *table, r *relation) error {
 				present = append(present, c.Column)
 			}
 		}
-		row := &stored{Source: t.source, Columns: present, Record: copysink.Record{Columns: copysink.Tags(present)}}
-		if err := s.distrustClearText(ctx, t, r, &row.Record); err != nil {
+		record := copysink.Record{Columns: copysink.Tags(present)}
+		if err := s.distrustClearText(ctx, t, r, &record); err != nil {
 			return err
 		}
-		if err := s.store(ctx, row, true); err != nil {
+		if err := s.store(ctx, t.source, present, record, true); err != nil {
 			return err
 		}
 	}
@@ -127,8 +127,8 @@ func fileOf(name string) string {
 }
 
 // store writes a table's row, and takes the table for what it is now.
-func (s session) store(ctx context.Context, row *stored, exists bool) error {
-	t, err := newTable(row.Source, row.Columns)
+func (s session) store(ctx context.Context, source string, shape []avro.Column, r copysink.Record, exists bool) error {
+	t, err := newTable(source, shape)
 	if err != nil {
 		return err
 	}
@@ -136,13 +136,13 @@ func (s session) store(ctx context.Context, row *stored, exists bool) error {
 	if exists {
 		hasRows = "EXISTS (SELECT FROM " + t.name + ")"
 	}
-	record, _ := json.Marshal(row.Record)   // it has only texts and times
-	columns, _ := json.Marshal(row.Columns) // likewise
+	record, _ := json.Marshal(r)      // it has only texts and times
+	columns, _ := json.Marshal(shape) // likewise
 	upsert := fmt.Sprintf(`INSERT INTO %s AS old VALUES ($1, $2, $3, $4, $5, %s, %s) ON CONFLICT (table_name) DO UPDATE
 		SET owner = $2, record = $3, columns = $4, shape = $5, file = excluded.file,
 			has_rows = old.has_rows AND excluded.has_rows,
 			last_read = CASE WHEN old.owner = $2 THEN old.last_read ELSE '' END`, tablesTable, fileOf("$6"), hasRows)
-	return s.exec(ctx, upsert, row.Source, row.Record.Feed, string(record), string(columns), t.shape(), t.name)
+	return s.exec(ctx, upsert, source, r.Feed, string(record), string(columns), t.shape(), t.name)
 }
 
 func (k keeper) Prepare(ctx context.Context, feed string, seen copysink.Status, tables []copysink.Table) error {
@@ -262,26 +262,31 @@ func (s session) reshape(ctx context.Context, all survey, tables []copysink.Tabl
 		}
 		whole.first, whole.locked = append(whole.first, a.first...), append(whole.locked, a.locked...)
 	}
-	if err := s.execAll(ctx, whole.first); err != nil {
+	return s.alter(ctx, whole, altered)
+}
+
+// alter makes alterations. Those that keep readers out come last, under a lock on some tables.
+func (s session) alter(ctx context.Context, a alterations, tables []string) error {
+	if err := s.execAll(ctx, a.first); err != nil {
 		return err
 	}
-	if err := s.lockToAlter(ctx, altered); err != nil {
+	if err := s.lockToAlter(ctx, tables); err != nil {
 		return err
 	}
-	return s.execAll(ctx, whole.locked)
+	return s.execAll(ctx, a.locked)
 }
 
 func (s session) storeRecords(ctx context.Context, all survey, tables []copysink.Table) error {
 	for _, t := range tables {
-		row := &stored{Source: t.Name, Record: t.Record}
+		var columns []avro.Column
 		if t.Schema != nil {
-			row.Columns = t.Schema.Columns()
+			columns = t.Schema.Columns()
 		} else if old := all.stored[t.Name]; old != nil {
-			row.Columns = old.Columns
+			columns = old.Columns
 		} else {
 			return copysink.ErrStale
 		}
-		if err := s.store(ctx, row, t.Schema != nil || all.relations[t.Name] != nil); err != nil {
+		if err := s.store(ctx, t.Name, columns, t.Record, t.Schema != nil || all.relations[t.Name] != nil); err != nil {
 			return err
 		}
 	}
@@ -300,16 +305,12 @@ type alterations struct {
 // that Spez has kept there, and leaves r as the relation will then be. The stored row is nil for a user's own table.
 func (t *table) alterations(r *relation, old *stored, withheld []string) (a alterations, err error) {
 	if old != nil {
-		before, err := newTable(t.source, old.Columns)
-		if err != nil {
-			return a, err
-		}
-		a.rekey(t, before, r)
-		a.retype(t, before, r)
+		a.rekey(t, old.table, r)
+		a.retype(t, old.table, r)
 		for _, found := range slices.Clone(r.Columns) {
 			// The first format kept a column that was no longer sent, and has no record of which were its own.
 			leftOver := old.Record.Feed == "" && slices.Contains(withheld, strings.ToLower(found.Name))
-			if !t.has(found.Name) && (before.has(found.Name) || leftOver) {
+			if !t.has(found.Name) && (old.has(found.Name) || leftOver) {
 				a.drop(t, r, found)
 			}
 		}

@@ -38,8 +38,8 @@ type Sink struct {
 	searchPath string
 	ownsPool   bool
 
-	writers sync.Map // the *writer of each schema, by its name
-	fills   sync.Map // the *fill of each table that takes its snapshot directly, by the source's name
+	writers sync.Map // the *writer that stages the rows of each schema, by its name
+	fills   sync.Map // the *writer of each table that was last seen getting its first snapshot, by the source's name
 }
 
 // New returns a Sink. It makes no calls.
@@ -88,11 +88,11 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 	return s.stage(ctx, w, b.Feed, rows, reads)
 }
 
-// writer stages the rows of one schema.
+// writer has the statement that stages or inserts the rows of one shape.
 type writer struct {
 	table *table
 	shape string
-	stage string // SQL
+	sql   string
 }
 
 func (s *Sink) writerFor(schema *avro.Schema) (*writer, error) {
@@ -103,21 +103,15 @@ func (s *Sink) writerFor(schema *avro.Schema) (*writer, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &writer{table: t, shape: t.shape(), stage: t.stageSQL()}
+	w := &writer{table: t, shape: t.shape(), sql: t.stageSQL()}
 	s.writers.Store(schema.Name(), w)
 	return w, nil
 }
 
-// fill is a table that is getting its first snapshot, as last inspected.
-type fill struct {
-	source, shape string
-	insert        string // SQL
-}
-
-// fillFor returns the table into which a batch may go directly, or nil.
-func (s *Sink) fillFor(b poller.Batch, w *writer) *fill {
+// fillFor returns the writer by which a batch may go directly into its table, or nil.
+func (s *Sink) fillFor(b poller.Batch, w *writer) *writer {
 	known, _ := s.fills.Load(w.table.source)
-	f, _ := known.(*fill)
+	f, _ := known.(*writer)
 	if f == nil || f.shape != w.shape {
 		return nil
 	}
@@ -163,10 +157,10 @@ func (p *pipeline) queueReads(feed, table string, r reads) int {
 
 // insert tries to put a batch of a first snapshot into its table. Whatever the table has against it,
 // such as a repeat or a constraint, is left to the step that finds the batch staged.
-func (s *Sink) insert(ctx context.Context, f *fill, feed string, rows *rows, r reads) (done bool, err error) {
+func (s *Sink) insert(ctx context.Context, f *writer, feed string, rows *rows, r reads) (done bool, err error) {
 	p := s.newPipeline()
-	p.queueReads(feed, f.source, r)
-	insert := p.queue(f.insert, rows.arrays(), feed, f.shape, r.first)
+	p.queueReads(feed, f.table.source, r)
+	insert := p.queue(f.sql, rows.arrays(), feed, f.shape, r.first)
 	results, err := p.run(ctx)
 	if errors.As(err, new(*pgconn.PgError)) {
 		return false, nil
@@ -181,7 +175,7 @@ func (s *Sink) stage(ctx context.Context, w *writer, feed string, rows *rows, r 
 	if r.first != "" {
 		late = p.queueReads(feed, w.table.source, r)
 	}
-	p.queue(w.stage, rows.arrays(), fmt.Sprint(feedKey(feed)))
+	p.queue(w.sql, rows.arrays(), fmt.Sprint(feedKey(feed)))
 	results, err := p.run(ctx)
 	e, _ := errors.AsType[*pgconn.PgError](err)
 	switch {

@@ -51,24 +51,20 @@ func (e *serverError) explain() error {
 	case e.kind == indexNotFound:
 		return failure.Outage(fmt.Errorf("an index is missing, which the feed makes anew: %w", e))
 	case e.kind == "cluster_block_exception", e.kind == "index_closed_exception":
-		return lastingError{e, "open the index, or lift its block"}
+		return e.lasting("open the index, or lift its block")
 	case e.status == http.StatusUnauthorized:
-		return lastingError{e, "check searchUser and searchPassword, or searchAPIKey"}
+		return e.lasting("check searchUser and searchPassword, or searchAPIKey")
 	case e.status == http.StatusForbidden:
-		return lastingError{e, "let this user create, manage, read and write the tables' indexes, " +
-			"spez-copies and spez-deleted"}
+		return e.lasting("let this user create, manage, read and write the tables' indexes, " +
+			"spez-copies and spez-deleted")
 	}
-	return lastingError{e, "check the sink's URL, and the server's log"}
+	return e.lasting("check the sink's URL, and the server's log")
 }
 
-// lastingError is an answer that will stay the same until someone acts.
-type lastingError struct {
-	answer *serverError
-	fix    string
+// lasting marks an answer that will stay the same until someone acts.
+func (e *serverError) lasting(fix string) error {
+	return fmt.Errorf("%w: %w", e, failure.Refuse("%s", fix))
 }
-
-func (e lastingError) Error() string   { return e.answer.Error() + ": " + e.fix }
-func (e lastingError) Unwrap() []error { return []error{e.answer, failure.Refuse("%s", e.fix)} }
 
 const indexNotFound = "index_not_found_exception"
 
@@ -146,30 +142,30 @@ type hit struct {
 func (s *Sink) get(ctx context.Context, index string, ids []string, withSource bool) ([]hit, error) {
 	path := fmt.Sprintf("%s/_mget?_source=%t&filter_path=docs.found,docs._version,docs._seq_no,docs._primary_term,"+
 		"docs._source,docs.error.type", index, withSource)
-	var reply struct{ Docs []hit }
-	if err := s.call(ctx, http.MethodPost, path, encode(map[string][]string{"ids": ids}), &reply); err != nil {
-		return nil, err
-	}
-	return reply.Docs, checkHits(reply.Docs, len(ids))
+	return s.getMany(ctx, path, map[string][]string{"ids": ids}, len(ids))
 }
 
-// checkHits refuses an answer in which a document could not be looked for. It might pass for one that is absent.
-func checkHits(hits []hit, want int) error {
-	if len(hits) != want {
-		return errNoServer
+// getMany asks for so many documents. It refuses an answer in which one could not be looked for,
+// since that might pass for one that is absent.
+func (s *Sink) getMany(ctx context.Context, path string, request any, want int) ([]hit, error) {
+	var reply struct{ Docs []hit }
+	if err := s.call(ctx, http.MethodPost, path, encode(request), &reply); err != nil {
+		return nil, err
+	} else if len(reply.Docs) != want {
+		return nil, errNoServer
 	}
-	for _, h := range hits {
+	for _, h := range reply.Docs {
 		switch {
 		case h.Error == nil:
 		case h.Error.Type == "security_exception", h.Error.Type == "index_closed_exception":
-			return newServerError(http.StatusForbidden, *h.Error).explain()
+			return nil, newServerError(http.StatusForbidden, *h.Error).explain()
 		case h.Error.Type == indexNotFound:
-			return newServerError(http.StatusNotFound, *h.Error).explain()
+			return nil, newServerError(http.StatusNotFound, *h.Error).explain()
 		default:
-			return newServerError(http.StatusServiceUnavailable, *h.Error).explain()
+			return nil, newServerError(http.StatusServiceUnavailable, *h.Error).explain()
 		}
 	}
-	return nil
+	return reply.Docs, nil
 }
 
 func (s *Sink) refresh(ctx context.Context, index string) error {

@@ -234,7 +234,8 @@ func (k keeper) Advance(ctx context.Context, _ string, seen copysink.Status, ste
 			n.Record.Filled = true
 		}
 		if swept || step.Through.After(n.Through) {
-			n.Through, n.HadRows = later(n.Through, step.Through), n.Record.Filled && k.lastLook(table).hasRows
+			n.Through = slices.MaxFunc([]time.Time{n.Through, step.Through}, time.Time.Compare)
+			n.HadRows = n.Record.Filled && k.lastLook(table).hasRows
 			k.addNote(&request, table, n)
 		}
 	}
@@ -242,13 +243,6 @@ func (k keeper) Advance(ctx context.Context, _ string, seen copysink.Status, ste
 		return err
 	}
 	return k.purgeTombstones(ctx, step.Tables, step.Through)
-}
-
-func later(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
 }
 
 // sweep deletes the documents from before a resync.

@@ -89,12 +89,7 @@ func (s *Sink) deletedLater(ctx context.Context, index string, docs []document) 
 
 func (s *Sink) versions(ctx context.Context, wanted []target) ([]hit, error) {
 	const path = "_mget?_source=false&filter_path=docs.found,docs._version,docs.error.type"
-	var reply struct{ Docs []hit }
-	err := s.call(ctx, http.MethodPost, path, encode(map[string][]target{"docs": wanted}), &reply)
-	if err = cmp.Or(err, checkHits(reply.Docs, len(wanted))); err != nil {
-		return nil, err
-	}
-	return reply.Docs, nil
+	return s.getMany(ctx, path, map[string][]target{"docs": wanted}, len(wanted))
 }
 
 // deletedSince reports whether the sink has deleted any of an index's documents after a time.
