@@ -11,6 +11,7 @@ import (
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/internal/failure"
+	"github.com/spez/spez/poller/copycheck"
 )
 
 func TestStoredIDs(t *testing.T) {
@@ -86,5 +87,16 @@ func TestDocumentsAreComparedByValue(t *testing.T) {
 	const b = `{"n":9007199254740992,"x":1.0E21,"s":"é","e":[{"a":1}],"m":[1,2]}`
 	if got := fmt.Sprint(differingFields([]byte(a), []byte(b))); got != "[m n]" {
 		t.Errorf("they differ in %s", got)
+	}
+}
+
+func TestAnIndexWithNoNoteIsNotFoundRight(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprint(w, `{"docs":[{"found":false}]}`)
+	}))
+	defer server.Close()
+	sink, _ := New(Config{URL: server.URL})
+	if _, err := sink.compare(t.Context(), copycheck.Config{Table: "Orders"}, nil); !failure.IsRefusal(err) {
+		t.Errorf("the comparison gives %v", err)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/copycheck"
 )
@@ -40,6 +41,10 @@ func (s *Sink) compare(ctx context.Context, cfg copycheck.Config,
 		return c.report, err
 	}
 	c.report.Time = notes[cfg.Table].Through
+	if c.report.Time.IsZero() { // every document would be passed over as newer
+		return c.report, failure.Refuse(
+			"index %s has no note of how far it is: try again once `spez wait` has returned", c.index)
+	}
 	if c.report.Total, err = s.count(ctx, c.index, nil, false); err != nil {
 		return c.report, err
 	}
