@@ -14,6 +14,7 @@ import (
 	"github.com/spez/spez/internal/pgtest"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/copysink"
 	"github.com/spez/spez/poller/postgressink"
 	"github.com/spez/spez/speztest"
 	"github.com/spez/spez/speztest/sinktest"
@@ -51,6 +52,38 @@ func TestTheCopyIsAGoodGuest(t *testing.T) {
 		"works through PgBouncer": throughPgBouncer,
 		"shares no table":         searchPaths, "takes the user's own table": ownTable,
 	})
+}
+
+func TestABacklogIsAppliedInPartsUnlessTheStepIsWhole(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, pgtest.Start(t), "Orders", ordersDDL)
+	r.fill(1)
+	r.once()
+	var row poller.Batch
+	must(0, r.poller().Read(t.Context(), "Orders", r.apply(order(0, "new")), func(b poller.Batch) error {
+		row = b
+		return nil
+	}))
+	feed, tables := r.query("SELECT owner FROM spez_copy_feeds"), []string{"Orders"}
+	keeper := r.sink.Describe("Orders").Copy
+	inspect := func() copysink.Status { return must(keeper.Inspect(t.Context(), feed, tables)) }
+
+	// It has over twice as many commits as a step takes, so what the first step leaves is still a backlog.
+	backlog, at := poller.Batch{Schema: row.Schema, Feed: feed}, inspect().Through
+	for range 41_000 {
+		at = at.Add(time.Microsecond)
+		id := event.NewID(event.Change{CommitTime: at, TransactionID: "t"})
+		backlog.Events = append(backlog.Events, event.Event{ID: id, CommitTime: at, TransactionID: "t"})
+		backlog.Rows, backlog.Keys = append(backlog.Rows, row.Rows[0]), append(backlog.Keys, row.Keys[0])
+	}
+	must(0, r.sink.Send(t.Context(), backlog))
+	for _, whole := range []bool{false, true} {
+		must(0, keeper.Advance(t.Context(), feed, inspect(), copysink.Step{Tables: tables, Through: at, Whole: whole}))
+		if left := at.Sub(inspect().Through); (left == 0) != whole {
+			t.Errorf("with Whole %t, the step has left %v", whole, left)
+		}
+	}
+	r.expect(`SELECT "Item" FROM "Orders"`, "new")
 }
 
 func TestLongTheCopyQueuesForNoLock(t *testing.T) {
