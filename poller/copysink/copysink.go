@@ -66,7 +66,7 @@ type Status struct {
 	// Damage says what has happened to a table behind the feed's back, as in "it was emptied".
 	Damage map[string]string
 
-	// Stages is set if the copy holds changes back until a [Step] covers them. Through is then how far it has got.
+	// Stages is set if the copy needs every [Step], to apply changes or only to note Through: how far it has got.
 	Stages  bool
 	Through time.Time
 	// Restored is set if the copy may have lost what it was sent after Through.
