@@ -6,16 +6,20 @@ import (
 	"fmt"
 
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
-	vtstructpb "github.com/planetscale/vtprotobuf/types/known/structpb"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/mem"
-	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/structpb"
 )
 
 // Option makes a call use the codec.
 var Option = grpc.ForceCodecV2(codec{})
+
+// NoReply is [Option] for a call whose reply says nothing that its success does not. The reply is left empty.
+var NoReply = grpc.ForceCodecV2(noReply{})
+
+type noReply struct{ codec }
+
+func (noReply) Unmarshal(mem.BufferSlice, any) error { return nil }
 
 // buffers has a size for each power of two. gRPC's own pool has none between 32 KiB and 1 MiB, and clears
 // all of a buffer before each use.
@@ -47,32 +51,4 @@ func (codec) Unmarshal(data mem.BufferSlice, v any) error {
 		return proto.Unmarshal(buf.ReadOnlyData(), m)
 	}
 	return fmt.Errorf("%T is no protobuf message", v)
-}
-
-// unmarshalRows decodes the values with generated code. The usual decoder finds each one's kind by reflection,
-// which is a third of all that a scan costs.
-func unmarshalRows(wire []byte, m *sppb.PartialResultSet) error {
-	const valuesField = 2
-	var values []*structpb.Value
-	var others []byte
-	for len(wire) > 0 {
-		field, kind, size := protowire.ConsumeField(wire)
-		if size < 0 {
-			return protowire.ParseError(size)
-		}
-		if field != valuesField || kind != protowire.BytesType {
-			others, wire = append(others, wire[:size]...), wire[size:]
-			continue
-		}
-		_, _, tag := protowire.ConsumeTag(wire)
-		encoded, _ := protowire.ConsumeBytes(wire[tag:])
-		value := new(structpb.Value)
-		if err := (*vtstructpb.Value)(value).UnmarshalVT(encoded); err != nil {
-			return err
-		}
-		values, wire = append(values, value), wire[size:]
-	}
-	err := proto.Unmarshal(others, m)
-	m.Values = values
-	return err
 }

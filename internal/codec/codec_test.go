@@ -83,7 +83,7 @@ func TestRequestsAreWrittenAsProtobufWritesThem(t *testing.T) {
 	}
 }
 
-// A text takes the value, its kind and its bytes.
+// Short texts share blocks.
 func TestAllocationsForEachValue(t *testing.T) {
 	const values = 1000
 	wire := wireOf(t, reply(t, slices.Repeat([]any{"a name"}, values)...))
@@ -92,7 +92,7 @@ func TestAllocationsForEachValue(t *testing.T) {
 			t.Fatal(err)
 		}
 	}) / values
-	if math.Round(each) > 3 {
+	if each > 0.1 {
 		t.Errorf("each value took %.2f allocations", each)
 	}
 }

@@ -84,7 +84,7 @@ func appendHead(dst []byte, e *event.Event, orderingKey, traceParent string) []b
 }
 
 func appendAttribute(dst []byte, name, value string) []byte {
-	if size := 4 + len(name) + len(value); size < 0x80 { // as nearly always, each length takes one byte
+	if size := 4 + len(name) + len(value); size < 0x80 { // as nearly always, and then this takes half the time
 		const bytes = byte(protowire.BytesType)
 		dst = append(append(dst, fieldAttributes<<3|bytes, byte(size), fieldKey<<3|bytes, byte(len(name))), name...)
 		return append(append(dst, fieldValue<<3|bytes, byte(len(value))), value...)

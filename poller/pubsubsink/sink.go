@@ -96,7 +96,7 @@ func (s *Sink) Describe(table string) poller.Destination {
 
 var (
 	spaces  = sync.Pool{New: func() any { return new([]byte) }}
-	cheaply = gax.WithGRPCOptions(codec.Option)
+	cheaply = gax.WithGRPCOptions(codec.NoReply)
 )
 
 // Send publishes a batch, in as many requests as its size needs, and tries each
