@@ -81,7 +81,7 @@ func (s *Schema) AppendChange(dst []byte, f event.Format, row, before []*structp
 
 // DecodeChange is [Schema.Decode] with the row before the change, which is nil if data has none.
 func (s *Schema) DecodeChange(f event.Format, data []byte) (row, before []*structpb.Value, err error) {
-	values, err := s.fieldValues(nil, f, data)
+	values, err := s.fieldValues(nil, f, data, len(s.fields))
 	if err != nil {
 		return nil, nil, err
 	}

@@ -31,6 +31,12 @@ func TestAnyRowSurvivesEachFormat(t *testing.T) {
 			if diff := cmp.Diff(s.row, must(reader.Decode(f, data)), exactly); diff != "" {
 				t.Fatalf("%s (-sent +decoded):\n%s", f, diff)
 			}
+			n := rapid.IntRange(0, len(s.row)).Draw(t, "leading")
+			for i, v := range must(reader.Leading(nil, f, data, n)) {
+				if diff := cmp.Diff(s.row[i], v.Proto(), exactly); diff != "" {
+					t.Fatalf("%s, value %d of the first %d (-sent +decoded):\n%s", f, i, n, diff)
+				}
+			}
 			cut := rapid.IntRange(0, len(data)-1).Draw(t, "cut")
 			for _, bad := range [][]byte{data[:cut], append(data, 0)} {
 				if _, err := reader.Decode(f, bad); err == nil {
@@ -39,6 +45,13 @@ func TestAnyRowSurvivesEachFormat(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestLeadingFindsFieldsInAnyOrder(t *testing.T) {
+	s := must(avro.NewSchema("spez", "t", []avro.Column{{Name: "a", Type: "INT64"}, {Name: "b", Type: "INT64"}}))
+	if got := must(s.Leading(nil, event.JSON, []byte(`{"b":2,"a":1}`), 1)); len(got) != 1 || got[0].Int != 1 {
+		t.Errorf("got %+v", got)
+	}
 }
 
 // sameInfinity allows for goavro, which reads 1e999 as a float64 even in a float field.

@@ -72,7 +72,7 @@ func (s *Schema) Decode(f event.Format, data []byte) ([]*structpb.Value, error) 
 // Values is [Schema.Decode] for callers who mind the cost. It overwrites buf if
 // that is large enough, and then allocates only for arrays and escaped text.
 func (s *Schema) Values(buf []Value, f event.Format, data []byte) ([]Value, error) {
-	values, err := s.fieldValues(buf, f, data)
+	values, err := s.fieldValues(buf, f, data, len(s.fields))
 	if err != nil {
 		return nil, err
 	}
@@ -82,8 +82,17 @@ func (s *Schema) Values(buf []Value, f event.Format, data []byte) ([]Value, erro
 	return values[:len(s.columns)], nil
 }
 
-// fieldValues returns a value for each field.
-func (s *Schema) fieldValues(buf []Value, f event.Format, data []byte) ([]Value, error) {
+// Leading is [Schema.Values] for the first n columns. It need not look at the data behind them.
+func (s *Schema) Leading(buf []Value, f event.Format, data []byte, n int) ([]Value, error) {
+	values, err := s.fieldValues(buf, f, data, n)
+	if err != nil {
+		return nil, err
+	}
+	return values[:n], nil
+}
+
+// fieldValues returns a value for each field, of which at least the first n are filled in.
+func (s *Schema) fieldValues(buf []Value, f event.Format, data []byte, n int) ([]Value, error) {
 	if _, err := event.ParseFormat(string(f)); err != nil {
 		return nil, err
 	}
@@ -92,16 +101,16 @@ func (s *Schema) fieldValues(buf []Value, f event.Format, data []byte) ([]Value,
 	var err error
 	switch f {
 	case event.Binary:
-		data, err = s.readBinary(row, data)
+		data, err = s.readBinary(row[:n], data)
 	case event.Raw:
 		data, err = nil, s.readRaw(row, data)
 	default:
-		data, err = s.readJSON(row, data, f == event.Plain)
+		data, err = s.readJSON(row, data, f == event.Plain, n)
 	}
 	if err != nil {
 		return nil, err
 	}
-	if len(data) > 0 {
+	if len(data) > 0 && n == len(row) {
 		return nil, errTrailing
 	}
 	return row, nil
@@ -110,7 +119,7 @@ func (s *Schema) fieldValues(buf []Value, f event.Format, data []byte) ([]Value,
 // readBinary fills row from the start of data, and returns the rest.
 func (s *Schema) readBinary(row []Value, data []byte) ([]byte, error) {
 	r := binaryReader{data: data}
-	for i := range s.fields {
+	for i := range row {
 		if r.value(&row[i], s.fields[i].shape); r.err != nil {
 			return nil, s.columnError(i, r.err)
 		}

@@ -13,11 +13,14 @@ import (
 var errSyntax = errors.New("the data is not valid JSON")
 
 // readJSON fills row from the object at the start of data, and returns the rest.
-// Fields may come in any order, but each must come once.
-func (s *Schema) readJSON(row []Value, data []byte, plain bool) ([]byte, error) {
+// Fields may come in any order, but each must come once. If the wanted ones come first, it stops after them.
+func (s *Schema) readJSON(row []Value, data []byte, plain bool, wanted int) ([]byte, error) {
 	r := jsonReader{data: data, plain: plain}
 	var seen []bool // made at the first field that is not as Append writes it
 	for n := range s.fields {
+		if n == wanted && seen == nil {
+			return r.data, nil
+		}
 		i := n
 		if seen != nil || !r.accept(s.fields[n].lead) {
 			if seen == nil {
@@ -134,7 +137,7 @@ func (r *jsonReader) bare(v *Value, s shape) {
 	switch s.kind {
 	case Record:
 		if v.List = make([]Value, len(s.record.fields)); r.err == nil {
-			r.data, r.err = s.record.readJSON(v.List, r.data, r.plain)
+			r.data, r.err = s.record.readJSON(v.List, r.data, r.plain, len(v.List))
 		}
 	case Boolean:
 		if v.Bool = r.accept("true"); !v.Bool && !r.accept("false") {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -120,17 +121,16 @@ func (enc *encoder) keyedByGroup(e *event.Event) bool {
 }
 
 // records returns a record for each event, and a tombstone after each delete that needs one.
-func (enc *encoder) records(events []event.Event, topic topicSettings) ([]*kgo.Record, error) {
+// They are good until the next call.
+func (b *recordBuilder) records(enc *encoder, events []event.Event, topic topicSettings) ([]*kgo.Record, error) {
 	if enc.embeds && topic.compacted {
 		return nil, errCompactedDocuments(enc.topic)
 	}
-	b := recordBuilder{
-		encoder: enc, maxBytes: topic.maxBytes - batchOverhead, keyValues: make([]*structpb.Value, len(enc.keyPlaces)),
-		text: make([]byte, 0, 192*len(events)), headers: make([]kgo.RecordHeader, 0, 8*len(events)),
-	}
-	made, records := make([]kgo.Record, len(events)), make([]*kgo.Record, 0, len(events))
+	b.encoder, b.maxBytes, b.text, b.headers = enc, topic.maxBytes-batchOverhead, b.text[:0], b.headers[:0]
+	b.made = append(b.made[:0], make([]kgo.Record, len(events))...)
+	records := make([]*kgo.Record, 0, len(events))
 	for i := range events {
-		e, r := &events[i], &made[i]
+		e, r := &events[i], &b.made[i]
 		// An outbox's messages share keys by design: the last one of a group is its state.
 		sharesKey := enc.key != nil && (enc.keysCollide || enc.keyedByGroup(e))
 		if sharesKey && topic.compacted {
@@ -148,16 +148,24 @@ func (enc *encoder) records(events []event.Event, topic topicSettings) ([]*kgo.R
 	return records, nil
 }
 
-// recordBuilder makes the records of one batch. All their keys and headers share two
-// arrays, which is most of what a record would cost.
+// builders spares each batch the allocation of its records, keys and headers, which is most of what they cost.
+var builders = sync.Pool{New: func() any { return new(recordBuilder) }}
+
+// recordBuilder makes the records of one batch at a time.
 type recordBuilder struct {
 	*encoder
 	maxBytes int
 
+	made      []kgo.Record
 	text      []byte
 	headers   []kgo.RecordHeader
 	row       []avro.Value
 	keyValues []*structpb.Value
+}
+
+func (b *recordBuilder) release() {
+	clear(b.made) // they would keep the events' data alive
+	builders.Put(b)
 }
 
 func (b *recordBuilder) build(r *kgo.Record, e *event.Event) (err error) {
@@ -196,11 +204,12 @@ func (b *recordBuilder) buildKey(e *event.Event) (key []byte, err error) {
 		b.text = append(b.text, e.Group()...)
 		return slices.Clip(b.text[start:]), nil
 	}
-	if b.row, err = b.schema.Values(b.row, e.Format, e.Data); err != nil {
+	if b.row, err = b.schema.Leading(b.row, e.Format, e.Data, slices.Max(b.keyPlaces)+1); err != nil {
 		return nil, err
 	}
-	for n, i := range b.keyPlaces {
-		b.keyValues[n] = b.row[i].Proto()
+	b.keyValues = b.keyValues[:0]
+	for _, i := range b.keyPlaces {
+		b.keyValues = append(b.keyValues, b.row[i].Proto())
 	}
 	format := event.Plain
 	if b.keyLead != nil {

@@ -145,11 +145,14 @@ func (s *Sink) send(ctx context.Context, b poller.Batch) error {
 	if err != nil {
 		return err
 	}
-	records, err := enc.records(b.Events, p.topic)
+	builder, _ := builders.Get().(*recordBuilder)
+	records, err := builder.records(enc, b.Events, p.topic)
 	if err != nil {
 		return err
 	}
-	err = p.produce(ctx, records)
+	if err = p.produce(ctx, records); err == nil { // after an error the client may still be reading them
+		builder.release()
+	}
 	if tooLarge(err) {
 		return poller.Permanent(fmt.Errorf(
 			"topic %s takes no record of this size: raise its max.message.bytes, or leave out the large columns", enc.topic))
