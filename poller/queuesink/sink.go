@@ -111,7 +111,8 @@ func (s *Sink) Mutations(ctx context.Context, b poller.Batch) ([]*spanner.Mutati
 	if err != nil {
 		return nil, err
 	}
-	return q.Mutations(ctx, messages...)
+	writes, err := q.Mutations(ctx, messages...)
+	return writes, blame(messages, err)
 }
 
 // Send puts a batch into its queue by itself, for a caller with no position to
@@ -122,7 +123,17 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 	if err != nil {
 		return err
 	}
-	return q.Send(ctx, messages...)
+	return blame(messages, q.Send(ctx, messages...))
+}
+
+// blame marks the error of a send if one of its messages is at fault. The queue checks all before it sends any.
+func blame(messages []queue.Message, err error) error {
+	for i := 0; i < len(messages) && err != nil; i++ {
+		if invalid := messages[i].Validate(); invalid != nil {
+			return poller.Unsendable(invalid)
+		}
+	}
+	return err
 }
 
 func (s *Sink) prepare(ctx context.Context, b poller.Batch) (*queue.Queue, []queue.Message, error) {
@@ -135,9 +146,6 @@ func (s *Sink) prepare(ctx context.Context, b poller.Batch) (*queue.Queue, []que
 		e := &b.Events[i]
 		// The key is left to the queue: the event's ID would collide after a rewind.
 		messages[i] = queue.Message{Payload: e.Data, Attributes: e.Attributes(), Group: e.Group()}
-		if err := messages[i].Validate(); err != nil {
-			return nil, nil, poller.Unsendable(err)
-		}
 	}
 	return q, messages, s.schemas.Put(ctx, b.Schema)
 }
