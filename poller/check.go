@@ -64,7 +64,11 @@ func (p *Poller) Schema(ctx context.Context, table string) (*avro.Schema, error)
 
 // plan plans one table as it is now. It spares each of many tables a listing of them all.
 func (p *Poller) plan(ctx context.Context, table string) (*monitor.Feed, *tableplan.Plan, error) {
-	f := p.wiring.with(monitor.Discovery{Live: []string{table}})
+	live := []string{table}
+	for _, t := range p.wiring.cfg.Tables { // what the feed hides in an embedded table decides what a document may show
+		live = appendEmbedded(live, t.Embed)
+	}
+	f := p.wiring.with(monitor.Discovery{Live: live})
 	chosen, err := choose(f, table)
 	if err != nil {
 		return nil, nil, err

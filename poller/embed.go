@@ -99,6 +99,17 @@ func internalEmbeds(embeds []Embed) (internal []tableplan.Embed) {
 	return internal
 }
 
+// appendEmbedded adds the embedded tables, at any depth, that are not yet among some tables.
+func appendEmbedded(tables []string, embeds []Embed) []string {
+	for _, e := range embeds {
+		if table := cmp.Or(e.Table, e.Name); !tableplan.ContainsFold(tables, table) {
+			tables = append(tables, table)
+		}
+		tables = appendEmbedded(tables, e.Embed)
+	}
+	return tables
+}
+
 // hashes reports whether the table has columns to hash, at any depth.
 func (t Table) hashes() bool {
 	return len((&tableplan.Shaping{Hash: t.HashColumns, Embed: internalEmbeds(t.Embed)}).Hashed()) > 0

@@ -30,6 +30,7 @@ func TestADocumentShowsNothingThatIsHiddenElsewhere(t *testing.T) {
 
 	orders := poller.Table{Name: "orders", Embed: []poller.Embed{{Name: "customers"}}}
 	wantError(t, plan(orders, poller.Table{Name: "customers", HashColumns: []string{"email"}}), "would show column email")
+	wantError(t, plan(orders, poller.Table{Name: poller.AllTables, HashColumns: []string{"email"}}), "would show column email")
 	excluding := poller.Table{Name: "customers", ExcludeColumns: []string{"email"}}
 	wantError(t, plan(orders, excluding), "would show column email")
 	orders.Embed[0].IncludeColumns = []string{"email"}
