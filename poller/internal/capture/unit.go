@@ -161,7 +161,7 @@ func (u *unit) sending(ctx context.Context, t *delivery.Target, items int) (cont
 }
 
 const refusalFix = "mend the destination, whose answer is in the log; nothing is lost meanwhile. " +
-	"If the row itself is at fault, mend it, or skip its change with `spez rewind --to` the time in the log"
+	"If the row itself is at fault, mend it, or skip its change with `spez rewind --to TIME`, given the time in the log"
 
 func (u *unit) sendFailed(ctx context.Context, t *delivery.Target, err error) (giveUp bool) {
 	if errors.Is(err, delivery.ErrRefusesAll) {

@@ -125,7 +125,7 @@ func (r *Partition) explainRefusal(ctx context.Context, start time.Time) error {
 	if gap := r.Stream.CheckRetained(ctx, start); gap != nil {
 		return gap
 	}
-	return problem.New("if this lasts, run `spez rewind --to` with the feed's position in `spez status`",
+	return problem.New("if this lasts, run `spez rewind --to TIME` with the feed's position in `spez status`",
 		"a partition of change stream %s does not reach to its position, %s", r.Stream.Name, start.Format(time.RFC3339Nano))
 }
 

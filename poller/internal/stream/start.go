@@ -89,7 +89,7 @@ func (s *Stream) CheckRetained(ctx context.Context, position time.Time) error {
 		return err
 	}
 	return problem.Fatal("to send the tables' present rows instead, set snapshot=true and run `spez rewind --to now`; "+
-		"to accept the gap, run `spez rewind --to` with its end or a later time",
+		"to accept the gap, run `spez rewind --to TIME` with its end or a later time",
 		"change stream %s has no records from %s to %s, because they expired or it was created later",
 		s.Name, position.Format(time.RFC3339Nano), first.Format(time.RFC3339Nano))
 }
@@ -119,7 +119,7 @@ func (s *Stream) CheckStart(ctx context.Context, tables tableplan.Tables, start 
 	if err != nil || exact.Equal(start) {
 		return err
 	}
-	return problem.Fatal("give startingTimestamp or `spez rewind --to` a time from "+exact.Format(time.RFC3339Nano)+" on; "+
+	return problem.Fatal("give startingTimestamp or `spez rewind --to TIME` a time from "+exact.Format(time.RFC3339Nano)+" on; "+
 		"or set missingColumns=latest to fill them in from today's rows; a longer version_retention_period prevents this",
 		"the records of change stream %s lack columns, and Spanner no longer has the rows as they were at %s",
 		s.Name, start.Format(time.RFC3339Nano))
