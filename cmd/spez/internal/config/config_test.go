@@ -193,6 +193,12 @@ func TestKafkaTopicsFollowKafkasRules(t *testing.T) {
 	}
 }
 
+func TestACopyIgnoresTheTopic(t *testing.T) {
+	if s := mustLoad(t, "", "", "--table-name t --sink bigquery://p/d --topic eu"); !s.Tables[0].IsCopy() {
+		t.Errorf("the sink is %q", s.Tables[0].Sink)
+	}
+}
+
 func TestParseTime(t *testing.T) {
 	now := time.Date(2024, 5, 6, 12, 0, 0, 0, time.UTC)
 	for text, want := range map[string]time.Time{

@@ -95,7 +95,7 @@ func (t Table) topicConflicts() (problems []string) {
 	switch t.Sink {
 	case KafkaSink:
 		check = kafkaTopic
-	case Queue, Webhook, Postgres, Search:
+	case Queue, Webhook, Postgres, BigQuery, Search:
 		return nil
 	}
 	if _, err := check(t.Topic); err != nil {
