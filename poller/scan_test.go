@@ -126,6 +126,36 @@ func TestLongResumesAfterAnyKey(t *testing.T) {
 	}
 }
 
+func TestABackfillReadsLittleUntilItsDestinationTakesRows(t *testing.T) {
+	t.Parallel()
+	const batch, firstRead = 5, 10
+	s := itemsStack(t, googleSQL)
+	var refusals, taken, limited atomic.Int32
+	s.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
+		if req, ok := c.Request.(*spannerpb.ReadRequest); ok && tagged("spez-backfill")(c) && taken.Load() == 0 {
+			if limited.Add(1); req.Limit != firstRead {
+				t.Errorf("a read had the limit %d before any row was taken", req.Limit)
+			}
+		}
+		return false
+	}})
+	for _, rows := range []int{firstRead, firstRead + 1, 4 * firstRead} {
+		s.put(0, rows, rows, "a")
+		rec := &recorder{before: func(context.Context, poller.Batch) error {
+			if refusals.Add(1) <= 2 {
+				return status.Error(codes.Unavailable, "away")
+			}
+			taken.Add(1)
+			return nil
+		}}
+		cfg := s.config(rec)
+		cfg.Feed, cfg.Tables[0].BatchSize = fmt.Sprint("rows", rows), batch
+		s.once(cfg)
+		exactlyOnce(t, rec.all(), rows)
+	}
+	equal(t, "the table was read again after a refusal", limited.Load() > 1, true)
+}
+
 func TestResumesInsideACommit(t *testing.T) {
 	inBothDialects(t, func(t *testing.T, d databasepb.DatabaseDialect) {
 		s := itemsStack(t, d)

@@ -54,6 +54,7 @@ func BenchmarkReachStuckTables(b *testing.B) {
 
 // A healthy table of 20,000 rows, beside itself alone. Each of the 40 other tables has a backlog that its sink
 // refuses. The healthy table's rows are there from the start, or are written once all the others have failed.
+// A start is also timed beside 40 tables that have nothing to send, since the emulator is slow to describe them.
 func BenchmarkReachHealthyBesideFailing(b *testing.B) {
 	benchkit.OneSize(b)
 	const failing, backlog, rows = 40, 5000, 20_000
@@ -72,7 +73,7 @@ func BenchmarkReachHealthyBesideFailing(b *testing.B) {
 	for _, table := range tables[2:] {
 		fill(table, backlog)
 	}
-	measure := func(others []string) (cold, steady time.Duration) {
+	measure := func(others []string, idle bool) (cold, steady time.Duration) {
 		var sent atomic.Int64
 		cfg := s.config(poller.SinkFunc(func(_ context.Context, batch poller.Batch) error {
 			if table := batch.Events[0].Table; table != early && table != late {
@@ -84,13 +85,17 @@ func BenchmarkReachHealthyBesideFailing(b *testing.B) {
 		}), append([]string{early, late}, others...)...)
 		cfg.Feed, cfg.CheckpointInterval, cfg.Logger, cfg.Tables[1].StartNow = fmt.Sprint("bench", feeds.Add(1)), 0, slog.New(slog.DiscardHandler), true
 		for i := range cfg.Tables {
-			cfg.Tables[i].PollInterval = 50 * time.Millisecond
+			if cfg.Tables[i].PollInterval = 50 * time.Millisecond; idle && i > 1 {
+				cfg.Tables[i].StartNow, cfg.Tables[i].PollInterval = true, time.Minute
+			}
 		}
 		began := time.Now()
 		p := s.start(cfg)
 		defer p.stop()
 		proctest.Eventually(b, "the early rows", func() bool { return sent.Load() == rows })
-		cold = time.Since(began)
+		if cold = time.Since(began); idle {
+			return cold, 0
+		}
 		proctest.Eventually(b, "the others fail", func() bool {
 			return !slices.ContainsFunc(p.Progress()[2:], func(p poller.Progress) bool { return p.LastError == "" })
 		})
@@ -99,13 +104,14 @@ func BenchmarkReachHealthyBesideFailing(b *testing.B) {
 		proctest.Eventually(b, "the late rows", func() bool { return sent.Load() == 2*rows })
 		return cold, time.Since(began)
 	}
-	var times [4][]float64
+	var cold, steady [3][]float64
 	for range 3 {
-		for i, others := range [][]string{tables[2:], nil} {
-			cold, steady := measure(others)
-			times[i], times[2+i] = append(times[i], cold.Seconds()), append(times[2+i], steady.Seconds())
+		for i, others := range [][]string{tables[2:], nil, tables[2:]} {
+			c, s := measure(others, i == 2)
+			cold[i], steady[i] = append(cold[i], c.Seconds()), append(steady[i], s.Seconds())
 		}
 	}
-	benchkit.Ratio(b, "from-the-start-s", benchkit.Median(times[0]), benchkit.Median(times[1]), benchkit.AtMost(1.5))
-	benchkit.Ratio(b, "later-s", benchkit.Median(times[2]), benchkit.Median(times[3]), benchkit.AtMost(1.5))
+	benchkit.Ratio(b, "from-the-start-s", benchkit.Median(cold[0]), benchkit.Median(cold[1]), benchkit.AtMost(1.5))
+	benchkit.Ratio(b, "beside-idle-ones-s", benchkit.Median(cold[0]), benchkit.Median(cold[2]), benchkit.Target{})
+	benchkit.Ratio(b, "later-s", benchkit.Median(steady[0]), benchkit.Median(steady[1]), benchkit.AtMost(1.5))
 }

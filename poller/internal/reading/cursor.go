@@ -71,6 +71,7 @@ type Cursor struct {
 	offered  int64 // bytes, over all chunks
 	hasRead  bool  // a pass has ended
 	wasLarge bool  // the last pass was a large read, so the next is likely to be one
+	flowing  bool  // the last pass did not fail or stall
 	silences Silences
 }
 
@@ -111,11 +112,22 @@ func (c *Cursor) Flush(ctx context.Context, pos state.Position, linger time.Dura
 // Drop forgets the rows added since the last flush.
 func (c *Cursor) Drop() { c.items, c.buf, c.rowBytes, c.dropped = nil, nil, 0, 0 }
 
+// RowLimit returns the [Pass.Limit] for a read that could be long. It is short until the destination takes
+// rows, so that a table which cannot send costs Spanner little. The second chunk waits for the first.
+func (c *Cursor) RowLimit() int {
+	if c.flowing {
+		return 0
+	}
+	return 2 * c.ChunkRows
+}
+
 // Pass is one read of a table's rows.
 type Pass struct {
 	Plan *tableplan.Plan
 	Txn  *spanner.ReadOnlyTransaction
 	Open Opener
+	// Limit, if set, is the most rows that Open gives. A pass that gets as many has [Yielded].
+	Limit int
 	// Silence is how long Spanner may send nothing, at the first try.
 	Silence time.Duration
 	// First, if set, is called before the first row is used.
@@ -144,7 +156,7 @@ const (
 // Read adds a pass's rows. If it has [Ended], the last of them are yet to be flushed,
 // with the position that the caller knows to follow the read.
 func (c *Cursor) Read(ctx context.Context, p Pass) (outcome Outcome, err error) {
-	ticket, err := c.Gate.enter(ctx, c.wasLarge, !c.hasRead)
+	ticket, err := c.Gate.enter(ctx, c.wasLarge, !c.hasRead, c.flowing)
 	if err != nil {
 		return Ended, err
 	}
@@ -154,6 +166,9 @@ func (c *Cursor) Read(ctx context.Context, p Pass) (outcome Outcome, err error) 
 		if err = failed; err == nil {
 			outcome, err = r.take(ctx, row)
 		}
+		if p.Limit--; p.Limit == 0 && outcome == Ended {
+			outcome = Yielded
+		}
 		if err != nil || outcome != Ended {
 			break
 		}
@@ -162,7 +177,7 @@ func (c *Cursor) Read(ctx context.Context, p Pass) (outcome Outcome, err error) 
 	if r.unmarked > 0 && (p.FlushAll || !ended) && ctx.Err() == nil {
 		err = cmp.Or(err, r.mark(ctx)) // keep what was read, even if the read has failed
 	}
-	c.hasRead = c.hasRead || ended
+	c.hasRead, c.flowing = c.hasRead || ended, err == nil && ctx.Err() == nil
 	c.wasLarge = max(c.offered-r.start, r.firstBytes) >= largeReadBytes || c.wasLarge && !ended
 	c.silences.Note(err)
 	return outcome, cmp.Or(err, ctx.Err())

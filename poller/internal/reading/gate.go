@@ -54,25 +54,32 @@ type ticket struct {
 	since    time.Time // when it got a large slot, or zero
 }
 
-func (g *Gate) enter(ctx context.Context, large, first bool) (*ticket, error) {
-	t, slots := &ticket{gate: g, endTrial: func() {}}, g.trial
-	if large {
-		slots = g.large
+// enter waits for a read's slot, if it needs one. A first read whose destination has just taken rows may have a
+// slot of either kind, so that it need not wait for the trials of tables that cannot send.
+func (g *Gate) enter(ctx context.Context, large, first, flowing bool) (*ticket, error) {
+	t := &ticket{gate: g, endTrial: func() {}}
+	var largeSlots, trialSlots chan struct{}
+	switch {
+	case large:
+		largeSlots = g.large
 		g.waiting.Add(1)
 		defer g.waiting.Add(-1)
-	} else if !first && !g.tight() {
+	case first && flowing:
+		largeSlots, trialSlots = g.large, g.trial
+	case first || g.tight():
+		trialSlots = g.trial
+	default:
 		return t, nil
 	}
 	select {
-	case slots <- struct{}{}:
+	case largeSlots <- struct{}{}:
+		t.since = time.Now()
+		return t, nil
+	case trialSlots <- struct{}{}:
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if large {
-		t.since = time.Now()
-		return t, nil
-	}
-	free := sync.OnceFunc(func() { <-slots })
+	free := sync.OnceFunc(func() { <-trialSlots })
 	timer := time.AfterFunc(trialTime, free)
 	t.endTrial = func() { timer.Stop(); free() }
 	return t, nil

@@ -27,6 +27,8 @@ type Opener func(context.Context, *spanner.ReadOnlyTransaction) *spanner.RowIter
 type Request struct {
 	Tag      string
 	Priority spannerpb.RequestOptions_Priority
+	// Limit, if set, is lets [Request.InRange] stop after so many rows.
+	Limit int
 }
 
 // Query runs a statement.
@@ -57,7 +59,7 @@ func (r Request) InRange(p *tableplan.Plan, after, last []byte) Opener {
 	} else if from == nil {
 		keys = spanner.KeyRange{Start: spanner.Key{}, End: rowkey.Spanner(to), Kind: spanner.ClosedClosed}
 	}
-	return r.Read(p.Info.Name, keys, p.Columns, spanner.ReadOptions{})
+	return r.Read(p.Info.Name, keys, p.Columns, spanner.ReadOptions{Limit: r.Limit})
 }
 
 // AtKeys reads the rows with these keys, which must be keys of the plan's table.

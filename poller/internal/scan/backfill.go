@@ -48,7 +48,9 @@ func (r *Reader) backfillRange(ctx context.Context, w window) error {
 
 // readKeys sends a window's rows up to a key. Between two chunks it asks whether to stop.
 func (r *Reader) readKeys(ctx context.Context, w window, last []byte, large func(rows int64) bool) (reading.Outcome, error) {
-	p := r.newPass(ctx, w, w.Until, r.request("spez-backfill").InRange(w.plan, w.Key, last))
+	request := r.request("spez-backfill")
+	request.Limit = r.Cursor.RowLimit()
+	p := r.newPass(ctx, w, w.Until, request.InRange(w.plan, w.Key, last))
 	classify, pos := p.Classify, w.Position
 	p.Stop = func() reading.Outcome {
 		if large(r.Cursor.Position.Read) {
@@ -64,6 +66,6 @@ func (r *Reader) readKeys(ctx context.Context, w window, last []byte, large func
 		pos.Key = key
 		return pos
 	}
-	p.FlushAll = w.Range != nil
+	p.Limit, p.FlushAll = request.Limit, w.Range != nil
 	return r.Cursor.Read(ctx, p)
 }
