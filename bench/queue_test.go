@@ -109,9 +109,10 @@ func BenchmarkReachFarWorker(b *testing.B) {
 	}
 }
 
-// A receiver with default settings works off 30,000 messages, with a delay on every round trip and with none.
+// A receiver with default settings works off 300,000 messages, with a delay on every round trip and with none.
+// So many are needed because its first second at a distance goes on starting, and on the growth of its claims.
 func BenchmarkReachFarReceiver(b *testing.B) {
-	const jobs, handlers = 30_000, 10
+	const jobs, handlers = 300_000, 10
 	near, far := bySpez(b, "receiver", jobs, handlers, 0), bySpez(b, "receiver", jobs, handlers, benchkit.Delay())
 	benchkit.Ratio(b, "jobs/s", far.rate(), near.rate(), benchkit.AtLeast(0.8))
 }

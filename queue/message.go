@@ -96,7 +96,7 @@ func (m Message) Validate() error {
 // outgoing returns m as it will be stored. The row shares m's payload.
 func (m Message) outgoing(now time.Time) (out store.Outgoing, err error) {
 	out.Skip, out.Replace = m.IfExists == IfExistsSkip, m.IfExists == IfExistsReplace
-	out.Check = out.Skip || out.Replace || m.UniqueFor > 0
+	out.ReadKey = out.Skip || out.Replace || m.UniqueFor > 0
 	attributes, err := m.encodeAttributes()
 	err = cmp.Or(err,
 		checkSize("key", len(m.Key), store.MaxKeyBytes),
@@ -110,7 +110,7 @@ func (m Message) outgoing(now time.Time) (out store.Outgoing, err error) {
 		err = fmt.Errorf("if a key exists, a message can fail, skip or replace, and not %.40q", m.IfExists)
 	case m.UniqueFor < 0:
 		err = errors.New("the time for which the key is unique is negative")
-	case out.Check && m.Key == "":
+	case out.ReadKey && m.Key == "":
 		err = errors.New("uniqueness goes by the key: give one")
 	case !utf8.ValidString(m.Key) || !utf8.ValidString(m.Group):
 		err = errors.New("the key or the group is not UTF-8")

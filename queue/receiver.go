@@ -20,7 +20,7 @@ type ReceiverConfig struct {
 	// Concurrency is the most handler calls at one time. The default is 10.
 	Concurrency int
 	// BatchSize is the most messages in a batch for RunBatch, and in one claim for Run.
-	// By default a batch has 100, and a claim from 100 to 1,000: more if Spanner is far away.
+	// By default a batch has 100, and a claim from 100 to 8,000: more if Spanner is far away.
 	// A receiver claims ahead only what it expects to start within a second.
 	BatchSize int
 	// BatchBytes is the most bytes in a batch of more than one message. The default

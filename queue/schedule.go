@@ -189,7 +189,7 @@ func (q *Queue) replaceSchedule(ctx context.Context, tx *store.Tx, old, r store.
 	if !old.NextTick.After(now) {
 		limit := min(claim.MaxBatch, int(store.CommitBytes/(old.Size+1))+1)
 		for _, tick := range q.fire(ctx, now, now.Add(-overdueAfter))(tx, &old, limit) {
-			owed = append(owed, store.Outgoing{Row: tick, Check: true, Skip: true})
+			owed = append(owed, store.Outgoing{Row: tick, ReadKey: true, Skip: true})
 		}
 	}
 	if len(owed) > 0 && !old.NextTick.After(now) {

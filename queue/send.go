@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"slices"
 	"time"
 
 	"cloud.google.com/go/spanner"
@@ -72,7 +71,7 @@ func (q *Queue) Mutations(ctx context.Context, msgs ...Message) ([]*spanner.Muta
 	out, err := q.oneCommit(ctx, msgs)
 	var rows []*store.Row
 	for _, m := range out {
-		if m.Check {
+		if m.ReadKey {
 			return nil, q.store.Wrap("send", errors.New("IfExists and UniqueFor take a read, so use SendTx"))
 		}
 		rows = append(rows, m.Row)
@@ -91,9 +90,6 @@ func (q *Queue) oneCommit(ctx context.Context, msgs []Message) (_ []store.Outgoi
 	}
 	if err != nil || len(commits) == 0 {
 		return nil, q.store.Wrap("send", err)
-	}
-	for _, m := range commits[0] { // the client encodes at the commit, by when the caller may have reused its slice
-		m.Payload = slices.Clone(m.Payload)
 	}
 	run.Wake(q.store) // the commit is yet to come, but receivers that are woken look often for a while
 	return commits[0], nil

@@ -42,6 +42,9 @@ var Untimed = time.Unix(0, 0).UTC()
 // none costs over 40 of a commit's 80,000 cells, and each may wake one other.
 const MaxBatch = 1000
 
+// MaxClaim is the most messages that one claim takes, in transactions that go side by side.
+const MaxClaim = 8 * MaxBatch
+
 // Entry is what the indexes hold of a row.
 type Entry struct {
 	Key, GroupID                     string

@@ -102,6 +102,20 @@ func (p *Plan) Promote(entries []*Entry) {
 	}
 }
 
+// Split divides a plan into parts that each fit one transaction. They may go side by side, as the claims of
+// several receivers do.
+func (p Plan) Split() []Plan {
+	parts, room := []Plan{{Parkings: p.Parkings, Promotions: p.Promotions}}, MaxBatch
+	for _, run := range p.Runs {
+		if len(run) > room {
+			parts, room = append(parts, Plan{}), MaxBatch
+		}
+		last := &parts[len(parts)-1]
+		last.Runs, room = append(last.Runs, run), room-len(run)
+	}
+	return parts
+}
+
 // Blockers returns the few groups that take up most of the candidates, if there are such.
 func (p Plan) Blockers(candidates int) []string {
 	groups := map[string]bool{}

@@ -41,12 +41,25 @@ func (r *Receiver) Claim(ctx context.Context, n int) (all []*Lease, err error) {
 	}
 }
 
+// claimSize returns the most messages for one claim. Claims under a limit take turns, so there it is one
+// transaction, and at least as much as a rate allows at once: what a claim leaves of that is soon lost.
+func (r *Receiver) claimSize() int {
+	size, v := r.settler.size.Get(), r.finder.latest.Load()
+	if v.controls.Rate > 0 && size >= r.settler.size.Least {
+		size = max(size, v.controls.Burst())
+	}
+	if v.limited() {
+		size = min(size, claim.MaxBatch)
+	}
+	return size
+}
+
 // claimed is the result of one claim.
 type claimed struct {
 	leases []*Lease // in the order sent
 	more   bool     // another claim right now may find something
 	full   bool     // a due message did not fit into the bytes allowed
-	capped bool     // it is as much as one commit takes, and less than was asked for
+	capped bool     // it is as much as one claim takes, and less than was asked for
 	// wait is set if a limit holds due messages back, and is about for how long.
 	wait time.Duration
 }
@@ -58,7 +71,7 @@ func (r *Receiver) claim(ctx context.Context, asked claim.Budget, backToBack boo
 	defer r.claiming.Unlock()
 	f, b := r.finder, asked
 	defer func() { err = f.Store.Explain(ctx, "claim", err) }()
-	b.Messages, b.Bytes = min(b.Messages, r.settler.size.Get()), min(b.Bytes, store.CommitBytes)
+	b.Messages, b.Bytes = min(b.Messages, r.claimSize()), min(b.Bytes, store.CommitBytes)
 	c, err := f.choose(ctx, b, backToBack, r.taker.contended)
 	got = claimed{more: f.maintained || c.Stale, full: c.Full && b.Bytes == asked.Bytes, wait: c.wait}
 	if err != nil || len(c.Runs)+len(c.Parkings)+len(c.Promotions) == 0 {
@@ -70,7 +83,7 @@ func (r *Receiver) claim(ctx context.Context, asked claim.Budget, backToBack boo
 		!r.taker.contended && !v.limited() && !f.lanes.Used() {
 		prefetching.Go(func() { f.prefetch(ctx, c.Plan, b.Messages) })
 	}
-	t, err := r.taker.take(ctx, c.Plan, v)
+	leases, denied, err := r.taker.take(ctx, c.Plan, v)
 	if prefetching.Wait(); err != nil || r.taker.contended {
 		f.prefetched = nil
 		f.scanner.MoveAway()
@@ -80,11 +93,11 @@ func (r *Receiver) claim(ctx context.Context, asked claim.Budget, backToBack boo
 	} else if err != nil {
 		return claimed{}, err
 	}
-	for id, q := range t.denied {
+	for id, q := range denied {
 		f.lanes.Deny(id, time.Now(), q.wait, q.full)
 	}
-	n := len(t.leases)
-	got.leases = t.leases
+	n := len(leases)
+	got.leases = leases
 	got.more = got.more || r.taker.contended || c.backlog || c.candidates > n || n == c.messages || f.lanes.Used()
 	got.capped = n == c.messages && n < asked.Messages || c.Full && !got.full
 	return got, nil
@@ -149,10 +162,11 @@ func room(
 			return 0, 0, err
 		}
 	}
-	return roomBeside(ctx, r.Store, c.Limit, wanted, now)
+	return roomUnder(ctx, r.Store, c.Limit, wanted, now)
 }
 
-func roomBeside(
+// roomUnder is [claim.Limit.Room], after counting the messages in flight if the limit needs that.
+func roomUnder(
 	ctx context.Context, s *store.Store, l claim.Limit, wanted int, now time.Time,
 ) (int, time.Duration, error) {
 	var held []*claim.Entry

@@ -7,7 +7,6 @@ import (
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
 
-	"github.com/spez/spez/queue/internal/claim"
 	"github.com/spez/spez/queue/internal/store"
 )
 
@@ -15,7 +14,7 @@ import (
 type Hold struct{ held Held }
 
 // HoldOn returns the Hold of a lease.
-func (r *Receiver) HoldOn(l *Lease) Hold { return Hold{Held{r.settler.Queue, l}} }
+func (r *Receiver) HoldOn(l *Lease) Hold { return Hold{Held{r.queue, l}} }
 
 func (h Hold) hold() Held { return h.held }
 
@@ -36,16 +35,9 @@ func (h Held) Row() *store.Row { return h.lease.Row }
 func (h Held) Commit(
 	ctx context.Context, watched bool, f func(context.Context, *spanner.ReadWriteTransaction) error,
 ) error {
-	began, row := time.Now(), h.lease.Row
+	began := time.Now()
 	fenced := func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
-		err := h.Store.Within(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
-			rows, err := tx.Fence(ctx, []*claim.Entry{&row.Entry})
-			if r := rows[row.Key]; err == nil && (r == nil || r.Claim != row.Claim) {
-				return ErrClaimLost
-			}
-			return err
-		})
-		if err != nil {
+		if err := h.Store.Within(ctx, rw, h.lease.checkClaim); err != nil {
 			return err
 		}
 		return f(ctx, rw)

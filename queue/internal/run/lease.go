@@ -58,6 +58,8 @@ type status struct {
 	deferred bool      // the gate had no room for it
 	failure  error     // set by Fail
 	value    []byte    // set by SetResult
+	// handlerErr is the Err of the handler's context, while the handler runs.
+	handlerErr func() error
 }
 
 func (l *Lease) status() status {
@@ -77,6 +79,15 @@ func (l *Lease) Fail(err error) { l.change(func(s *status) { s.failure = attempt
 
 // SetResult sets what is stored with the job if this attempt is acknowledged.
 func (l *Lease) SetResult(result []byte) { l.change(func(s *status) { s.value = result }) }
+
+// checkClaim fails a transaction with [ErrClaimLost] unless the claim holds.
+func (l *Lease) checkClaim(ctx context.Context, tx *store.Tx) error {
+	rows, err := tx.Fence(ctx, []*claim.Entry{&l.Row.Entry})
+	if r := rows[l.Row.Key]; err == nil && (r == nil || r.Claim != l.Row.Claim) {
+		return ErrClaimLost
+	}
+	return err
+}
 
 // counted reports whether the message takes a place under a limit on those in flight.
 func (l *Lease) counted() bool {

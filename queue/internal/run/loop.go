@@ -45,7 +45,7 @@ type loop struct {
 // receive claims and settles until ctx ends.
 func (l *loop) receive(ctx context.Context) error {
 	wake := make(chan struct{}, 1)
-	listeners.Store(wake, l.receiver.finder.Store.Address())
+	listeners.Store(wake, l.receiver.queue.Store.Address())
 	defer listeners.Delete(wake)
 	for ctx.Err() == nil {
 		ld := l.collect()
@@ -78,7 +78,7 @@ func (l *loop) receive(ctx context.Context) error {
 			case store.Unusable(err) || grpcstatus.Code(err) == codes.NotFound:
 				return err
 			default:
-				l.receiver.finder.Telemetry.Failed(ctx)
+				l.receiver.queue.Telemetry.Failed(ctx)
 				_ = l.outage.Wait(ctx, err)
 			}
 		}
@@ -157,7 +157,7 @@ func (r *Receiver) settleResults(
 	if err == nil {
 		err = r.settler.settle(ctx, r.settler.commits, open())
 	}
-	return next, r.finder.Store.Explain(ctx, "settle", err)
+	return next, r.queue.Store.Explain(ctx, "settle", err)
 }
 
 func (l *loop) settled(results verdicts, next []*Lease, err error) error {
@@ -219,7 +219,7 @@ func (l *loop) finish(cancelCalls func()) {
 		}
 	}
 	if len(l.results) > 0 || ld.calls > 0 {
-		l.receiver.finder.Log.Warn("stopped with unsettled messages, which come again when their leases end",
+		l.receiver.queue.Log.Warn("stopped with unsettled messages, which come again when their leases end",
 			"results_not_stored", len(l.results), "handlers_still_running", ld.calls, "error", err)
 	}
 }

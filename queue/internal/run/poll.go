@@ -102,7 +102,7 @@ func (l *loop) untilSharedLook() time.Duration {
 	return 0
 }
 
-func (l *loop) claimSize() int { return min(l.receiver.settler.size.Get(), l.mostClaimed) }
+func (l *loop) claimSize() int { return min(l.receiver.claimSize(), l.mostClaimed) }
 
 // budget returns how much to claim now, which may be nothing.
 func (l *loop) budget(ld load) claim.Budget {
@@ -123,7 +123,7 @@ func (l *loop) budget(ld load) claim.Budget {
 		size = max((size+l.batch.size/2)/l.batch.size, 1)
 	}
 	switch calls := min(idle+ahead, size); {
-	case l.buffer.full || l.settleFailed || len(l.results) >= claim.MaxBatch:
+	case l.buffer.full || l.settleFailed || len(l.results) >= max(l.claimSize(), claim.MaxBatch):
 	case calls <= 0 || -idle > min(ahead, size)/2: // enough are waiting
 	case l.batch.size > 0:
 		b.Messages = calls*l.batch.size - len(l.batch.leases)

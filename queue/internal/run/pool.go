@@ -19,7 +19,8 @@ const maxWait = 3 * time.Second
 
 var (
 	// errStopped is the cause with which a handler's context ends after the grace period.
-	errStopped    = errors.New("the receiver stopped")
+	errStopped = errors.New("the receiver stopped")
+	// errNotStarted gives a call's messages back at once, at no cost in attempts.
 	errNotStarted = Snooze(0)
 )
 
@@ -31,6 +32,7 @@ type pool struct {
 
 	mu       sync.Mutex
 	closed   bool
+	starting bool // a goroutine is on its way to the waiting calls
 	waiting  []*call
 	running  map[*call]bool
 	results  verdicts
@@ -55,6 +57,12 @@ func (c *call) lapsed(t time.Time) bool {
 		}
 	}
 	return false
+}
+
+func (c *call) setHandling(contextErr func() error) {
+	for _, l := range c.leases {
+		l.change(func(s *status) { s.handlerErr = contextErr })
+	}
 }
 
 // load is how busy a pool is.
@@ -93,37 +101,59 @@ func (p *pool) placeFor(c *call) int {
 	return place
 }
 
+// startWaiting starts one goroutine at a time, which starts the next. So quick handlers share a few, and
+// are spared the growing of a new stack for each call.
 func (p *pool) startWaiting() {
-	for len(p.waiting) > 0 && len(p.running) < p.size {
+	if !p.starting && len(p.waiting) > 0 && len(p.running) < p.size {
+		p.starting = true
+		go p.work()
+	}
+}
+
+// work makes calls for as long as any waits.
+func (p *pool) work() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	defer p.startWaiting() // in case a handler has ended this goroutine
+	for p.starting = false; len(p.waiting) > 0 && len(p.running) < p.size; {
 		c := p.waiting[0]
 		p.waiting[0] = nil
 		p.waiting = p.waiting[1:]
 		p.running[c], c.since = true, time.Now()
-		go func() {
-			err := attempt.ErrExited // unless the handler returns
-			defer func() { p.end(c, err) }()
-			err = p.handle(c)
-		}()
+		p.startWaiting()
+		p.run(c)
 	}
 }
 
-func (p *pool) end(c *call, err error) {
+// run makes a call, and lets go of the lock meanwhile.
+func (p *pool) run(c *call) {
+	p.mu.Unlock()
+	err := attempt.ErrExited // unless the handler returns
+	defer func() {
+		results := c.end(err)
+		p.mu.Lock()
+		for i, l := range c.leases {
+			p.results[l] = results[i]
+		}
+		p.forecast.add(time.Since(c.since))
+		delete(p.running, c)
+		signal(p.changed)
+	}()
+	err = p.handle(c)
+}
+
+// end returns the verdict on each message of a call whose handler has returned err.
+func (c *call) end(err error) []verdict {
 	stopped := errors.Is(context.Cause(c.ctx), errStopped)
 	c.cancel(nil)
-	results := make(verdicts, len(c.leases))
-	for _, l := range c.leases {
-		results[l] = l.judge(cmp.Or(l.status().failure, err))
-		if stopped && results[l].action != ack { // the stop is to blame, not the message
-			results[l] = verdict{action: release}
+	results := make([]verdict, len(c.leases))
+	for i, l := range c.leases {
+		results[i] = l.judge(cmp.Or(l.status().failure, err))
+		if stopped && results[i].action != ack { // the stop is to blame, not the message
+			results[i] = verdict{action: release}
 		}
 	}
-	defer signal(p.changed)
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	maps.Copy(p.results, results)
-	p.forecast.add(time.Since(c.since))
-	delete(p.running, c)
-	p.startWaiting()
+	return results
 }
 
 // collect hands over the results so far.
@@ -187,7 +217,7 @@ type forecast struct {
 func (f *forecast) add(took time.Duration) {
 	f.took = cmp.Or(f.took, took)
 	f.took = max(f.took+(took-f.took)/8, time.Microsecond)
-	f.trusted = min(f.trusted+7, claim.MaxBatch)
+	f.trusted = min(f.trusted+7, claim.MaxClaim)
 }
 
 func (f forecast) quick() bool { return f.took > 0 && f.took < time.Second }

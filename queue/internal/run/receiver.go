@@ -1,11 +1,3 @@
-// Package run is one receiver at work. A message passes through it once:
-//
-//	find.go    reads what is due, without locks, and has package claim choose
-//	take.go    claims the chosen messages in one transaction, as a [Lease] each
-//	pool.go    calls the handler, while renew.go keeps the lease
-//	settle.go  stores what the handler's result calls for
-//
-// loop.go decides when each of these happens.
 package run
 
 import (
@@ -96,6 +88,7 @@ type Queue struct {
 
 // Receiver is safe for concurrent use.
 type Receiver struct {
+	queue   Queue
 	cfg     Config
 	gate    *Gate
 	settler *settler
@@ -113,13 +106,13 @@ func New(q Queue, cfg Config, rules Rules, gate *Gate) *Receiver {
 		Queue: q, name: cfg.Name, commits: limit(usual),
 		// Renewal begins with half of the lease left, which must hold three tries.
 		renewals: limit(max(cfg.LeaseDuration/16, 250*time.Millisecond)),
-		size:     &pace.Size{Least: min(max(cfg.BatchSize, defaultBatch), claim.MaxBatch), Most: claim.MaxBatch},
+		size:     &pace.Size{Least: min(max(cfg.BatchSize, defaultBatch), claim.MaxBatch), Most: claim.MaxClaim},
 	}
 	f := &finder{Queue: q, reads: limit(usual), commit: s.commit, rules: rules, poll: cfg.pollInterval()}
 	f.scanner = store.Scanner{Store: q.Store, Reads: f.reads}
 	f.latest.Store(&view{})
 	t := &taker{settler: s, rules: rules, lease: cfg.LeaseDuration}
-	return &Receiver{cfg: cfg, gate: gate, settler: s, finder: f, taker: t}
+	return &Receiver{queue: q, cfg: cfg, gate: gate, settler: s, finder: f, taker: t}
 }
 
 // SweepNext makes the next claim look as far back as it ever does.

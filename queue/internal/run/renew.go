@@ -70,7 +70,9 @@ func (r *renewer) ending(within time.Duration) verdicts {
 		if st.mayAck {
 			length += 2 * time.Since(l.claimedAt)
 		}
-		if st.result == "" && time.Until(st.until) < within {
+		// A handler that ignores its context must not keep its messages for ever.
+		overdue := st.handlerErr != nil && st.handlerErr() != nil
+		if st.result == "" && !overdue && time.Until(st.until) < within {
 			vs[l] = verdict{action: extend, after: length}
 		}
 	}

@@ -32,23 +32,23 @@ func (r *Receiver) Run(ctx context.Context, batches bool, h Handler) error {
 
 	keeper := &renewer{lease: r.cfg.LeaseDuration, recheck: make(chan struct{}, 1), held: map[*Lease]bool{}}
 	p := &pool{size: r.cfg.Concurrency, changed: make(chan struct{}, 1), running: map[*call]bool{}, results: verdicts{}}
-	p.handle = func(c *call) error { return r.enter(intake, c, p.changed, keeper, h) }
+	p.handle = func(c *call) error { return r.enter(intake, c, p.changed, h) }
 	l := &loop{
 		cfg: r.cfg, receiver: r, pool: p, keeper: keeper, calls: calls, work: work,
-		outage: outage.New(r.finder.Log, "receive"), ended: make(chan func() error, 2), results: verdicts{},
-		mostClaimed: cmp.Or(r.cfg.BatchSize, claim.MaxBatch),
+		outage: outage.New(r.queue.Log, "receive"), ended: make(chan func() error, 2), results: verdicts{},
+		mostClaimed: cmp.Or(r.cfg.BatchSize, claim.MaxClaim),
 	}
 	l.presence = &presence{worker: store.Worker{
 		ID: rand.Int64(), Name: r.cfg.Name, Kinds: r.taker.rules.Kinds, Shares: r.cfg.PollInterval == 0,
 		StartedAt: time.Now(),
 	}}
 	if batches {
-		l.batch.size, l.mostClaimed = cmp.Or(r.cfg.BatchSize, defaultBatch), claim.MaxBatch
+		l.batch.size, l.mostClaimed = cmp.Or(r.cfg.BatchSize, defaultBatch), claim.MaxClaim
 	}
 
 	var background sync.WaitGroup
 	background.Go(func() {
-		keeper.run(calls, r.renew, outage.New(r.finder.Log, "renew leases"), func() { p.cancelLapsed(time.Now()) })
+		keeper.run(calls, r.renew, outage.New(r.queue.Log, "renew leases"), func() { p.cancelLapsed(time.Now()) })
 	})
 	background.Go(func() { // it does no I/O, so a renewal that hangs cannot keep a handler running past its lease
 		for tick := r.cfg.LeaseDuration / 16; gax.Sleep(calls, tick) == nil; {
@@ -61,7 +61,7 @@ func (r *Receiver) Run(ctx context.Context, batches bool, h Handler) error {
 		}
 	})
 	if !r.cfg.Once {
-		background.Go(func() { l.presence.run(intake, r.finder.Store) })
+		background.Go(func() { l.presence.run(intake, r.queue.Store) })
 	}
 	err := l.receive(intake)
 	stop()
@@ -74,13 +74,13 @@ func (r *Receiver) Run(ctx context.Context, batches bool, h Handler) error {
 func (r *Receiver) renew(ctx context.Context, vs verdicts) error {
 	err := r.settler.settle(ctx, r.settler.renewals, vs)
 	if err != nil && ctx.Err() == nil {
-		r.settler.Telemetry.Failed(ctx)
+		r.queue.Telemetry.Failed(ctx)
 	}
 	return err
 }
 
 // enter calls the handler once it is the call's turn at the gate.
-func (r *Receiver) enter(intake context.Context, c *call, changed chan struct{}, keeper *renewer, h Handler) error {
+func (r *Receiver) enter(intake context.Context, c *call, changed chan struct{}, h Handler) error {
 	first := c.leases[0]
 	if r.gate != nil {
 		leave, err := r.gate.enter(intake, first.Rule.Slots, func() { signal(changed) })
@@ -95,11 +95,7 @@ func (r *Receiver) enter(intake context.Context, c *call, changed chan struct{},
 	if c.lapsed(time.Now()) {
 		return errNotStarted
 	}
-	return handle(r.settler.Queue, c, func(ctx context.Context, leases []*Lease) error {
-		// A handler that ignores its context must not keep its messages for ever.
-		defer context.AfterFunc(ctx, func() { keeper.forget(each(leases, verdict{})) })()
-		return h(ctx, leases)
-	})
+	return handle(r.queue, c, h)
 }
 
 // handle calls the handler, and reports how that went.
@@ -109,7 +105,11 @@ func handle(q Queue, c *call, h Handler) error {
 		attributes[i] = l.Attributes
 	}
 	ctx, end := q.Telemetry.Process(c.ctx, attributes, first.Row.Key, first.Row.Attempts)
-	call := func(ctx context.Context) error { return h(ctx, c.leases) }
+	call := func(ctx context.Context) error {
+		c.setHandling(ctx.Err)
+		defer c.setHandling(nil)
+		return h(ctx, c.leases)
+	}
 	return attempt.Call(ctx, first.Rule.Timeout, call, func(result attempt.Result) {
 		if result.Stack != "" {
 			q.Log.ErrorContext(ctx, "a handler panicked", "key", first.Row.Key, "stack", result.Stack)

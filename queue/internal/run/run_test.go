@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -128,6 +129,7 @@ func TestAClosedPoolGivesBackWhatHasNotStarted(t *testing.T) {
 		running, waiting, late := of(""), of(""), of("")
 		p.submit(t.Context(), []*Lease{running})
 		p.submit(t.Context(), []*Lease{waiting})
+		synctest.Wait()
 		p.close()
 		p.submit(t.Context(), []*Lease{late})
 		close(finish)
@@ -172,4 +174,30 @@ func TestIdleReceiversShareTheLooksEvenly(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestThePoolRunsAsManyCallsAsItsSizeWhateverHandlersDo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const size, calls = 5, 20
+		p := &pool{size: size, running: map[*call]bool{}, results: verdicts{}}
+		p.handle = func(c *call) error {
+			if time.Sleep(time.Second); c.leases[0].Row.Seq < 2*size {
+				runtime.Goexit()
+			}
+			return nil
+		}
+		for i := range int64(calls) {
+			p.submit(t.Context(), []*Lease{{Rule: &Rule{}, Row: &store.Row{Entry: claim.Entry{Seq: i}}}})
+		}
+		for left := calls; left > 0; left -= size {
+			synctest.Wait()
+			p.mu.Lock()
+			running, ended := len(p.running), len(p.results)
+			p.mu.Unlock()
+			if running != size || ended != calls-left {
+				t.Fatalf("with %d calls left, %d run and %d have ended", left, running, ended)
+			}
+			time.Sleep(time.Second)
+		}
+	})
 }

@@ -1,13 +1,13 @@
 package run
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"time"
 
 	"cloud.google.com/go/spanner"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/spez/spez/internal/attempt"
 	"github.com/spez/spez/internal/pace"
@@ -57,14 +57,10 @@ func (r *Receiver) AckTx(ctx context.Context, rw *spanner.ReadWriteTransaction, 
 
 // Report stores how far a handler has got, if its claim holds.
 func (r *Receiver) Report(ctx context.Context, l *Lease, progress string) error {
-	s := r.settler.Store
+	s := r.queue.Store
 	return s.Explain(ctx, "report progress", s.Transact(ctx, "progress", func(ctx context.Context, tx *store.Tx) error {
-		rows, err := tx.Fence(ctx, []*claim.Entry{&l.Row.Entry})
-		if row := rows[l.Row.Key]; row == nil || row.Claim != l.Row.Claim {
-			return cmp.Or(err, ErrClaimLost)
-		}
 		tx.Report(l.Row, progress)
-		return err
+		return l.checkClaim(ctx, tx)
 	}))
 }
 
@@ -74,7 +70,7 @@ type settler struct {
 	name string
 	// These set the time limits of claims and settlements, and of the renewals of leases.
 	commits, renewals *pace.Pace
-	// size is how many messages to claim in one commit. A settlement takes up to twice as many.
+	// size is how many messages to claim at a time. A settlement's commit takes up to twice as many.
 	size *pace.Size
 }
 
@@ -140,22 +136,38 @@ func (s *settler) settle(ctx context.Context, p *pace.Pace, vs verdicts) error {
 	if err != nil {
 		return err
 	}
+	// Commits go side by side only once those of claims do, which shows that they mostly wait for Spanner.
+	commits, failed := errgroup.WithContext(ctx)
+	size := s.size.Get()
+	commits.SetLimit(1 + 2*((size-1)/claim.MaxBatch))
 	for runs := vs.runs(); len(runs) > 0; {
-		n, messages := fitting(runs, min(2*s.size.Get(), claim.MaxBatch))
-		var st *settlement
-		var woke *bool
-		err := s.commitWithin(ctx, p, "settle", messages, func(ctx context.Context, tx *store.Tx) error {
-			st, woke = s.begin(), &tx.Woke
-			return st.decide(ctx, tx, runs[:n], vs)
-		})
-		if err != nil {
-			return err
-		}
-		s.record(ctx, st)
-		if *woke {
-			Wake(s.Store)
-		}
+		n, messages := fitting(runs, min(2*size, claim.MaxBatch))
+		part := runs[:n]
 		runs = runs[n:]
+		commits.Go(func() error {
+			if err := failed.Err(); err != nil {
+				return err
+			}
+			return s.settlePart(ctx, p, part, messages, vs)
+		})
+	}
+	return commits.Wait()
+}
+
+// settlePart settles runs in one transaction.
+func (s *settler) settlePart(ctx context.Context, p *pace.Pace, runs [][]*Lease, messages int, vs verdicts) error {
+	var st *settlement
+	var woke *bool
+	err := s.commitWithin(ctx, p, "settle", messages, func(ctx context.Context, tx *store.Tx) error {
+		st, woke = s.begin(), &tx.Woke
+		return st.decide(ctx, tx, runs, vs)
+	})
+	if err != nil {
+		return err
+	}
+	s.record(ctx, st)
+	if *woke {
+		Wake(s.Store)
 	}
 	return nil
 }

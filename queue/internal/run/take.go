@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"math/rand/v2"
+	"maps"
 	"slices"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/spez/spez/queue/internal/claim"
 	"github.com/spez/spez/queue/internal/store"
@@ -31,8 +33,8 @@ type taking struct {
 	until  time.Time // on the host's clock
 
 	leases []*Lease
-	// unfit are claimed only to be made dead letters.
-	unfit     verdicts
+	// doomed are claimed only to be made dead letters.
+	doomed    verdicts
 	metARival bool
 	// quotas are by tenant. denied has those that had no room for a message, by the ID of its lane.
 	quotas map[string]*quota
@@ -41,14 +43,40 @@ type taking struct {
 
 func (t *taker) begin(v *view) *taking {
 	until := time.Now().Add(t.lease)
-	holder := store.Holder{Token: rand.Int64() | 1, Name: t.settler.name, Until: v.clock.At(until)}
-	return &taking{taker: t, view: v, holder: holder, until: until, unfit: verdicts{}, denied: map[int64]*quota{}}
+	holder := store.NewHolder(t.settler.name, v.clock.At(until))
+	return &taking{taker: t, view: v, holder: holder, until: until, doomed: verdicts{}, denied: map[int64]*quota{}}
 }
 
-// take carries out as much of a plan as still holds.
-func (t *taker) take(ctx context.Context, p claim.Plan, v *view) (*taking, error) {
-	wanted, now := slices.Concat(p.Runs...), v.clock.Read
-	c, began := t.begin(v), time.Now()
+// take carries out as much of a plan as still holds, and returns the leases in the order sent, and the
+// quotas that had no room. It fails only if it has claimed nothing: an error that lasts will come again.
+func (t *taker) take(ctx context.Context, p claim.Plan, v *view) (leases []*Lease, denied map[int64]*quota, _ error) {
+	parts, began := p.Split(), time.Now()
+	taken := make([]*taking, len(parts))
+	var commits errgroup.Group
+	for i, part := range parts {
+		commits.Go(func() (err error) {
+			taken[i], err = t.takePart(ctx, part, v)
+			return err
+		})
+	}
+	err := commits.Wait()
+	t.contended, denied = false, map[int64]*quota{}
+	for _, c := range taken {
+		leases, t.contended = append(leases, c.leases...), t.contended || c.metARival
+		maps.Copy(denied, c.denied)
+	}
+	if err == nil {
+		t.settler.size.Record(len(leases), time.Since(began), t.settler.commits.Quickest())
+	} else if len(leases) == 0 {
+		return nil, nil, err
+	}
+	slices.SortFunc(leases, sendOrder)
+	return leases, denied, nil
+}
+
+// takePart claims in one transaction.
+func (t *taker) takePart(ctx context.Context, p claim.Plan, v *view) (*taking, error) {
+	wanted, now, c := slices.Concat(p.Runs...), v.clock.Read, t.begin(v)
 	err := t.settler.commit(ctx, "claim", len(wanted), func(ctx context.Context, tx *store.Tx) (err error) {
 		room, controls := len(wanted), store.Controls{}
 		if v.limited() && room > 0 {
@@ -73,11 +101,7 @@ func (t *taker) take(ctx context.Context, p claim.Plan, v *view) (*taking, error
 		}
 		return tx.Park(ctx, p.Parkings, now)
 	})
-	if t.contended = c.metARival; err == nil {
-		t.settler.size.Record(len(c.leases), time.Since(began), t.settler.commits.Quickest())
-	}
-	_, err = c.end(ctx, err)
-	return c, err
+	return c, c.end(ctx, err)
 }
 
 // spend stores that the claim was made, and what it has used of each limit.
@@ -105,14 +129,14 @@ func lockRoom(ctx context.Context, tx *store.Tx, wanted int, now time.Time) (sto
 	if err != nil {
 		return c, 0, err
 	}
-	n, _, err := roomBeside(ctx, tx.Store, c.Limit, wanted, now)
+	n, _, err := roomUnder(ctx, tx.Store, c.Limit, wanted, now)
 	if n == 0 || !c.PausedAt.IsZero() {
 		err = cmp.Or(err, errNoRoom)
 	}
 	return c, n, err
 }
 
-func (c *taking) count() int { return len(c.leases) + len(c.unfit) }
+func (c *taking) count() int { return len(c.leases) + len(c.doomed) }
 
 // takeRun claims consecutive messages of a group, up to the first that is gone, not due or not to be had now.
 func (c *taking) takeRun(tx *store.Tx, planned []*claim.Entry, rows map[string]*store.Row) {
@@ -141,7 +165,7 @@ func (c *taking) takeRun(tx *store.Tx, planned []*claim.Entry, rows map[string]*
 		}
 		if fatal != nil {
 			l.Rule, l.run = cmp.Or(l.Rule, &Rule{}), &[]*Lease{l}
-			c.unfit[l] = verdict{action: deadLetter, reason: fatal.Error()}
+			c.doomed[l] = verdict{action: deadLetter, reason: fatal.Error()}
 			tx.Claim(r, c.holder, i == 0)
 			return
 		}
@@ -196,17 +220,18 @@ func (c *taking) admit(tx *store.Tx, l *Lease, leads bool) bool {
 	return false
 }
 
-// end follows the commit, and returns the leases in the order sent.
-func (c *taking) end(ctx context.Context, err error) ([]*Lease, error) {
+// end follows the commit. If that has failed, it leaves no leases.
+func (c *taking) end(ctx context.Context, err error) error {
 	s := c.settler
 	if err != nil {
 		// The commit may have taken effect. Undoing it saves each message an attempt and the wait for its lease.
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), min(c.lease, shutdownTimeout))
 		defer cancel()
 		_ = s.settle(ctx, s.commits, each(c.leases, verdict{action: release}))
-		return nil, err
+		c.leases = nil
+		return err
 	}
-	if err := s.settle(ctx, s.commits, c.unfit); err != nil { // their leases run out, and a later claim does it
+	if err := s.settle(ctx, s.commits, c.doomed); err != nil { // their leases run out, and a later claim does it
 		s.Log.WarnContext(ctx, "could not make dead letters of messages that are out of attempts", "error", err)
 	}
 	attempts := make([]int64, len(c.leases))
@@ -214,78 +239,5 @@ func (c *taking) end(ctx context.Context, err error) ([]*Lease, error) {
 		attempts[i] = l.Row.Attempts
 	}
 	s.Telemetry.Claimed(ctx, attempts)
-	slices.SortFunc(c.leases, sendOrder)
-	return c.leases, nil
-}
-
-// handOver acknowledges the heads of busy groups, and claims the message behind each in the same transaction,
-// since such a group moves at the pace of its round trips. Any head for which that fails is settled as usual.
-//
-// A read that has seen two messages of a group side by side has seen that none can ever come between them.
-func (t *taker) handOver(
-	ctx context.Context, behind map[*Lease][]*claim.Entry, bytes int64, v *view,
-) ([]*Lease, error) {
-	var heads []*Lease
-	var wanted []*claim.Entry
-	room := int64(store.CommitBytes)
-	for l, next := range behind {
-		if len(next) > 0 && next[0].Size <= bytes && len(heads) < t.settler.size.Get() && room > 0 {
-			heads, wanted = append(heads, l), append(wanted, &l.Row.Entry, next[0])
-			bytes -= next[0].Size
-			room -= l.Row.Size + int64(len(l.status().value)) + next[0].Size
-		}
-	}
-	if len(heads) == 0 {
-		return nil, nil
-	}
-	c, acks := t.begin(v), t.settler.begin()
-	err := t.settler.commit(ctx, "settle", len(heads), func(ctx context.Context, tx *store.Tx) error {
-		rows, err := tx.Lock(ctx, wanted)
-		c, acks = t.begin(v), t.settler.begin()
-		for _, l := range heads {
-			head, next := rows[l.Row.Key], rows[behind[l][0].Key]
-			if head == nil || head.Claim != l.Row.Claim || !next.Is(behind[l][0]) || next.State.Timed() ||
-				next.Tenant != "" || next.State == claim.InLane { // one of a lane must wait for its turn
-				continue
-			}
-			acks.apply(tx, l, verdict{action: ack})
-			tx.HandOver(l.Row)
-			before := len(c.leases)
-			if c.takeRun(tx, behind[l][:1], rows); len(c.leases) > before {
-				c.leases[before].woken, c.leases[before].behind = true, behind[l][1:]
-			}
-		}
-		tx.MarkClaim()
-		return err
-	})
-	if err == nil {
-		t.settler.record(ctx, acks)
-	}
-	return c.end(ctx, err)
-}
-
-// behind returns the messages behind each head that is to be acknowledged, if its group may be busy.
-func (f *finder) behind(ctx context.Context, vs verdicts) (map[*Lease][]*claim.Entry, error) {
-	const maxDepth = 256
-	behind, unknown := map[*Lease][]*claim.Entry{}, []*Lease(nil)
-	for l, v := range vs {
-		if v.action == ack && len(l.behind) > 0 {
-			behind[l] = l.behind
-		} else if v.action == ack && l.woken {
-			unknown = append(unknown, l)
-		}
-	}
-	asked := map[string]claim.Front{}
-	for _, l := range unknown {
-		asked[l.Row.GroupID] = claim.Front{
-			From: &l.Row.Entry, Depth: 1 + min(maxDepth, 4*claim.MaxBatch/len(unknown)+1),
-		}
-	}
-	fronts, err := f.fronts(ctx, asked)
-	for _, l := range unknown {
-		if front := fronts[l.Row.GroupID]; len(front) > 0 && front[0].Is(&l.Row.Entry) {
-			behind[l] = front[1:]
-		}
-	}
-	return behind, err
+	return nil
 }

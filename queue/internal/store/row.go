@@ -9,6 +9,7 @@ import (
 	"fmt"
 	mathrand "math/rand/v2"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -74,6 +75,7 @@ var (
 		strings.Fields("key_hash shard payload last_error errors worker progress dying"))
 )
 
+// fields has a pointer into a row for each column that is decoded.
 var fields = map[string]func(*Row) any{
 	"key_hash":      func(r *Row) any { return &r.Hash },
 	"message_key":   func(r *Row) any { return &r.Key },
@@ -114,11 +116,23 @@ var fields = map[string]func(*Row) any{
 func decode(src *spanner.Row) (*Row, error) {
 	r := new(Row)
 	for i := range src.Size() {
-		field := fields[src.ColumnName(i)]
-		if _, null := src.ColumnValue(i).GetKind().(*structpb.Value_NullValue); null || field == nil {
+		value, field := src.ColumnValue(i), fields[src.ColumnName(i)]
+		if _, null := value.GetKind().(*structpb.Value_NullValue); null || field == nil {
 			continue
 		}
-		if err := src.Column(i, field(r)); err != nil {
+		// The client's own conversion would take a tenth of a receiver's time.
+		var err error
+		switch to := field(r).(type) {
+		case *string:
+			*to = value.GetStringValue()
+		case *int64:
+			*to, err = strconv.ParseInt(value.GetStringValue(), 10, 64)
+		case *time.Time:
+			*to, err = time.Parse(time.RFC3339Nano, value.GetStringValue())
+		default:
+			err = src.Column(i, to)
+		}
+		if err != nil {
 			return r, err
 		}
 	}

@@ -130,7 +130,7 @@ func (tx *Tx) Maintain(
 	}
 	slices.SortStableFunc(rows, func(a, b *Row) int { return a.ChangedAt.Compare(b.ChangedAt) })
 	var sends []Outgoing
-	send := func(r *Row) { sends = append(sends, Outgoing{Row: r, Check: true, Skip: true}) }
+	send := func(r *Row) { sends = append(sends, Outgoing{Row: r, ReadKey: true, Skip: true}) }
 	for _, r := range rows {
 		run, signal, isSignal := signalIn(r.Key)
 		switch {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -25,8 +26,15 @@ func (tx *Tx) Fence(ctx context.Context, wanted []*claim.Entry) (map[string]*Row
 // Holder is who claims, and until when.
 type Holder struct {
 	Token int64
-	Name  string
-	Until time.Time
+	// Worker is a name after the token, as [Row.Worker] reads it.
+	Worker string
+	Until  time.Time
+}
+
+// NewHolder returns a Holder with a new token.
+func NewHolder(name string, until time.Time) Holder {
+	token := rand.Int64() | 1
+	return Holder{Token: token, Worker: fmt.Sprint(token, " ", name), Until: until}
 }
 
 // Expire records in r that nobody settled its last attempt. [Tx.Claim] stores that.
@@ -38,7 +46,7 @@ func (r *Row) Expire(reason string, now time.Time) {
 // Claim gives a locked message to a holder, with the attempts that r has. leads says that
 // nothing is ahead of it in its group.
 func (tx *Tx) Claim(r *Row, h Holder, leads bool) {
-	change := cells{"claim": h.Token, "worker": fmt.Sprint(h.Token, " ", h.Name), "attempts": r.Attempts}
+	change := cells{"claim": h.Token, "worker": h.Worker, "attempts": r.Attempts}
 	if r.State == claim.Claimed {
 		change["last_error"], change["errors"] = r.LastError, r.errorList
 	}
@@ -137,7 +145,7 @@ func (tx *Tx) Ack(r *Row, f Finish) {
 		})
 		tx.leave(r, kept)
 	default:
-		tx.acked = append(tx.acked, r.Key)
+		tx.deleteMessage(r.Key)
 		tx.leave(r, nil)
 	}
 	tx.endRunAs(r, runEnd{result: f.Result, keepUntil: f.Now.Add(f.Keep)})

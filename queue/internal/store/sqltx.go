@@ -94,9 +94,6 @@ func (r Reader) lockBySQL(ctx context.Context, wanted []*claim.Entry) error {
 // a statement has written a commit timestamp to a table, Spanner allows only inserts there.
 func (tx *Tx) inSQLOrder() []write {
 	var deletes, updates, inserts []write
-	for _, key := range tx.acked {
-		deletes = append(deletes, rowWrite(remove, tx.messages, cells{"key_hash": keyHash(key), "message_key": key}))
-	}
 	for _, w := range tx.writes {
 		sameRow := func(other write) bool {
 			return other.table == w.table && other.values[0] == w.values[0] && other.values[1] == w.values[1]

@@ -28,7 +28,6 @@ type Tx struct {
 	earlier *journal // of the calls before this one
 
 	writes    []write
-	acked     []string       // deleted by one mutation
 	leaving   []*claim.Entry // from their groups
 	notify    bool
 	endedRuns []*runEnd
@@ -70,7 +69,8 @@ func (s *Store) Transact(ctx context.Context, what string, f Func) error {
 	defer cancel()
 	began := time.Now()
 	try := func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
-		return Reader{Store: s, rw: rw}.call(ctx, new(newJournal()), f)
+		_, err := Reader{Store: s, rw: rw}.call(ctx, new(journal), f)
+		return err
 	}
 	_, err := s.Client.ReadWriteTransactionWithOptions(ctx, try, spanner.TransactionOptions{
 		TransactionTag:              "spez-queue-" + what,
@@ -116,34 +116,39 @@ func (s *Store) Within(ctx context.Context, rw *spanner.ReadWriteTransaction, f 
 	shared := entry.(*sharedJournal)
 	shared.Lock()
 	defer shared.Unlock()
-	return r.call(ctx, &shared.journal, f)
+	done, err := r.call(ctx, &shared.journal, f)
+	if err == nil {
+		shared.add(done)
+	}
+	return err
 }
 
-func (r Reader) call(ctx context.Context, j *journal, f Func) error {
-	tx := &Tx{Reader: r, journal: newJournal(), earlier: j}
+// call runs f, adds its writes to the transaction, and returns what it has done.
+func (r Reader) call(ctx context.Context, earlier *journal, f Func) (*journal, error) {
+	tx := &Tx{Reader: r, journal: newJournal(), earlier: earlier}
 	if err := f(ctx, tx); err != nil {
-		return err
+		return nil, err
 	}
 	if err := tx.endRuns(ctx); err != nil {
-		return err
+		return nil, err
 	}
 	if err := tx.wakeGroups(ctx); err != nil {
-		return err
+		return nil, err
 	}
 	if tx.notify {
 		tx.put(noticeKey, claim.Notice, claim.Untimed, cells{})
 	}
-	if err := tx.flush(ctx); err != nil {
-		return err
-	}
-	maps.Copy(j.changed, tx.changed)
-	maps.Copy(j.newSchedules, tx.newSchedules)
-	maps.Copy(j.newControls, tx.newControls)
-	maps.Copy(j.newRuns, tx.newRuns)
-	maps.Copy(j.newSteps, tx.newSteps)
-	maps.Copy(j.rungLanes, tx.rungLanes)
-	maps.Copy(j.left, tx.left)
-	return nil
+	return &tx.journal, tx.flush(ctx)
+}
+
+func (j *journal) add(later *journal) {
+	maps.Copy(j.changed, later.changed)
+	maps.Copy(j.newSchedules, later.newSchedules)
+	maps.Copy(j.newControls, later.newControls)
+	maps.Copy(j.newRuns, later.newRuns)
+	maps.Copy(j.newSteps, later.newSteps)
+	maps.Copy(j.rungLanes, later.rungLanes)
+	maps.Copy(j.left, later.left)
 }
 
 // written returns what the transaction has put under a key, if it has.
@@ -222,7 +227,7 @@ func (tx *Tx) leave(r, now *Row) {
 
 // remove deletes a row. If a receiver holds it, that one soon learns of it.
 func (tx *Tx) remove(r *Row) {
-	tx.writeRow(remove, tx.messages, cells{"key_hash": keyHash(r.Key), "message_key": r.Key})
+	tx.deleteMessage(r.Key)
 	tx.leave(r, nil)
 	tx.notify = tx.notify || r.State == claim.Claimed
 }

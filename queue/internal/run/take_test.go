@@ -1,0 +1,88 @@
+package run
+
+import (
+	"fmt"
+	"log/slog"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
+	"google.golang.org/grpc/codes"
+	grpcstatus "google.golang.org/grpc/status"
+
+	"github.com/spez/spez/internal/dialect"
+	"github.com/spez/spez/internal/pace"
+	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/queue/internal/claim"
+	"github.com/spez/spez/queue/internal/observe"
+	"github.com/spez/spez/queue/internal/store"
+	"github.com/spez/spez/speztest"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+// farReceiver has so many due messages, and claims as it would after a while far from Spanner.
+func farReceiver(t *testing.T, messages int) (*speztest.Env, *Receiver) {
+	tables := must(store.TablesOf("jobs"))
+	env := speztest.New(t, speztest.Config{DDL: tables.DDL(dialect.GoogleSQL)})
+	rows := make([]*store.Row, messages)
+	for i := range rows {
+		rows[i] = store.NewRow(fmt.Sprint(i), "", nil, "", time.Time{})
+	}
+	must(env.Spanner.Apply(t.Context(), tables.Inserts(rows...)))
+
+	q := Queue{Log: slog.New(slog.DiscardHandler), Telemetry: must(observe.New("jobs", nil, nil))}
+	q.Store = &store.Store{Tables: tables, Client: env.Spanner, Committed: q.Telemetry.Committed}
+	cfg := must(Config{LeaseDuration: time.Hour}.Checked())
+	r := New(q, cfg, Rules{For: func(string) *Rule { return cfg.Rule() }}, nil)
+	r.settler.size = &pace.Size{Least: claim.MaxClaim, Most: claim.MaxClaim}
+	return env, r
+}
+
+// sideBySide holds up the first call of some transactions until another has begun.
+func sideBySide(t *testing.T, env *speztest.Env, what string) {
+	var begun atomic.Int32
+	env.Inject(speztest.Fault{Method: "StreamingRead", Match: func(c speztest.Call) bool {
+		if transactionTag(c) == "spez-queue-"+what && begun.Add(1) == 1 {
+			proctest.Eventually(t, "a second "+what, func() bool { return begun.Load() > 1 })
+		}
+		return false
+	}})
+}
+
+func transactionTag(c speztest.Call) string {
+	req, _ := c.Request.(interface{ GetRequestOptions() *sppb.RequestOptions })
+	return req.GetRequestOptions().GetTransactionTag()
+}
+
+func TestALargeClaimGoesSideBySideAndOutlivesAFailedPart(t *testing.T) {
+	const messages = claim.MaxBatch + 20
+	env, r := farReceiver(t, messages)
+	sideBySide(t, env, "claim")
+	env.Inject(speztest.Fault{
+		Method: "Commit", Times: 1, DropReply: true, Err: grpcstatus.Error(codes.PermissionDenied, "the reply is lost"),
+		Match: func(c speztest.Call) bool { return transactionTag(c) == "spez-queue-claim" },
+	})
+	leases, keys := must(r.Claim(t.Context(), 2*messages)), map[string]bool{}
+	for _, l := range leases {
+		if keys[l.Row.Key] = true; l.Row.Attempts != 1 {
+			t.Fatalf("message %s is at attempt %d", l.Row.Key, l.Row.Attempts)
+		}
+	}
+	if len(leases) != messages || len(keys) != messages {
+		t.Fatalf("%d leases hold %d of %d messages", len(leases), len(keys), messages)
+	}
+	sideBySide(t, env, "settle")
+	if err := r.Ack(t.Context(), leases); err != nil {
+		t.Fatal(err)
+	}
+	if held := must(r.queue.Store.Held(t.Context(), claim.Untimed, 0)); len(held) > 0 {
+		t.Errorf("%d messages are still held", len(held))
+	}
+}
