@@ -14,6 +14,8 @@ import (
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	spannerdriver "github.com/googleapis/go-sql-spanner"
 	"google.golang.org/api/option"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/queue"
 	"github.com/spez/spez/queue/queuesql"
@@ -124,6 +126,16 @@ func (g rig) claims(want ...string) []*queue.Delivery {
 		g.Fatalf("claimed %d, want %q", len(ds), want)
 	}
 	return ds
+}
+
+func TestAReplayedSendKeepsItsPayload(t *testing.T) {
+	g, buffer := newRig(t, 0), []byte("as sent")
+	g.env.Inject(speztest.Fault{Method: "Commit", Times: 1, Err: status.Error(codes.Aborted, "a rival won")})
+	reuse := func(*sql.Tx) error { clear(buffer); return nil }
+	g.commits(nil, g.send(queue.Message{Key: "a", Payload: buffer}), reuse)
+	if got := g.claims("a")[0].Payload; string(got) != "as sent" {
+		t.Errorf("the payload is %q", got)
+	}
 }
 
 func TestSendsAndAcksFollowTheirTransaction(t *testing.T) {

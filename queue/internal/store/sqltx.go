@@ -52,6 +52,7 @@ func (s *statement) bind(value any) string {
 			return "NULL"
 		}
 		s.bytes += len(v)
+		value = slices.Clone(v) // the driver replays an aborted statement, by when the caller may have reused its slice
 	case string:
 		s.bytes += len(v)
 	}
