@@ -72,6 +72,13 @@ func TestACutReplyIsAnError(t *testing.T) {
 	}
 }
 
+func TestAValueWithAPaddedTagIsNotPassedOver(t *testing.T) {
+	wire := wireOf(t, &sppb.PartialResultSet{Values: reply(t, "a value").Values})
+	if err := unmarshalRows(append([]byte{wire[0] | 0x80, 0}, wire[1:]...), new(sppb.PartialResultSet)); err == nil {
+		t.Error("the reply was taken for one with no values")
+	}
+}
+
 func TestRequestsAreWrittenAsProtobufWritesThem(t *testing.T) {
 	for _, size := range []int{0, 100, 5000, 40_000, 3 << 20} {
 		m := reply(t, strings.Repeat("x", size))

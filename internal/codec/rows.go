@@ -1,6 +1,7 @@
 package codec
 
 import (
+	"errors"
 	"strings"
 
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
@@ -22,7 +23,10 @@ const (
 	blockBytes  = 512
 )
 
-var null = &structpb.Value_NullValue{}
+var (
+	null         = &structpb.Value_NullValue{}
+	errMalformed = errors.New("a reply of Spanner's is cut short, or is not encoded as protobuf encodes it")
+)
 
 // unmarshalRows decodes a reply. Protobuf's own decoder finds each value's kind by reflection
 // and allocates three times for it, which is half of all that a scan costs.
@@ -53,10 +57,10 @@ func (d *decoder) values(wire []byte, field protowire.Number) (values []*structp
 			var v *structpb.Value
 			v, err = d.value(encoded)
 			values, wire = append(values, v), rest
-		} else if _, _, size := protowire.ConsumeField(wire); size >= 0 {
+		} else if number, _, size := protowire.ConsumeField(wire); size >= 0 && number != field {
 			others, wire = append(others, wire[:size]...), wire[size:]
-		} else {
-			err = protowire.ParseError(size)
+		} else { // to pass over a value would shift all that follow it
+			err = errMalformed
 		}
 	}
 	return values, others, err
