@@ -174,7 +174,9 @@ func TestAStartThatFailsOnItsSinkDoesNotMigrate(t *testing.T) {
 	wantOlder(true)
 
 	fault = status.Error(codes.Unavailable, "it is away")
-	waiting := s.start(cfg)
+	oneAway := s.config(checkedSink{rec, &fault}, "backfilling", "sharded")
+	oneAway.Tables[1].Sink = rec
+	waiting := s.start(oneAway)
 	waiting.awaitError(t, 0, "it is away")
 	waiting.stop()
 	wantOlder(true)

@@ -103,6 +103,9 @@ func (m *Monitor) migrate(ctx context.Context, view *state.View) error {
 			errs[i] = failure.Outage(fmt.Errorf("the sink of table %s must answer before the upgrade: %w", t.Name, err))
 		}
 	})
+	if i := slices.IndexFunc(errs, failure.IsOutage); i >= 0 {
+		return errs[i]
+	}
 	if err := f.canRun(ctx, plans, errs); err != nil {
 		return err
 	}

@@ -27,7 +27,7 @@ type Opener func(context.Context, *spanner.ReadOnlyTransaction) *spanner.RowIter
 type Request struct {
 	Tag      string
 	Priority spannerpb.RequestOptions_Priority
-	// Limit, if set, is lets [Request.InRange] stop after so many rows.
+	// Limit, if set, lets [Request.InRange] stop after so many rows.
 	Limit int
 }
 
