@@ -185,11 +185,17 @@ func TestAHungClaimCostsAStopNoAck(t *testing.T) {
 func TestACommitThatTimesOutIsHalved(t *testing.T) {
 	g := plainRig(t)
 	g.send("", numbered("m", 100)...)
+	var stalled atomic.Bool
 	g.env.Inject(speztest.Fault{Stall: true, Match: func(c speztest.Call) bool {
 		req, _ := c.Request.(*sppb.CommitRequest)
-		return commitsOf("claim")(c) && len(req.GetMutations()) > 60
+		large := commitsOf("claim")(c) && slices.ContainsFunc(req.GetMutations(), func(m *sppb.Mutation) bool {
+			return len(m.GetUpdate().GetValues()) > 60
+		})
+		stalled.CompareAndSwap(false, large)
+		return large
 	}})
-	if ds := must(g.receiver(ReceiverConfig{LeaseDuration: 4 * time.Second}).Claim(g.ctx, 100)); len(ds) == 0 {
-		t.Error("nothing was claimed")
+	ds := must(g.receiver(ReceiverConfig{LeaseDuration: 4 * time.Second}).Claim(g.ctx, 100))
+	if len(ds) == 0 || !stalled.Load() {
+		t.Errorf("%d were claimed, and a commit stalled: %t", len(ds), stalled.Load())
 	}
 }

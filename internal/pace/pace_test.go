@@ -42,3 +42,17 @@ func TestCommitsGrowWithTheDistance(t *testing.T) {
 		}
 	}
 }
+
+func TestOneStallHalvesOnceAndCommitsThatPassUndoIt(t *testing.T) {
+	s := Size{Least: 1000, Most: 8000}
+	for range 8 {
+		s.Halve(1000)
+	}
+	halved := s.Get()
+	for range 8 {
+		s.Regain(s.Get())
+	}
+	if halved != 500 || s.Get() != 1000 {
+		t.Errorf("the size fell to %d, and came back to %d", halved, s.Get())
+	}
+}

@@ -26,12 +26,25 @@ func (s *Size) Get() int {
 
 func (s *Size) bounded() int { return min(cmp.Or(s.n, s.Least), max(s.Most, s.Least)) }
 
-// Halve notes that a commit of n items ran out of time.
+// Halve notes that a commit of n items ran out of time. Several that do so side by side count as one.
 func (s *Size) Halve(n int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if n > 1 {
-		s.n = max(min(s.bounded(), n)/2, 1)
+		s.n = min(s.bounded(), n/2)
+	}
+}
+
+// Regain notes that a commit of n items got through, which undoes some of a halving.
+func (s *Size) Regain(n int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.regain(n)
+}
+
+func (s *Size) regain(n int) {
+	if size := s.bounded(); 2*n >= size && size < s.Least {
+		s.n = min(size+size/4+1, s.Least)
 	}
 }
 
@@ -39,12 +52,9 @@ func (s *Size) Halve(n int) {
 func (s *Size) Record(n int, took, quickest time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch size := s.bounded(); {
-	case 2*n < size:
-	case size < s.Least:
-		s.n = min(size+size/4+1, s.Least)
-	default:
+	if size := s.bounded(); 2*n >= size && size >= s.Least {
 		fitting := time.Duration(n) * 2 * quickest / max(took-quickest, 1)
 		s.n = max((size+int(min(fitting, time.Duration(3*size))))/2, s.Least)
 	}
+	s.regain(n)
 }

@@ -19,7 +19,7 @@ func (r *Receiver) Claim(ctx context.Context, n int) (all []*Lease, err error) {
 	b := claim.Budget{Messages: n, PerGroup: r.cfg.MaxPerGroup, Suspects: 1}
 	b.Bytes, b.FirstBytes = int64(r.cfg.MaxBufferBytes), math.MaxInt64
 	for began := time.Now(); ; {
-		got, err := r.claim(ctx, b, false)
+		got, err := r.claim(ctx, b, false, func([]*Lease) {})
 		if errors.Is(err, pace.ErrTimedOut) && len(all) == 0 && time.Since(began) < store.CallTimeout {
 			continue
 		} else if err != nil && len(all) == 0 {
@@ -41,14 +41,14 @@ func (r *Receiver) Claim(ctx context.Context, n int) (all []*Lease, err error) {
 	}
 }
 
-// claimSize returns the most messages for one claim. Claims under a limit take turns, so there it is one
-// transaction, and at least as much as a rate allows at once: what a claim leaves of that is soon lost.
+// claimSize returns the most messages for one claim. Under a limit, or with tenants, that is one transaction, since
+// there claims take turns. It is at least as much as a rate allows at once: what a claim leaves of that is soon lost.
 func (r *Receiver) claimSize() int {
 	size, v := r.settler.size.Get(), r.finder.latest.Load()
 	if v.controls.Rate > 0 && size >= r.settler.size.Least {
 		size = max(size, v.controls.Burst())
 	}
-	if v.limited() {
+	if v.limited() || r.finder.servingLanes.Load() {
 		size = min(size, claim.MaxBatch)
 	}
 	return size
@@ -65,8 +65,10 @@ type claimed struct {
 }
 
 // claim finds candidates, plans, and takes what it has planned. With a budget of no messages it only looks.
-// backToBack says that the claim before has only just ended.
-func (r *Receiver) claim(ctx context.Context, asked claim.Budget, backToBack bool) (got claimed, err error) {
+// backToBack says that the claim before has only just ended. hold is for [taker.take].
+func (r *Receiver) claim(
+	ctx context.Context, asked claim.Budget, backToBack bool, hold func([]*Lease),
+) (got claimed, err error) {
 	r.claiming.Lock()
 	defer r.claiming.Unlock()
 	f, b := r.finder, asked
@@ -83,7 +85,7 @@ func (r *Receiver) claim(ctx context.Context, asked claim.Budget, backToBack boo
 		!r.taker.contended && !v.limited() && !f.lanes.Used() {
 		prefetching.Go(func() { f.prefetch(ctx, c.Plan, b.Messages) })
 	}
-	leases, denied, err := r.taker.take(ctx, c.Plan, v)
+	leases, denied, err := r.taker.take(ctx, c.Plan, v, hold)
 	if prefetching.Wait(); err != nil || r.taker.contended {
 		f.prefetched = nil
 		f.scanner.MoveAway()

@@ -63,7 +63,7 @@ func (f *finder) behind(ctx context.Context, vs verdicts) (map[*Lease][]*claim.E
 	for l, v := range vs {
 		if v.action == ack && len(l.behind) > 0 {
 			behind[l] = l.behind
-		} else if v.action == ack && l.woken {
+		} else if v.action == ack && l.woken && len(unknown) < claim.MaxBatch {
 			unknown = append(unknown, l)
 		}
 	}

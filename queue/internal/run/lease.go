@@ -58,7 +58,7 @@ type status struct {
 	deferred bool      // the gate had no room for it
 	failure  error     // set by Fail
 	value    []byte    // set by SetResult
-	// handlerErr is the Err of the handler's context, while the handler runs.
+	// handlerErr is the Err of the handler's context, until the handler returns in time.
 	handlerErr func() error
 }
 

@@ -148,8 +148,7 @@ func (l *loop) startPoll(b claim.Budget) {
 	p.running, p.next = true, store.Never
 	l.buffer.forPoll = b.Bytes
 	go func() {
-		got, err := l.receiver.claim(l.calls, b, backToBack)
-		l.keeper.hold(got.leases)
+		got, err := l.receiver.claim(l.calls, b, backToBack, l.keeper.hold)
 		l.ended <- func() error {
 			p.running, p.endedAt = false, time.Now()
 			l.buffer.forPoll = 0

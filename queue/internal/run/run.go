@@ -107,7 +107,11 @@ func handle(q Queue, c *call, h Handler) error {
 	ctx, end := q.Telemetry.Process(c.ctx, attributes, first.Row.Key, first.Row.Attempts)
 	call := func(ctx context.Context) error {
 		c.setHandling(ctx.Err)
-		defer c.setHandling(nil)
+		defer func() {
+			if ctx.Err() == nil { // a renewal that came too late would void the handler's result
+				c.setHandling(nil)
+			}
+		}()
 		return h(ctx, c.leases)
 	}
 	return attempt.Call(ctx, first.Rule.Timeout, call, func(result attempt.Result) {

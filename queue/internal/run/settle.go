@@ -64,7 +64,7 @@ func (r *Receiver) Report(ctx context.Context, l *Lease, progress string) error 
 	}))
 }
 
-// settler stores verdicts.
+// settler stores verdicts. Claims commit through it too, and so share its sizes and time limits.
 type settler struct {
 	Queue
 	name string
@@ -82,6 +82,7 @@ func (s *settler) commit(ctx context.Context, what string, messages int, f store
 func (s *settler) commitWithin(
 	ctx context.Context, p *pace.Pace, what string, messages int, f store.Func,
 ) error {
+	messages = min(messages, s.size.Get())
 	err := p.Try(ctx, func(ctx context.Context) error { return s.Store.Transact(ctx, what, f) })
 	if errors.Is(err, pace.ErrTimedOut) {
 		s.size.Halve(messages)
@@ -117,8 +118,7 @@ func (s *settler) settleAll(ctx context.Context, what string, p *pace.Pace, vs v
 	return nil
 }
 
-// runs returns the runs that the messages belong to. A run is the messages of one group that one claim took, in
-// order. Each is held only for as long as those ahead of it are held or gone.
+// runs returns the runs that the messages belong to.
 func (vs verdicts) runs() (runs [][]*Lease) {
 	seen := make(map[*[]*Lease]bool, len(vs))
 	for l := range vs {
@@ -138,10 +138,11 @@ func (s *settler) settle(ctx context.Context, p *pace.Pace, vs verdicts) error {
 	}
 	// Commits go side by side only once those of claims do, which shows that they mostly wait for Spanner.
 	commits, failed := errgroup.WithContext(ctx)
-	size := s.size.Get()
-	commits.SetLimit(1 + 2*((size-1)/claim.MaxBatch))
+	if commits.SetLimit(1); s.size.Get() > claim.MaxBatch {
+		commits.SetLimit(2 * claim.MaxClaim / claim.MaxBatch)
+	}
 	for runs := vs.runs(); len(runs) > 0; {
-		n, messages := fitting(runs, min(2*size, claim.MaxBatch))
+		n, messages := fitting(runs, min(2*s.size.Get(), claim.MaxBatch))
 		part := runs[:n]
 		runs = runs[n:]
 		commits.Go(func() error {
@@ -165,6 +166,7 @@ func (s *settler) settlePart(ctx context.Context, p *pace.Pace, runs [][]*Lease,
 	if err != nil {
 		return err
 	}
+	s.size.Regain(messages) // no claim may come to do so before all is settled
 	s.record(ctx, st)
 	if *woke {
 		Wake(s.Store)

@@ -49,13 +49,17 @@ func (t *taker) begin(v *view) *taking {
 
 // take carries out as much of a plan as still holds, and returns the leases in the order sent, and the
 // quotas that had no room. It fails only if it has claimed nothing: an error that lasts will come again.
-func (t *taker) take(ctx context.Context, p claim.Plan, v *view) (leases []*Lease, denied map[int64]*quota, _ error) {
+// hold gets the leases of each transaction as that commits, so that none runs out while another hangs.
+func (t *taker) take(
+	ctx context.Context, p claim.Plan, v *view, hold func([]*Lease),
+) (leases []*Lease, denied map[int64]*quota, _ error) {
 	parts, began := p.Split(), time.Now()
 	taken := make([]*taking, len(parts))
 	var commits errgroup.Group
 	for i, part := range parts {
 		commits.Go(func() (err error) {
 			taken[i], err = t.takePart(ctx, part, v)
+			hold(taken[i].leases)
 			return err
 		})
 	}
@@ -65,10 +69,14 @@ func (t *taker) take(ctx context.Context, p claim.Plan, v *view) (leases []*Leas
 		leases, t.contended = append(leases, c.leases...), t.contended || c.metARival
 		maps.Copy(denied, c.denied)
 	}
-	if err == nil {
+	switch {
+	case err == nil:
 		t.settler.size.Record(len(leases), time.Since(began), t.settler.commits.Quickest())
-	} else if len(leases) == 0 {
+	case len(leases) == 0:
 		return nil, nil, err
+	case !errors.Is(err, errNoRoom):
+		t.settler.Telemetry.Failed(ctx)
+		t.settler.Log.WarnContext(ctx, "part of a claim failed, and its messages wait for the next", "error", err)
 	}
 	slices.SortFunc(leases, sendOrder)
 	return leases, denied, nil

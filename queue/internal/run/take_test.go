@@ -3,6 +3,7 @@ package run
 import (
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -84,5 +85,23 @@ func TestALargeClaimGoesSideBySideAndOutlivesAFailedPart(t *testing.T) {
 	}
 	if held := must(r.queue.Store.Held(t.Context(), claim.Untimed, 0)); len(held) > 0 {
 		t.Errorf("%d messages are still held", len(held))
+	}
+}
+
+func TestLongLeasesAreRenewedWhileAnotherPartOfTheirClaimHangs(t *testing.T) {
+	proctest.Long(t)
+	env, r := farReceiver(t, claim.MaxBatch+1)
+	release := env.Inject(speztest.Fault{Method: "StreamingRead", Stall: true, Match: func(c speztest.Call) bool {
+		keys := c.Request.(*sppb.ReadRequest).GetKeySet().GetKeys()
+		return transactionTag(c) == "spez-queue-claim" && len(keys) == claim.MaxBatch
+	}})
+	var held []int
+	budget := claim.Budget{Messages: claim.MaxClaim, PerGroup: 1, Bytes: 1 << 20}
+	must(r.claim(t.Context(), budget, false, func(leases []*Lease) {
+		held = append(held, len(leases))
+		release()
+	}))
+	if !slices.Equal(held, []int{1, claim.MaxBatch}) {
+		t.Errorf("the renewer got %v leases", held)
 	}
 }
