@@ -156,7 +156,7 @@ func wireRow(values []any) *structpb.ListValue {
 			}
 		case time.Time:
 			texts[i].StringValue = "spanner.commit_timestamp()"
-			if v != spanner.CommitTimestamp { //nolint:staticcheck // it is told by its zone's identity
+			if v != spanner.CommitTimestamp { // it is told by its zone's identity
 				texts[i].StringValue = v.UTC().Format(time.RFC3339Nano)
 			}
 		default:
