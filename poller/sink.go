@@ -119,9 +119,12 @@ type Destination struct {
 	// A single event may exceed MaxBatchBytes. One with more data than MaxEventBytes
 	// is rejected, and never reaches the sink.
 	MaxBatchEvents, MaxBatchBytes, MaxEventBytes int
-	// ShareCommits lets up to ten batches of a [TxSink], and 1,300 events, share a commit while there
-	// is a backlog. Their mutations must not depend on the earlier ones having committed.
+	// ShareCommits lets up to ten batches of a [TxSink] share a commit while there is a backlog.
+	// Their mutations must not depend on the earlier ones having committed.
 	ShareCommits bool
+	// EventCells is the most cells that a TxSink writes for an event, with its index entries. The
+	// default is 60, at which 1,300 events can share a commit.
+	EventCells int
 	// Tombstones says that the destination takes a NULL [Table.PayloadColumn], as a delete with no data.
 	// Elsewhere such a row is rejected.
 	Tombstones bool
@@ -212,8 +215,8 @@ func (w wrappedTx) Mutations(ctx context.Context, b Batch) (writes []*spanner.Mu
 	return writes, err
 }
 
-// commitEvents leaves room for the position among a commit's 80,000 cells, at a [TxSink]'s 60 for each event.
-const commitEvents = 1300
+// commitCells leaves room for the position among a commit's 80,000.
+const commitCells = 78_000
 
 // target returns the table's sink as the delivery engine takes it.
 func (t Table) target() *delivery.Target {
@@ -226,7 +229,7 @@ func (t Table) target() *delivery.Target {
 		Send: func(ctx context.Context, b delivery.Batch) error { return t.Sink.Send(ctx, Batch(b)) },
 	}
 	if d.ShareCommits {
-		target.CommitEvents = commitEvents
+		target.CommitEvents = commitCells / cmp.Or(d.EventCells, 60)
 	}
 	if sink, ok := t.Sink.(TxSink); ok {
 		target.Mutations = func(ctx context.Context, b delivery.Batch) ([]*spanner.Mutation, error) {

@@ -99,9 +99,16 @@ func (s *Sink) Database() string { return s.cfg.Client.DatabaseName() }
 
 // Describe names a table's queue.
 func (s *Sink) Describe(table string) poller.Destination {
-	return poller.Destination{Name: s.Database() + "/queues/" + strings.ToLower(cmp.Or(s.cfg.Queue, QueueName(table))), ShareCommits: true, ExcludeFromStreams: true, Lasting: func(err error) bool {
-		return failure.IsLasting(err) || spanner.ErrCode(err) == codes.FailedPrecondition || errors.Is(err, queue.ErrNotFound) || errors.Is(err, queue.ErrFormat)
-	}}
+	return poller.Destination{
+		Name:         s.Database() + "/queues/" + strings.ToLower(cmp.Or(s.cfg.Queue, QueueName(table))),
+		ShareCommits: true, ExcludeFromStreams: true, Lasting: lasting,
+		EventCells: 40, // as the queue allows for, which takes 2,000 messages in a commit
+	}
+}
+
+func lasting(err error) bool {
+	return failure.IsLasting(err) || spanner.ErrCode(err) == codes.FailedPrecondition ||
+		errors.Is(err, queue.ErrNotFound) || errors.Is(err, queue.ErrFormat)
 }
 
 // Mutations returns the writes that put a batch into its queue. An event that is
