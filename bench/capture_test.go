@@ -78,7 +78,10 @@ type source struct {
 }
 
 func newSource(b *testing.B, rows int, ddl ...string) *source {
-	env := speztest.New(b, speztest.Config{DDL: slices.Concat(poller.DDL(0), []string{benchkit.TableDDL}, ddl)})
+	env := speztest.New(b, speztest.Config{
+		DDL:               slices.Concat(poller.DDL(0), []string{benchkit.TableDDL}, ddl),
+		PartitionLifetime: time.Hour, // two partitions that merge write one row, which would take a lock
+	})
 	must(env.PubSub.TopicAdminClient.CreateTopic(b.Context(), benchkit.Topic(env.Project, benchkit.Table)))
 	return &source{job: job{Project: env.Project, Database: env.Spanner.DatabaseName(), Rows: rows}, b: b, env: env}
 }
@@ -257,9 +260,9 @@ func BenchmarkReachPostgresMemory(b *testing.B) {
 	benchkit.Ratio(b, "peak-MiB-at-ten-times", peak(50_000), usual, benchkit.AtMost(1.25))
 }
 
-// A backlog of 50,000 rows goes into a queue, with a delay on every round trip and with none.
+// A backlog of 300,000 rows goes into a queue, with a delay on every round trip and with none.
 func BenchmarkReachFarQueueSink(b *testing.B) {
-	for name, s := range map[string]*source{"scan": table(b, 50_000, ordinaryName), "stream": stream(b, 500, 100)} {
+	for name, s := range map[string]*source{"scan": table(b, 300_000, ordinaryName), "stream": stream(b, 3000, 100)} {
 		queue := queuesink.QueueName(benchkit.Table)
 		must(0, queuesink.Create(b.Context(), s.env.Admin, s.env.Spanner, queue))
 		rate := func(delay time.Duration) float64 {

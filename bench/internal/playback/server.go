@@ -2,7 +2,7 @@
 // they are asked for, keeps one queue's table in memory, and counts what is published.
 //
 // All else goes to the local stack, one call at a time. So a transaction takes no locks, and commits
-// overlap as they do in Spanner when they touch different rows. That is right only while one process writes.
+// overlap as they do in Spanner when they touch different rows. That is right only while no two write one row.
 package playback
 
 import (
