@@ -15,9 +15,10 @@ import (
 
 func TestConstraintsHold(t *testing.T) {
 	onOneServer(t, map[string]func(*testing.T, *pgtest.Server){
-		"with a cascade":      tradesWith(`SELECT`, "ON DELETE CASCADE"),
-		"or nothing cascades": brokenCascade,
-		"and the lag grows":   heldCopyLags,
+		"with a cascade":       tradesWith(`SELECT`, "ON DELETE CASCADE"),
+		"or nothing cascades":  brokenCascade,
+		"and the lag grows":    heldCopyLags,
+		"also in a first fill": heldFirstFillLags,
 	})
 }
 
@@ -118,6 +119,16 @@ func brokenCascade(t *testing.T, server *pgtest.Server) {
 func heldCopyLags(t *testing.T, server *pgtest.Server) {
 	r := newShop(t, server)
 	r.once()
+	r.lagsWhenHeld(t)
+}
+
+func heldFirstFillLags(t *testing.T, server *pgtest.Server) {
+	r := newShop(t, server)
+	r.create()
+	r.lagsWhenHeld(t)
+}
+
+func (r *rig) lagsWhenHeld(t *testing.T) {
 	r.exec(`ALTER TABLE "Users" ADD CHECK ("Seat" > 0)`)
 	r.apply(put("Users", "ID,Seat", 1, -1))
 	p := r.start()

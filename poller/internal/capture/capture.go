@@ -82,8 +82,9 @@ type Capture struct {
 	began time.Time               // by Spanner's clock
 	fail  context.CancelCauseFunc // ends the run, with an error or nil
 
-	mu      sync.Mutex
-	outcome Outcome
+	mu            sync.Mutex
+	outcome       Outcome
+	unfilledSince map[string]time.Time // by table
 }
 
 // Outcome says how a run without an error has ended.
@@ -99,7 +100,7 @@ func New(cfg Config) *Capture {
 	c := &Capture{cfg: cfg, budget: delivery.NewBudget(cfg.BufferBytes), started: time.Now()}
 	c.watch = cfg.Health.Watch(func(problem.Activity) bool { return false })
 	c.disputes = cfg.Health.Watch(func(problem.Activity) bool { return cfg.Feed.Stream != nil })
-	c.shaping = cfg.Feed.Shaping()
+	c.shaping, c.unfilledSince = cfg.Feed.Shaping(), map[string]time.Time{}
 	c.gate = reading.NewGate(cfg.patience(), c.budget.Tight)
 	c.ranges = reading.NewRanges(cfg.Lease/4, cfg.Log)
 	member := replica.Config{

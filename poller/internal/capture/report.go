@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -56,11 +57,25 @@ func (c *Capture) Gauges() map[string]health.Gauges {
 		if !read {
 			g.Lag = uptime
 		} else {
-			g.Lag = max(g.Lag, c.replica.View().CopyLag(t.ID, now.Add(-stream.Heartbeat)))
+			g.Lag = max(g.Lag, c.copyLag(t.ID, now))
 		}
 		all[t.ID] = g
 	}
 	return all
+}
+
+// copyLag returns how far a table's copy is behind. A tick's view does not say since when
+// one is being filled, so that counts from when this run first saw it so.
+func (c *Capture) copyLag(table string, now time.Time) time.Duration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	view := c.replica.View()
+	if !view.Bindings[table].Copy || !view.Copied[table].IsZero() {
+		delete(c.unfilledSince, table)
+		return view.CopyLag(table, now.Add(-stream.Heartbeat))
+	}
+	c.unfilledSince[table] = cmp.Or(c.unfilledSince[table], now)
+	return now.Sub(c.unfilledSince[table])
 }
 
 // Lag returns how far a unit is behind, not counting the pause between a table's polls, if
