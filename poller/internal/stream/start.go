@@ -119,7 +119,8 @@ func (s *Stream) CheckStart(ctx context.Context, tables tableplan.Tables, start 
 	if err != nil || exact.Equal(start) {
 		return err
 	}
-	return problem.Fatal("give startingTimestamp or `spez rewind --to TIME` a time from "+exact.Format(time.RFC3339Nano)+" on; "+
+	return problem.Fatal("give startingTimestamp or `spez rewind --to TIME` a time from "+
+		exact.Format(time.RFC3339Nano)+" on; "+
 		"or set missingColumns=latest to fill them in from today's rows; a longer version_retention_period prevents this",
 		"the records of change stream %s lack columns, and Spanner no longer has the rows as they were at %s",
 		s.Name, start.Format(time.RFC3339Nano))

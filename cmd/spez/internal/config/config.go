@@ -213,7 +213,8 @@ func (t Table) conflicts() (problems []string) {
 	refuse(t.HashKey != "" && t.HashKeyFile != "", "table %s has both hashKey and hashKeyFile: keep one")
 	refuse((t.TopicColumn == "") != (len(t.Topics) == 0), "table %s needs both topicColumn and topics, or neither")
 	if t.Sink == Search {
-		refuse((t.Search.User == "") != (t.Search.Password == ""), "table %s: searchUser and searchPassword go together")
+		refuse((t.Search.User == "") != (t.Search.Password == ""),
+			"table %s: searchUser and searchPassword go together")
 		refuse(t.Search.User != "" && t.Search.APIKey != "", "table %s: keep one of searchUser and searchAPIKey")
 	}
 	refuse(t.WebhookServiceAccount != "" && t.WebhookAudience == "",
