@@ -62,15 +62,24 @@ func transactionTag(c speztest.Call) string {
 	return req.GetRequestOptions().GetTransactionTag()
 }
 
+// claims matches the read with which a transaction claims so many messages.
+func claims(n int) func(speztest.Call) bool {
+	return func(c speztest.Call) bool {
+		req, ok := c.Request.(*sppb.ReadRequest)
+		return ok && transactionTag(c) == "spez-queue-claim" && len(req.GetKeySet().GetKeys()) == n
+	}
+}
+
 func TestALargeClaimGoesSideBySideAndOutlivesAFailedPart(t *testing.T) {
 	const messages = claim.MaxBatch + 20
 	env, r := farReceiver(t, messages)
 	sideBySide(t, env, "claim")
-	env.Inject(speztest.Fault{
-		Method: "Commit", Times: 1, DropReply: true, Err: grpcstatus.Error(codes.PermissionDenied, "the reply is lost"),
-		Match: func(c speztest.Call) bool { return transactionTag(c) == "spez-queue-claim" },
-	})
+	mend := env.Inject(speztest.Fault{Err: grpcstatus.Error(codes.PermissionDenied, "no"), Match: claims(20)})
 	leases, keys := must(r.Claim(t.Context(), 2*messages)), map[string]bool{}
+	if mend(); len(leases) != claim.MaxBatch {
+		t.Fatalf("beside a part that fails, %d were claimed", len(leases))
+	}
+	leases = append(leases, must(r.Claim(t.Context(), messages))...)
 	for _, l := range leases {
 		if keys[l.Row.Key] = true; l.Row.Attempts != 1 {
 			t.Fatalf("message %s is at attempt %d", l.Row.Key, l.Row.Attempts)
@@ -91,10 +100,7 @@ func TestALargeClaimGoesSideBySideAndOutlivesAFailedPart(t *testing.T) {
 func TestLongLeasesAreRenewedWhileAnotherPartOfTheirClaimHangs(t *testing.T) {
 	proctest.Long(t)
 	env, r := farReceiver(t, claim.MaxBatch+1)
-	release := env.Inject(speztest.Fault{Method: "StreamingRead", Stall: true, Match: func(c speztest.Call) bool {
-		keys := c.Request.(*sppb.ReadRequest).GetKeySet().GetKeys()
-		return transactionTag(c) == "spez-queue-claim" && len(keys) == claim.MaxBatch
-	}})
+	release := env.Inject(speztest.Fault{Stall: true, Match: claims(claim.MaxBatch)})
 	var held []int
 	budget := claim.Budget{Messages: claim.MaxClaim, PerGroup: 1, Bytes: 1 << 20}
 	must(r.claim(t.Context(), budget, false, func(leases []*Lease) {
