@@ -219,6 +219,47 @@ func TestAnExcludedColumnStaysOutAfterItIsDropped(t *testing.T) {
 	}
 }
 
+// The lease is so long that no look at the schema comes between the new column and its first row.
+func TestANewColumnWithAWithheldOnesNameIsSentFromItsFirstRow(t *testing.T) {
+	t.Parallel()
+	for _, source := range []string{"scan", "NEW_ROW", "OLD_AND_NEW_VALUES"} {
+		t.Run(source, func(t *testing.T) {
+			t.Parallel()
+			s, rec := itemsStack(t, googleSQL), &recorder{}
+			cfg := s.config(rec)
+			if source != "scan" {
+				s.ddl(createStream(googleSQL, "changes", items, source))
+				cfg = s.streamConfig(rec)
+			}
+			cfg.LeaseDuration, cfg.Tables[0].ExcludeColumns = time.Minute, []string{"Color"}
+			s.once(cfg)
+			s.put(0, 1, 1, "a")
+			s.ddl("ALTER TABLE " + items + " DROP COLUMN Color")
+			cfg.Tables[0].ExcludeColumns = nil
+			s.start(cfg)
+			rec.await(t, 1)
+			s.ddl("ALTER TABLE " + items + " ADD COLUMN Color STRING(MAX)")
+			s.put(1, 2, 1, "b")
+			rec.await(t, 2)
+			equal(t, "colors", column(rec.all(), "Color"), []string{"", "blue"})
+		})
+	}
+}
+
+func TestAnOldChangeIsNotReadWithItsColumnsNewType(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL, createStream(googleSQL, "changes", items, "OLD_AND_NEW_VALUES"))
+	s.put(0, 1, 1, "a")
+	rec := &recorder{}
+	cfg := s.streamConfig(rec)
+	s.once(cfg)
+	s.apply(spanner.Update(items, []string{"ID", "Color", "Name", "Timestamp"}, []any{0, "1234", "b", spanner.CommitTimestamp}))
+	s.ddl("ALTER TABLE " + items + " ALTER COLUMN Color BYTES(MAX)")
+	s.expireVersions()
+	wantError(t, s.tryOnce(cfg), "column Color as STRING", "now BYTES", "spez rewind")
+	equal(t, "events", len(rec.all()), 0)
+}
+
 func TestAnExcludedKeyColumnIsRefused(t *testing.T) {
 	t.Parallel()
 	s := itemsStack(t, googleSQL)

@@ -102,9 +102,21 @@ func (t *Table) IsKey(column string) bool {
 	return slices.ContainsFunc(t.Key, func(k KeyPart) bool { return k.Column == column })
 }
 
-// Tables describes the named tables as they were at a time. The result is keyed
-// by [Fold], and lacks the tables that do not exist.
+// Snapshot describes some tables as they were at one time.
+type Snapshot struct {
+	// Tables is keyed by [Fold], and lacks those that did not exist.
+	Tables map[string]*Table
+	At     time.Time
+}
+
+// Tables is [Catalog.Snapshot] without the time.
 func (c *Catalog) Tables(ctx context.Context, at time.Time, names ...string) (map[string]*Table, error) {
+	s, err := c.Snapshot(ctx, at, names...)
+	return s.Tables, err
+}
+
+// Snapshot describes the named tables as they were at a time.
+func (c *Catalog) Snapshot(ctx context.Context, at time.Time, names ...string) (Snapshot, error) {
 	r := c.open(ctx, c.Client.ReadOnlyTransaction(), at)
 	defer r.txn.Close()
 	tables, keys := r.columns(ctx, names), map[[2]string]*indexKey{}
@@ -138,7 +150,11 @@ func (c *Catalog) Tables(ctx context.Context, at time.Time, names ...string) (ma
 	if c.StreamName != "" {
 		r.columnLists(ctx, tables)
 	}
-	return tables, r.err
+	if r.err != nil {
+		return Snapshot{}, r.err
+	}
+	read, err := r.txn.Timestamp()
+	return Snapshot{tables, read}, err
 }
 
 func (r *reader) columnLists(ctx context.Context, tables map[string]*Table) {

@@ -175,14 +175,15 @@ func columnsAfter(known state.Columns, p *tableplan.Plan, now time.Time) (state.
 	return known.With(sent, now)
 }
 
-// columnHistory returns what a table's plans need to know of its stored columns.
-func columnHistory(columns state.Columns, info *catalog.Table) tableplan.ColumnHistory {
-	h := tableplan.ColumnHistory{Added: map[string]time.Time{}}
+// columnHistory returns what a table's plans need to know of its stored columns, given the table as of a time.
+func columnHistory(columns state.Columns, info *catalog.Table, at time.Time) tableplan.ColumnHistory {
+	h := tableplan.ColumnHistory{GoneAt: at, Added: map[string]time.Time{}}
 	for name, c := range columns {
 		if _, exists := info.Column(name); !exists && c.Withheld {
 			h.Withheld = append(h.Withheld, name)
 		}
 		h.Added[strings.ToLower(name)] = c.Added
 	}
+	slices.Sort(h.Withheld)
 	return h
 }

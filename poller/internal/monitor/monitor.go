@@ -90,13 +90,13 @@ func (m *Monitor) migrate(ctx context.Context, view *state.View) error {
 	if older, err := f.Store.IsOlder(ctx); err != nil || !older {
 		return err
 	}
-	infos, err := f.Catalog.Tables(ctx, catalog.Latest, f.Settings.IDs()...)
+	schema, err := f.Catalog.Snapshot(ctx, catalog.Latest, f.Settings.IDs()...)
 	if err != nil {
 		return err
 	}
 	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
 	f.eachTable(func(i int, t *tableplan.Table) {
-		if plans[i], errs[i] = m.planTable(ctx, t, infos[t.ID], view); errs[i] != nil || plans[i] == nil {
+		if plans[i], errs[i] = m.planTable(ctx, t, schema, view); errs[i] != nil || plans[i] == nil {
 			return
 		}
 		if err := f.CheckSink(ctx, t.ID, plans[i]); err != nil { // planTable has let only an outage pass
@@ -136,7 +136,7 @@ func (m *Monitor) Refresh(ctx context.Context) error {
 	m.refreshing.Lock()
 	defer m.refreshing.Unlock()
 	f := m.cfg.Feed
-	infos, err := f.Catalog.Tables(ctx, catalog.Latest, f.Settings.IDs()...)
+	schema, err := f.Catalog.Snapshot(ctx, catalog.Latest, f.Settings.IDs()...)
 	if err != nil {
 		return err
 	}
@@ -154,9 +154,9 @@ func (m *Monitor) Refresh(ctx context.Context) error {
 		return err
 	}
 	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
-	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = m.planTable(ctx, t, infos[t.ID], view) })
+	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = m.planTable(ctx, t, schema, view) })
 	// A table is admitted only once the feed remembers which of its columns are withheld.
-	if err := m.updateHistory(ctx, view, plans); err != nil {
+	if err := m.updateHistory(ctx, view, plans, schema.At); err != nil {
 		return err
 	}
 	if err := f.redocument(ctx, view, plans); err != nil {
@@ -184,13 +184,15 @@ func (f *Feed) canRun(ctx context.Context, plans []*tableplan.Plan, unfit []erro
 	return f.Stream.Check(ctx, catalog.Latest, planned(plans)...)
 }
 
-func (m *Monitor) planTable(ctx context.Context, t *tableplan.Table, info *catalog.Table, view *state.View) (*tableplan.Plan, error) {
-	before := m.Unfit(t.ID)
+func (m *Monitor) planTable(
+	ctx context.Context, t *tableplan.Table, schema catalog.Snapshot, view *state.View,
+) (*tableplan.Plan, error) {
+	info, before := schema.Tables[t.ID], m.Unfit(t.ID)
 	if m.cfg.Once && before != nil && !errors.Is(before, errUnplanned) && !failure.IsOutage(before) {
 		return nil, before // the run has given up on it
 	}
 	if info != nil || t.Discovered {
-		t.Remember(columnHistory(view.History[t.ID].Columns, cmp.Or(info, &catalog.Table{})))
+		t.Remember(columnHistory(view.History[t.ID].Columns, cmp.Or(info, &catalog.Table{}), schema.At))
 	}
 	if stored := view.Bindings[t.ID].Shaping; info == nil && t.Discovered && stored != "" && stored != t.Digest() {
 		return nil, problem.New("run `spez switch-source` to do without them", "table %s is gone, and its last changes would not be filtered, hashed or routed as before", t.Name)
@@ -229,8 +231,8 @@ func (m *Monitor) admit(ctx context.Context, t *tableplan.Table, p *tableplan.Pl
 }
 
 // updateHistory stores what has become of the tables, and reminds the operator of gaps.
-// plans is nil for a table that has none now.
-func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*tableplan.Plan) error {
+// plans are of the schema at a time, and nil for a table that had none then.
+func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*tableplan.Plan, at time.Time) error {
 	f := m.cfg.Feed
 	observations, now, err := f.audit(ctx, view, plans, m.lastLook)
 	if err != nil {
@@ -269,7 +271,7 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 	m.mu.Unlock()
 	for i, t := range f.Tables {
 		if plans[i] != nil {
-			t.Remember(columnHistory(after.History[t.ID].Columns, plans[i].Info))
+			t.Remember(columnHistory(after.History[t.ID].Columns, plans[i].Info, at))
 		}
 		for _, name := range started[i] {
 			m.cfg.Log.InfoContext(ctx, "events now have another column", "table", t.Name, "column", name)

@@ -145,7 +145,7 @@ func (r *Partition) partials(ctx context.Context, t *tableplan.Table, c *changer
 	}
 	if status.Code(err) == codes.FailedPrecondition { // the record, and today's table, are all that there is to go by
 		if v = nil; op == event.Update && !wholeRows(c.CaptureType) {
-			shape, err = plannedShape(t.Plan(), c.Columns)
+			shape, err = presentShape(t.Plan(), c)
 		} else {
 			shape, err = r.shapeOf(ctx, t, c, op)
 		}

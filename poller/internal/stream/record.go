@@ -41,6 +41,8 @@ type recordShape struct {
 	places map[string]int
 	// widened is set if it has more columns than are listed.
 	widened bool
+	// withheld is what [tableplan.Table.Withheld] said for the record that it was made from.
+	withheld []string
 }
 
 type recordColumn struct {
@@ -63,12 +65,15 @@ func (r *Partition) operation(c *changerecord.Change) (event.Op, error) {
 // shapeOf returns the shape of a record that should have a whole row, or is a delete. The
 // columns come from the record, because today's table may have others.
 func (r *Partition) shapeOf(ctx context.Context, t *tableplan.Table, c *changerecord.Change, op event.Op) (_ *recordShape, err error) {
+	withheld := t.Withheld(c.CommitTime)
 	switch shape := r.shapes[t]; {
-	case shape != nil && !shape.widened && slices.Equal(shape.listed, c.Columns):
+	case shape != nil && !shape.widened && slices.Equal(shape.listed, c.Columns) && slices.Equal(shape.withheld, withheld):
 	case shape != nil && op == event.Delete && !shape.NeedsBefore(op) && slices.Equal(keyColumns(shape.listed), keyColumns(c.Columns)):
 		// A delete need list no more than its key.
 	default:
-		r.shapes[t], err = r.newShape(ctx, t, c, op)
+		if r.shapes[t], err = r.newShape(ctx, t, c, op); err == nil {
+			r.shapes[t].withheld = withheld
+		}
 	}
 	return r.shapes[t], err
 }
@@ -84,7 +89,7 @@ func (r *Partition) newShape(ctx context.Context, t *tableplan.Table, c *changer
 	// Nearly always the record is of the table as last planned, and a new
 	// partition need not ask again.
 	pl, at := t.Plan(), c.CommitTime.Format(time.RFC3339Nano)
-	if shape, whole, err := shapeFor(pl, c.Columns, op); whole {
+	if shape, whole, err := shapeFor(pl, c, op); whole {
 		return shape, err
 	}
 	// The table or the stream was altered.
@@ -104,7 +109,7 @@ func (r *Partition) newShape(ctx context.Context, t *tableplan.Table, c *changer
 		if err == nil || op == event.Delete || listed || t.AddedAfter(name, c.CommitTime) {
 			continue
 		} else if r.Stream.LatestForMissing || slices.Contains(pl.Extra, name) {
-			return plannedShape(pl, c.Columns)
+			return presentShape(pl, c)
 		}
 		return nil, problem.Fatal("if the column is newer than the change, list it in excludeColumns until the feed has caught up; "+
 			"or set missingColumns=latest to fill it in from today's rows; or make the stream watch it"+skipAdvice,
@@ -113,7 +118,7 @@ func (r *Partition) newShape(ctx context.Context, t *tableplan.Table, c *changer
 	if err == nil && len(pl.Extra) > 0 {
 		return plannedShape(pl, c.Columns)
 	}
-	shape, _, err := shapeFor(pl, c.Columns, op)
+	shape, _, err := shapeFor(pl, c, op)
 	return shape, err
 }
 
@@ -132,15 +137,34 @@ func plannedShape(pl *tableplan.Plan, listed []changerecord.Column) (_ *recordSh
 	return shape, nil
 }
 
-// shapeFor makes the shape of records that list these columns, and reports
+// presentShape is plannedShape for a record whose own version of the table has expired. It refuses
+// a value whose column has another type now: bytes would pass for text, or text be decoded as base64.
+func presentShape(pl *tableplan.Plan, change *changerecord.Change) (*recordShape, error) {
+	shape, err := plannedShape(pl, change.Columns)
+	if err != nil {
+		return nil, err
+	}
+	for _, c := range shape.columns {
+		if then := c.wire.SQL(pl.Dialect); c.wire.Code != "" && tableplan.Family(then) != tableplan.Family(c.Type) {
+			return nil, problem.Fatal("raise version_retention_period for the next time"+skipAdvice,
+				"the change to %s at %s has column %s as %s, which is now %s, and Spanner no longer has the table as it was",
+				pl.Table.Name, change.CommitTime.Format(time.RFC3339Nano), c.Name, then, c.Type)
+		}
+	}
+	return shape, nil
+}
+
+// shapeFor makes the shape of records that list the same columns as one, and reports
 // whether they are just the plan's. The plan lends the declared types, so that a
 // row has the same schema in the stream as in its snapshot.
-func shapeFor(pl *tableplan.Plan, listed []changerecord.Column, op event.Op) (shape *recordShape, whole bool, err error) {
-	shape, planned := &recordShape{listed: listed}, pl.Read
-	whole = true
+func shapeFor(pl *tableplan.Plan, change *changerecord.Change, op event.Op) (shape *recordShape, whole bool, err error) {
+	listed, planned := change.Columns, pl.Read
+	shape, whole = &recordShape{listed: listed}, true
 	for _, lc := range slices.SortedStableFunc(slices.Values(listed), func(a, b changerecord.Column) int { return cmp.Compare(a.Ordinal, b.Ordinal) }) {
 		i := slices.IndexFunc(planned, func(c avro.Column) bool { return c.Name == lc.Name })
-		if _, exists := pl.Info.Column(lc.Name); i < 0 && !lc.Key && (exists && !slices.Contains(pl.Unrecorded, lc.Name) || !pl.Table.Wants(lc.Name)) {
+		_, exists := pl.Info.Column(lc.Name)
+		leftOut := exists && !slices.Contains(pl.Unrecorded, lc.Name) || !pl.Table.Wants(lc.Name, change.CommitTime)
+		if i < 0 && !lc.Key && leftOut {
 			continue // hidden, or not chosen
 		}
 		c := recordColumn{commitTimestamp: slices.Contains(pl.Info.CommitTimestamps, lc.Name)}

@@ -114,7 +114,7 @@ func (t *Table) planDocument(ctx context.Context, at time.Time) (_ *Plan, err er
 	if err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(p.checkHashed(), p.checkHidden()); err != nil {
+	if err := cmp.Or(p.checkHashed(), p.checkHidden(at)); err != nil {
 		return nil, err
 	}
 	text := t.embedText() + p.Schema.Name() + t.HashKey.ID
@@ -290,7 +290,7 @@ func (p *Plan) checkHashed() error {
 
 // checkHidden refuses a document that shows what the feed hides elsewhere, unless the embed's own list names it:
 // a column that the entry of its table hashes or leaves out, or one with the name of a column that the root hashes.
-func (p *Plan) checkHidden() error {
+func (p *Plan) checkHidden(at time.Time) error {
 	for part := range p.Parts() {
 		own := p.Table.Feed.Find(part.Table.Name)
 		for _, name := range part.Columns {
@@ -298,7 +298,7 @@ func (p *Plan) checkHidden() error {
 				continue
 			}
 			key := part.Info.IsKey(name)
-			hidden := own != nil && (ContainsFold(own.Hash, name) || !key && !own.Wants(name))
+			hidden := own != nil && (ContainsFold(own.Hash, name) || !key && !own.Wants(name, at))
 			if hidden || !key && ContainsFold(p.Table.Hash, name) {
 				return p.Table.misfit("embed "+part.Join.Name, "it would show column %s of %s, which the feed hides elsewhere: "+
 					"put it in the embed's hashColumns or excludeColumns, or to show it, in its includeColumns", name, part.Table.Name)

@@ -47,7 +47,7 @@ type Plan struct {
 }
 
 // chooseColumns decides which columns are read, and which of those are sent.
-func (p *Plan) chooseColumns(t *Table) (read []avro.Column, err error) {
+func (p *Plan) chooseColumns(t *Table, at time.Time) (read []avro.Column, err error) {
 	needed, err := t.needs(p.Info)
 	if err != nil {
 		return nil, err
@@ -55,7 +55,7 @@ func (p *Plan) chooseColumns(t *Table) (read []avro.Column, err error) {
 	needed = append(needed, p.joinColumns()...)
 	for _, c := range p.Info.Columns {
 		key, recorded := p.Info.IsKey(c.Name), !t.Streaming || p.Info.Recorded(c)
-		sent := key || p.types[c.Name] != nil && !isTokenList(c) && t.Wants(c.Name) && t.Payload == ""
+		sent := key || p.types[c.Name] != nil && !isTokenList(c) && t.Wants(c.Name, at) && t.Payload == ""
 		if p.inDocument() {
 			recorded = key || p.follows(c)
 		}

@@ -64,8 +64,10 @@ type Table struct {
 
 // ColumnHistory is what the feed knows of a table's columns that its catalog entry does not say.
 type ColumnHistory struct {
-	// Withheld are dropped columns that events lacked. Old stream records still have them.
+	// Withheld are dropped columns that events lacked, in order. Old stream records still have them.
 	Withheld []string
+	// GoneAt, if set, is a time at which the table had none of them. A later column of the same name is another.
+	GoneAt time.Time
 	// Added says when the feed first saw each column that was added, by lower-case name.
 	Added map[string]time.Time
 }
@@ -91,9 +93,18 @@ func (t *Table) AddedAfter(column string, at time.Time) bool {
 	return t.history.Load().Added[strings.ToLower(column)].After(at)
 }
 
-// Wants reports whether a column that is not part of the key is to be sent.
-func (t *Table) Wants(column string) bool {
-	return !ContainsFold(t.Exclude, column) && !ContainsFold(t.history.Load().Withheld, column) &&
+// Withheld returns the columns of the table as it was at a time that are left out whatever the settings say.
+func (t *Table) Withheld(at time.Time) []string {
+	h := t.history.Load()
+	if !h.GoneAt.IsZero() && (at.IsZero() || at.After(h.GoneAt)) {
+		return nil
+	}
+	return h.Withheld
+}
+
+// Wants reports whether a column that the table had at a time, and that is not part of the key, is to be sent.
+func (t *Table) Wants(column string, at time.Time) bool {
+	return !ContainsFold(t.Exclude, column) && !ContainsFold(t.Withheld(at), column) &&
 		(len(t.Include) == 0 || ContainsFold(t.Include, column))
 }
 
@@ -159,7 +170,7 @@ func (t *Table) fill(ctx context.Context, p *Plan, at time.Time) (err error) {
 	} else if err != nil {
 		return fmt.Errorf("read the columns of %s: %w", t.Name, err)
 	}
-	read, err := p.chooseColumns(t)
+	read, err := p.chooseColumns(t, at)
 	if err != nil {
 		return err
 	}
@@ -191,7 +202,7 @@ func (t *Table) visibleColumns(ctx context.Context, d dialect.Dialect, info *cat
 		if err != nil {
 			return nil, err
 		}
-		list = named(func(c catalog.Column) bool { return t.Wants(c.Name) && !slices.Contains(hidden, c.Name) })
+		list = named(func(c catalog.Column) bool { return t.Wants(c.Name, at) && !slices.Contains(hidden, c.Name) })
 	}
 	return t.selectTypes(ctx, d, info, at, list)
 }
