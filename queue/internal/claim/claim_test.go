@@ -39,6 +39,16 @@ func TestFitting(t *testing.T) {
 	}
 }
 
+func TestAClaimMovesAsideOnlySoManyBytes(t *testing.T) {
+	parking := Parking{Message: &Entry{Size: 10}, Head: &Entry{Key: "head", Size: 20}}
+	p := Plan{Parkings: slices.Repeat([]Parking{parking}, 5), Promotions: slices.Repeat([]*Entry{{Size: 10}}, 5)}
+	for bytes, want := range map[int64][2]int{1: {1, 0}, 50: {3, 0}, 90: {5, 2}, 999: {5, 5}} {
+		if first := p.Split(bytes)[0]; [2]int{len(first.Parkings), len(first.Promotions)} != want {
+			t.Errorf("%d bytes allow %d parkings and %d promotions", bytes, len(first.Parkings), len(first.Promotions))
+		}
+	}
+}
+
 func TestNoLaneIsStarved(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for _, tenants := range []int{1, 3, 40, 1000} {

@@ -103,9 +103,21 @@ func (p *Plan) Promote(entries []*Entry) {
 }
 
 // Split divides a plan into parts that each fit one transaction. They may go side by side, as the claims of
-// several receivers do.
-func (p Plan) Split() []Plan {
-	parts, room := []Plan{{Parkings: p.Parkings, Promotions: p.Promotions}}, MaxBatch
+// several receivers do. It leaves to later claims the parkings and promotions whose rows are over so many bytes,
+// since a change stream may record the whole of each.
+func (p Plan) Split(bytes int64) []Plan {
+	parts, room, heads := make([]Plan, 1), MaxBatch, map[string]bool{}
+	for ; len(p.Parkings) > 0 && bytes > 0; p.Parkings = p.Parkings[1:] {
+		next := p.Parkings[0]
+		if bytes -= next.Message.Size; !heads[next.Head.Key] {
+			heads[next.Head.Key], bytes = true, bytes-next.Head.Size
+		}
+		parts[0].Parkings = append(parts[0].Parkings, next)
+	}
+	for ; len(p.Promotions) > 0 && bytes > 0; p.Promotions = p.Promotions[1:] {
+		bytes -= p.Promotions[0].Size
+		parts[0].Promotions = append(parts[0].Promotions, p.Promotions[0])
+	}
 	for _, run := range p.Runs {
 		if len(run) > room {
 			parts, room = append(parts, Plan{}), MaxBatch

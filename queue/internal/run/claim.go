@@ -25,6 +25,9 @@ func (r *Receiver) Claim(ctx context.Context, n int) (all []*Lease, err error) {
 		} else if err != nil && len(all) == 0 {
 			return nil, err
 		}
+		if slices.ContainsFunc(got.leases, (*Lease).doomed) {
+			got.leases, got.more = r.buryDoomed(ctx, got.leases), true // the next in a group may then be due
+		}
 		for _, l := range got.leases {
 			b.Messages--
 			b.Bytes, b.FirstBytes = b.Bytes-l.Row.Size, 0
@@ -39,6 +42,20 @@ func (r *Receiver) Claim(ctx context.Context, n int) (all []*Lease, err error) {
 			return all, nil
 		}
 	}
+}
+
+// buryDoomed makes dead letters of the messages that were claimed for that, and returns the others.
+func (r *Receiver) buryDoomed(ctx context.Context, leases []*Lease) []*Lease {
+	vs := verdicts{}
+	for _, l := range leases {
+		if l.doomed() {
+			vs[l] = *l.doom
+		}
+	}
+	if err := r.settler.settle(ctx, r.settler.commits, vs); err != nil { // a later claim does it
+		r.queue.Log.WarnContext(ctx, "could not make dead letters of messages that are out of attempts", "error", err)
+	}
+	return slices.DeleteFunc(leases, (*Lease).doomed)
 }
 
 // claimSize returns the most messages for one claim. Under a limit, or with tenants, that is one transaction, since

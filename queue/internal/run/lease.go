@@ -40,6 +40,8 @@ type Lease struct {
 	view      *view // as of the claim
 	claimedAt time.Time
 	uniqueFor time.Duration
+	// doom is set if it was claimed only to be made a dead letter. No handler gets it.
+	doom *verdict
 	// suspect says that it may have crashed a receiver.
 	suspect bool
 	// woken says that it has waited behind another, so its group may be busy. behind is what was seen right behind it.
@@ -61,6 +63,8 @@ type status struct {
 	// handlerErr is the Err of the handler's context, until the handler returns in time.
 	handlerErr func() error
 }
+
+func (l *Lease) doomed() bool { return l.doom != nil }
 
 func (l *Lease) status() status {
 	l.mu.Lock()

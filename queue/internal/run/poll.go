@@ -191,6 +191,8 @@ func (l *loop) accept(leases []*Lease) {
 		l.buffer.add(lease, 1)
 		run := *lease.run
 		switch {
+		case lease.doomed():
+			l.results[lease] = *lease.doom
 		case lease != run[0]:
 		case l.batch.size == 0:
 			l.pool.submit(l.work, run)

@@ -32,9 +32,7 @@ type taking struct {
 	holder store.Holder
 	until  time.Time // on the host's clock
 
-	leases []*Lease
-	// doomed are claimed only to be made dead letters.
-	doomed    verdicts
+	leases    []*Lease
 	metARival bool
 	// quotas are by tenant. denied has those that had no room for a message, by the ID of its lane.
 	quotas map[string]*quota
@@ -44,7 +42,7 @@ type taking struct {
 func (t *taker) begin(v *view) *taking {
 	until := time.Now().Add(t.lease)
 	holder := store.NewHolder(t.settler.name, v.clock.At(until))
-	return &taking{taker: t, view: v, holder: holder, until: until, doomed: verdicts{}, denied: map[int64]*quota{}}
+	return &taking{taker: t, view: v, holder: holder, until: until, denied: map[int64]*quota{}}
 }
 
 // take carries out as much of a plan as still holds, and returns the leases in the order sent, and the
@@ -53,7 +51,7 @@ func (t *taker) begin(v *view) *taking {
 func (t *taker) take(
 	ctx context.Context, p claim.Plan, v *view, hold func([]*Lease),
 ) (leases []*Lease, denied map[int64]*quota, _ error) {
-	parts, began := p.Split(), time.Now()
+	parts, began := p.Split(store.CommitBytes/2), time.Now()
 	taken := make([]*taking, len(parts))
 	var commits errgroup.Group
 	for i, part := range parts {
@@ -101,7 +99,7 @@ func (t *taker) takePart(ctx context.Context, p claim.Plan, v *view) (*taking, e
 			return err
 		}
 		for _, run := range p.Runs {
-			c.takeRun(tx, run[:min(len(run), room-c.count())], rows)
+			c.takeRun(tx, run[:min(len(run), room-len(c.leases))], rows)
 		}
 		c.spend(tx, controls)
 		if err := tx.Promote(ctx, p.Promotions, now); err != nil {
@@ -114,12 +112,12 @@ func (t *taker) takePart(ctx context.Context, p claim.Plan, v *view) (*taking, e
 
 // spend stores that the claim was made, and what it has used of each limit.
 func (c *taking) spend(tx *store.Tx, controls store.Controls) {
-	if c.count() == 0 {
+	if len(c.leases) == 0 {
 		return
 	}
 	tx.MarkClaim()
 	if controls.Set() {
-		controls.Spend(c.count(), c.view.clock.Read)
+		controls.Spend(len(c.leases), c.view.clock.Read)
 		tx.Spend(controls)
 	}
 	for tenant, q := range c.quotas {
@@ -143,8 +141,6 @@ func lockRoom(ctx context.Context, tx *store.Tx, wanted int, now time.Time) (sto
 	}
 	return c, n, err
 }
-
-func (c *taking) count() int { return len(c.leases) + len(c.doomed) }
 
 // takeRun claims consecutive messages of a group, up to the first that is gone, not due or not to be had now.
 func (c *taking) takeRun(tx *store.Tx, planned []*claim.Entry, rows map[string]*store.Row) {
@@ -173,8 +169,9 @@ func (c *taking) takeRun(tx *store.Tx, planned []*claim.Entry, rows map[string]*
 		}
 		if fatal != nil {
 			l.Rule, l.run = cmp.Or(l.Rule, &Rule{}), &[]*Lease{l}
-			c.doomed[l] = verdict{action: deadLetter, reason: fatal.Error()}
+			l.doom = &verdict{action: deadLetter, reason: fatal.Error()}
 			tx.Claim(r, c.holder, i == 0)
+			c.leases = append(c.leases, l)
 			return
 		}
 		if expired || r.State != claim.Claimed {
@@ -230,22 +227,19 @@ func (c *taking) admit(tx *store.Tx, l *Lease, leads bool) bool {
 
 // end follows the commit. If that has failed, it leaves no leases.
 func (c *taking) end(ctx context.Context, err error) error {
-	s := c.settler
+	s, attempts := c.settler, slices.DeleteFunc(slices.Clone(c.leases), (*Lease).doomed)
 	if err != nil {
 		// The commit may have taken effect. Undoing it saves each message an attempt and the wait for its lease.
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), min(c.lease, shutdownTimeout))
 		defer cancel()
-		_ = s.settle(ctx, s.commits, each(c.leases, verdict{action: release}))
+		_ = s.settle(ctx, s.commits, each(attempts, verdict{action: release}))
 		c.leases = nil
 		return err
 	}
-	if err := s.settle(ctx, s.commits, c.doomed); err != nil { // their leases run out, and a later claim does it
-		s.Log.WarnContext(ctx, "could not make dead letters of messages that are out of attempts", "error", err)
+	numbers := make([]int64, len(attempts))
+	for i, l := range attempts {
+		numbers[i] = l.Row.Attempts
 	}
-	attempts := make([]int64, len(c.leases))
-	for i, l := range c.leases {
-		attempts[i] = l.Row.Attempts
-	}
-	s.Telemetry.Claimed(ctx, attempts)
+	s.Telemetry.Claimed(ctx, numbers)
 	return nil
 }
