@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"iter"
-	"slices"
 	"time"
 
 	"github.com/spez/spez/queue/internal/claim"
@@ -101,10 +100,11 @@ func (q *Queue) changeAllDead(
 func (q *Queue) changeDead(
 	ctx context.Context, wanted []*claim.Entry, by time.Time, act func(*store.Tx, *store.Row),
 ) (total int, err error) {
-	for batch := range slices.Chunk(wanted, claim.MaxBatch) {
+	for len(wanted) > 0 {
 		var dead []*store.Row
+		var n int
 		err := q.commit(ctx, "dead", func(ctx context.Context, tx *store.Tx) (err error) {
-			dead, err = tx.DeadLetters(ctx, batch, by)
+			dead, n, err = tx.DeadLetters(ctx, wanted, by)
 			for _, r := range dead {
 				act(tx, r)
 			}
@@ -113,7 +113,7 @@ func (q *Queue) changeDead(
 		if err != nil {
 			return total, err
 		}
-		total += len(dead)
+		total, wanted = total+len(dead), wanted[n:]
 	}
 	return total, nil
 }

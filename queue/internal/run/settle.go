@@ -8,6 +8,7 @@ import (
 
 	"cloud.google.com/go/spanner"
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
 
 	"github.com/spez/spez/internal/attempt"
 	"github.com/spez/spez/internal/pace"
@@ -74,7 +75,8 @@ type settler struct {
 	size *pace.Size
 }
 
-// commit runs a transaction for some messages. If it runs out of time, the next is smaller.
+// commit runs a transaction for some messages. If it runs out of time, or Spanner refuses it for its size, the next
+// is smaller. A change stream can make it too large, by recording the whole of each row that it wakes.
 func (s *settler) commit(ctx context.Context, what string, messages int, f store.Func) error {
 	return s.commitWithin(ctx, s.commits, what, messages, f)
 }
@@ -84,7 +86,7 @@ func (s *settler) commitWithin(
 ) error {
 	messages = min(messages, s.size.Get())
 	err := p.Try(ctx, func(ctx context.Context) error { return s.Store.Transact(ctx, what, f) })
-	if errors.Is(err, pace.ErrTimedOut) {
+	if errors.Is(err, pace.ErrTimedOut) || spanner.ErrCode(err) == codes.InvalidArgument {
 		s.size.Halve(messages)
 	}
 	return err

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
-	"google.golang.org/grpc/codes"
 
 	"github.com/spez/spez/queue/internal/claim"
 )
@@ -124,15 +123,15 @@ func (tx *Tx) Redrive(r *Row) {
 // Purge deletes a message, and keeps no record of it.
 func (tx *Tx) Purge(r *Row) { tx.remove(r) }
 
-// DeadLetters returns those of the wanted messages that had died by a time, and are still dead, in order.
-func (tx *Tx) DeadLetters(ctx context.Context, wanted []*claim.Entry, by time.Time) (dead []*Row, err error) {
+// DeadLetters looks at the first n of the wanted messages, which is as many as one commit can change. It
+// returns those that had died by a time, and are still dead, in order.
+func (tx *Tx) DeadLetters(ctx context.Context, wanted []*claim.Entry, by time.Time) (dead []*Row, n int, err error) {
+	wanted = wanted[:min(len(wanted), claim.MaxBatch)]
 	rows, err := tx.get(ctx, wanted, query{columns: endColumns})
-	for _, e := range wanted {
-		if r := rows[e.Key]; r != nil && r.State == claim.Dead && !r.ChangedAt.After(by) {
-			dead = append(dead, r)
+	for bytes := int64(0); n < len(wanted) && bytes < CommitBytes; n++ {
+		if r := rows[wanted[n].Key]; r != nil && r.State == claim.Dead && !r.ChangedAt.After(by) {
+			dead, bytes = append(dead, r), bytes+r.Size
 		}
 	}
-	return dead, err
+	return dead, n, err
 }
-
-func isNotFound(err error) bool { return spanner.ErrCode(err) == codes.NotFound }

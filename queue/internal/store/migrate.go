@@ -14,6 +14,7 @@ import (
 
 	"cloud.google.com/go/spanner"
 	database "cloud.google.com/go/spanner/admin/database/apiv1"
+	"google.golang.org/grpc/codes"
 
 	"github.com/spez/spez/internal/ddl"
 	"github.com/spez/spez/internal/dialect"
@@ -79,7 +80,7 @@ func (s *Store) Check(ctx context.Context) error {
 		{table: s.floors, columns: []string{formatColumn}}, // the last to be created
 	} {
 		q.keys, q.tag = spanner.Key{""}.AsPrefix(), "check"
-		if _, _, err := s.Latest().rows(ctx, q); isNotFound(err) {
+		if _, _, err := s.Latest().rows(ctx, q); spanner.ErrCode(err) == codes.NotFound {
 			return fmt.Errorf("%s is missing, so %w", cmp.Or(q.index, q.table), ErrNotFound)
 		} else if err != nil {
 			return err

@@ -24,6 +24,7 @@ const (
 var (
 	messageSections = sectionsOf(claim.Claimed, claim.Ready, claim.Waiting)
 	otherSections   = sectionsOf(claim.Notice, claim.Incoming, claim.Bell, claim.Scheduled)
+	urgency         = map[claim.State]int{claim.Scheduled: 1}
 )
 
 // Scanner finds what is due, with reads that block no sender. It is for one goroutine at a time.
@@ -42,6 +43,8 @@ type Scanner struct {
 	next int
 	// others is how many rows for maintenance the last scan found.
 	others int
+	// freeingKeys says that the last scan did not get to the end of the kept keys whose time is up.
+	freeingKeys bool
 	// failed makes the next scan read one section at a time. Each then keeps the floor that it gains,
 	// so a scan that is too slow for one call still comes to an end.
 	failed bool
@@ -76,10 +79,13 @@ func (s *Scanner) Scan(ctx context.Context, limit int, clock Clock, stored Floor
 	if s.floors == nil {
 		s.clock, s.floors = clock, Floors{}
 	}
-	others := otherSections
-	if began := time.Now(); !began.Before(s.sweepAt) && !s.failed {
+	began, others := time.Now(), otherSections
+	sweep := !began.Before(s.sweepAt) && !s.failed
+	if sweep || s.freeingKeys {
+		others, s.freeingKeys = slices.Concat(others, sectionsOf(claim.KeptKey)), false
+	}
+	if sweep {
 		defer func() { s.sweepAt = time.Now().Add(min(max(sweepSpacing*time.Since(began), minSweep), maxSweep)) }()
-		others = slices.Concat(others, sectionsOf(claim.KeptKey))
 		for _, section := range floored {
 			if section.State.Timed() || s.floors[section].IsZero() {
 				s.floors[section] = stored[section]
@@ -102,6 +108,8 @@ func (s *Scanner) Scan(ctx context.Context, limit int, clock Clock, stored Floor
 		}
 	}
 	slices.SortFunc(f.Messages, claim.DueOrder)
+	// One transaction takes only the leading ones, and a schedule that waits its turn would miss its ticks.
+	slices.SortStableFunc(f.Maintenance, func(a, b *claim.Entry) int { return urgency[b.State] - urgency[a.State] })
 	s.others, f.Clock = len(f.Maintenance), s.clock
 	return f, nil
 }
@@ -120,7 +128,7 @@ func (s *Scanner) reads(others []Section) [][]Section {
 }
 
 // read makes one read, adds what is due to f, and raises the floors of the sections that it reaches. If rows
-// that are no messages use it up, it returns the message sections, which then need a read of their own.
+// that are no messages use it up, it returns the sections of the later states, which then need a read of their own.
 func (s *Scanner) read(ctx context.Context, sections []Section, limit int, f *Found) (unreached []Section, err error) {
 	horizon, ranges := s.clock.At(time.Now()), make([]spanner.KeySet, len(sections))
 	for i, section := range sections {
@@ -149,9 +157,10 @@ func (s *Scanner) read(ctx context.Context, sections []Section, limit int, f *Fo
 	}
 	if len(rows) == limit {
 		last := sectionOf(&rows[limit-1].Entry)
+		s.freeingKeys = s.freeingKeys || last.State == claim.KeptKey
 		if last.State.IsMessage() {
 			s.next = (slices.Index(messageSections, last) + 1) % len(messageSections)
-		} else if i := slices.IndexFunc(sections, func(s Section) bool { return s.State.IsMessage() }); i >= 0 {
+		} else if i := slices.IndexFunc(sections, func(s Section) bool { return s.State > last.State }); i >= 0 {
 			unreached = sections[i:]
 		}
 		sections = sections[:slices.Index(sections, last)+1]
