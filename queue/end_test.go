@@ -76,6 +76,9 @@ func TestWaitTellsHowAJobEnded(t *testing.T) {
 		if _, err := g.Get(g.ctx, "a"); c.want != StateDead && !errors.Is(err, ErrNoJob) {
 			t.Errorf("it was kept: %v", err)
 		}
+		if j, err := g.Wait(g.ctx, "a"); c.want != StateDead && !errors.Is(err, ErrNoJob) {
+			t.Errorf("a wait that begins after the end finds it %s: %v", j.State, err)
+		}
 	}
 }
 
@@ -135,6 +138,53 @@ func TestOnDeadRunsOnceForEachDeadLetter(t *testing.T) {
 	}
 	if j := g.job("hook fails"); j.Attempts != 1 || len(j.Errors) != 1 {
 		g.Errorf("%+v", j)
+	}
+}
+
+// The hook's transaction is held up before it begins, since the emulator would let no other run beside it.
+func TestAHookThatHangsHoldsUpNoJobThatWasClaimedWithItsOwn(t *testing.T) {
+	g := plainRig(t)
+	g.ok(charge.Send(g.ctx, g.Queue, 0, Message{Key: "crashed"}))
+	g.claims(g.receiver(ReceiverConfig{}), "crashed")
+	g.elapse("crashed")
+	g.ok(charge.Send(g.ctx, g.Queue, 1, Message{Key: "healthy"}))
+	release := g.env.Inject(speztest.Fault{Stall: true, Match: func(c speztest.Call) bool {
+		req, _ := c.Request.(*sppb.ReadRequest)
+		return req.GetRequestOptions().GetRequestTag() == "spez-queue-fence" && req.RequestOptions.TransactionTag == ""
+	}})
+	w, found := g.worker(WorkerConfig{}), make(chan State, 1)
+	hook := func(context.Context, *spanner.ReadWriteTransaction, DeadLetter) error { return nil }
+	Handle(w, charge, KindConfig{MaxAttempts: 1, MinBackoff: time.Hour, OnDead: hook}, func(ctx context.Context, _ *Delivery, _ int) error {
+		j, err := g.Get(ctx, "crashed")
+		found <- j.State
+		return err
+	})
+	g.start(w.Run)
+	if state := await(g, "the healthy job", found); state != StateInFlight {
+		t.Fatalf("the healthy job started only once the other was %s", state)
+	}
+	release()
+	g.reaches(Stats{Dead: 1})
+}
+
+func TestAHookThatRetriesItsJobKeepsTheIdempotencyKey(t *testing.T) {
+	g := plainRig(t)
+	g.ok(charge.Send(g.ctx, g.Queue, 0, Message{Key: "a"}))
+	w, keys := g.worker(WorkerConfig{}), make(chan string)
+	hook := func(ctx context.Context, tx *spanner.ReadWriteTransaction, d DeadLetter) error {
+		_, err := g.RetryTx(ctx, tx, d.Key)
+		return err
+	}
+	Handle(w, charge, KindConfig{MaxAttempts: 1, OnDead: hook}, func(ctx context.Context, d *Delivery, _ int) error {
+		select {
+		case keys <- d.IdempotencyKey():
+		case <-ctx.Done():
+		}
+		return errors.New("declined")
+	})
+	g.start(w.Run)
+	if first, second := await(g, "an attempt", keys), await(g, "another", keys); first != second {
+		t.Errorf("the key was %s, and then %s", first, second)
 	}
 }
 

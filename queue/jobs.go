@@ -126,7 +126,7 @@ func (q *Queue) Wait(ctx context.Context, key string) (Job, error) {
 	for pause := 10 * time.Millisecond; ; pause = min(pause*3/2, 500*time.Millisecond) {
 		r, now, err := q.get(ctx, key)
 		switch {
-		case err != nil || r == nil && seen == nil:
+		case err != nil || seen == nil && (r == nil || r.Outcome == store.Dropped): // that may be an earlier job's
 			return Job{}, q.store.Explain(ctx, "wait", cmp.Or(err, ErrNoJob))
 		case r == nil || seen != nil && r.SentAt.Before(seen.SentAt): // only an acknowledgement leaves no trace
 			return Job{Envelope: envelopeOf(seen), State: StateFinished, Attempts: int(seen.Attempts), Since: now}, nil

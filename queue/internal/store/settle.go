@@ -163,7 +163,9 @@ func (tx *Tx) Bury(r *Row, reason string, now time.Time) {
 		sentAt = now
 	}
 	tx.move(r.Key, claim.Dead, sentAt, r.leaveLane(change))
-	tx.leave(r, &Row{Entry: claim.Entry{Key: r.Key, State: claim.Dead}, Group: r.Group, IsRun: r.IsRun})
+	dead := &Row{Group: r.Group, IsRun: r.IsRun, attributes: r.attributes, FirstSentAt: cmp.Or(r.FirstSentAt, r.SentAt)}
+	dead.Key, dead.State = r.Key, claim.Dead
+	tx.leave(r, dead)
 	tx.endRunAs(r, runEnd{failure: cmp.Or(reason, "it died"), dead: true})
 }
 
