@@ -7,8 +7,10 @@ package session
 import (
 	"context"
 	"sync"
+	"time"
 
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/api/option"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -19,10 +21,13 @@ import (
 	"github.com/spez/spez/internal/failure"
 )
 
+// createTimeout keeps a call that has no deadline, such as a streaming read, from holding up the others for ever.
+const createTimeout = 10 * time.Second
+
 // Renewing returns the options for one client. A call that meets a lost session fails as
 // one that is worth repeating, and all later calls go to a new session.
 func Renewing() []option.ClientOption {
-	r := &renewer{lost: map[string]bool{}}
+	r := &renewer{renewing: semaphore.NewWeighted(1), lost: map[string]bool{}}
 	return []option.ClientOption{
 		option.WithGRPCDialOption(grpc.WithChainUnaryInterceptor(r.unary)),
 		option.WithGRPCDialOption(grpc.WithChainStreamInterceptor(r.stream)),
@@ -31,7 +36,7 @@ func Renewing() []option.ClientOption {
 
 type renewer struct {
 	// renewing lets one of the calls that fail together make the new session.
-	renewing sync.Mutex
+	renewing *semaphore.Weighted
 
 	mu sync.Mutex
 	// create is how the client asked for its session, with its role and labels.
@@ -81,8 +86,12 @@ func (r *renewer) renew(ctx context.Context, conn *grpc.ClientConn, sent any, ca
 }
 
 func (r *renewer) replace(ctx context.Context, conn *grpc.ClientConn, lost string) error {
-	r.renewing.Lock()
-	defer r.renewing.Unlock()
+	ctx, cancel := context.WithTimeout(ctx, createTimeout)
+	defer cancel()
+	if err := r.renewing.Acquire(ctx, 1); err != nil {
+		return status.FromContextError(err).Err()
+	}
+	defer r.renewing.Release(1)
 	r.mu.Lock()
 	create, replaced := r.create, r.lost[lost]
 	r.mu.Unlock()
