@@ -86,7 +86,7 @@ type Table struct {
 	Record Record
 	// Schema is its new shape, or nil if that stays.
 	Schema *avro.Schema
-	// Withheld names source columns that are no longer sent, and that an earlier format may have kept.
+	// Withheld names the source's columns that are not sent as they are, and that an earlier format may have kept.
 	Withheld []string
 }
 

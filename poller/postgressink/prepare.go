@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/poller/copysink"
@@ -99,7 +98,9 @@ func (s session) migrate(ctx context.Context, t *table, r *relation) error {
 	if err := s.row(ctx, forget, t.source).Scan(&othersLeft); err != nil || othersLeft {
 		return err
 	}
-	return s.exec(ctx, "DROP TABLE "+legacyTable)
+	// The first format has its version in this table's name. If it were gone, that release would make it again
+	// and write to the copy. Without these columns, each of its writes fails.
+	return s.execAll(ctx, []string{"TRUNCATE " + legacyTable, "ALTER TABLE " + legacyTable + " DROP change, DROP deleted_at"})
 }
 
 // distrustClearText takes out of a record each hashed column that still has values from before it was hashed.
@@ -309,7 +310,7 @@ func (t *table) alterations(r *relation, old *stored, withheld []string) (a alte
 		a.retype(t, old.table, r)
 		for _, found := range slices.Clone(r.Columns) {
 			// The first format kept a column that was no longer sent, and has no record of which were its own.
-			leftOver := old.Record.Feed == "" && slices.Contains(withheld, strings.ToLower(found.Name))
+			leftOver := old.Record.Feed == "" && slices.Contains(withheld, found.Name)
 			if !t.has(found.Name) && (old.has(found.Name) || leftOver) {
 				a.drop(t, r, found)
 			}

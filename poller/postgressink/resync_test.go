@@ -268,6 +268,7 @@ func migrates(t *testing.T, server *pgtest.Server) {
 	r.cfg.Tables[0].ExcludeColumns = []string{"Email"}
 	r.poller()
 	r.exec(string(must(os.ReadFile("testdata/format1.sql"))))
+	r.exec(`ALTER TABLE "Orders" ADD email text, ADD item text`) // the user's, though the source has Email and Item
 	r.storeEarlierState()
 	before := r.versions("Orders")
 	r.apply(remove("Orders", 2), order(3, "b"))
@@ -280,9 +281,10 @@ func migrates(t *testing.T, server *pgtest.Server) {
 	r.cfg.Feed = ""
 	r.once()
 	r.expect(orders, "1a 3b")
-	r.expectColumns("ID Item Timestamp mine")
+	r.expectColumns("ID Item Timestamp email item mine")
 	r.expectComplete(true)
-	r.expect("SELECT to_regclass('spez_deletes_v1')", "NULL")
+	_, err := r.pool.Exec(t.Context(), "INSERT INTO spez_deletes_v1 VALUES ('Orders', '', '', 'infinity')")
+	wantError(t, err, "42601") // as that release begins its setup and its feed
 	if r.versions("Orders") != before {
 		t.Error("the migration took a snapshot")
 	}

@@ -182,9 +182,14 @@ func (p *pass) planTable(next *plan, t *tableplan.Table, f facts) {
 	case note:
 		next.prepare = append(next.prepare, copysink.Table{Name: t.Name, Record: record})
 	case reshape:
-		withheld := slices.Sorted(maps.Keys(p.view.History[t.ID].Columns))
-		next.prepare = append(next.prepare, copysink.Table{Name: t.Name, Record: record,
-			Schema: p.schema.plans[t.ID].Schema, Withheld: withheld})
+		plan := p.schema.plans[t.ID]
+		table := copysink.Table{Name: t.Name, Record: record, Schema: plan.Schema}
+		for _, c := range plan.Info.Columns {
+			if !plan.Sends(c.Name) {
+				table.Withheld = append(table.Withheld, c.Name)
+			}
+		}
+		next.prepare = append(next.prepare, table)
 	case resync:
 		next.resync[t.ID] = record
 	case sweep:
