@@ -67,7 +67,14 @@ func TestLongTheFirstReleasesQueueIsMigrated(t *testing.T) {
 			if err := errors.Join(g.Send(g.ctx, Message{}), Create(g.ctx, nil, g.store.Client, "jobs")); !errors.Is(err, ErrNotUpgraded) {
 				t.Fatal(err)
 			}
-			g.ok(g.env.ApplyDDL(g.ctx, must(UpgradeDDL(d, "jobs"))[0])) // as if a migration had been cut short
+			if statements := must(UpgradeDDL(d, "jobs")); d == googleSQL {
+				g.ok(g.env.ApplyDDL(g.ctx, statements[0])) // as if a migration had been cut short
+			} else { // as a migration tool does it
+				g.ok(g.env.ApplyDDL(g.ctx, statements...))
+				_, constraint, _ := strings.Cut(Create(g.ctx, nil, g.store.Client, "jobs").Error(), "this statement: ")
+				g.ok(g.env.ApplyDDL(g.ctx, constraint))
+				g.ok(Create(g.ctx, nil, g.store.Client, "jobs"))
+			}
 			for range 2 {
 				g.ok(Create(g.ctx, g.env.Admin, g.store.Client, "jobs"))
 			}
@@ -127,13 +134,15 @@ func TestTheSecondReleasesQueueIsMigrated(t *testing.T) {
 			if j := g.job("paid"); j.State != StateFinished || j.Worker != "till 3" || !slices.Equal(j.Errors, failures) {
 				t.Errorf("%+v", j)
 			}
-			for _, key := range []string{"report", "late"} { // as an old program stores them after the migration
+			g.ok(g.Schedule(g.ctx, Schedule{Key: "deleted", Cron: "@daily"}))
+			for _, key := range []string{"report", "late", "deleted"} { // as an old program stores them after the migration
 				must(g.store.Client.Apply(g.ctx, []*spanner.Mutation{spanner.InsertMap("jobs", map[string]any{
 					"key_hash": ^keyHash(key), "message_key": key, "state": "_cron", "shard": 0, "seq": 0, "due_at": want.Next,
 					"changed_at": want.Next.AddDate(-999, 0, 0), "spez_format_1": true,
 					"attributes": `{"version":1,"cron":"@daily","next":"2999-01-01T05:00:00Z"}`,
 				})}))
 			}
+			must(g.Unschedule(g.ctx, "deleted"))
 			g.ok(Create(g.ctx, nil, g.store.Client, "jobs"))
 			if all := must(g.Schedules(g.ctx)); len(all) != 2 || all[0].Cron != "@daily" || all[1].Cron != want.Cron {
 				t.Errorf("%+v", all)

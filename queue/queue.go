@@ -106,7 +106,7 @@ func (q *Queue) Name() string { return q.name }
 func (q *Queue) Check(ctx context.Context) error { return q.store.Wrap("check", q.store.Check(ctx)) }
 
 // Create makes a queue in client's database, and its schema if it names one that is missing. It migrates
-// a queue that an earlier release made, whose receivers then stop with [ErrFormat] while its senders go on.
+// a queue that an earlier release made, whose senders go on. CHANGELOG.md says what becomes of its receivers.
 // It is safe to repeat, to race and to kill. If the schema is already whole, admin may be nil.
 func Create(ctx context.Context, admin *database.DatabaseAdminClient, client *spanner.Client, name string) error {
 	q, err := New(Config{Client: client, Name: name})
@@ -127,7 +127,8 @@ func DDL(d databasepb.DatabaseDialect, name string) ([]string, error) {
 }
 
 // UpgradeDDL returns the schema that a queue of an earlier release may lack, for a migration tool.
-// The statements are safe to repeat. Call [Create] afterwards, which then only migrates the rows.
+// The statements are safe to repeat. Call [Create] afterwards, which migrates the rows. The oldest queues also
+// lack a constraint, which can be added only after that: with no admin client, Create's error gives the statement.
 func UpgradeDDL(d databasepb.DatabaseDialect, name string) ([]string, error) {
 	tables, err := store.TablesOf(name)
 	if err != nil {

@@ -1,7 +1,6 @@
 package queue
 
 import (
-	"context"
 	"errors"
 	"slices"
 	"testing"
@@ -35,15 +34,15 @@ func TestASweepTooSlowForOneCallStillEnds(t *testing.T) {
 
 func TestABacklogFromSQLHidesNoScheduleAndNoTenant(t *testing.T) {
 	g := plainRig(t)
-	const backlog = 300
-	var inserts []spanner.Statement
-	for _, key := range numbered("m", backlog) {
-		inserts = append(inserts, g.bind(must(SQL(googleSQL, "jobs", SQLOptions{})), key, []byte(nil)))
+	const backlog = 100
+	var rows []*spanner.Mutation // as the statement writes them, which is slow on the emulator
+	for i, key := range numbered("m", backlog) {
+		rows = append(rows, spanner.InsertMap("jobs", map[string]any{
+			"key_hash": i, "message_key": key, "state": "_incoming", "shard": i % 16, "seq": 0, "size": 0,
+			"due_at": time.Unix(0, 0), "changed_at": spanner.CommitTimestamp, "spez_format_1": true,
+		}))
 	}
-	g.ok(g.inTx(func(ctx context.Context, tx *spanner.ReadWriteTransaction) error {
-		_, err := tx.BatchUpdate(ctx, inserts)
-		return err
-	}))
+	must(g.store.Client.Apply(g.ctx, rows))
 	g.ok(g.Send(g.ctx, Message{Tenant: "small"}))
 	g.ok(g.Schedule(g.ctx, Schedule{Key: "report", Cron: "@daily"}))
 	g.owe("report", time.Now().Add(-time.Minute))

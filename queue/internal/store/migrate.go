@@ -17,7 +17,6 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/spez/spez/internal/ddl"
-	"github.com/spez/spez/internal/dialect"
 	"github.com/spez/spez/queue/internal/claim"
 )
 
@@ -163,6 +162,9 @@ func (s *Store) Create(ctx context.Context, admin *database.DatabaseAdminClient)
 	if h, _, err := s.Latest().header(ctx); err != nil || h.Version == format {
 		return err
 	}
+	if err := s.addConstraint(ctx, admin); err != nil {
+		return err
+	}
 	return s.Transact(ctx, "migrate", func(ctx context.Context, tx *Tx) error {
 		old, _, err := tx.header(ctx)
 		if err != nil || old.Version == format {
@@ -212,9 +214,6 @@ func (s *Store) extendSchema(ctx context.Context, admin *database.DatabaseAdminC
 		}
 	}
 	if !isNew {
-		if err := s.addConstraint(ctx, d, apply); err != nil {
-			return err
-		}
 		statements = s.UpgradeDDL(d)
 	}
 	return apply(statements...)
@@ -222,21 +221,21 @@ func (s *Store) extendSchema(ctx context.Context, admin *database.DatabaseAdminC
 
 // addConstraint first makes dead letters of the rows that were inserted by hand and never delivered, which
 // the constraint would refuse. They may be old, so whether they still run is for a person to say.
-func (s *Store) addConstraint(ctx context.Context, d dialect.Dialect, apply func(...string) error) error {
-	exists := func() bool {
-		found, _ := s.catalog(ctx, "constraint_name", "table_constraints", s.messages)
-		return slices.ContainsFunc(found, func(name string) bool { return strings.EqualFold(name, s.constraint) })
+func (s *Store) addConstraint(ctx context.Context, admin *database.DatabaseAdminClient) error {
+	exists := func() (bool, error) {
+		found, err := s.catalog(ctx, "constraint_name", "table_constraints", s.messages)
+		return slices.ContainsFunc(found, func(name string) bool { return strings.EqualFold(name, s.constraint) }), err
 	}
-	if exists() {
-		return nil
+	if found, err := exists(); found || err != nil {
+		return err
 	}
-	statements := s.UpgradeDDL(d) // the last would mark the schema as whole
-	if err := apply(statements[:len(statements)-1]...); err != nil {
+	d, err := s.Dialect(ctx)
+	if err != nil {
 		return err
 	}
 	strays := d.Statement("SELECT key_hash, message_key FROM " + d.Quote(s.messages) + " WHERE NOT (" +
 		deliverable + ")")
-	err := s.sql(ctx, "check", strays, func(src *spanner.Row) error {
+	err = s.sql(ctx, "check", strays, func(src *spanner.Row) error {
 		stray, err := decode(src)
 		if err != nil {
 			return err
@@ -246,10 +245,15 @@ func (s *Store) addConstraint(ctx context.Context, d dialect.Dialect, apply func
 	if err != nil {
 		return err
 	}
-	if err := apply("ALTER TABLE " + d.Quote(s.messages) + " ADD " + s.constraintDDL(d)); err != nil && !exists() {
-		return err
+	statement := "ALTER TABLE " + d.Quote(s.messages) + " ADD " + s.constraintDDL(d)
+	if admin == nil {
+		return fmt.Errorf("%w, with an admin client or after this statement: %s", ErrNotUpgraded, statement)
 	}
-	return nil
+	err = ddl.Apply(ctx, admin, s.Client.DatabaseName(), []string{statement})
+	if raced, _ := exists(); raced {
+		return nil
+	}
+	return err
 }
 
 func (tx *Tx) buryStray(ctx context.Context, stray *Row) error {
