@@ -74,7 +74,7 @@ func (a *app) verifyAll(ctx context.Context, cfg copycheck.Config, tables []stri
 	for _, cfg.Table = range tables {
 		began := time.Now()
 		report, err := a.verify(ctx, cfg, out)
-		if err != nil && report.Time.IsZero() && time.Since(began) >= cfg.Timeout { // it never got to compare
+		if err != nil && time.Since(began) >= cfg.Timeout { // it may have waited in vain
 			return fmt.Errorf("%w\n%s", err, whyBehind(ctx, f, cfg.Table))
 		} else if err != nil {
 			return err

@@ -4,6 +4,7 @@ package copycheck
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -14,6 +15,8 @@ import (
 // maxRemembered bounds the differences of which a repair says whether it has mended them.
 const maxRemembered = 10_000
 
+var errBehind = errors.New("has not caught up")
+
 // Config says what to check.
 type Config struct {
 	// Feed is the feed that fills the copy, with its sink, and Table one of its tables. Both are required.
@@ -22,6 +25,7 @@ type Config struct {
 	// After is a time that the copy must have reached. The default is the present.
 	After time.Time
 	// Timeout bounds the wait for the feed, which must be running, to get there. The default is a minute.
+	// A repair waits longer, for as long as the feed runs and the table has no problem.
 	Timeout time.Duration
 	// Repair resyncs the table if it differs or has rejected rows, and then checks it again.
 	Repair bool
@@ -97,10 +101,34 @@ func (cfg Config) wait(ctx context.Context) error {
 	defer cancel()
 	err := cfg.Feed.Wait(limited, cfg.After)
 	if err != nil && !time.Now().Before(deadline) { // a call may end by its deadline before its context says so
-		return fmt.Errorf("feed %s has not caught up within %v: see `spez status --feed-name %[1]s`, or raise the timeout",
-			cfg.Feed.Feed().Name, timeout)
+		return fmt.Errorf("feed %s %w within %v: see `spez status --feed-name %[1]s`, or raise the timeout",
+			cfg.Feed.Feed().Name, errBehind, timeout)
 	}
 	return err
+}
+
+// waitWhileAtWork has no time limit, since a resync may take hours. It gives up once the feed cannot get there.
+func (cfg Config) waitWhileAtWork(ctx context.Context) error {
+	for cfg.After = (time.Time{}); ; {
+		behind := cfg.wait(ctx)
+		if !errors.Is(behind, errBehind) {
+			return behind
+		}
+		s, err := cfg.Feed.Feed().Status(ctx)
+		if err != nil || !atWork(s, cfg.Table) {
+			return cmp.Or(err, fmt.Errorf("the resync of %s is on record, but %w", cfg.Table, behind))
+		}
+		cfg.After = cmp.Or(cfg.After, s.Time)
+	}
+}
+
+func atWork(s poller.Status, table string) bool {
+	for name, t := range s.ByTable {
+		if strings.EqualFold(name, table) && (t.Problem.What != "" || t.Omitted || len(t.WaitsFor) > 0) {
+			return false
+		}
+	}
+	return len(s.Replicas) > 0 && s.PausedSince.IsZero()
 }
 
 // repair resyncs a table that needs it, and returns how many differences stay.
@@ -113,7 +141,7 @@ func repair(ctx context.Context, cfg Config, compare Compare, found Report, tell
 	if err := cfg.Feed.Feed().Resync(ctx, cfg.Table); err != nil {
 		return 0, err
 	}
-	if err := cfg.Feed.Wait(ctx, time.Time{}); err != nil {
+	if err := cfg.waitWhileAtWork(ctx); err != nil {
 		return 0, err
 	}
 	after, err := compare(ctx, cfg, tell)

@@ -361,8 +361,20 @@ func verifyAndRepair(t *testing.T, server *pgtest.Server) {
 	if differences, _ := r.verify(p, false); differences != nil {
 		t.Errorf("after the repair: %q", differences)
 	}
+
+	// The feed goes between the comparison and the resync.
+	reached := r.apply(order(1000, "a"))
+	p.wait()
+	r.exec(`DELETE FROM "Orders" WHERE "ID" = 1`)
+	_, err := r.sink.Verify(t.Context(), postgressink.VerifyConfig{
+		Feed: p.Poller, Table: "Orders", Repair: true, After: reached, Timeout: 4 * time.Second,
+		OnProgress: func(postgressink.Report) { p.stop() },
+	})
+	wantError(t, err, "the resync of Orders is on record", "spez status")
+	r.start().wait()
+
 	table.ExcludeColumns = nil
-	_, err := r.sink.Verify(t.Context(), postgressink.VerifyConfig{Feed: r.poller(), Table: "Orders"})
+	_, err = r.sink.Verify(t.Context(), postgressink.VerifyConfig{Feed: r.poller(), Table: "Orders"})
 	wantError(t, err, "these settings")
 	r.expectColumns("Email ID Item")
 }
