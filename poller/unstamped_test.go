@@ -19,6 +19,7 @@ import (
 )
 
 // unstampedStack has rows 1 to n-1 from before the table got its timestamp column, and row 0 from after.
+// A writer has since given row 2 the zero time.
 func unstampedStack(t *testing.T, d databasepb.DatabaseDialect, n int) stack {
 	pick := dialect.Dialect(d).Pick
 	s := newStack(t, speztest.Config{Dialect: d}, "CREATE TABLE "+items+pick(
@@ -31,6 +32,7 @@ func unstampedStack(t *testing.T, d databasepb.DatabaseDialect, n int) stack {
 	s.apply(writes...)
 	s.ddl("ALTER TABLE " + items + " ADD COLUMN " + pick(
 		"Timestamp TIMESTAMP OPTIONS (allow_commit_timestamp=true)", `"Timestamp" spanner.commit_timestamp`))
+	s.apply(spanner.Update(items, []string{"ID", "Timestamp"}, []any{2, time.Time{}}))
 	s.put(0, 1, 1, "new")
 	return s
 }

@@ -143,7 +143,7 @@ func (r *Reader) splitShards(ctx context.Context, w window) (pause time.Duration
 // pollShard reads the keys of a shard's new rows from the index, and then those
 // rows at the same timestamp. A window too large for that, or that must be sorted, is left to a query.
 func (r *Reader) pollShard(ctx context.Context, w window) (pause time.Duration, err error) {
-	if w.plan.MayBeUnstamped(w.Time) { // NULL is outside the index's range of newer rows
+	if tableplan.IsFirstRead(w.Time) { // unstamped rows are outside the index's range of newer rows
 		return r.sorted(ctx, w)
 	}
 	p, shard := w.plan, spanner.Key{spanner.NullInt64{}}

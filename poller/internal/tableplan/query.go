@@ -48,8 +48,9 @@ func (p *Plan) Bound(t time.Time) time.Time {
 	return t
 }
 
-// Unstamped stands for a NULL timestamp, which the rows have that are older than the column. A first read starts
-// at the zero time or at the Unix epoch, so it sends them, and before any version that has a real timestamp.
+// Unstamped stands for a NULL timestamp, which the rows have that are older than the column, and for the zero
+// time, which Go writes for a field that was not set. A first read starts at the zero time or at the Unix
+// epoch, so it sends those rows, and before any version that has a real timestamp.
 var Unstamped = time.UnixMicro(1).UTC()
 
 // CommitTime returns the time that a scan's row has in its timestamp column.
@@ -60,21 +61,20 @@ func (p *Plan) CommitTime(row []*structpb.Value) (time.Time, error) {
 	at, err := time.Parse(time.RFC3339Nano, row[p.Timestamp].GetStringValue())
 	if err != nil {
 		return at, fmt.Errorf("column %s no longer holds timestamps", p.Columns[p.Timestamp])
+	} else if at.IsZero() {
+		return Unstamped, nil
 	}
 	return at, nil
 }
 
-// MayBeUnstamped reports whether the rows after a time can include one whose timestamp is NULL.
-func (p *Plan) MayBeUnstamped(after time.Time) bool {
-	c, _ := p.Info.Column(p.Columns[p.Timestamp])
-	return c.Nullable && after.Before(Unstamped)
-}
+// IsFirstRead reports whether the rows after a time include the [Unstamped] ones.
+func IsFirstRead(after time.Time) bool { return after.Before(Unstamped) }
 
 // Between picks rows in (after, until], or after after if until is zero. Past a first read the test
 // is of the bare column, and stays outside any OR, as Spanner's recent-data optimisation needs.
 func (q *Query) Between(after, until time.Time) *Query {
-	if q.commitTime = q.timestampColumn(); q.plan.MayBeUnstamped(after) {
-		q.commitTime = fmt.Sprintf("COALESCE(%s, %s)", q.commitTime, q.bind(Unstamped))
+	if q.commitTime = q.timestampColumn(); IsFirstRead(after) {
+		q.commitTime = fmt.Sprintf("COALESCE(NULLIF(%s, %s), %s)", q.commitTime, q.bind(time.Time{}), q.bind(Unstamped))
 	}
 	q.terms = append(q.terms, q.commitTime+" > "+q.bind(q.plan.Bound(after)))
 	if !until.IsZero() {
