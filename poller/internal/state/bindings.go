@@ -173,14 +173,25 @@ func (c *Change) editBinding(v *View, table string, b Binding) {
 // SwitchSink accepts the settings' destinations and hashing. Positions stay, and get new
 // tokens: a replica with the old settings must not move them any further.
 func (s Settings) SwitchSink(v *View) (c Change, err error) {
-	var switched, movedCopies []string
+	var switched, resynced []string
+	reason := "its hash key has changed"
 	for _, t := range s.Tables {
 		b := v.Bindings[t.ID]
 		if !t.needsConsent(b) {
 			continue
 		}
-		if t.Copy && t.moved(b) {
-			movedCopies = append(movedCopies, t.ID)
+		// The bounds of ranges can be read only with the key that sealed them, so their read begins again.
+		restart := t.rekeyed(b) && v.hasSealedRanges(t.ID)
+		switch {
+		case t.Copy && t.moved(b):
+			resynced, reason = append(resynced, t.ID), "its copy is another one now"
+		case restart && s.Stream != "":
+			resynced = append(resynced, t.ID)
+		case restart:
+			from, _ := v.Watermark(t.ID)
+			c.restartScan(v, t, from)
+		default:
+			switched = append(switched, t.ID)
 		}
 		switch {
 		case t.moved(b): // the new consumer has no row under a former filter, and must not learn of any
@@ -193,15 +204,22 @@ func (s Settings) SwitchSink(v *View) (c Change, err error) {
 		b.Destination, b.Identity, b.DigestOnly = cmp.Or(t.Destination, b.Destination), t.Identity, false
 		b.HashKey, b.Hashed, b.Unhashed = t.HashKey, t.Hashed, without(b.Hashed, t.Hashed...)
 		c.editBinding(v, t.ID, b)
-		switched = append(switched, t.ID)
 	}
 	for _, u := range v.Units {
 		if slices.ContainsFunc(switched, u.Reads) {
 			c.Reset = append(c.Reset, u)
 		}
 	}
-	c.resync(v, s, movedCopies, "its copy is another one now") // this resets every unit
+	c.resync(v, s, resynced, reason) // this resets every unit
 	return c, s.CheckSource(v)
+}
+
+// hasSealedRanges reports whether a table is being read in ranges, unless its whole key is known to be in the clear.
+func (v *View) hasSealedRanges(table string) bool {
+	key := slices.DeleteFunc(slices.Clone(v.History[table].Outline.Fields), func(f Field) bool { return !f.Key })
+	hashed := func(f Field) bool { return slices.Contains(v.Bindings[table].Hashed, strings.ToLower(f.Name)) }
+	return (len(key) == 0 || slices.ContainsFunc(key, hashed)) &&
+		slices.ContainsFunc(v.Units, func(u Unit) bool { return u.Kind == Range && u.Table == table })
 }
 
 // Rivals returns the live replicas whose Shaping differs from the given one, by the table on which they differ.

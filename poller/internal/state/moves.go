@@ -17,9 +17,15 @@ func (s Settings) Rewind(v *View, to time.Time, tables []string) (c Change, err 
 	if s.Stream == "" {
 		c.Feed = &Feed{}
 		for _, t := range s.Tables {
-			if slices.Contains(tables, t.ID) {
-				c.restartScan(v, t, to)
+			if !slices.Contains(tables, t.ID) {
+				continue
 			}
+			// Whoever asks for the last hours again may not know that older rows are yet to be sent.
+			scan, _ := v.Unit(ScanID(t.ID))
+			if from, _ := v.Watermark(t.ID); to.After(from) && (v.Backfilling(t.ID) || !scan.Position.Existing.IsZero()) {
+				c.addGap(v, t.ID, Gap{From: from, To: to, Reason: "a rewind ended its backfill"})
+			}
+			c.restartScan(v, t, to)
 		}
 		return c, nil
 	}

@@ -64,6 +64,13 @@ func TestWhatEachStepDoesToTheUnits(t *testing.T) {
 	stream := &View{Time: at(100), Feed: &Feed{Stream: "s", Tables: []string{"a", "b"}, Snapshotted: []string{"a", "b"}}, Units: []Unit{
 		{UnitID: UnitID{Partition, "", "p"}, Position: Position{Time: at(90)}}, {UnitID: UnitID{Partition, "", "q"}, Position: Position{Time: at(60)}},
 	}}
+	backfill := func(hashed string) *View {
+		return &View{
+			Time: at(100), Feed: &Feed{}, Bindings: map[string]Binding{"a": {HashKey: "old", Hashed: []string{hashed}}},
+			History: map[string]History{"a": {Outline: Outline{Fields: []Field{{Name: "ID", Key: true}, {Name: "Email"}}}}},
+			Units:   []Unit{{UnitID: ScanID("a"), Position: Position{Time: at(10)}}, {UnitID: UnitID{Range, "a", "1"}}},
+		}
+	}
 	rewind := func(to int, tables ...string) func(Settings, *View) (Change, error) {
 		return func(s Settings, v *View) (Change, error) { return s.Rewind(v, at(to), tables) }
 	}
@@ -86,6 +93,10 @@ func TestWhatEachStepDoesToTheUnits(t *testing.T) {
 		"a destination with no name":  {scans, settings("", false, "a"), adopt, show(scans)},
 		"switching the destination":   {scans, settings("", false, "a>y"), Settings.SwitchSink, "scan a@90, scan b@80, shard a1@70, tie a>y"},
 		"rewinding a sharded table":   {scans, settings("", false, "a", "b"), rewind(50, "a"), "scan a@50, scan b@80, tie a>x"},
+		"rewinding past a backfill":   {backfill("id"), settings("", false, "a"), rewind(50, "a"), "gap a 10-50, scan a@50"},
+		"rewinding before it":         {backfill("id"), settings("", false, "a"), rewind(5, "a"), "scan a@5"},
+		"a new key for sealed ranges": {backfill("id"), settings("", false, "a"), Settings.SwitchSink, "scan a@10"},
+		"a new key for other ranges":  {backfill("email"), settings("", false, "a"), Settings.SwitchSink, "range a1@0, scan a@10"},
 		"rewinding a stream":          {stream, settings("s", true, "a", "b"), rewind(50), "partition @50"},
 		"scans to a stream":           {scans, settings("s", false, "a", "b"), switchSource, "partition @70, tie a>x"},
 		"a stream to scans":           {stream, settings("", false, "a", "b", "c"), switchSource, "scan a@60, scan b@60, scan c@10"},
