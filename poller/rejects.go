@@ -140,7 +140,8 @@ type Resent struct {
 // Only a rejected row's key is stored, so Resend reads the row anew. After a scan
 // it sends the row if that is unchanged; a later version is the scan's to send.
 // After a change stream it sends the row as it is now, as a snapshot or a delete,
-// which may overtake changes that the feed has yet to send.
+// which may overtake changes that the feed has yet to send. For a [TxSink], which
+// keeps commit order, such a row stays on record until the feed has caught up.
 func (f Feed) Resend(ctx context.Context, filter RejectFilter) (Resent, error) {
 	feed, view, err := f.openToSend(ctx)
 	if err == nil {

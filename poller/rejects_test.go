@@ -1,6 +1,7 @@
 package poller_test
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"strings"
@@ -79,6 +80,35 @@ func rejectAndResend(t *testing.T, kind string) {
 	if !slices.ContainsFunc(resent, func(e seen) bool { return e.ID == ids["ID=1"] && len(e.row["Score"]) >= len(zeros) }) {
 		t.Error("the resent row lost its ID or its value")
 	}
+}
+
+func TestAResendOvertakesNoChangeInAQueue(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	out, refusing := s.outlet("queue"), true
+	cfg := s.streamConfig(poller.Wrap(out.sink, func(ctx context.Context, b poller.Batch, next func(context.Context) error) error {
+		if refusing {
+			return poller.Unsendable(errors.New("no"))
+		}
+		return next(ctx)
+	}))
+	s.put(0, 2, 2, "a")
+	if err := s.tryOnce(cfg); !errors.Is(err, poller.ErrRejected) {
+		t.Fatal(err)
+	}
+	refusing = false
+	s.apply(rename(0, "b"))
+	s.apply(rename(0, "c"))
+	resend := func() (int, error) {
+		return cleared(s.poller(cfg).Feed().Resend(t.Context(), poller.RejectFilter{All: true}))
+	}
+	n, err := resend()
+	wantError(t, err, "let it catch up")
+	equal(t, "cleared while the feed is behind", n, 1)
+	_ = s.tryOnce(cfg) // it reports the row that is still on record
+	_, err = resend()
+	must(t, err)
+	equal(t, "history", history(out.collect()), []string{"snapshot 1 blue/a", "update 0 blue/b", "update 0 blue/c", "snapshot 0 blue/c"})
 }
 
 func cleared(r poller.Resent, err error) (int, error) { return r.Sent + r.Outdated, err }

@@ -3,6 +3,7 @@ package resend
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -11,6 +12,8 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/spez/spez/event"
@@ -35,7 +38,10 @@ const (
 // ErrRefused is in each of [Result.Failures].
 var ErrRefused = errors.New("is still rejected")
 
-var errRoundFull = errors.New("the round is full")
+var (
+	errRoundFull = errors.New("the round is full")
+	errOvertakes = errors.New("the feed may have earlier changes to it yet to send: let it catch up, and try again")
+)
 
 // Resender resends the rejected rows of one table.
 type Resender struct {
@@ -114,7 +120,7 @@ func (r *Resender) key(rej state.Reject) string {
 func (r *Resender) round(ctx context.Context, rejects []state.Reject) (recorded []state.Reject, rows map[string]*row, err error) {
 	transactional := r.Plan.Table.Target.Mutations != nil
 	if !transactional {
-		if rows, _, err = r.send(ctx, rejects); err != nil {
+		if rows, _, err = r.send(ctx, rejects, time.Time{}); err != nil {
 			return nil, nil, err
 		}
 	}
@@ -129,11 +135,13 @@ func (r *Resender) round(ctx context.Context, rejects []state.Reject) (recorded 
 		if transactional {
 			// Locking the positions first keeps a later version of a row from being
 			// committed to the sink between the read below and this commit.
-			if _, err := tx.AllUnits(txCtx); err != nil {
+			units, err := tx.AllUnits(txCtx)
+			if err != nil {
 				return err
 			}
+			position, _ := (&state.View{Units: units}).Watermark(r.Plan.Table.ID)
 			var writes []*spanner.Mutation
-			if rows, writes, err = r.send(ctx, recorded); err != nil { // the client refuses a read under txCtx
+			if rows, writes, err = r.send(ctx, recorded, position); err != nil { // the client refuses a read under txCtx
 				return err
 			}
 			tx.Write(writes...)
@@ -149,8 +157,11 @@ func (r *Resender) round(ctx context.Context, rejects []state.Reject) (recorded 
 }
 
 // send reads rows and sends them, or for a transactional sink returns their writes.
-func (r *Resender) send(ctx context.Context, rejects []state.Reject) (rows map[string]*row, writes []*spanner.Mutation, err error) {
-	items, rows, err := r.reread(ctx, rejects)
+// position, if set, is that of a feed whose order the rows must keep.
+func (r *Resender) send(
+	ctx context.Context, rejects []state.Reject, position time.Time,
+) (rows map[string]*row, writes []*spanner.Mutation, err error) {
+	items, rows, err := r.reread(ctx, rejects, position)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -176,19 +187,29 @@ func (r *Resender) send(ctx context.Context, rejects []state.Reject) (rows map[s
 }
 
 // reread returns the events that stand for rejected rows now, and the keys that it got to.
-func (r *Resender) reread(ctx context.Context, rejects []state.Reject) (items []delivery.Item, rows map[string]*row, err error) {
+func (r *Resender) reread(
+	ctx context.Context, rejects []state.Reject, position time.Time,
+) (items []delivery.Item, rows map[string]*row, err error) {
 	p, t := r.Plan, r.Plan.Table
 	rejectedAt := map[string]time.Time{}
 	for _, rej := range rejects {
 		key := r.key(rej)
 		rejectedAt[key] = state.Later(rejectedAt[key], rej.CommitTime)
 	}
+	keys := slices.Sorted(maps.Keys(rejectedAt))
+	overtakes, err := r.changedSince(ctx, keys, position)
+	if err != nil {
+		return nil, nil, err
+	}
 	rows, bytes, txn := map[string]*row{}, 0, t.Catalog.Client.Single()
 	// A stream's row goes as it is at the time of the read. A scan's goes only if
 	// it is unchanged, since a later version is the scan's to send.
 	add := func(key string, values []*structpb.Value, op event.Op) (err error) {
 		c := tableplan.Change{Op: event.Upsert, Time: rejectedAt[key]}
-		if rows[key] = (&row{}); t.Streaming {
+		if rows[key] = (&row{}); overtakes(key, values, op) {
+			rows[key].refusal = errOvertakes
+			return nil
+		} else if t.Streaming {
 			c.Op, c.MayBeHeld = op, true
 			c.Time, err = txn.Timestamp()
 		} else if op == event.Delete || committedAfter(values[p.Timestamp], c.Time) {
@@ -202,12 +223,10 @@ func (r *Resender) reread(ctx context.Context, rejects []state.Reject) (items []
 		}
 		return err
 	}
-	keys := slices.Sorted(maps.Keys(rejectedAt))
-	err = reading.Rows(ctx, txn, reading.Request{Tag: "spez-resend", Priority: t.Catalog.Priority}.AtKeys(p, keys), t.Catalog.Timeout, func(found *spanner.Row) error {
+	err = r.read(ctx, txn, keys, func(values []*structpb.Value) error {
 		if bytes >= roundBytes {
 			return errRoundFull
 		}
-		values := reading.Values(nil, found)
 		return add(string(p.AppendKey(nil, values)), values, event.Snapshot)
 	})
 	if errors.Is(err, errRoundFull) {
@@ -219,6 +238,41 @@ func (r *Resender) reread(ctx context.Context, rejects []state.Reject) (items []
 		}
 	}
 	return items, rows, err
+}
+
+func (r *Resender) read(
+	ctx context.Context, txn *spanner.ReadOnlyTransaction, keys []string, each func([]*structpb.Value) error,
+) error {
+	c := r.Plan.Table.Catalog
+	open := reading.Request{Tag: "spez-resend", Priority: c.Priority}.AtKeys(r.Plan, keys)
+	return reading.Rows(ctx, txn, open, c.Timeout, func(row *spanner.Row) error { return each(reading.Values(nil, row)) })
+}
+
+// changedSince returns the test of whether a row differs from what it was at a stream's position. Such a
+// row would overtake changes that the feed has yet to send. Documents keep no order, and need no such test.
+func (r *Resender) changedSince(
+	ctx context.Context, keys []string, position time.Time,
+) (changed func(key string, now []*structpb.Value, op event.Op) bool, err error) {
+	p, then := r.Plan, map[string][sha256.Size]byte{}
+	if position.IsZero() || !p.Table.Streaming || p.Embeds != nil {
+		return func(string, []*structpb.Value, event.Op) bool { return false }, nil
+	}
+	digest := func(values []*structpb.Value) [sha256.Size]byte {
+		wire, _ := proto.Marshal(&structpb.ListValue{Values: values}) // they came from the wire
+		return sha256.Sum256(wire)
+	}
+	txn := p.Table.Catalog.Client.Single().WithTimestampBound(spanner.ReadTimestamp(position))
+	err = r.read(ctx, txn, keys, func(values []*structpb.Value) error {
+		then[string(p.AppendKey(nil, values))] = digest(values)
+		return nil
+	})
+	if code := spanner.ErrCode(err); code == codes.FailedPrecondition || code == codes.NotFound {
+		return func(string, []*structpb.Value, event.Op) bool { return true }, nil // it is too far behind to tell
+	}
+	return func(key string, now []*structpb.Value, op event.Op) bool {
+		before, existed := then[key]
+		return existed == (op == event.Delete) || existed && before != digest(now)
+	}, err
 }
 
 func committedAfter(timestamp *structpb.Value, t time.Time) bool {
