@@ -225,6 +225,56 @@ func TestShapingHoldsInsideADocument(t *testing.T) {
 	wantError(t, s.tryOnce(cfg), "customer.email", "in the clear")
 }
 
+func TestALinkTableMaySendNoColumnOfItsOwn(t *testing.T) {
+	t.Parallel()
+	s, rec := shopStack(t, speztest.Config{}), &recorder{}
+	cfg := s.ordersConfig(rec)
+	cfg.Tables[0].Embed = []poller.Embed{{Name: "lines", ExcludeColumns: []string{"id", "line", "product_id"}, Embed: []poller.Embed{
+		{Name: "product", Table: "products", On: map[string]string{"product_id": "id"}, IncludeColumns: []string{"name"}},
+	}}}
+	s.fillShop(1, 1)
+	s.once(cfg)
+	equal(t, "document", string(rec.all()[0].Data), `{"id":1,"status":null,"customer_id":1,"lines":[{"product":{"id":1,"name":"a product"}}]}`)
+}
+
+func TestADocumentOnWhichTheFilterFailsIsRejectedAndNotDeleted(t *testing.T) {
+	t.Parallel()
+	s, rec := shopStack(t, speztest.Config{}), &recorder{}
+	cfg := s.ordersConfig(rec)
+	type order struct {
+		ID     int64
+		Status string
+	}
+	cfg.Tables[0].Filter = poller.Where(func(row order) bool { return row.Status == "open" })
+	s.apply(write("orders id status", 1, "open"))
+	s.once(cfg)
+	s.apply(write("orders id status", 1, nil)) // which a string cannot hold
+	if err := s.tryOnce(cfg); !errors.Is(err, poller.ErrRejected) || rec.len() != 1 {
+		t.Errorf("%d events, and %v", rec.len(), err)
+	}
+}
+
+// Spanner cannot tell by itself that a parameter is a date.
+func TestLongAFanOutFollowsADateThatIsNotSent(t *testing.T) {
+	proctest.Long(t)
+	t.Parallel()
+	const payments = 1100
+	s, rec := newStack(t, speztest.Config{}, "CREATE TABLE rates (day DATE, rate INT64) PRIMARY KEY (day)",
+		"CREATE TABLE payments (id INT64, sum INT64, day DATE) PRIMARY KEY (id)", "CREATE INDEX by_day ON payments (day)"), &recorder{}
+	var writes []*spanner.Mutation
+	for id := range payments {
+		writes = append(writes, write("payments id day", id, "2026-01-01"))
+	}
+	s.apply(writes...)
+	s.ddl(createStream(googleSQL, "changes", "payments, rates", "NEW_ROW_AND_OLD_VALUES"))
+	cfg := s.streamConfig(rec, "payments")
+	cfg.Tables[0].IncludeColumns = []string{"sum"}
+	cfg.Tables[0].Embed = []poller.Embed{{Name: "rate", Table: "rates", On: map[string]string{"day": "day"}}}
+	s.apply(write("rates day rate", "2026-01-01", 2))
+	s.once(cfg)
+	equal(t, "documents", rec.len(), payments)
+}
+
 func TestLongAChangedEmbedOrSchemaSendsEveryDocumentAgain(t *testing.T) {
 	proctest.Long(t)
 	t.Parallel()

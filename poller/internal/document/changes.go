@@ -164,7 +164,8 @@ func (c *Changes) readPrior(ctx context.Context, record *changerecord.Change, ke
 				c.unsure[key.Key()] = true
 			}
 		case status.Code(err) == codes.FailedPrecondition:
-			return problem.Fatal("give the stream the value_capture_type NEW_ROW_AND_OLD_VALUES; then set snapshot=true and run `spez rewind --to now`",
+			return problem.Fatal("give the stream the value_capture_type NEW_ROW_AND_OLD_VALUES, or for a generated column "+
+				"raise version_retention_period; then set snapshot=true and run `spez rewind --to now`",
 				"changes to %s at %s lack old values that say which documents they touch, and Spanner no longer has those rows",
 				record.Table, record.CommitTime.Format(time.RFC3339))
 		case err != nil:

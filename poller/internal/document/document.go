@@ -136,7 +136,9 @@ func (r Reader) complete(ctx context.Context, docs []Document) (bytes int, err e
 	var roots []*part
 	var places []int
 	for i, doc := range docs {
-		if matches, _ := r.Plan.Matches(doc.Row); matches { // encoding the row tells of a filter's error
+		if matches, err := r.Plan.Matches(doc.Row); err != nil { // it is rejected, and must not count as gone
+			docs[i].Refusal = err
+		} else if matches {
 			roots, places = append(roots, &part{row: doc.Row, bytes: sizeOf(doc.Row)}), append(places, i)
 		}
 	}

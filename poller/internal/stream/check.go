@@ -75,8 +75,14 @@ func wholeRows(captureType string) bool {
 // NeedsReads reports whether some records of a capture type lack what a plan sends.
 func NeedsReads(captureType string, p *tableplan.Plan) bool {
 	if p.Embeds != nil { // a document can be read at any time, but which ones a change touches cannot
-		needsPrior := func(part *tableplan.Plan) bool { return part.Prior() != nil }
-		return captureType != newRowAndOldValues && slices.ContainsFunc(slices.Collect(p.Parts()), needsPrior)
+		for part := range p.Parts() {
+			for _, name := range part.Prior() {
+				if c, _ := part.Info.Column(name); captureType != newRowAndOldValues || !part.Info.Recorded(c) {
+					return true
+				}
+			}
+		}
+		return false
 	}
 	return !wholeRows(captureType) || len(p.Extra) > 0 || NeedsOldValues(p) && captureType != newRowAndOldValues
 }

@@ -41,7 +41,7 @@ type Plan struct {
 	// Document is set for the root of a document. It is equal among plans that make the same of the same rows.
 	Document string
 
-	// types has the key, and the columns that may be sent.
+	// types has the key, the columns that may be sent, and those that only join.
 	types   map[string]*spannerpb.Type
 	sources documentSchema
 }

@@ -82,6 +82,7 @@ func (s *shaper) formerColumns() (columns []string) {
 
 // choose decides which columns are sent, and returns them as the schema has them.
 func (s *shaper) choose(unsent []string) (sent []avro.Column) {
+	s.sent = []int{} // an embed may send none of its own, and nil stands for all
 	for i, c := range s.columns {
 		if s.payload != nil && s.payload[0] != i || s.payload == nil && slices.Contains(unsent, c.Name) {
 			continue

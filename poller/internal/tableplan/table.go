@@ -163,7 +163,7 @@ func (t *Table) fill(ctx context.Context, p *Plan, at time.Time) (err error) {
 	if err := t.checkHashed(ctx, p.Info, at); err != nil {
 		return err
 	}
-	p.types, err = t.visibleColumns(ctx, p.Dialect, p.Info, at)
+	p.types, err = t.visibleColumns(ctx, p, at)
 	if status.Code(err) == codes.PermissionDenied {
 		return problem.New("grant roles/spanner.databaseReader on "+t.Catalog.Client.DatabaseName()+", or grant the database role SELECT on the table",
 			"this account may not read table %s", t.Name)
@@ -180,12 +180,14 @@ func (t *Table) fill(ctx context.Context, p *Plan, at time.Time) (err error) {
 	return p.planScan()
 }
 
-// visibleColumns returns the types of the key and of the columns that may be sent.
+// visibleColumns returns the types of the key, of the columns that may be sent, and of those that only join.
 // Which columns are hidden, only SELECT * tells in both dialects and on every version.
-func (t *Table) visibleColumns(ctx context.Context, d dialect.Dialect, info *catalog.Table, at time.Time) (map[string]*spannerpb.Type, error) {
+func (t *Table) visibleColumns(ctx context.Context, p *Plan, at time.Time) (map[string]*spannerpb.Type, error) {
+	d, info, joining := p.Dialect, p.Info, p.joinColumns()
 	named := func(wanted func(catalog.Column) bool) (list []string) {
 		for _, c := range info.Columns {
-			if info.IsKey(c.Name) || !isTokenList(c) && wanted(c) {
+			onlyJoins := ContainsFold(joining, c.Name) && !t.Wants(c.Name, at)
+			if info.IsKey(c.Name) || onlyJoins || !isTokenList(c) && wanted(c) {
 				list = append(list, rowAlias+"."+d.Quote(c.Name))
 			}
 		}
