@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/proctest"
@@ -254,7 +255,7 @@ func TestADocumentOnWhichTheFilterFailsIsRejectedAndNotDeleted(t *testing.T) {
 	}
 }
 
-// Spanner cannot tell by itself that a parameter is a date.
+// Spanner need not work out that a parameter is a date, though the emulator does.
 func TestLongAFanOutFollowsADateThatIsNotSent(t *testing.T) {
 	proctest.Long(t)
 	t.Parallel()
@@ -271,8 +272,13 @@ func TestLongAFanOutFollowsADateThatIsNotSent(t *testing.T) {
 	cfg.Tables[0].IncludeColumns = []string{"sum"}
 	cfg.Tables[0].Embed = []poller.Embed{{Name: "rate", Table: "rates", On: map[string]string{"day": "day"}}}
 	s.apply(write("rates day rate", "2026-01-01", 2))
+	untyped := s.counter(func(c speztest.Call) bool {
+		req, _ := c.Request.(*spannerpb.ExecuteSqlRequest)
+		return req.GetParams().GetFields()["p1"].GetStringValue() == "2026-01-01" && req.ParamTypes["p1"].GetCode() != spannerpb.TypeCode_DATE
+	})
 	s.once(cfg)
 	equal(t, "documents", rec.len(), payments)
+	equal(t, "queries with a date of no type", untyped.Load(), 0)
 }
 
 func TestLongAChangedEmbedOrSchemaSendsEveryDocumentAgain(t *testing.T) {
