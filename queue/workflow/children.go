@@ -2,6 +2,7 @@ package workflow
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -68,6 +69,7 @@ func startChildren[In, Out any](r *Run, name string, kind Kind[In, Out], inputs 
 		Began: r.now(), Family: r.uniqueKey(name)[:8], Children: int64(len(inputs)), Pending: int64(len(inputs)),
 	}
 	messages, keys, size := make([]queue.Message, len(inputs)), make([]string, len(inputs)), 0
+	attributes := r.childAttributes()
 	for i, in := range inputs {
 		keys[i] = store.ChildKey(r.Key(), &all, int64(i))
 		m, err := kind.message(keys[i], in)
@@ -77,7 +79,7 @@ func startChildren[In, Out any](r *Run, name string, kind Kind[In, Out], inputs 
 		if err != nil {
 			return r.stop(queue.Permanent(err))
 		}
-		m.Tenant = r.delivery.Tenant
+		m.Tenant, m.Attributes = r.delivery.Tenant, attributes
 		messages[i] = m
 	}
 	parent := store.Parent{Key: r.Key(), StepID: store.StepID{Name: name}, Family: all.Family}
@@ -86,6 +88,29 @@ func startChildren[In, Out any](r *Run, name string, kind Kind[In, Out], inputs 
 		tx.NoteChildren(r.Key())
 		return r.now().Add(childrenDeadline), tx.BeginRuns(ctx, parent, keys...)
 	}, messages...)
+}
+
+// A child carries the keys of its nearest ancestors, as a JSON array of about so many bytes at most. By them it
+// learns of a cancellation that has yet to reach it, in the read of its own steps.
+const (
+	attrAncestors     = "spez_ancestors"
+	maxAncestorsBytes = 2 << 10
+)
+
+func (r *Run) ancestors() (keys []string) {
+	_ = json.Unmarshal([]byte(r.delivery.Attributes[attrAncestors]), &keys) // a run that is no child has none
+	return keys
+}
+
+func (r *Run) childAttributes() map[string]string {
+	keys, size := []string{r.Key()}, len(r.Key())
+	for _, key := range r.ancestors() {
+		if size += len(key); size <= maxAncestorsBytes {
+			keys = append(keys, key)
+		}
+	}
+	text, _ := json.Marshal(keys) // they are strings
+	return map[string]string{attrAncestors: string(text)}
 }
 
 // awaitChildren sleeps on, unless the last child has ended during this pass, and so woke nobody.

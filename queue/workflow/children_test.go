@@ -78,6 +78,45 @@ func TestCancellingSeveralParentsAtOnce(t *testing.T) {
 	equal(t, "jobs left", must(g.q.Count(ctx, queue.ListOptions{})), 0)
 }
 
+// One commit has room for the children of only one parent, and a dead child is not cancelled.
+func TestNoChildStartsAfterItsParentsCancellation(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	var mended atomic.Bool
+	part := func(ctx context.Context, r *workflow.Run, _ int) (string, error) {
+		if !mended.Load() {
+			return "", queue.Permanent(errors.New("jammed"))
+		}
+		return effect(ctx, r, "charge")
+	}
+	g.start("dead", 1)
+	_, err := g.finish("dead", fanOut, part)
+	wantError(t, err, "jammed")
+	must(g.q.Purge(ctx, "dead"))
+	must(g.q.RedriveAll(ctx))
+
+	mended.Store(true)
+	run := func(kind workflow.Kind[int, string], f body) {
+		w := must(queue.NewWorker(queue.WorkerConfig{Queues: []queue.Weighted{{Queue: g.q}}, Receiver: queue.ReceiverConfig{Once: true}}))
+		workflow.Handle(w, kind, queue.KindConfig{}, f)
+		must(0, w.Run(ctx))
+	}
+	g.start("a", 2)
+	g.start("b", 2)
+	run(flow, fanOut)
+	must(g.q.Cancel(ctx, "a", "b"))
+	run(child, part)
+	equal(t, "effects", g.effects(), "")
+}
+
+func TestChildrenHaveTheirParentsTenant(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, googleSQL)
+	must(0, flow.Start(t.Context(), g.q, "k", 2, workflow.Tenant("acme")))
+	tenant := func(_ context.Context, r *workflow.Run, _ int) (string, error) { return r.Delivery().Tenant, nil }
+	equal(t, "the result", must(g.finish("k", fanOut, tenant)), "acmeacme")
+}
+
 func TestCancellingARunCancelsItsDescendants(t *testing.T) {
 	t.Parallel()
 	g, ctx := newRig(t, googleSQL), t.Context()

@@ -23,6 +23,7 @@ var (
 )
 
 // Run is one pass of a workflow's function. Steps may run on several goroutines, and a wait on none beside them.
+// One step's failure must not cancel another's context: that fails the attempt, and so keeps it from compensating.
 type Run struct {
 	delivery *queue.Delivery
 	held     run.Held
@@ -61,7 +62,7 @@ func resume(ctx context.Context, d *queue.Delivery) (_ *Run, err error) {
 			return nil, err
 		}
 	}
-	r.steps, r.clock, err = r.held.Store.Steps(ctx, r.Key(), MaxRunBytes)
+	r.steps, r.clock, err = r.held.Store.Steps(ctx, r.Key(), MaxRunBytes, r.ancestors()...)
 	switch {
 	case errors.Is(err, store.ErrHistoryTooLarge):
 		return nil, queue.Permanent(errRunTooLarge)
@@ -77,6 +78,10 @@ func resume(ctx context.Context, d *queue.Delivery) (_ *Run, err error) {
 // is a second start, and is dropped.
 func (r *Run) begin(ctx context.Context) (begun bool, err error) {
 	err = r.commit(ctx, func(ctx context.Context, tx *store.Tx) error {
+		// The client tries again after some errors that follow a commit, which would delete the early signals.
+		if begun, err = tx.IsRun(ctx, r.Key()); begun || err != nil {
+			return err
+		}
 		kept, err := tx.RunIsKept(ctx, r.Key())
 		if begun = !kept; err != nil {
 			return err

@@ -53,7 +53,15 @@ func StepTx[T any](
 	ctx context.Context, r *Run, name string, f func(context.Context, *spanner.ReadWriteTransaction) (T, error),
 ) (T, error) {
 	return step[T](ctx, r, name, func(ctx context.Context, s *store.Step) error {
+		tried := false
 		return r.held.Commit(ctx, true, func(ctx context.Context, rw *spanner.ReadWriteTransaction) error {
+			// The client tries again not only after an abort, but also after some errors that follow a commit.
+			if tried {
+				if done, err := r.reload(ctx, rw, s); done || err != nil {
+					return err
+				}
+			}
+			tried = true
 			value, err := f(ctx, rw)
 			if err != nil {
 				return err
@@ -64,6 +72,18 @@ func StepTx[T any](
 			return r.write(ctx, rw, r.ending(*s))
 		})
 	})
+}
+
+// reload replaces a step with the stored one if that is done, and reports whether it is.
+func (r *Run) reload(ctx context.Context, rw *spanner.ReadWriteTransaction, s *store.Step) (done bool, err error) {
+	err = r.held.Store.Within(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
+		stored, err := tx.Step(ctx, r.Key(), s.StepID)
+		if done = stored != nil && stored.State == store.StepDone; done {
+			*s = *stored
+		}
+		return err
+	})
+	return done, err
 }
 
 // succeed gives a step its result. One that cannot be stored ends the run, and is no failure of the

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -14,6 +15,8 @@ import (
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/queue"
@@ -227,6 +230,24 @@ func TestAPlainJobStartsNoSecondRunOfAKey(t *testing.T) {
 	equal(t, "effects", g.effects(), "k charge")
 }
 
+// After this error the client calls a transaction's function again, though it has committed.
+func TestACommitThatTheClientRepeatsTakesEffectOnce(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	var commits atomic.Int32
+	g.Inject(speztest.Fault{
+		DropReply: true, Err: status.Error(codes.Internal, "stream terminated by RST_STREAM"),
+		Match: func(c speztest.Call) bool { // the run's beginning, and its first step
+			req, _ := c.Request.(*spannerpb.CommitRequest)
+			return req.GetRequestOptions().GetTransactionTag() == "spez-queue-step" && slices.Contains([]int32{1, 3}, commits.Add(1))
+		},
+	})
+	must(0, workflow.Signal(ctx, g.q, "k", "shipped", "early"))
+	must(0, g.q.Send(ctx, queue.Message{Key: "k", Kind: flow.Name, Payload: []byte("0")}))
+	equal(t, "the result", must(g.finish("k", saga)), "early")
+	equal(t, "effects", g.effects(), "k charge")
+}
+
 func TestARunsStepsGoWhenItDoes(t *testing.T) {
 	t.Parallel()
 	g, ctx := newRig(t, googleSQL), t.Context()
@@ -251,6 +272,14 @@ func TestARunsStepsGoWhenItDoes(t *testing.T) {
 	must(g.Spanner.PartitionedUpdate(ctx, spanner.NewStatement("UPDATE jobs_spez_runs SET expires_at = '2020-01-01' WHERE TRUE")))
 	g.start("k", 2)
 	equal(t, "the next run's result", must(g.finish("k", f)), "2")
+
+	must(g.Spanner.PartitionedUpdate(ctx, spanner.NewStatement("UPDATE jobs_spez_runs SET expires_at = '2020-01-01' WHERE TRUE")))
+	g.start("k", 0)
+	_, err = g.finish("k", f)
+	wantError(t, err, "dead letter")
+	must(g.q.Purge(ctx, "k"))
+	_, err = flow.Result(ctx, g.q, "k")
+	wantError(t, err, queue.ErrNoJob.Error())
 }
 
 func TestAStepIsOneCommitAndASpanOfTheRunsTrace(t *testing.T) {

@@ -119,6 +119,9 @@ func (k Kind[In, Out]) message(key string, in In) (queue.Message, error) {
 // error is [ErrDead] or [ErrCancelled], and if there is none it is [queue.ErrNoJob].
 func (k Kind[In, Out]) Result(ctx context.Context, q *queue.Queue, key string) (out Out, err error) {
 	job, err := q.Wait(ctx, key)
+	if err == nil && job.State == queue.StateFinished && job.Result == nil && job.Kind == k.Name {
+		job, err = q.Get(ctx, key) // that was a second start, which has been dropped
+	}
 	if err != nil {
 		return out, err
 	}

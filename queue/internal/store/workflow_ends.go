@@ -170,19 +170,30 @@ func (tx *Tx) deferParents(ctx context.Context, messages []*Row) (rest []*Row, _
 	return rest, err
 }
 
-// cancelChildren cancels the children that a run waits for.
+// cancelChildren cancels the children that a run waits for, and sees to it that no dead one runs if it is redriven.
 func (tx *Tx) cancelChildren(ctx context.Context, run string) error {
 	// The run's message is locked, so it can start no more, and the steps need no locks.
 	steps, _, err := tx.Steps(ctx, run, math.MaxInt)
 	if err != nil {
 		return err
 	}
-	var keys []string
+	var keys, failed []string
 	for id, s := range steps {
 		for item := range s.Children {
 			if child := steps[StepID{id.Name, item}]; child == nil || child.State == StepWaiting {
 				keys = append(keys, ChildKey(run, s, item))
+			} else if child.State == StepFailed {
+				failed = append(failed, ChildKey(run, s, item))
 			}
+		}
+	}
+	rows, err := tx.status(ctx, Keyed(failed...))
+	if err != nil {
+		return err
+	}
+	for key, r := range rows {
+		if r.IsRun {
+			tx.PutStep(key, Step{StepID: CancelMark})
 		}
 	}
 	tx.cancelsChildren = true

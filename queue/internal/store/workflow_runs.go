@@ -99,6 +99,12 @@ func (tx *Tx) RunIsKept(ctx context.Context, key string) (bool, error) {
 	return rows[key].kept(time.Now()), err
 }
 
+// IsRun reports whether the message with a key has been made a run.
+func (tx *Tx) IsRun(ctx context.Context, key string) (bool, error) {
+	rows, err := tx.status(ctx, Keyed(key))
+	return rows[key] != nil && rows[key].IsRun, err
+}
+
 // BeginRuns makes runs of messages that exist, as the parent's items from 0 on. Of what is stored under
 // their keys, only early signals stay.
 func (tx *Tx) BeginRuns(ctx context.Context, parent Parent, keys ...string) error {
@@ -109,6 +115,9 @@ func (tx *Tx) BeginRuns(ctx context.Context, parent Parent, keys ...string) erro
 	for i, key := range keys {
 		if old := rows[key]; old != nil && !old.early(time.Now()) {
 			tx.deleteRun(key)
+		}
+		if parent.Key == "" { // Spanner may take days to delete the result of an earlier run that has expired
+			tx.write(spanner.Delete(tx.finished, primaryKey(key)))
 		}
 		parent.Item = int64(i)
 		tx.putRun(key, runRow{started: true, parent: parent})
@@ -165,7 +174,7 @@ func (tx *Tx) wakeRun(r *Row) {
 	case !r.IsRun:
 	case r.State == claim.Waiting:
 		tx.makeDue(r)
-	case r.State == claim.Ready, r.State == claim.Claimed:
+	default:
 		tx.update(r.Key, cells{"state": string(r.State)})
 	}
 }

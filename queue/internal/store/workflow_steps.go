@@ -48,7 +48,8 @@ type StepID struct {
 const (
 	OwnItem    = -1 // the step itself
 	SignalItem = -2
-	// cancelItem marks a run that is to cancel itself, since its parent's commit had no room for its children.
+	// cancelItem marks a run that is to cancel itself: it was dead when its parent was cancelled, or that commit had
+	// no room for its children.
 	cancelItem = -3
 )
 
@@ -125,10 +126,16 @@ func (r Reader) readSteps(ctx context.Context, keys spanner.KeySet, f func(strin
 // ErrHistoryTooLarge says that a run's results pass the limit given to [Store.Steps].
 var ErrHistoryTooLarge = errors.New("the run's results are too large")
 
-// Steps reads all of a run's steps, signals and children in one call, without locks.
-func (s *Store) Steps(ctx context.Context, run string, maxBytes int) (map[StepID]*Step, Clock, error) {
-	steps := map[StepID]*Step{}
-	clock, err := s.Latest().readSteps(ctx, primaryKey(run).AsPrefix(), func(_ string, step *Step) error {
+// Steps reads all of a run's steps, signals and children in one call, without locks. The [CancelMark]
+// of one of its ancestors counts as its own.
+func (s *Store) Steps(
+	ctx context.Context, run string, maxBytes int, ancestors ...string,
+) (map[StepID]*Step, Clock, error) {
+	steps, keys := map[StepID]*Step{}, []spanner.KeySet{primaryKey(run).AsPrefix()}
+	for _, ancestor := range ancestors {
+		keys = append(keys, runStep{ancestor, CancelMark}.key())
+	}
+	clock, err := s.Latest().readSteps(ctx, spanner.KeySets(keys...), func(_ string, step *Step) error {
 		steps[step.StepID] = step
 		if maxBytes -= len(step.Result); maxBytes < 0 {
 			return ErrHistoryTooLarge
