@@ -186,7 +186,7 @@ type shards struct{ Total, Successful, Failed int }
 var errShards = failure.Outage(errors.New("some shards of an index do not answer"))
 
 // count returns how many documents a search would find, or at least one of them if any will do.
-func (s *Sink) count(ctx context.Context, index string, query []byte, anyWillDo bool) (int64, error) {
+func (s *Sink) count(ctx context.Context, index string, anyWillDo bool) (int64, error) {
 	path := index + "/_count"
 	if anyWillDo {
 		path += "?terminate_after=1"
@@ -195,7 +195,7 @@ func (s *Sink) count(ctx context.Context, index string, query []byte, anyWillDo 
 		Count  int64
 		Shards shards `json:"_shards"`
 	}
-	err := s.call(ctx, http.MethodPost, path, query, &reply)
+	err := s.call(ctx, http.MethodGet, path, nil, &reply)
 	if err == nil && reply.Shards.Successful < reply.Shards.Total {
 		err = errShards
 	}

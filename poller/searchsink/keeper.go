@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net/http"
 	"reflect"
 	"slices"
 	"time"
@@ -16,7 +17,8 @@ const (
 	// noteFormat is the version of a stored note.
 	noteFormat = 1
 	// lookMaxAge is how long a look at an index may stand for it, as long as it shows nothing wrong.
-	lookMaxAge = time.Second
+	lookMaxAge   = time.Second
+	maxWitnesses = 3
 )
 
 // note is what the sink stores of a table, in a document of its own index whose ID is the table's index.
@@ -27,8 +29,9 @@ type note struct {
 	Identity string `json:"identity"`
 	// Through is a time up to which the index has all changes. It goes back if the whole cluster is restored.
 	Through time.Time `json:"through,omitzero"`
-	// HadRows is set if the index had documents by then.
-	HadRows bool `json:"hadRows,omitempty"`
+	// Witnesses are the IDs of a few documents. If all go, and not by the sink's hand, the index was emptied.
+	// A count would not show that of an index which the feed is writing to.
+	Witnesses []string `json:"witnesses,omitempty"`
 
 	stored hit
 }
@@ -37,7 +40,9 @@ type note struct {
 type look struct {
 	at       time.Time
 	identity string
-	hasRows  bool
+	// Of the witnesses that were asked for, kept are those that the sink has not deleted itself.
+	asked, kept []string
+	emptied     bool
 }
 
 // keeper is the [copysink.Keeper] of a Sink. An index takes each change as it comes, so a step only
@@ -107,8 +112,8 @@ func (s *Sink) lastLook(table string) look {
 // damage says what has happened to a table's index behind the feed's back, if anything.
 func (s *Sink) damage(ctx context.Context, table string, n note) (_ string, err error) {
 	l := s.lastLook(table)
-	if time.Since(l.at) > lookMaxAge || l.identity != n.Identity || n.HadRows && !l.hasRows {
-		if l, err = s.look(ctx, table, n.Record.Filled); err != nil {
+	if time.Since(l.at) > lookMaxAge || l.identity != n.Identity || l.emptied || !slices.Equal(l.asked, n.Witnesses) {
+		if l, err = s.look(ctx, table, n.Witnesses); err != nil {
 			return "", err
 		}
 	}
@@ -117,23 +122,16 @@ func (s *Sink) damage(ctx context.Context, table string, n note) (_ string, err 
 		return "its index was deleted", nil
 	case l.identity != n.Identity:
 		return "its index was restored or replaced", nil
-	case !n.HadRows || l.hasRows:
-		return "", nil
+	case l.emptied:
+		return "its index was emptied", nil
 	}
-	// The step that saw rows may have come a moment after the delete of the last.
-	if own, err := s.deletedSince(ctx, s.Index(table), n.Through.Add(-time.Minute)); own || err != nil {
-		return "", err
-	}
-	return "its index was emptied", nil
+	return "", nil
 }
 
-// look counts only if asked to: an index that nobody searches is not refreshed, and so fills faster.
-func (s *Sink) look(ctx context.Context, table string, count bool) (l look, err error) {
-	l.at = time.Now()
-	if l.identity, err = s.identityOf(ctx, s.Index(table)); err == nil && count {
-		var n int64
-		n, err = s.count(ctx, s.Index(table), nil, true)
-		l.hasRows = n > 0
+func (s *Sink) look(ctx context.Context, table string, witnesses []string) (l look, err error) {
+	l.at, l.asked = time.Now(), witnesses
+	if l.identity, err = s.identityOf(ctx, s.Index(table)); err == nil && len(witnesses) > 0 {
+		l.kept, l.emptied, err = s.findWitnesses(ctx, s.Index(table), witnesses)
 	}
 	if missingIndex(err) {
 		l, err = look{}, nil
@@ -142,6 +140,50 @@ func (s *Sink) look(ctx context.Context, table string, count bool) (l look, err 
 		s.looks.Store(table, l)
 	}
 	return l, err
+}
+
+// findWitnesses returns the documents that are there or have gone without a tombstone, and whether all of those have gone.
+func (s *Sink) findWitnesses(ctx context.Context, index string, ids []string) (kept []string, gone bool, err error) {
+	documents, err := s.get(ctx, index, ids, false)
+	if err != nil || !slices.ContainsFunc(documents, func(h hit) bool { return !h.Found }) {
+		return ids, false, err
+	}
+	wanted := make([]target, len(ids))
+	for i, id := range ids {
+		wanted[i] = s.tombstoneOf(index, id)
+	}
+	tombstones, err := s.versions(ctx, wanted)
+	if missingIndex(err) {
+		tombstones = make([]hit, len(ids))
+	} else if err != nil {
+		return nil, false, err
+	}
+	for i, id := range ids {
+		if documents[i].Found || !tombstones[i].Found {
+			kept = append(kept, id)
+		}
+	}
+	return kept, len(kept) > 0 && !slices.ContainsFunc(documents, func(h hit) bool { return h.Found }), nil
+}
+
+// chooseWitnesses replaces those that the sink has deleted. The server lists old documents first, which are
+// the least likely to be written again.
+func (s *Sink) chooseWitnesses(ctx context.Context, table string, ids []string) ([]string, error) {
+	if l := s.lastLook(table); slices.Equal(l.asked, ids) {
+		ids = slices.Clone(l.kept)
+	}
+	if len(ids) == maxWitnesses {
+		return ids, nil
+	}
+	var reply struct{ Hits struct{ Hits []hit } }
+	path := fmt.Sprintf("%s/_search?size=%d&sort=_doc&_source=false&track_total_hits=false", s.Index(table), maxWitnesses)
+	err := s.call(ctx, http.MethodGet, path, nil, &reply)
+	for _, h := range reply.Hits.Hits {
+		if len(ids) < maxWitnesses && !slices.Contains(ids, h.ID) {
+			ids = append(ids, h.ID)
+		}
+	}
+	return ids, err
 }
 
 // checkAdoptable refuses an index with documents that no feed has written. A resync would delete them.
@@ -156,7 +198,7 @@ func (s *Sink) checkAdoptable(ctx context.Context, table string) error {
 	if err := s.refresh(ctx, s.Index(table)); err != nil {
 		return err
 	}
-	if n, err := s.count(ctx, s.Index(table), nil, true); n == 0 || err != nil {
+	if n, err := s.count(ctx, s.Index(table), true); n == 0 || err != nil {
 		return err
 	}
 	if ours, err := noted(); ours || err != nil { // another replica has just begun to fill it
@@ -203,13 +245,15 @@ func (k keeper) Prepare(ctx context.Context, _ string, seen copysink.Status, tab
 		}
 		// Only a resync that is yet to begin vouches for whichever index is there now.
 		if n.Record = t.Record; !t.Record.Filled && t.Record.Since.Equal(t.Record.Checked) && t.Schema != nil {
-			l, err := k.look(ctx, t.Name, false)
+			l, err := k.look(ctx, t.Name, nil)
 			if err != nil {
 				return err
 			}
 			n.Identity = l.identity
 		}
-		n.HadRows = n.HadRows && t.Record.Filled
+		if !t.Record.Filled {
+			n.Witnesses = nil
+		}
 		var request bulk
 		k.addNote(&request, t.Name, n)
 		if err := k.write(ctx, request, copysink.ErrStale); err != nil {
@@ -233,11 +277,16 @@ func (k keeper) Advance(ctx context.Context, _ string, seen copysink.Status, ste
 			}
 			n.Record.Filled = true
 		}
-		if swept || step.Through.After(n.Through) {
-			n.Through = slices.MaxFunc([]time.Time{n.Through, step.Through}, time.Time.Compare)
-			n.HadRows = n.Record.Filled && k.lastLook(table).hasRows
-			k.addNote(&request, table, n)
+		if !swept && !step.Through.After(n.Through) {
+			continue
 		}
+		if n.Record.Filled { // an index that nobody searches is not refreshed, and so fills faster
+			if n.Witnesses, err = k.chooseWitnesses(ctx, table, n.Witnesses); err != nil {
+				return err
+			}
+		}
+		n.Through = slices.MaxFunc([]time.Time{n.Through, step.Through}, time.Time.Compare)
+		k.addNote(&request, table, n)
 	}
 	if err := k.write(ctx, request, copysink.ErrStale); err != nil {
 		return err
@@ -258,11 +307,8 @@ func (k keeper) sweep(ctx context.Context, table string, since time.Time) error 
 		}
 		return k.store(ctx, index, deletes)
 	})
-	if err == nil {
-		err = k.refresh(ctx, index)
+	if err != nil {
+		return err
 	}
-	if err == nil {
-		_, err = k.look(ctx, table, true)
-	}
-	return err
+	return k.refresh(ctx, index)
 }

@@ -110,7 +110,9 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 		return poller.Unsendable(err)
 	}
 	if _, known := s.mapped.Load(b.Schema.Name()); !known {
-		if err := s.extendMapping(ctx, b.Schema); err != nil {
+		if err := s.extendMapping(ctx, b.Schema); failure.IsRefusal(err) {
+			return s.unlessSuperseded(ctx, b, err)
+		} else if err != nil {
 			return err
 		}
 	}
@@ -120,6 +122,17 @@ func (s *Sink) Send(ctx context.Context, b poller.Batch) error {
 		return err
 	}
 	return s.store(ctx, index, slices.DeleteFunc(docs, func(d document) bool { return d.version < deleted[d.id] }))
+}
+
+// unlessSuperseded returns a refusal, unless the batch is from before the table's last resync, which has later
+// versions of its rows. A backlog may have a column's old type, which the index that was made for the new one refuses.
+func (s *Sink) unlessSuperseded(ctx context.Context, b poller.Batch, refusal error) error {
+	notes, err := s.notes(ctx, []string{b.Schema.Table()})
+	since := notes[b.Schema.Table()].Record.Since
+	if err == nil && slices.ContainsFunc(b.Events, func(e event.Event) bool { return !e.CommitTime.Before(since) }) {
+		return refusal
+	}
+	return err
 }
 
 // CheckSchema returns an error, with its fix, if the login fails, or a table's

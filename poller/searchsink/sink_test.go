@@ -187,6 +187,15 @@ func checkDamage(t *testing.T, server *searchtest.Server) {
 	s.do("POST", "orders/_delete_by_query?refresh=true", `{"query":{"match_all":{}}}`)
 	s.catchUp("1=a 2=b")
 
+	// It is emptied while the feed writes, so it is never seen empty.
+	s.apply(put(3, "c"))
+	s.catchUp("1=a 2=b 3=c")
+	s.apply(put(4, "d"))
+	s.catchUp("1=a 2=b 3=c 4=d")
+	s.do("POST", "orders/_delete_by_query?refresh=true", `{"query":{"range":{"ID":{"lt":4}}}}`)
+	s.apply(remove(3), remove(4))
+	s.catchUp("1=a 2=b")
+
 	// Another index takes its place, with a document that is long gone.
 	s.do("DELETE", "orders", "")
 	s.do("PUT", "restored", `{"aliases":{"`+s.cfg.Prefix+`orders":{}}}`)
@@ -232,6 +241,11 @@ func checkRestoredCluster(t *testing.T, server *searchtest.Server) {
 	s.do("DELETE", fmt.Sprint("orders/_doc/2?version_type=external_gte&version=", at.UnixNano()), "")
 	s.do("PUT", notePath, note)
 	s.catchUp("1=a 2=b")
+
+	// They are put back to a moment within the snapshot.
+	s.do("DELETE", fmt.Sprint("orders/_doc/2?version_type=external_gte&version=", at.UnixNano()), "")
+	s.do("PUT", notePath, strings.Replace(note, `"filled":true`, `"filled":false`, 1))
+	s.catchUp("1=a 2=b")
 }
 
 func checkSchemaChanges(t *testing.T, server *searchtest.Server) {
@@ -257,6 +271,12 @@ func checkSchemaChanges(t *testing.T, server *searchtest.Server) {
 	}
 	s.do("DELETE", "orders", "")
 	s.catchUp("1=a")
+
+	// A change that waits in the stream has the column's old type.
+	s.apply(spanner.UpdateMap("Orders", map[string]any{"ID": 1, "Item": "b", "Note": 7}))
+	must(0, s.env.ApplyDDL(t.Context(), "ALTER TABLE Orders DROP COLUMN Note", "ALTER TABLE Orders ADD COLUMN Note BOOL"))
+	s.do("DELETE", "orders", "")
+	s.catchUp("1=b")
 }
 
 func checkVerify(t *testing.T, server *searchtest.Server) {
@@ -271,7 +291,7 @@ func checkVerify(t *testing.T, server *searchtest.Server) {
 	// Rows that change between the read of the source and that of the index are no differences.
 	var once sync.Once
 	s.answer(func(_ http.ResponseWriter, r *http.Request) bool {
-		if strings.HasSuffix(r.URL.Path, "orders/_mget") {
+		if strings.HasSuffix(r.URL.Path, "orders/_mget") && r.URL.Query().Get("_source") == "true" {
 			once.Do(func() { _ = p.Wait(t.Context(), s.apply(put(4, "later"), remove(5), put(6, "later"))) })
 		}
 		return false
@@ -310,7 +330,7 @@ func checkStored(t *testing.T, server *searchtest.Server) {
 		t.Errorf("the tombstones are %v", left)
 	}
 
-	const note = `{"format":%d,"identity":"x","through":"2026-03-01T12:00:00Z","hadRows":true,
+	const note = `{"format":%d,"identity":"x","through":"2026-03-01T12:00:00Z","witnesses":["1"],
 		"record":{"feed":"shop@db","settings":"s","columns":["a"],"since":"2026-03-01T11:00:00Z","filled":true}}`
 	keeper, path := s.sink().Describe("Orders").Copy, "spez-copies/_doc/"+s.cfg.Prefix+"orders"
 	s.do("PUT", path, fmt.Sprintf(note, 1))

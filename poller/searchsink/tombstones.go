@@ -92,16 +92,6 @@ func (s *Sink) versions(ctx context.Context, wanted []target) ([]hit, error) {
 	return s.getMany(ctx, path, map[string][]target{"docs": wanted}, len(wanted))
 }
 
-// deletedSince reports whether the sink has deleted any of an index's documents after a time.
-func (s *Sink) deletedSince(ctx context.Context, index string, since time.Time) (bool, error) {
-	if err := s.refresh(ctx, s.tombstoneIndex()); err != nil {
-		return false, err
-	}
-	const query = `{"query":{"bool":{"filter":[{"term":{"index":%q}},{"range":{"at":{"gt":%d}}}]}}}`
-	n, err := s.count(ctx, s.tombstoneIndex(), fmt.Appendf(nil, query, index, since.UnixNano()), true)
-	return n > 0, err
-}
-
 // purgeTombstones now and then removes some that no change can be older than, since all up to a time are confirmed.
 func (s *Sink) purgeTombstones(ctx context.Context, tables []string, through time.Time) error {
 	if through.Sub(time.Unix(s.lastPurge.Load(), 0)) < purgeInterval {

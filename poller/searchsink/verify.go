@@ -45,7 +45,7 @@ func (s *Sink) compare(ctx context.Context, cfg copycheck.Config,
 		return c.report, failure.Refuse(
 			"index %s has no note of how far it is: try again once `spez wait` has returned", c.index)
 	}
-	if c.report.Total, err = s.count(ctx, c.index, nil, false); err != nil {
+	if c.report.Total, err = s.count(ctx, c.index, false); err != nil {
 		return c.report, err
 	}
 	err = cfg.Feed.Read(ctx, cfg.Table, c.report.Time, func(b poller.Batch) error {
