@@ -146,7 +146,7 @@ func drift(r copysink.Record, columns []avro.Column, versions []*catalog.Table, 
 }
 
 func columnDrift(name string, copied bool, versions []*catalog.Table) string {
-	existed, family := copied, ""
+	existed, family, expression := copied, "", ""
 	for i, version := range versions {
 		if version == nil {
 			return "is of a table that was made anew"
@@ -159,12 +159,14 @@ func columnDrift(name string, copied bool, versions []*catalog.Table) string {
 			continue
 		case family != "" && family != tableplan.Family(c.Type):
 			return "has another type"
+		case family != "" && expression != c.Expression:
+			return "is computed in another way"
 		case !copied && i == 0:
 			return "has values that the copy lacks"
 		case !copied && (c.Default || c.Expression != ""):
 			return "was added with a default"
 		}
-		existed, family = true, tableplan.Family(c.Type)
+		existed, family, expression = true, tableplan.Family(c.Type), c.Expression
 	}
 	return ""
 }

@@ -69,6 +69,7 @@ func TestWhichChangesOfSchemaNeedAResync(t *testing.T) {
 	}
 	none, text, bytes := &catalog.Table{}, with(catalog.Column{Type: "STRING(9)"}), with(catalog.Column{Type: "BYTES(9)"})
 	longer, defaulted := with(catalog.Column{Type: "STRING(MAX)"}), with(catalog.Column{Type: "STRING(9)", Default: true})
+	computed := func(from string) *catalog.Table { return with(catalog.Column{Type: "STRING(9)", Expression: from}) }
 	columns := []avro.Column{{Name: "c", Type: "STRING(9)"}}
 	for name, c := range map[string]struct {
 		copied   bool
@@ -83,6 +84,7 @@ func TestWhichChangesOfSchemaNeedAResync(t *testing.T) {
 		"dropped and added":         {true, []*catalog.Table{text, none, text}, true},
 		"added, dropped and added":  {false, []*catalog.Table{none, text, none, text}, true},
 		"of another type meanwhile": {true, []*catalog.Table{text, bytes, text}, true},
+		"computed in another way":   {true, []*catalog.Table{computed("a"), computed("b")}, true},
 		"its table made anew":       {true, []*catalog.Table{text, nil, text}, true},
 	} {
 		var r copysink.Record

@@ -201,7 +201,8 @@ func (p *pass) planTable(next *plan, t *tableplan.Table, f facts) {
 // further.
 func (p *pass) restored(ctx context.Context) (bool, error) {
 	behind := func(t *tableplan.Table) bool {
-		return p.status.Stages && p.status.Records[t.Name].Filled && p.view.Copied[t.ID].After(p.status.Through)
+		_, known := p.status.Records[t.Name]
+		return p.status.Stages && known && p.view.Copied[t.ID].After(p.status.Through)
 	}
 	if len(p.status.Records) == 0 || !p.status.Restored && !slices.ContainsFunc(p.tables, behind) {
 		return false, nil
@@ -273,7 +274,7 @@ func (p *pass) prepare(ctx context.Context, next plan) error {
 			return err
 		}
 	}
-	if next.restored && p.view.Feed != nil {
+	if (next.restored || len(p.status.Records) == 0) && p.view.Feed != nil {
 		if err := p.putCopied(ctx, func(*tableplan.Table) time.Time { return time.Time{} }); err != nil {
 			return err
 		}
