@@ -107,8 +107,7 @@ func (s *Sink) createTable(ctx context.Context, source string, t *table, subscri
 	changed := &bigquery.Table{Schema: withFields(found, ownFields())}
 	switch {
 	case n.Format != 0 && !subscribed:
-		n.Settings, n.Filled, n.Reason = "", false, "its subscription was gone, with whatever was published meanwhile"
-		changed.Description = describe(found, n.Record)
+		changed.Description = describe(found, withoutSubscription(n.Record))
 	case len(changed.Schema.Fields) == len(fieldsOf(found)):
 		return nil
 	case n.Format == 0 && subscribed:

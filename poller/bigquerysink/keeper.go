@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"reflect"
@@ -34,7 +35,9 @@ func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copy
 	status := copysink.Status{Records: map[string]copysink.Record{}, Damage: map[string]string{}}
 	for _, source := range tables {
 		l, err := k.recent(ctx, source)
-		if err != nil {
+		if errors.Is(err, errNothingArrives) {
+			return status, cmp.Or(k.disown(ctx, feed, source), err)
+		} else if err != nil {
 			return status, err
 		} else if l.note.Format == 0 {
 			continue
@@ -53,6 +56,24 @@ func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copy
 		status.Refused = append(status.Refused, refused...)
 	}
 	return status, nil
+}
+
+// disown records that a table's subscription is gone. Whoever makes it again may leave no other trace of that.
+func (k keeper) disown(ctx context.Context, feed, source string) error {
+	found, err := k.get(ctx, source)
+	if err != nil {
+		return explain(k.Names(source), err)
+	}
+	n, err := noteOf(k.Names(source), found)
+	if err != nil || n.Feed != feed || n.Settings == "" {
+		return err
+	}
+	return k.patch(ctx, source, found, &bigquery.Table{Description: describe(found, withoutSubscription(n.Record))})
+}
+
+func withoutSubscription(r copysink.Record) copysink.Record {
+	r.Settings, r.Filled, r.Reason = "", false, "its subscription was gone, with whatever was published meanwhile"
+	return r
 }
 
 // refusals returns the dead letters that were taken and are not yet on record. It takes more once with each look.

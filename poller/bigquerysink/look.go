@@ -144,25 +144,28 @@ func (s *Sink) CheckSchema(ctx context.Context, schema *avro.Schema) error {
 	return t.fit(l.names.Table, l.found, l.note.Format != 0)
 }
 
-func (s *Sink) subscription(ctx context.Context, name, otherwise string) (*pubsubpb.Subscription, error) {
+func (s *Sink) subscription(ctx context.Context, name string, otherwise error) (*pubsubpb.Subscription, error) {
 	req := &pubsubpb.GetSubscriptionRequest{Subscription: name}
 	sub, err := s.cfg.PubSub.SubscriptionAdminClient.GetSubscription(ctx, req, failure.NoRetry)
 	if status.Code(err) == codes.NotFound {
-		return nil, failure.Refuse("subscription %s does not exist, so %s: run `spez setup`", name, otherwise)
+		return nil, fmt.Errorf("subscription %s does not exist, so %w: run `spez setup`", name, otherwise)
 	} else if err != nil {
 		return nil, fmt.Errorf("look at subscription %s, which needs roles/pubsub.viewer: %w", name, err)
 	}
 	return sub, nil
 }
 
-const expireUnseen = "rows that BigQuery refuses would expire unseen"
+var (
+	errNothingArrives = failure.Refuse("nothing would reach BigQuery")
+	errExpireUnseen   = failure.Refuse("rows that BigQuery refuses would expire unseen")
+)
 
 func (s *Sink) checkSubscription(ctx context.Context, names Names) error {
-	sub, err := s.subscription(ctx, names.Subscription, "nothing would reach BigQuery")
+	sub, err := s.subscription(ctx, names.Subscription, errNothingArrives)
 	if err != nil {
 		return err
 	}
-	dead, err := s.subscription(ctx, names.DeadSubscription, expireUnseen)
+	dead, err := s.subscription(ctx, names.DeadSubscription, errExpireUnseen)
 	if err != nil {
 		return err
 	}
@@ -196,10 +199,10 @@ func judge(names Names, sub, dead *pubsubpb.Subscription) error {
 			names.Subscription, c.GetState())
 	case sub.GetDeadLetterPolicy().GetDeadLetterTopic() != names.DeadTopic:
 		return failure.Refuse("subscription %s must have the dead-letter topic %s, or %s: correct it",
-			names.Subscription, names.DeadTopic, expireUnseen)
+			names.Subscription, names.DeadTopic, errExpireUnseen)
 	case dead.GetTopic() != names.DeadTopic:
 		return failure.Refuse("subscription %s must be of topic %s, or %s: delete it, and run `spez setup`",
-			names.DeadSubscription, names.DeadTopic, expireUnseen)
+			names.DeadSubscription, names.DeadTopic, errExpireUnseen)
 	}
 	return nil
 }
@@ -220,7 +223,7 @@ func judgeGrants(names Names, deadTopic, subscription *iampb.Policy) error {
 		if !granted {
 			return failure.Refuse("%s does not grant %s to Pub/Sub's own account, so %s: grant it there, as `spez setup "+
 				"--print` shows",
-				need.resource, need.role, expireUnseen)
+				need.resource, need.role, errExpireUnseen)
 		}
 	}
 	return nil

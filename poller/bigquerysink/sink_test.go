@@ -226,6 +226,18 @@ func TestLongATableThatMayHaveLostRowsIsResynced(t *testing.T) {
 	must(0, r.env.PubSub.SubscriptionAdminClient.DeleteSubscription(ctx, &pubsubpb.DeleteSubscriptionRequest{Subscription: r.Names("t").Subscription}))
 	must(0, r.Create(ctx, r.schema()))
 	r.expect(`{"k":1}`, `{"k":2}`)
+
+	// A running feed finds it missing, and another hand makes it again.
+	admin, name := r.env.PubSub.SubscriptionAdminClient, r.Names("t").Subscription
+	sound := must(admin.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: name}))
+	r.put("k", 3)
+	must(0, r.once())
+	must(0, admin.DeleteSubscription(ctx, &pubsubpb.DeleteSubscriptionRequest{Subscription: name}))
+	wantError(t, r.CheckSchema(ctx, r.schema()), "does not exist") // which ends the last look, as a minute does
+	_, err := r.Describe("t").Copy.Inspect(ctx, "default@"+r.env.Spanner.DatabaseName(), []string{"t"})
+	wantError(t, err, "does not exist")
+	must(admin.CreateSubscription(ctx, sound))
+	r.expect(`{"k":1}`, `{"k":2}`, `{"k":3}`)
 }
 
 func TestLongACopyOfTheFirstFormatIsMigratedWithNoSnapshot(t *testing.T) {
