@@ -1,7 +1,9 @@
 package postgressink
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -22,11 +24,25 @@ const (
 	lockPause = 5 * time.Millisecond
 )
 
+// feedLocked says that another replica is in a long step, or has frozen with the lock of the feed of this name.
+type feedLocked struct{ name string }
+
+func (feedLocked) Error() string { return "another replica holds the copy's lock" }
+func (feedLocked) Unwrap() error { return copysink.ErrStale }
+
+// endFrozen ends the sessions of Spez's that hold a feed's lock, and have long been waiting for their client.
+// The server has no time limit for one that falls silent in the middle of a pipeline. Its transaction is rolled back.
+const endFrozen = `SELECT pg_terminate_backend(a.pid) FROM pg_locks l JOIN pg_stat_activity a USING (pid)
+	WHERE l.locktype = 'advisory' AND l.granted AND (l.classid::int, l.objid::int) = (` + feedLock + `)
+		AND a.datname = current_database() AND a.usename = session_user
+		AND a.application_name = current_setting('application_name')
+		AND a.wait_event = 'ClientRead' AND a.state_change < now() - interval '10 s'`
+
 // lockFeed returns the state of a feed's progress, which then stays so until the commit.
 func (s session) lockFeed(ctx context.Context, feed string, seen copysink.Status) (progress, error) {
 	err := s.exec(ctx, "SELECT pg_advisory_xact_lock("+feedLock+")", feedName(feed))
-	if hasCode(err, lockNotAvailable) { // another replica is in a long step
-		return progress{}, copysink.ErrStale
+	if hasCode(err, lockNotAvailable) {
+		return progress{}, feedLocked{feedName(feed)}
 	} else if err != nil {
 		return progress{}, err
 	}
@@ -72,7 +88,10 @@ const holders = `SELECT format('process %s (user %s, application %L, in a transa
 
 // explainFor is [explain] for work on some of the source's tables. Of a lock, it says who has it.
 func (s *Sink) explainFor(ctx context.Context, sources []string, err error) error {
-	if !hasCode(err, lockNotAvailable) {
+	if locked, ok := errors.AsType[feedLocked](err); ok {
+		failed := s.transact(ctx, readWrite, func(tx session) error { return tx.exec(ctx, endFrozen, locked.name) })
+		return explain(cmp.Or(failed, err))
+	} else if !hasCode(err, lockNotAvailable) {
 		return explain(err)
 	}
 	var who []string

@@ -9,8 +9,10 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
+
 	"github.com/spez/spez/internal/pgtest"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
@@ -110,6 +112,25 @@ func TestLongTheCopyQueuesForNoLock(t *testing.T) {
 	must(0, analyst.Commit(t.Context()))
 	p.wait()
 	r.expect(`SELECT "Paid" FROM "Orders" ORDER BY "ID"`, "NULL true")
+}
+
+func TestLongAReplicaThatFreezesWithinABatchHoldsUpNoOther(t *testing.T) {
+	proctest.Long(t)
+	t.Parallel()
+	r := newRig(t, pgtest.Start(t), "Orders", ordersDDL)
+	r.once()
+	frozen := must(pgconn.Connect(t.Context(), r.url+"&application_name=spez"))
+	defer frozen.Close(t.Context())
+	batch := frozen.StartPipeline(t.Context())
+	batch.SendQueryParams("SELECT pg_advisory_xact_lock_shared(hashtext('spez public'), hashtext('default'))", nil, nil, nil, nil)
+	batch.SendFlushRequest()
+	must(0, batch.Flush())
+	const held = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND granted"
+	r.await(held, "1")
+	r.apply(order(1, "a"))
+	r.once()
+	r.expect(orders, "1a")
+	r.await(held, "0")
 }
 
 func throughPgBouncer(t *testing.T, server *pgtest.Server) {
