@@ -165,8 +165,8 @@ func (s *Settings) HasAllTables() bool { return slices.Contains(s.tableNames, Al
 
 // Table returns the settings of any table, whether tableName has it or not.
 func (s *Settings) Table(name string) Table {
-	t, ok := s.blocks[strings.ToLower(name)]
-	if !ok && s.HasAllTables() {
+	t, ok := s.blocks[fold(name)]
+	if !ok {
 		t, ok = s.blocks[AllTables]
 	}
 	if !ok {

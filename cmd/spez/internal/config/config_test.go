@@ -136,6 +136,24 @@ func TestTablesBlock(t *testing.T) {
 	}
 }
 
+func TestNoWayOfNamingATableLosesItsShaping(t *testing.T) {
+	const file = `spez {
+		tableName = "*", changeStream = changes, topic = all
+		tables {
+			orders.excludeColumns = [card]
+			"*".filter = "row.country == 'DE'"
+		}
+	}`
+	for _, flags := range []string{"", "--table-name public.orders", "--table-name customers"} {
+		s := mustLoad(t, file, "", flags)
+		for _, table := range s.Tables {
+			if hides := len(table.ExcludeColumns) > 0; table.Filter == "" || hides != strings.HasSuffix(table.Name, "orders") {
+				t.Errorf("with %q: %+v", flags, table)
+			}
+		}
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	for _, c := range []struct{ file, environ, args, want string }{
 		{"spez {\n polRate = 1\n}", "", "", `my.conf:2: unknown setting "polRate"; did you mean pollRate?`},

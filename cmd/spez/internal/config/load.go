@@ -151,14 +151,19 @@ func (k *key) apply(s *Settings, t *Table, e entry) (problems []string) {
 // resolveTables fills s.Tables from tableName, or else from the tables block.
 func (s *Settings) resolveTables(f *file) (problems []string) {
 	s.blocks = map[string]Table{}
-	for _, b := range f.tables {
-		t := s.Defaults
+	// The block of all tables comes first, since the others add to it: one that lost its filter would leak rows.
+	blocks := slices.Clone(f.tables)
+	if i := slices.IndexFunc(blocks, func(b tableBlock) bool { return b.name == AllTables }); i > 0 {
+		blocks[0], blocks[i] = blocks[i], blocks[0]
+	}
+	for _, b := range blocks {
+		t := s.Table("")
 		t.Embed = b.embed
 		for _, name := range slices.Sorted(maps.Keys(b.settings)) {
 			problems = append(problems, keyNamed(name).apply(s, &t, b.settings[name])...)
 		}
 		problems = append(problems, t.publishConflict(b.settings["publishToPubSub"])...)
-		s.blocks[strings.ToLower(b.name)] = t
+		s.blocks[fold(b.name)] = t
 	}
 	// Among all tables, one that has a block must exist, or a misspelt name would lose its settings.
 	withBlocks := func(names []string) []string {
@@ -198,14 +203,17 @@ func (s *Settings) resolveTables(f *file) (problems []string) {
 	return problems
 }
 
-// nameSet holds names without regard to case.
+// fold returns the form in which all spellings of a table's name are equal, as they are to the poller.
+func fold(table string) string { return strings.TrimPrefix(strings.ToLower(table), "public.") }
+
+// nameSet holds tables' names, however they are spelled.
 type nameSet map[string]bool
 
-func (s nameSet) has(name string) bool { return s[strings.ToLower(name)] }
+func (s nameSet) has(name string) bool { return s[fold(name)] }
 
 func (s nameSet) add(names ...string) nameSet {
 	for _, name := range names {
-		s[strings.ToLower(name)] = true
+		s[fold(name)] = true
 	}
 	return s
 }
