@@ -50,6 +50,7 @@ func TestExpressions(t *testing.T) {
 		{`row.Doc != null && row.Doc.a[0] == 1 && row.Doc.n == null && has(row.Doc.a)`, "true", "false"},
 		{`row.Tags != null && 1 in row.Tags && row.Tags[1] == null`, "true", "false"},
 		{`row.Doc != null && row.Doc.tenant == 1234567890123456790 && row.Doc.a[0] * 1.5 > 1`, "true", "false"},
+		{`row.Doc.tenant in {1234567890123456790: true} && !(row.Doc.tenant in {1234567890123456768: true})`, "true", "false"},
 		{`row.Doc != null && row.Doc.tenant == 1234567890123456789`, "false", "false"},
 		{`row.Tags != null && size(row.Tags) > 1 && row.Tags.exists(t, t == 1) && row.Tags != [1, 2]`, "true", "false"},
 		{`null != row.Tags && null in row.Tags && row.Tags == [1, null] && (row.Paid ? row.Tags : null) != null`, "true", "false"},
@@ -151,6 +152,7 @@ func TestADeleteWhoseRowIsNotKnownIsSentUnlessNoRowWouldBe(t *testing.T) {
 		`row.Price > 1`:                   true,
 		`row.Country == "DE"`:             true,
 		`old.Country != null`:             true,
+		`op == "delete" && old.ID == 7`:   true,
 		`op != "delete" && row.Price > 1`: false,
 		`row.Price > 1 && row.ID == 8`:    false,
 	} {

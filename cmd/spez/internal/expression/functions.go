@@ -3,6 +3,7 @@ package expression
 import (
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 
 	"cel.dev/cel-go/cel"
@@ -235,6 +236,11 @@ func (f *frame) in(v, container ref.Val) ref.Val {
 
 // member returns an element of a list or a map, and unknown if there is none, as SQL's paths into JSON do.
 func (f *frame) member(container, key ref.Val) ref.Val {
+	if d, ok := key.(*decimal); ok {
+		if whole, err := strconv.ParseInt(d.text, 10, 64); err == nil { // a double would round a large ID
+			key = types.Int(whole)
+		}
+	}
 	key = rounded(key)
 	switch key.(type) {
 	case types.String, types.Int, types.Uint, types.Double, types.Bool:

@@ -62,7 +62,7 @@ func (v variable) read(slot int) node {
 		case f.slots[slot] != nil:
 		case f.op == event.Delete && f.old == nil && !v.column.Key:
 			return unread
-		case !v.old:
+		case !v.old, f.op == event.Delete && f.old == nil: // a deleted row had the same key
 			f.slots[slot] = kind.of(f.row[v.place])
 		case f.old == nil:
 			return types.NullValue
