@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
 	"github.com/spez/spez/poller"
@@ -33,6 +34,8 @@ type Destination struct {
 	// Give them the poller's, so that a row keeps its ordering key.
 	OrderingLanes int
 	Unordered     bool
+	// CheckSchema, if set, is called before the first event of each schema, and its error ends the replay.
+	CheckSchema func(*avro.Schema) error
 }
 
 // Replay sends the events of [Reader.Events] again, with their IDs and in commit
@@ -66,6 +69,7 @@ func (r *Reader) Replay(ctx context.Context, destination func(table string) (Des
 // push pushes every event, and returns how many objects were damaged.
 func (r *Reader) push(ctx context.Context, pipe *delivery.Pipeline[struct{}], destination func(string) (Destination, error)) (damaged int64, err error) {
 	targets, chunk := map[string]*delivery.Target{}, delivery.Chunk[struct{}]{Linger: replayLinger}
+	destinations, checked := map[string]Destination{}, map[string]bool{}
 	for e, err := range r.Events(ctx) {
 		if _, ok := errors.AsType[*ObjectError](err); ok {
 			damaged++
@@ -73,7 +77,12 @@ func (r *Reader) push(ctx context.Context, pipe *delivery.Pipeline[struct{}], de
 			continue
 		}
 		if err == nil && targets[e.Table] == nil {
-			targets[e.Table], err = target(e.Table, destination)
+			if destinations[e.Table], err = destination(e.Table); err == nil {
+				targets[e.Table], err = destinations[e.Table].target(e.Table)
+			}
+		}
+		if err == nil && !checked[e.SchemaName] && destinations[e.Table].CheckSchema != nil {
+			checked[e.SchemaName], err = true, destinations[e.Table].CheckSchema(e.Schema)
 		}
 		if err != nil {
 			return damaged, err
@@ -89,11 +98,8 @@ func (r *Reader) push(ctx context.Context, pipe *delivery.Pipeline[struct{}], de
 	return damaged, pipe.Push(ctx, chunk)
 }
 
-func target(table string, destination func(string) (Destination, error)) (*delivery.Target, error) {
-	d, err := destination(table)
-	if err != nil {
-		return nil, err
-	} else if d.Sink == nil {
+func (d Destination) target(table string) (*delivery.Target, error) {
+	if d.Sink == nil {
 		return nil, fmt.Errorf("the destination of table %s has no Sink", table)
 	}
 	if d.Unordered {

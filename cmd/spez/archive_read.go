@@ -6,11 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/spez/spez/archiver"
+	"github.com/spez/spez/avro"
 	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/internal/eventline"
@@ -87,6 +90,8 @@ A foreign or damaged object is named, the rest is still sent, and the exit code 
 			toTopic, toQueue := cmd.Flags().Changed("topic"), cmd.Flags().Changed("queue")
 			if toTopic && toQueue {
 				return usagef("give --topic or --queue, not both")
+			} else if cmd.Flags().Changed("filter") || cmd.Flags().Changed("when") {
+				return usagef("a replay sends events as they were archived, and cannot filter them")
 			}
 			return a.readArchive(choice, func(r *archiver.Reader) error {
 				sent, err := r.Replay(cmd.Context(), func(table string) (archiver.Destination, error) {
@@ -126,7 +131,26 @@ func (a *app) replayDestination(ctx context.Context, t config.Table) (archiver.D
 			err = checked.Check(ctx, t.Name)
 		}
 	}
-	return archiver.Destination{Sink: feed.Join(sinks), OrderingLanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0}, err
+	return archiver.Destination{
+		Sink: feed.Join(sinks), OrderingLanes: t.OrderingLanes, Unordered: t.OrderingLanes == 0,
+		CheckSchema: func(s *avro.Schema) error { return checkShown(t, s) },
+	}, err
+}
+
+// checkShown refuses archived events that show a column which a table's settings hide. A replay alters no event.
+func checkShown(t config.Table, s *avro.Schema) error {
+	for _, c := range s.Columns() {
+		listed := func(names []string) bool {
+			return slices.ContainsFunc(names, func(name string) bool { return strings.EqualFold(name, c.Name) })
+		}
+		base, _ := c.Base()
+		unlisted := len(t.IncludeColumns) > 0 && !listed(t.IncludeColumns) && c.Fields() == nil && t.PayloadColumn == ""
+		if !c.Key && (listed(t.ExcludeColumns) || unlisted) || listed(t.HashColumns) && base != avro.Hashed {
+			return fmt.Errorf("archived events of %s show column %s, which these settings hide: "+
+				"replay from a later time, or with settings that allow it", t.Name, c.Name)
+		}
+	}
+	return nil
 }
 
 // readArchive calls f with a reader of the chosen events, and shows its progress.
@@ -134,6 +158,8 @@ func (a *app) readArchive(choice archiveChoice, f func(*archiver.Reader) error) 
 	s := a.settings
 	if s.BucketName == "" {
 		return config.Missing("bucketName")
+	} else if choice.tables != nil && len(choice.tables) == 0 {
+		return usagef("--table is empty: name a table, or leave the flag out")
 	}
 	cfg := archiver.ReaderConfig{Bucket: s.BucketName, Tables: choice.tables, MaxBufferBytes: s.MaxBufferBytes, Logger: a.log}
 	if len(cfg.Tables) == 0 && !s.HasAllTables() {

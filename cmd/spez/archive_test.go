@@ -59,6 +59,10 @@ func TestArchiveRunCatReplay(t *testing.T) {
 
 	s.fails(1, "archive", "replay", "--topic", "rebuild").says("rebuild does not exist")
 	s.subscribe("rebuild")
+	s.fails(1, "archive", "replay", "--topic", "rebuild", "--exclude-columns", "Color").says("show column Color")
+	s.fails(1, "archive", "replay", "--topic", "rebuild", "--include-columns", "Timestamp").says("show column Color")
+	s.fails(2, "archive", "replay", "--topic", "rebuild", "--filter", "false").says("cannot filter")
+	s.fails(2, "archive", "replay", "--topic", "rebuild", "--table", "").says("--table is empty")
 	wantAll(t, s.ok("archive", "replay", "--topic", "rebuild"), "events sent: 5")
 	s.expect(1, 2, 3, 4, 5)
 	for _, m := range s.got {
