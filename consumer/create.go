@@ -11,10 +11,15 @@ import (
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/fieldmaskpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/spez/spez/internal/subscription"
 )
+
+// seekLabel marks a subscription that has yet to be moved to its start, in case its creator hears no reply or crashes.
+const seekLabel = "spez-seek"
 
 // SubscriptionConfig describes a consumer group. Names are IDs or full names.
 type SubscriptionConfig struct {
@@ -23,8 +28,8 @@ type SubscriptionConfig struct {
 	// Start, if set, begins a new subscription with the messages published since
 	// then. The topic must retain messages for that long.
 	Start time.Time
-	// DeadLetterTopic, if set, is created too, with a subscription of the same ID
-	// that keeps its messages. Name it in [Config] as well.
+	// DeadLetterTopic, if set, is created too, with a subscription of the same ID.
+	// It keeps messages for 31 days, which is Pub/Sub's longest. Name it in [Config] as well.
 	DeadLetterTopic string
 }
 
@@ -36,7 +41,9 @@ func CreateSubscription(ctx context.Context, client *pubsub.Client, cfg Subscrip
 		return errors.New("consumer: SubscriptionConfig needs a Name and a Topic")
 	}
 	if dead := cfg.DeadLetterTopic; dead != "" {
-		_, err := client.TopicAdminClient.CreateTopic(ctx, &pubsubpb.Topic{Name: subscription.TopicName(client, dead)})
+		_, err := client.TopicAdminClient.CreateTopic(ctx, &pubsubpb.Topic{
+			Name: subscription.TopicName(client, dead), MessageRetentionDuration: durationpb.New(31 * 24 * time.Hour),
+		})
 		if err != nil && status.Code(err) != codes.AlreadyExists {
 			return fmt.Errorf("create dead-letter topic %s: %w", dead, err)
 		}
@@ -45,15 +52,21 @@ func CreateSubscription(ctx context.Context, client *pubsub.Client, cfg Subscrip
 		}
 	}
 	want := subscription.Durable(client, cfg.Name, cfg.Topic)
-	created, err := subscription.Create(ctx, client, want)
-	if err != nil || !created || cfg.Start.IsZero() {
+	if !cfg.Start.IsZero() {
+		want.Labels = map[string]string{seekLabel: "pending"}
+	}
+	have, err := subscription.Create(ctx, client, want)
+	if err != nil || have.GetLabels()[seekLabel] == "" || cfg.Start.IsZero() {
 		return err
 	}
 	if err := seek(ctx, client, want, cfg.Start); err != nil {
-		// Left in place, it would pass for done at the next call.
-		return errors.Join(err, deleteSubscription(ctx, client, want.GetName()))
+		return err
 	}
-	return nil
+	delete(have.Labels, seekLabel)
+	_, err = client.SubscriptionAdminClient.UpdateSubscription(ctx, &pubsubpb.UpdateSubscriptionRequest{
+		Subscription: have, UpdateMask: &fieldmaskpb.FieldMask{Paths: []string{"labels"}},
+	})
+	return err
 }
 
 func seek(ctx context.Context, client *pubsub.Client, sub *pubsubpb.Subscription, to time.Time) error {

@@ -1,13 +1,17 @@
 package consumer_test
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"cloud.google.com/go/pubsub/v2"
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
+	"google.golang.org/api/option"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -86,7 +90,7 @@ func TestCreateSubscription(t *testing.T) {
 	must(0, consumer.CreateSubscription(ctx, client, consumer.SubscriptionConfig{Name: "orders", Topic: "orders", DeadLetterTopic: "dead", Start: epoch}))
 	must(client.SubscriptionAdminClient.CreateSubscription(ctx, &pubsubpb.Subscription{Name: subscription.Name(client, "loose"), Topic: subscription.TopicName(client, "orders"), AckDeadlineSeconds: 10}))
 	for want, cfg := range map[string]consumer.SubscriptionConfig{
-		"does not exist":           {Name: "new", Topic: "nope"},
+		"does not exist":           {Name: "none", Topic: "nope"},
 		"choose another name":      {Name: "orders", Topic: "dead"},
 		"without message ordering": {Name: "loose", Topic: "orders"},
 		"retains messages for 0s":  {Name: "new", Topic: "orders", Start: time.Now().Add(-time.Minute)},
@@ -95,20 +99,29 @@ func TestCreateSubscription(t *testing.T) {
 			t.Errorf("error %v, want %q", err, want)
 		}
 	}
-	if subs := subscriptions(f); len(subs) != 3 {
-		t.Errorf("a failure left a subscription behind: %v", subs)
-	}
+}
 
-	// The local stack retains no messages, so this can check only what is asked
-	// for, and that a seek which fails leaves nothing behind.
+// No local server can seek an ordered subscription, so the test answers in its place.
+func TestANewSubscriptionSeeksUntilThatHasOnceSucceeded(t *testing.T) {
+	t.Parallel()
+	env, ctx := speztest.New(t, speztest.Config{}), t.Context()
+	cfg, seeks := consumer.SubscriptionConfig{Name: "late", Topic: "kept", Start: time.Now().Add(-time.Minute)}, 0
+	answer := func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, call grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		seek, ok := req.(*pubsubpb.SeekRequest)
+		if !ok {
+			return call(ctx, method, req, reply, cc, opts...)
+		} else if seeks++; seeks == 1 || !seek.GetTime().AsTime().Equal(cfg.Start) {
+			return status.Error(codes.PermissionDenied, "no")
+		}
+		return nil
+	}
+	client := must(pubsub.NewClient(ctx, env.Project, append(env.ClientOptions(""), option.WithGRPCDialOption(grpc.WithChainUnaryInterceptor(answer)))...))
+	defer client.Close()
 	must(client.TopicAdminClient.CreateTopic(ctx, &pubsubpb.Topic{Name: subscription.TopicName(client, "kept"), MessageRetentionDuration: durationpb.New(time.Hour)}))
-	start, seeks := time.Now().Add(-time.Minute), make(chan *pubsubpb.SeekRequest, 1)
-	f.env.Inject(speztest.Fault{Method: "Seek", Err: status.Error(codes.PermissionDenied, "no"), Match: func(c speztest.Call) bool {
-		seeks <- c.Request.(*pubsubpb.SeekRequest)
-		return true
-	}})
-	err := consumer.CreateSubscription(ctx, client, consumer.SubscriptionConfig{Name: "new", Topic: "kept", Start: start})
-	if seek := receive(t, "a seek", seeks); !seek.GetTime().AsTime().Equal(start) || err == nil || len(subscriptions(f)) != 3 {
-		t.Errorf("%v gave %v, and left %v", seek, err, subscriptions(f))
+	env.Inject(speztest.Fault{Method: "CreateSubscription", Times: 1, DropReply: true, Err: status.Error(codes.Unavailable, "lost")})
+	for i, want := range []int{1, 2, 2} {
+		if err := consumer.CreateSubscription(ctx, client, cfg); seeks != want || (err != nil) != (i == 0) {
+			t.Fatalf("call %d gave %v, after %d seeks", i, err, seeks)
+		}
 	}
 }

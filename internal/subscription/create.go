@@ -41,31 +41,31 @@ func Durable(client *pubsub.Client, id, topic string) *pubsubpb.Subscription {
 	}
 }
 
-// Create creates a subscription and reports whether it is new. One that exists
+// Create creates a subscription and returns it. One that exists
 // is left as it is, and is an error only if its topic differs or it lacks the
 // ordering that was asked for, since neither can be changed.
-func Create(ctx context.Context, client *pubsub.Client, want *pubsubpb.Subscription) (created bool, err error) {
+func Create(ctx context.Context, client *pubsub.Client, want *pubsubpb.Subscription) (*pubsubpb.Subscription, error) {
 	admin := client.SubscriptionAdminClient
-	_, err = admin.CreateSubscription(ctx, want)
+	have, err := admin.CreateSubscription(ctx, want)
 	switch status.Code(err) {
 	case codes.OK:
-		return true, nil
+		return have, nil
 	case codes.AlreadyExists:
 	case codes.NotFound:
-		return false, fmt.Errorf("topic %s does not exist: spez setup creates it: %w", want.GetTopic(), err)
+		return nil, fmt.Errorf("topic %s does not exist: spez setup creates it: %w", want.GetTopic(), err)
 	case codes.PermissionDenied:
-		return false, fmt.Errorf("create %s, which needs roles/pubsub.editor: %w", want.GetName(), err)
+		return nil, fmt.Errorf("create %s, which needs roles/pubsub.editor: %w", want.GetName(), err)
 	default:
-		return false, fmt.Errorf("create %s: %w", want.GetName(), err)
+		return nil, fmt.Errorf("create %s: %w", want.GetName(), err)
 	}
-	have, err := admin.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: want.GetName()})
+	have, err = admin.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: want.GetName()})
 	switch {
 	case err != nil:
-		return false, fmt.Errorf("look up %s: %w", want.GetName(), err)
+		return nil, fmt.Errorf("look up %s: %w", want.GetName(), err)
 	case have.GetTopic() != want.GetTopic():
-		return false, fmt.Errorf("%s exists on %s, not on %s: choose another name", want.GetName(), have.GetTopic(), want.GetTopic())
+		return nil, fmt.Errorf("%s exists on %s, not on %s: choose another name", want.GetName(), have.GetTopic(), want.GetTopic())
 	case want.GetEnableMessageOrdering() && !have.GetEnableMessageOrdering():
-		return false, fmt.Errorf("%s exists without message ordering, which cannot be turned on later: choose another name", want.GetName())
+		return nil, fmt.Errorf("%s exists without message ordering, which cannot be turned on later: choose another name", want.GetName())
 	}
-	return false, nil
+	return have, nil
 }
