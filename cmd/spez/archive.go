@@ -33,6 +33,7 @@ It reads the subscriptions that setup made for the tables' topics, or the one th
 instead. A message is acknowledged once it is stored. Replicas can share the work.`,
 		Example: `  spez archive run --table-name Orders --bucket-name gs://shop-archive/events
   spez archive run --subscription orders-archive --bucket-name shop-archive --roll-interval 5m`,
+		Annotations: map[string]string{runsUntilStopped: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if rollInterval <= 0 || rollInterval > 30*time.Minute {
 				return usagef("--roll-interval must be more than 0 and at most 30m")

@@ -20,6 +20,7 @@ else at localhost:9010. It captures nothing. With adminToken set, an operator wh
 signs in sees rejected rows and messages, and can act on them.`,
 		Example: `  spez console --instance-name shop --db-name orders
   SPEZ_ADMIN_TOKEN=$(cat token) spez console`,
+		Annotations: map[string]string{runsUntilStopped: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			state, err := a.clients.State()
 			if err != nil {

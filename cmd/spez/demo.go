@@ -20,7 +20,7 @@ crash, the queue, a change stream and the archive. It ends with a tally, and exi
 1 if anything is missing or altered. It needs only the Spanner emulator, ignores
 all settings, and leaves nothing behind.`,
 		Example:     "  spez demo\n  spez demo --keep",
-		Annotations: map[string]string{ignoresSettings: ""},
+		Annotations: map[string]string{ignoresSettings: "", runsUntilStopped: ""},
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			self, err := os.Executable()
 			if err != nil {

@@ -34,6 +34,7 @@ example table, or the schema of --ddl. Nothing is kept after a stop.`,
   source dev.env && spez setup && spez run
 
   spez dev --ddl schema.sql --db-name orders --port 9400`,
+		Annotations: map[string]string{runsUntilStopped: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if cfg.Port < 0 || cfg.Port > 65534 {
 				return &config.Error{Problems: []string{"--port must be from 1 to 65534, or 0 for a free one"}}

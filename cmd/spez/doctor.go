@@ -19,7 +19,6 @@ code 1, and so does a check that could not finish; warnings do not. It stores
 the tables' schemas in Pub/Sub, as run would, and changes nothing else.`,
 		Example: `  spez doctor
   kubectl exec deployment/spez -- spez doctor    # with the pod's own account`,
-		Annotations: map[string]string{mustFinish: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			findings, notes, err := doctor.Check(cmd.Context(), doctor.Config{Settings: a.settings, Clients: a.clients, Logger: a.log})
 			if err != nil {

@@ -163,10 +163,12 @@ func TestAnInterruptedCheckIsNoSuccess(t *testing.T) {
 	t.Parallel()
 	s := newShop(t)
 	s.stack.Inject(speztest.Fault{Method: "ExecuteStreamingSql", Stall: true})
-	for _, args := range [][]string{{"doctor"}, {"setup"}, {"setup", "--print"}} {
-		before := s.stack.Count("ExecuteStreamingSql")
+	s.stack.Inject(speztest.Fault{Method: "StreamingRead", Stall: true})
+	reads := func() int { return s.stack.Count("ExecuteStreamingSql") + s.stack.Count("StreamingRead") }
+	for _, args := range [][]string{{"doctor"}, {"setup"}, {"setup", "--print"}, {"rewind", "--to", "now"}, {"run", "--once"}} {
+		before := reads()
 		p := s.start(args...)
-		proctest.Eventually(t, "it has begun", func() bool { return s.stack.Count("ExecuteStreamingSql") > before })
+		proctest.Eventually(t, "it has begun", func() bool { return reads() > before })
 		_ = p.cmd.Process.Signal(syscall.SIGTERM)
 		if out := p.exits(1).says("interrupted").stdout.String(); out != "" {
 			t.Errorf("%s printed %s", args, out)

@@ -61,7 +61,6 @@ its changes are older than its retention.`,
 func (a *app) feedsAction(
 	cmd *cobra.Command, done string, act func(context.Context, poller.Feed) error,
 ) *cobra.Command {
-	cmd.Annotations = map[string]string{mustFinish: ""}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		f, all, err := a.storedFeed(cmd.Context(), append(args, a.settings.FeedName)[0])
 		if err != nil {

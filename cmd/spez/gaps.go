@@ -36,7 +36,6 @@ mends missed inserts and updates. A row that was deleted in a gap is not found.`
 
 func (a *app) gapsAction(cmd *cobra.Command, done string, act func(poller.Feed, context.Context, ...string) (int, error)) *cobra.Command {
 	all := cmd.Flags().Bool("all", false, "the gaps of all the feed's tables")
-	cmd.Annotations = map[string]string{mustFinish: ""}
 	cmd.Args = func(_ *cobra.Command, tables []string) error {
 		if *all == (len(tables) > 0) {
 			return usagef("name the tables, or else pass --all")

@@ -45,11 +45,14 @@ func execute(ctx context.Context, args []string) int {
 		cmd, err = root.ExecuteContextC(ctx)
 	}
 	interrupted := ctx.Err() != nil && (errors.Is(err, context.Canceled) || errors.Is(err, context.Cause(ctx)) || status.Code(err) == codes.Canceled)
-	if _, ok := cmd.Annotations[mustFinish]; ok && interrupted {
-		fmt.Fprintln(a.console, "spez: interrupted before it had finished")
-		return 1
-	}
-	if err == nil || interrupted {
+	_, endless := cmd.Annotations[runsUntilStopped]
+	once, _ := cmd.Flags().GetBool("once") // most commands have no such flag
+	switch {
+	case interrupted && (!endless || once):
+		err = fmt.Errorf("interrupted before it had finished: %w", err)
+	case err == nil && once && ctx.Err() != nil:
+		err = errors.New("interrupted before it had finished")
+	case err == nil || interrupted:
 		return 0
 	}
 

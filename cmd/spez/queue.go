@@ -194,7 +194,8 @@ func (a *app) queueReceive() *cobra.Command {
 		Long: `Prints each due message as a line that "spez queue send" can read, and then
 acknowledges it. recordLimit is the size of a batch, and a pollRate other than
 the default is the longest pause between looks at an idle queue.`,
-		Example: "  spez queue receive jobs\n  spez queue receive jobs --once > drained.jsonl",
+		Example:     "  spez queue receive jobs\n  spez queue receive jobs --once > drained.jsonl",
+		Annotations: map[string]string{runsUntilStopped: ""},
 	}
 	once := cmd.Flags().Bool("once", false, "end when nothing is due")
 	return a.onQueue(cmd, func(ctx context.Context, q *queue.Queue) error {

@@ -27,7 +27,8 @@ webhookAudience.
 A 2xx answer acknowledges the job, and 422 or 413 makes it a dead letter. Any other
 answer with Retry-After puts it off for that long, at no cost in attempts. All else
 is a failed attempt.`,
-		Example: "  SPEZ_WEBHOOK_SECRET=whsec_... spez queue push jobs --url https://shop.example.com/jobs",
+		Example:     "  SPEZ_WEBHOOK_SECRET=whsec_... spez queue push jobs --url https://shop.example.com/jobs",
+		Annotations: map[string]string{runsUntilStopped: ""},
 	}
 	url := cmd.Flags().String("url", "", "the `URL` that handles the jobs")
 	_ = cmd.MarkFlagRequired("url")

@@ -56,10 +56,9 @@ func (a *app) rejectsListCommand() *cobra.Command {
 	var table string
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:         "list",
-		Short:       "Print every rejected row's ID, key and reason",
-		Example:     "  spez rejects list --table Orders\n  spez rejects list --json | jq -r .key",
-		Annotations: map[string]string{mustFinish: ""},
+		Use:     "list",
+		Short:   "Print every rejected row's ID, key and reason",
+		Example: "  spez rejects list --table Orders\n  spez rejects list --json | jq -r .key",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			f, _, err := a.storedFeed(cmd.Context(), a.settings.FeedName)
 			if err != nil {

@@ -17,9 +17,8 @@ func (a *app) resyncCommand() *cobra.Command {
 		Long: `Have the feed send every row of the named tables again, or of all: now, or when it
 next runs. A copy then also loses the rows that the source lacks. Spez resyncs a
 copy by itself whenever it is in doubt. "spez wait" returns once it is done.`,
-		Example:     "  spez resync Orders && spez wait",
-		Args:        cobra.ArbitraryArgs,
-		Annotations: map[string]string{mustFinish: ""},
+		Example: "  spez resync Orders && spez wait",
+		Args:    cobra.ArbitraryArgs,
 		RunE: func(cmd *cobra.Command, tables []string) error {
 			return a.withFeed(cmd.Context(), func(ctx context.Context, f *feed.Feed) (err error) {
 				if len(tables) == 0 {

@@ -52,9 +52,9 @@ a webhook, a copy in PostgreSQL or BigQuery, or a job queue in Spanner.`,
 const (
 	// ignoresSettings marks one that must work even beside a broken spez.conf.
 	ignoresSettings = "ignores-settings"
-	// mustFinish marks one whose exit code 0 tells a script that its work is
-	// done. To the others, a signal is the ordinary way to stop.
-	mustFinish = "must-finish"
+	// runsUntilStopped marks one for which a signal is the ordinary way to stop, unless it has --once.
+	// Any other's exit code 0 tells a script that its work is done.
+	runsUntilStopped = "runs-until-stopped"
 	// narrowsColumns marks one whose column flags may only leave out more.
 	narrowsColumns = "narrows-columns"
 )

@@ -16,6 +16,7 @@ It creates no table or topic: run "spez setup" first.`,
 		Example: `  spez run --table-name Orders,Customers --admin-address localhost:9010
   spez run --change-stream changes --snapshot
   spez run --once`,
+		Annotations: map[string]string{runsUntilStopped: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			cfg := feed.Config{Sinks: true, Once: once, TracerProvider: a.tracers(), MeterProvider: a.meters()}
 			f, err := a.newFeed(cfg)

@@ -19,7 +19,6 @@ It is safe to repeat and to run twice at once. It never alters your tables.`,
 		Example: `  spez setup --table-name Orders
   spez setup --sample              # a database and a table to try Spez on
   spez setup --print > setup.sh    # the same as gcloud commands, with the least roles`,
-		Annotations: map[string]string{mustFinish: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			cfg := setup.Config{Settings: a.settings, Clients: a.clients, Sample: sample, Logger: a.log}
 			if printOnly {

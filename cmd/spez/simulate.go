@@ -26,7 +26,8 @@ Scenarios:
   faults  5% of reports are hot and 2% broken, for examples/dispatcher`,
 		Example: `  spez simulate --devices 1000 --rate 500 --duration 1m
   spez simulate --scenario faults --seed 7`,
-		RunE: func(cmd *cobra.Command, _ []string) error { return a.simulate(cmd, cfg) },
+		Annotations: map[string]string{runsUntilStopped: ""},
+		RunE:        func(cmd *cobra.Command, _ []string) error { return a.simulate(cmd, cfg) },
 	}
 	f := cmd.Flags()
 	f.StringVar(&cfg.Table, "table", "", "write to this table, whoever created it")

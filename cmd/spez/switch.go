@@ -53,7 +53,6 @@ hashKey, and a column that has left hashColumns and is then sent in the clear.`,
 		Example: `  spez setup       --topic orders-v2
   spez switch-sink --topic orders-v2
   spez run         --topic orders-v2`,
-		Annotations: map[string]string{mustFinish: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			f, err := a.newFeed(feed.Config{Sinks: true})
 			if err == nil {

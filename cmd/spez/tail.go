@@ -34,6 +34,7 @@ no event is printed as "spez queue receive" would.`,
   spez tail --table-name Orders --publish-to-pubsub=false
   spez tail --topic changes --limit 10
   spez tail --queue jobs`,
+		Annotations: map[string]string{runsUntilStopped: ""},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			sources, err := a.tailSources(cmd.Flags().Changed("queue"))
 			if err != nil {

@@ -32,8 +32,7 @@ The feed must be running. It prints the key of each row that differs, and exits
 with 1 if any is left so. Without --repair it changes nothing.`,
 		Example: `  spez verify
   spez verify Orders --repair`,
-		Args:        cobra.ArbitraryArgs,
-		Annotations: map[string]string{mustFinish: ""},
+		Args: cobra.ArbitraryArgs,
 		RunE: func(cmd *cobra.Command, tables []string) error {
 			return a.verifyAll(cmd.Context(), cfg, tables, cmd.OutOrStdout())
 		},

@@ -18,8 +18,7 @@ func (a *app) waitCommand() *cobra.Command {
 		Long: `Wait until the sink has confirmed every change up to a time, and any snapshot has
 ended. A copy is then complete up to that time. A replica must be running.
 If the timeout comes first, the exit code is 1.`,
-		Example:     "  spez wait\n  spez wait --until 2024-05-06T12:00:00Z --timeout 10m",
-		Annotations: map[string]string{mustFinish: ""},
+		Example: "  spez wait\n  spez wait --until 2024-05-06T12:00:00Z --timeout 10m",
 	}
 	until := cmd.Flags().String("until", "now", "the commit `TIME` to wait for, as for rewind")
 	timeout := cmd.Flags().Duration("timeout", 0, "give up after this `DURATION` (default: never)")
@@ -58,8 +57,7 @@ func (a *app) resendCommand() *cobra.Command {
 		Short: "Have the feed send some rows again",
 		Long: `Have the feed send the rows that meet a condition again, as they are then: now, or
 when it next runs. Other feeds get nothing. "spez wait" returns once they are sent.`,
-		Example:     `  spez resend --table Orders --where "CustomerID = 7"`,
-		Annotations: map[string]string{mustFinish: ""},
+		Example: `  spez resend --table Orders --where "CustomerID = 7"`,
 	}
 	table := cmd.Flags().String("table", "", "the `TABLE`")
 	where := cmd.Flags().String("where", "", "a condition on its columns, in the database's `SQL`")
