@@ -10,26 +10,35 @@ import (
 	"github.com/spez/spez/queue/internal/store"
 )
 
-// hookTimeout bounds a transaction with a hook in it, for which other settlements wait.
+// hookTimeout bounds a transaction with a hook in it, for which later settlements wait.
 const hookTimeout = 10 * time.Second
 
-// buryWithHooks makes dead letters of the messages whose rules have a hook, each in one transaction with its
-// hook's writes. It returns the verdicts that are left. A message whose hook fails is to die later.
-func (s *settler) buryWithHooks(ctx context.Context, vs verdicts) (verdicts, error) {
-	rest := make(verdicts, len(vs))
+// splitByHook sets apart the deaths of messages whose rules have a hook.
+func (vs verdicts) splitByHook() (plain, hooked verdicts) {
+	plain, hooked = make(verdicts, len(vs)), verdicts{}
 	for l, v := range vs {
 		if v.action != deadLetter || l.Rule.OnDead == nil {
-			rest[l] = v
-			continue
+			plain[l] = v
+		} else {
+			hooked[l] = v
 		}
+	}
+	return plain, hooked
+}
+
+// buryWithHooks makes dead letters of messages, each in one transaction with its hook's writes.
+// It returns the verdicts on those whose hooks have failed, which are to die later.
+func (s *settler) buryWithHooks(ctx context.Context, vs verdicts) (verdicts, error) {
+	reprieves := verdicts{}
+	for l, v := range vs {
 		if err := s.buryWithHook(ctx, l, v); ctx.Err() != nil {
 			return nil, ctx.Err()
 		} else if err != nil {
 			s.Log.ErrorContext(ctx, "OnDead failed, so the job is no dead letter yet", "key", l.Row.Key, "error", err)
-			rest[l] = verdict{action: reprieve, reason: v.reason, after: l.Rule.Backoff(int(l.Row.Attempts))}
+			reprieves[l] = verdict{action: reprieve, reason: v.reason, after: l.Rule.Backoff(int(l.Row.Attempts))}
 		}
 	}
-	return rest, nil
+	return reprieves, nil
 }
 
 // buryWithHook does not use one of the queue's own transactions, since change streams must see what the hook writes.

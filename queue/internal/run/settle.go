@@ -132,12 +132,21 @@ func (vs verdicts) runs() (runs [][]*Lease) {
 	return runs
 }
 
-// settle carries out verdicts, and records the results in the leases.
+// settle carries out verdicts, and records the results in the leases. Those with a hook come last, since it may hang.
 func (s *settler) settle(ctx context.Context, p *pace.Pace, vs verdicts) error {
-	vs, err := s.buryWithHooks(ctx, vs)
+	plain, hooked := vs.splitByHook()
+	if err := s.settleTogether(ctx, p, plain); err != nil {
+		return err
+	}
+	reprieves, err := s.buryWithHooks(ctx, hooked)
 	if err != nil {
 		return err
 	}
+	return s.settleTogether(ctx, p, reprieves)
+}
+
+// settleTogether settles in as few transactions as will do.
+func (s *settler) settleTogether(ctx context.Context, p *pace.Pace, vs verdicts) error {
 	// Commits go side by side only once those of claims do, which shows that they mostly wait for Spanner.
 	commits, failed := errgroup.WithContext(ctx)
 	if commits.SetLimit(1); s.size.Get() > claim.MaxBatch {

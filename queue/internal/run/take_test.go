@@ -1,6 +1,7 @@
 package run
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -8,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"cloud.google.com/go/spanner"
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
 	"google.golang.org/grpc/codes"
 	grpcstatus "google.golang.org/grpc/status"
@@ -94,6 +96,21 @@ func TestALargeClaimGoesSideBySideAndOutlivesAFailedPart(t *testing.T) {
 	}
 	if held := must(r.queue.Store.Held(t.Context(), claim.Untimed, 0)); len(held) > 0 {
 		t.Errorf("%d messages are still held", len(held))
+	}
+}
+
+func TestAHookComesAfterTheAcknowledgementsBesideIt(t *testing.T) {
+	_, r := farReceiver(t, 2)
+	leases := must(r.Claim(t.Context(), 2))
+	leases[0].Rule.OnDead = func(context.Context, *spanner.ReadWriteTransaction, *Lease, string) error {
+		if leases[1].status().result != ack {
+			t.Error("the hook was called first")
+		}
+		return nil
+	}
+	vs := verdicts{leases[0]: {action: deadLetter}, leases[1]: {action: ack}}
+	if err := r.settler.settle(t.Context(), r.settler.commits, vs); err != nil || leases[0].status().result != deadLetter {
+		t.Errorf("it ended as %q: %v", leases[0].status().result, err)
 	}
 }
 
