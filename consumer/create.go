@@ -19,6 +19,7 @@ import (
 )
 
 // seekLabel marks a subscription that has yet to be moved to its start, in case its creator hears no reply or crashes.
+// It goes before any call succeeds, so a subscription that is in use is never moved.
 const seekLabel = "spez-seek"
 
 // SubscriptionConfig describes a consumer group. Names are IDs or full names.
@@ -56,11 +57,13 @@ func CreateSubscription(ctx context.Context, client *pubsub.Client, cfg Subscrip
 		want.Labels = map[string]string{seekLabel: "pending"}
 	}
 	have, err := subscription.Create(ctx, client, want)
-	if err != nil || have.GetLabels()[seekLabel] == "" || cfg.Start.IsZero() {
+	if err != nil || have.GetLabels()[seekLabel] == "" {
 		return err
 	}
-	if err := seek(ctx, client, want, cfg.Start); err != nil {
-		return err
+	if !cfg.Start.IsZero() {
+		if err := seek(ctx, client, want, cfg.Start); err != nil {
+			return err
+		}
 	}
 	delete(have.Labels, seekLabel)
 	_, err = client.SubscriptionAdminClient.UpdateSubscription(ctx, &pubsubpb.UpdateSubscriptionRequest{

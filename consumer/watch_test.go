@@ -99,6 +99,9 @@ func TestCreateSubscription(t *testing.T) {
 			t.Errorf("error %v, want %q", err, want)
 		}
 	}
+	for _, start := range []time.Time{{}, time.Now()} { // once it is in use it keeps its place, though a start had failed
+		must(0, consumer.CreateSubscription(ctx, client, consumer.SubscriptionConfig{Name: "new", Topic: "orders", Start: start}))
+	}
 }
 
 // No local server can seek an ordered subscription, so the test answers in its place.

@@ -139,18 +139,37 @@ func (a *app) replayDestination(ctx context.Context, t config.Table) (archiver.D
 
 // checkShown refuses archived events that show a column which a table's settings hide. A replay alters no event.
 func checkShown(t config.Table, s *avro.Schema) error {
-	for _, c := range s.Columns() {
-		listed := func(names []string) bool {
-			return slices.ContainsFunc(names, func(name string) bool { return strings.EqualFold(name, c.Name) })
-		}
-		base, _ := c.Base()
-		unlisted := len(t.IncludeColumns) > 0 && !listed(t.IncludeColumns) && c.Fields() == nil && t.PayloadColumn == ""
-		if !c.Key && (listed(t.ExcludeColumns) || unlisted) || listed(t.HashColumns) && base != avro.Hashed {
-			return fmt.Errorf("archived events of %s show column %s, which these settings hide: "+
-				"replay from a later time, or with settings that allow it", t.Name, c.Name)
-		}
+	lists := config.Embed{ExcludeColumns: t.ExcludeColumns, HashColumns: t.HashColumns, Embed: t.Embed}
+	if t.PayloadColumn == "" {
+		lists.IncludeColumns = t.IncludeColumns
+	}
+	if name := hiddenColumn(lists, s.Columns()); name != "" {
+		return fmt.Errorf("archived events of %s show column %s, which these settings hide: "+
+			"replay from a later time, or with settings that allow it", t.Name, name)
 	}
 	return nil
+}
+
+// hiddenColumn returns the path of the first column that some lists would leave out or hash, if there is one.
+func hiddenColumn(lists config.Embed, columns []avro.Column) string {
+	for _, c := range columns {
+		named := func(name string) bool { return strings.EqualFold(name, c.Name) }
+		if i := slices.IndexFunc(lists.Embed, func(e config.Embed) bool { return named(e.Name) }); i >= 0 {
+			embed := lists.Embed[i]
+			embed.IncludeColumns = nil // its key is sent unlisted, and a schema does not say which fields those are
+			if inner := hiddenColumn(embed, c.Fields()); inner != "" {
+				return c.Name + "." + inner
+			}
+			continue
+		}
+		base, _ := c.Base()
+		hashed, included := slices.ContainsFunc(lists.HashColumns, named), slices.ContainsFunc(lists.IncludeColumns, named)
+		if hashed && base != avro.Hashed || !hashed && slices.ContainsFunc(lists.ExcludeColumns, named) ||
+			len(lists.IncludeColumns) > 0 && !included && !c.Key {
+			return c.Name
+		}
+	}
+	return ""
 }
 
 // readArchive calls f with a reader of the chosen events, and shows its progress.

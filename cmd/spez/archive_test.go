@@ -12,6 +12,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/spez/spez/avro"
+	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/internal/proctest"
 )
 
@@ -87,6 +89,24 @@ func TestArchiveRunCatReplay(t *testing.T) {
 		t.Errorf("beside a foreign object, cat printed:\n%s", got)
 	}
 	s.fails(1, "archive", "replay", "--topic", "rebuild").says("notes.txt", "events sent: 5")
+}
+
+func TestAReplayLooksForHiddenColumnsInsideEmbeds(t *testing.T) {
+	key := avro.Column{Name: "ID", Type: "INT64", Key: true}
+	columns := []avro.Column{key, avro.Struct("customer", []avro.Column{key, {Name: "Email", Type: "STRING(MAX)"}}, false)}
+	for _, c := range []struct {
+		embed config.Embed
+		want  string
+	}{
+		{config.Embed{IncludeColumns: []string{"email"}}, ""},
+		{config.Embed{HashColumns: []string{"Email"}}, "customer.Email"},
+		{config.Embed{ExcludeColumns: []string{"ID"}}, "customer.ID"},
+	} {
+		c.embed.Name = "customer"
+		if got := hiddenColumn(config.Embed{Embed: []config.Embed{c.embed}}, columns); got != c.want {
+			t.Errorf("%+v hides %q", c.embed, got)
+		}
+	}
 }
 
 func TestArchiveBadInput(t *testing.T) {

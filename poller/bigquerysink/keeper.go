@@ -33,13 +33,13 @@ func (k keeper) Name() string { return "bigquery://" + k.cfg.Project + "." + k.c
 
 func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copysink.Status, error) {
 	status := copysink.Status{Records: map[string]copysink.Record{}, Damage: map[string]string{}}
+	var failed error // the later tables are looked at all the same, since their subscriptions may be gone
 	for _, source := range tables {
 		l, err := k.recent(ctx, source)
 		if errors.Is(err, errNothingArrives) {
-			return status, cmp.Or(k.disown(ctx, feed, source), err)
-		} else if err != nil {
-			return status, err
-		} else if l.note.Format == 0 {
+			err = cmp.Or(k.disown(ctx, feed, source), err)
+		}
+		if failed = cmp.Or(failed, err); failed != nil || l.note.Format == 0 {
 			continue
 		}
 		status.Records[source] = l.note.Record
@@ -55,7 +55,7 @@ func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copy
 		}
 		status.Refused = append(status.Refused, refused...)
 	}
-	return status, nil
+	return status, failed
 }
 
 // disown records that a table's subscription is gone. Whoever makes it again may leave no other trace of that.

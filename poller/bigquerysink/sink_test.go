@@ -234,8 +234,8 @@ func TestLongATableThatMayHaveLostRowsIsResynced(t *testing.T) {
 	must(0, r.once())
 	must(0, admin.DeleteSubscription(ctx, &pubsubpb.DeleteSubscriptionRequest{Subscription: name}))
 	wantError(t, r.CheckSchema(ctx, r.schema()), "does not exist") // which ends the last look, as a minute does
-	_, err := r.Describe("t").Copy.Inspect(ctx, "default@"+r.env.Spanner.DatabaseName(), []string{"t"})
-	wantError(t, err, "does not exist")
+	_, err := r.Describe("t").Copy.Inspect(ctx, "default@"+r.env.Spanner.DatabaseName(), []string{"absent", "t"})
+	wantError(t, err, "absent")
 	must(admin.CreateSubscription(ctx, sound))
 	r.expect(`{"k":1}`, `{"k":2}`, `{"k":3}`)
 }
