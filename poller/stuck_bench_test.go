@@ -54,7 +54,8 @@ func BenchmarkReachStuckTables(b *testing.B) {
 
 // A healthy table of 20,000 rows, beside itself alone. Each of the 40 other tables has a backlog that its sink
 // refuses. The healthy table's rows are there from the start, or are written once all the others have failed.
-// A start is also timed beside 40 tables that have nothing to send, since the emulator is slow to describe them.
+// A start is also timed beside 40 tables that have nothing to send, since the emulator takes about 12 ms
+// to answer the one query that finds each table's visible columns.
 func BenchmarkReachHealthyBesideFailing(b *testing.B) {
 	benchkit.OneSize(b)
 	const failing, backlog, rows = 40, 5000, 20_000

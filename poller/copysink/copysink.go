@@ -29,7 +29,8 @@ var ErrStale = errors.New("the copy has changed since it was inspected")
 type Keeper interface {
 	// Name identifies the copy, and holds no secret. Tables whose keepers have one name advance together.
 	Name() string
-	// Inspect says what the copy knows of some tables. It changes nothing, but may record damage that would leave no trace.
+	// Inspect says what the copy knows of some tables. It changes nothing,
+	// but may record damage that would otherwise leave no trace.
 	Inspect(ctx context.Context, feed string, tables []string) (Status, error)
 	// Prepare stores the tables' records, and gives the tables their shapes. It ends [Status.Restored].
 	Prepare(ctx context.Context, feed string, seen Status, tables []Table) error

@@ -100,7 +100,9 @@ func (s session) migrate(ctx context.Context, t *table, r *relation) error {
 	}
 	// The first format has its version in this table's name. If it were gone, that release would make it again
 	// and write to the copy. Without these columns, each of its writes fails.
-	return s.execAll(ctx, []string{"TRUNCATE " + legacyTable, "ALTER TABLE " + legacyTable + " DROP change, DROP deleted_at"})
+	return s.execAll(ctx, []string{
+		"TRUNCATE " + legacyTable, "ALTER TABLE " + legacyTable + " DROP change, DROP deleted_at",
+	})
 }
 
 // distrustClearText takes out of a record each hashed column that still has values from before it was hashed.

@@ -142,7 +142,8 @@ func (s *Sink) look(ctx context.Context, table string, witnesses []string) (l lo
 	return l, err
 }
 
-// findWitnesses returns the documents that are there or have gone without a tombstone, and whether all of those have gone.
+// findWitnesses returns the documents that are there or have gone without a tombstone,
+// and whether all of those have gone.
 func (s *Sink) findWitnesses(ctx context.Context, index string, ids []string) (kept []string, gone bool, err error) {
 	documents, err := s.get(ctx, index, ids, false)
 	if err != nil || !slices.ContainsFunc(documents, func(h hit) bool { return !h.Found }) {
@@ -176,7 +177,8 @@ func (s *Sink) chooseWitnesses(ctx context.Context, table string, ids []string) 
 		return ids, nil
 	}
 	var reply struct{ Hits struct{ Hits []hit } }
-	path := fmt.Sprintf("%s/_search?size=%d&sort=_doc&_source=false&track_total_hits=false", s.Index(table), maxWitnesses)
+	path := fmt.Sprintf("%s/_search?size=%d&sort=_doc&_source=false&track_total_hits=false",
+		s.Index(table), maxWitnesses)
 	err := s.call(ctx, http.MethodGet, path, nil, &reply)
 	for _, h := range reply.Hits.Hits {
 		if len(ids) < maxWitnesses && !slices.Contains(ids, h.ID) {

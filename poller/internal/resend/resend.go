@@ -245,7 +245,9 @@ func (r *Resender) read(
 ) error {
 	c := r.Plan.Table.Catalog
 	open := reading.Request{Tag: "spez-resend", Priority: c.Priority}.AtKeys(r.Plan, keys)
-	return reading.Rows(ctx, txn, open, c.Timeout, func(row *spanner.Row) error { return each(reading.Values(nil, row)) })
+	return reading.Rows(ctx, txn, open, c.Timeout, func(row *spanner.Row) error {
+		return each(reading.Values(nil, row))
+	})
 }
 
 // changedSince returns the test of whether a row differs from what it was at a stream's position. Such a

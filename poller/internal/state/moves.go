@@ -22,7 +22,8 @@ func (s Settings) Rewind(v *View, to time.Time, tables []string) (c Change, err 
 			}
 			// Whoever asks for the last hours again may not know that older rows are yet to be sent.
 			scan, _ := v.Unit(ScanID(t.ID))
-			if from, _ := v.Watermark(t.ID); to.After(from) && (v.Backfilling(t.ID) || !scan.Position.Existing.IsZero()) {
+			from, _ := v.Watermark(t.ID)
+			if to.After(from) && (v.Backfilling(t.ID) || !scan.Position.Existing.IsZero()) {
 				c.addGap(v, t.ID, Gap{From: from, To: to, Reason: "a rewind ended its backfill"})
 			}
 			c.restartScan(v, t, to)

@@ -67,7 +67,8 @@ func (r *Partition) operation(c *changerecord.Change) (event.Op, error) {
 func (r *Partition) shapeOf(ctx context.Context, t *tableplan.Table, c *changerecord.Change, op event.Op) (_ *recordShape, err error) {
 	withheld := t.Withheld(c.CommitTime)
 	switch shape := r.shapes[t]; {
-	case shape != nil && !shape.widened && slices.Equal(shape.listed, c.Columns) && slices.Equal(shape.withheld, withheld):
+	case shape != nil && !shape.widened && slices.Equal(shape.listed, c.Columns) &&
+		slices.Equal(shape.withheld, withheld):
 	case shape != nil && op == event.Delete && !shape.NeedsBefore(op) && slices.Equal(keyColumns(shape.listed), keyColumns(c.Columns)):
 		// A delete need list no more than its key.
 	default:
@@ -147,7 +148,7 @@ func presentShape(pl *tableplan.Plan, change *changerecord.Change) (*recordShape
 	for _, c := range shape.columns {
 		if then := c.wire.SQL(pl.Dialect); c.wire.Code != "" && tableplan.Family(then) != tableplan.Family(c.Type) {
 			return nil, problem.Fatal("raise version_retention_period for the next time"+skipAdvice,
-				"the change to %s at %s has column %s as %s, which is now %s, and Spanner no longer has the table as it was",
+				"the change to %s at %s has column %s as %s, which is now %s, and its version has expired",
 				pl.Table.Name, change.CommitTime.Format(time.RFC3339Nano), c.Name, then, c.Type)
 		}
 	}
@@ -157,7 +158,9 @@ func presentShape(pl *tableplan.Plan, change *changerecord.Change) (*recordShape
 // shapeFor makes the shape of records that list the same columns as one, and reports
 // whether they are just the plan's. The plan lends the declared types, so that a
 // row has the same schema in the stream as in its snapshot.
-func shapeFor(pl *tableplan.Plan, change *changerecord.Change, op event.Op) (shape *recordShape, whole bool, err error) {
+func shapeFor(
+	pl *tableplan.Plan, change *changerecord.Change, op event.Op,
+) (shape *recordShape, whole bool, err error) {
 	listed, planned := change.Columns, pl.Read
 	shape, whole = &recordShape{listed: listed}, true
 	for _, lc := range slices.SortedStableFunc(slices.Values(listed), func(a, b changerecord.Column) int { return cmp.Compare(a.Ordinal, b.Ordinal) }) {

@@ -151,7 +151,7 @@ func (k *key) apply(s *Settings, t *Table, e entry) (problems []string) {
 // resolveTables fills s.Tables from tableName, or else from the tables block.
 func (s *Settings) resolveTables(f *file) (problems []string) {
 	s.blocks = map[string]Table{}
-	// The block of all tables comes first, since the others add to it: one that lost its filter would leak rows.
+	// The block of all tables comes first, since the others start from it: one that lost its filter would leak rows.
 	blocks := slices.Clone(f.tables)
 	if i := slices.IndexFunc(blocks, func(b tableBlock) bool { return b.name == AllTables }); i > 0 {
 		blocks[0], blocks[i] = blocks[i], blocks[0]
