@@ -91,7 +91,8 @@ func (s *soak) pauseOrResume() {
 
 // sendTask sends one task, by SQL or under a key that may be taken, and notes it if it is new.
 func (w *writer) sendTask(ctx context.Context, tx *spanner.ReadWriteTransaction, d dialect.Dialect) error {
-	key := fmt.Sprint("unique ", w.random.IntN(200))
+	keys := []int{2, 200}[w.random.IntN(2)] // so that even a short run sends some again after their acks
+	key := fmt.Sprint("unique ", w.random.IntN(keys))
 	if w.random.IntN(2) == 0 {
 		key = fmt.Sprint("sql ", rand.Int64())
 	}
