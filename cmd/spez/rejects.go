@@ -5,12 +5,12 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"strings"
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
 	"github.com/spez/spez/cmd/spez/internal/admin"
+	"github.com/spez/spez/cmd/spez/internal/config"
 	"github.com/spez/spez/cmd/spez/internal/feed"
 	"github.com/spez/spez/poller"
 )
@@ -105,9 +105,7 @@ func printRejects(ctx context.Context, out io.Writer, f poller.Feed, table strin
 	}
 }
 
-func sameTable(a, b string) bool {
-	return strings.EqualFold(strings.TrimPrefix(a, "public."), strings.TrimPrefix(b, "public."))
-}
+func sameTable(a, b string) bool { return config.Fold(a) == config.Fold(b) }
 
 func (a *app) rejectsAction(cmd *cobra.Command, sends bool, act func(context.Context, io.Writer, *feed.Feed, poller.RejectFilter) (int, error)) *cobra.Command {
 	var filter poller.RejectFilter

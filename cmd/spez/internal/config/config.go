@@ -165,7 +165,7 @@ func (s *Settings) HasAllTables() bool { return slices.Contains(s.tableNames, Al
 
 // Table returns the settings of any table, whether tableName has it or not.
 func (s *Settings) Table(name string) Table {
-	t, ok := s.blocks[fold(name)]
+	t, ok := s.blocks[Fold(name)]
 	if !ok {
 		t, ok = s.blocks[AllTables]
 	}

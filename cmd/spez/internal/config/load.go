@@ -163,7 +163,7 @@ func (s *Settings) resolveTables(f *file) (problems []string) {
 			problems = append(problems, keyNamed(name).apply(s, &t, b.settings[name])...)
 		}
 		problems = append(problems, t.publishConflict(b.settings["publishToPubSub"])...)
-		s.blocks[fold(b.name)] = t
+		s.blocks[Fold(b.name)] = t
 	}
 	// Among all tables, one that has a block must exist, or a misspelt name would lose its settings.
 	withBlocks := func(names []string) []string {
@@ -203,17 +203,17 @@ func (s *Settings) resolveTables(f *file) (problems []string) {
 	return problems
 }
 
-// fold returns the form in which all spellings of a table's name are equal, as they are to the poller.
-func fold(table string) string { return strings.TrimPrefix(strings.ToLower(table), "public.") }
+// Fold returns the form in which all spellings of a table's name are equal, as they are to the poller.
+func Fold(table string) string { return strings.TrimPrefix(strings.ToLower(table), "public.") }
 
 // nameSet holds tables' names, however they are spelled.
 type nameSet map[string]bool
 
-func (s nameSet) has(name string) bool { return s[fold(name)] }
+func (s nameSet) has(name string) bool { return s[Fold(name)] }
 
 func (s nameSet) add(names ...string) nameSet {
 	for _, name := range names {
-		s[fold(name)] = true
+		s[Fold(name)] = true
 	}
 	return s
 }
