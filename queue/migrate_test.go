@@ -144,7 +144,7 @@ func TestTheSecondReleasesQueueIsMigrated(t *testing.T) {
 			}
 			must(g.Unschedule(g.ctx, "deleted"))
 			g.ok(Create(g.ctx, nil, g.store.Client, "jobs"))
-			if all := must(g.Schedules(g.ctx)); len(all) != 2 || all[0].Cron != "@daily" || all[1].Cron != want.Cron {
+			if all := must(g.Schedules(g.ctx)); len(all) != 1 || all[0].Cron != want.Cron {
 				t.Errorf("%+v", all)
 			}
 			g.enqueues([]bool{false}, Message{Key: "paid", IfExists: IfExistsSkip})

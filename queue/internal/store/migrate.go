@@ -156,10 +156,10 @@ func (s *Store) Create(ctx context.Context, admin *database.DatabaseAdminClient)
 	if err != nil {
 		return err
 	}
-	if err := s.migrateSchedules(ctx); err != nil {
+	if h, _, err := s.Latest().header(ctx); err != nil || h.Version == format {
 		return err
 	}
-	if h, _, err := s.Latest().header(ctx); err != nil || h.Version == format {
+	if err := s.migrateSchedules(ctx); err != nil {
 		return err
 	}
 	if err := s.addConstraint(ctx, admin); err != nil {
@@ -275,7 +275,7 @@ func (tx *Tx) buryStray(ctx context.Context, stray *Row) error {
 }
 
 // migrateSchedules moves the schedules of format 1, which were JSON in the state _cron, to rows of their own.
-// An old program may store one later still, which then does not replace one of today's format.
+// None replaces one of today's format. It runs only until the header is written, or a deleted one could come back.
 func (s *Store) migrateSchedules(ctx context.Context) error {
 	for {
 		old, _, err := s.Latest().rows(ctx, query{

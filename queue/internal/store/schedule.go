@@ -98,9 +98,7 @@ func (tx *Tx) Advance(r *Row, dueAt time.Time) {
 func (tx *Tx) Unschedule(ctx context.Context, wanted []*claim.Entry) (int, error) {
 	rows, err := tx.Schedules(ctx, wanted)
 	for _, r := range rows {
-		// A row of format 1 under the same key would bring the schedule back at the next migration.
-		tx.write(spanner.Delete(tx.messages, scheduleKey(r.Key)),
-			spanner.Delete(tx.messages, spanner.Key{^keyHash(r.Key), r.Key}))
+		tx.write(spanner.Delete(tx.messages, scheduleKey(r.Key)))
 		tx.newSchedules[r.Key] = nil
 	}
 	return len(rows), err
