@@ -137,15 +137,11 @@ func (f Feed) Resync(ctx context.Context, tables ...string) error {
 // The condition is run as it is, in a read-only query: it must come from an operator,
 // never from a user. A table takes one such request at a time.
 func (f Feed) ResendWhere(ctx context.Context, table, condition string) (int64, error) {
-	feed, chosen, _, err := f.open(ctx, table)
+	feed, chosen, view, err := f.open(ctx, table)
 	if err != nil {
 		return 0, err
 	}
 	rows, err := feed.Count(ctx, chosen[0], condition)
-	if err != nil {
-		return 0, err
-	}
-	view, err := feed.Store.View(ctx) // the count may have taken long, and a snapshot begins at the view's time
 	if err != nil {
 		return 0, err
 	}

@@ -10,10 +10,13 @@ import (
 	"testing"
 	"time"
 
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
+
 	"github.com/spez/spez/internal/pgtest"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/postgressink"
+	"github.com/spez/spez/speztest"
 )
 
 const orders = `SELECT "ID" || "Item" FROM "Orders" ORDER BY "ID"`
@@ -108,6 +111,45 @@ func TestLongTheCopyMendsItself(t *testing.T) {
 			if same := r.versions("Orders") == before; same != c.rewinds {
 				t.Errorf("row 0 was sent again: %v", !same)
 			}
+		}
+	}
+	onOneServer(t, tests)
+}
+
+// Each of these moves the snapshot's barrier, and has looked at the feed before a resync of Orders began. If
+// Orders were then read as of that look, its rows would be older than its resync, whose sweep removes such rows.
+func TestAResyncThatOvertakesAnotherRequestLosesNoRow(t *testing.T) {
+	tests := map[string]func(*testing.T, *pgtest.Server){}
+	for name, request := range map[string]func(r *rig, sent time.Time) error{
+		"a rewind": func(r *rig, sent time.Time) error {
+			_, err := r.feed().Rewind(r.t.Context(), sent)
+			return err
+		},
+		"another table's resync": func(r *rig, _ time.Time) error { return r.feed().Resync(r.t.Context(), "Other") },
+		"a resend": func(r *rig, _ time.Time) error {
+			_, err := r.feed().ResendWhere(r.t.Context(), "Other", "TRUE")
+			return err
+		},
+	} {
+		tests[name] = func(t *testing.T, server *pgtest.Server) {
+			r := newRig(t, server, "Orders,Other", ordersDDL, "CREATE TABLE Other (k INT64) PRIMARY KEY (k)")
+			r.poller()
+			sent := r.apply(order(0, "a"), order(1, "a"))
+			r.once()
+			var overtaken atomic.Bool
+			r.Inject(speztest.Fault{Method: "StreamingRead", Match: func(c speztest.Call) bool {
+				begins := c.Request.(*spannerpb.ReadRequest).GetTransaction().GetBegin().GetReadWrite() != nil
+				if begins && !overtaken.Swap(true) {
+					must(0, r.feed().Resync(t.Context(), "Orders"))
+				}
+				return false
+			}})
+			if err := request(r, sent); err != nil || !overtaken.Load() {
+				t.Fatalf("the request gave %v, and was overtaken: %v", err, overtaken.Load())
+			}
+			r.once()
+			r.expect(orders, "0a 1a")
+			r.expectComplete(true)
 		}
 	}
 	onOneServer(t, tests)

@@ -16,16 +16,7 @@ func (f *Feed) redocument(ctx context.Context, view *state.View, plans []*tablep
 			digests[p.Table.ID] = p.Document
 		}
 	}
-	if f.Settings.Redocument(view, digests, view.Time).Empty() {
-		return nil
-	}
-	now, err := f.Catalog.Now(ctx) // the snapshot must not begin before the schema that was planned
-	if err != nil {
-		return err
-	}
-	later := *view
-	later.Time = now
-	return f.Store.Change(ctx, "spez-history", &later, func(v *state.View) (state.Change, error) {
+	return f.Store.Change(ctx, "spez-history", view, func(v *state.View) (state.Change, error) {
 		return f.Settings.Redocument(v, digests, view.Time), f.Settings.Check(v)
 	})
 }

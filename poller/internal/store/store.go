@@ -99,30 +99,47 @@ func (s Store) update(ctx context.Context, opts spanner.TransactionOptions, f fu
 }
 
 // Change commits what decide makes of the state. It first asks about seen, and takes no lock if that
-// needs no change. The view that decide gets under the locks has seen's time and replicas.
-// If the feed has gone since it was seen, nothing is written and the error is [state.ErrDeleted].
+// needs no change. If the feed has gone since it was seen, nothing is written and the error is [state.ErrDeleted].
+//
+// The view that decide gets under the locks has no replicas. Its time is from after the locks were taken, and so
+// later than that of every change before: no snapshot's barrier falls behind a resync that began meanwhile.
 func (s Store) Change(
 	ctx context.Context, tag string, seen *state.View, decide func(*state.View) (state.Change, error),
 ) error {
 	if c, err := decide(seen); err != nil || c.Empty() {
 		return err
 	}
-	return s.Update(ctx, tag, func(ctx context.Context, tx *Tx) error {
-		v, err := tx.open(ctx, true)
+	return s.Update(ctx, tag, func(locked context.Context, tx *Tx) error {
+		v, err := tx.open(locked, true)
 		if err != nil {
 			return err
 		}
 		if seen.Feed != nil && v.Feed == nil {
 			return state.ErrDeleted
 		}
-		v.Time, v.Replicas = seen.Time, seen.Replicas
-		if v.Units, err = tx.AllUnits(ctx); err != nil {
+		if v.Units, err = tx.AllUnits(locked); err != nil {
+			return err
+		}
+		if v.Time, err = s.now(ctx); err != nil {
 			return err
 		}
 		c, err := decide(v)
 		tx.Apply(c)
 		return err
 	})
+}
+
+// now returns a time after every commit so far. A read-write transaction has none until its own commit.
+// The read takes no lock, so it may run beside one, though the client refuses that transaction's context.
+func (s Store) now(ctx context.Context) (time.Time, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
+	defer cancel()
+	txn := s.Client.Single()
+	rows := reader{txn, s.Feed}.read(ctx, feeds, spanner.Key{s.Feed}, "feed")
+	if err := rows.Do(func(*spanner.Row) error { return nil }); err != nil {
+		return time.Time{}, err
+	}
+	return txn.Timestamp()
 }
 
 // explain adds the fix to the errors that have one.

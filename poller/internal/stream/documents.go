@@ -161,13 +161,13 @@ func (r *Partition) sendRound(ctx context.Context, d *documents, changes []*chan
 
 // addFanOut stores a unit for the documents that hold a link. That must precede any position past the change.
 func (r *Partition) addFanOut(ctx context.Context, t *tableplan.Table, j *tableplan.Join, link document.Tuple, commit time.Time) error {
-	view, err := r.Cursor.AwaitView(ctx, func(v *state.View) bool { return v.FanOuts() < maxFanOuts })
+	_, err := r.Cursor.AwaitView(ctx, func(v *state.View) bool { return v.FanOuts() < maxFanOuts })
 	if err != nil {
 		return err
 	}
 	cause := state.Cause{Path: j.Path, Values: t.HashKey.Seal([]byte(link.Key()))}
 	// The view may be old, and show a round as still to begin that has begun since.
-	unaware := &state.View{Time: view.Time, Feed: &state.Feed{Tables: []string{t.ID}}}
+	unaware := &state.View{Feed: &state.Feed{Tables: []string{t.ID}}}
 	return r.Change(ctx, "spez-fan-out", unaware, state.AddFanOut(t.ID, cause, commit.Add(-time.Nanosecond)))
 }
 
