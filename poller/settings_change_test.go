@@ -168,6 +168,24 @@ func TestNoReplicaSendsATableThatTheyShapeDifferently(t *testing.T) {
 	}
 }
 
+// The new table has the second replica change the feed's state, which must not bind the table in dispute.
+func TestAReplicaThatBringsANewTableBindsNoDisputedOne(t *testing.T) {
+	t.Parallel()
+	s, rec := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Other")), &recorder{}
+	old, next := s.config(rec), s.config(rec, items, "Other")
+	next.Tables[0].HashColumns, next.Tables[0].HashKey = []string{"Name"}, []byte("sixteen bytes or more")
+	first := s.start(old)
+	s.awaitPast(first.Poller, s.put(0, 1, 1, "public"))
+	second := s.start(next)
+	s.apply(item("Other", 1, "other"))
+	rec.await(t, 2)
+	second.stop()
+	first.stop()
+	s.put(1, 2, 1, "public")
+	s.once(old)
+	equal(t, "names", column(rec.all(), "Name"), []string{"public", "other", "public"})
+}
+
 // cluster is a sink with a name and an identity.
 type cluster struct {
 	recorder

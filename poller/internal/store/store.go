@@ -101,8 +101,8 @@ func (s Store) update(ctx context.Context, opts spanner.TransactionOptions, f fu
 // Change commits what decide makes of the state. It first asks about seen, and takes no lock if that
 // needs no change. If the feed has gone since it was seen, nothing is written and the error is [state.ErrDeleted].
 //
-// The view that decide gets under the locks has no replicas. Its time is from after the locks were taken, and so
-// later than that of every change before: no snapshot's barrier falls behind a resync that began meanwhile.
+// The view that decide gets under the locks has its time from after they were taken, and so a later one
+// than every change before: no snapshot's barrier falls behind a resync that began meanwhile.
 func (s Store) Change(
 	ctx context.Context, tag string, seen *state.View, decide func(*state.View) (state.Change, error),
 ) error {
@@ -120,7 +120,7 @@ func (s Store) Change(
 		if v.Units, err = tx.AllUnits(locked); err != nil {
 			return err
 		}
-		if v.Time, err = s.now(ctx); err != nil {
+		if v.Replicas, v.Time, err = s.leases(ctx); err != nil {
 			return err
 		}
 		c, err := decide(v)
@@ -129,17 +129,19 @@ func (s Store) Change(
 	})
 }
 
-// now returns a time after every commit so far. A read-write transaction has none until its own commit.
-// The read takes no lock, so it may run beside one, though the client refuses that transaction's context.
-func (s Store) now(ctx context.Context) (time.Time, error) {
+// leases returns the replicas, and the time of the read, which is after every commit so far. It takes no
+// lock, and so may run beside a read-write transaction, though the client refuses that transaction's context.
+func (s Store) leases(ctx context.Context) ([]state.Replica, time.Time, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
 	txn := s.Client.Single()
-	rows := reader{txn, s.Feed}.read(ctx, feeds, spanner.Key{s.Feed}, "feed")
-	if err := rows.Do(func(*spanner.Row) error { return nil }); err != nil {
-		return time.Time{}, err
+	r := reader{txn, s.Feed}
+	replicas, err := r.replicas(ctx, r.all(), false)
+	if err != nil {
+		return nil, time.Time{}, err
 	}
-	return txn.Timestamp()
+	now, err := txn.Timestamp()
+	return replicas, now, err
 }
 
 // explain adds the fix to the errors that have one.
