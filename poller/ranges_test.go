@@ -131,6 +131,27 @@ func coverAwkwardKeys(t *testing.T, d databasepb.DatabaseDialect) {
 	}
 }
 
+// The replica has last seen the table gone, and no change tells it of the one that is renamed into its place.
+func TestLongATableThatHasJustComeBackIsResyncedWhole(t *testing.T) {
+	proctest.Long(t)
+	t.Parallel()
+	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Orders"), createStream(googleSQL, "changes", "ALL", "NEW_ROW"))
+	s.put(0, 1200, 600, "old")
+	rec := &recorder{}
+	cfg, hurry := s.largeConfig("stream", rec, poller.AllTables)
+	cutEarly(cfg)
+	cfg.Snapshot, cfg.OnTake = false, func(u poller.Unit) { hurry.CompareAndSwap(false, u.Kind == poller.KindRange) }
+	s.once(cfg)
+	s.ddl("DROP TABLE Orders")
+	p, began := s.start(cfg), s.status(s.poller(cfg)).Time
+	s.awaitPast(p.Poller, began)
+	s.ddl("ALTER TABLE " + items + " RENAME TO Orders")
+	must(t, p.Feed().Resync(t.Context(), "Orders"))
+	s.awaitPast(p.Poller, s.status(p.Poller).Time)
+	equal(t, "whether it was cut into ranges", hurry.Load(), true)
+	equal(t, "rows", len(slices.Compact(slices.Sorted(slices.Values(column(rec.all(), "ID"))))), 1200)
+}
+
 func TestLongARangeThatFailsHoldsUpNoChanges(t *testing.T) {
 	proctest.Long(t)
 	t.Parallel()

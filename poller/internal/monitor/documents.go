@@ -7,8 +7,8 @@ import (
 	"github.com/spez/spez/poller/internal/tableplan"
 )
 
-// redocument starts a resync of each table whose documents are now made otherwise. The plans were
-// made after the view was read, and have nil for a table that has none.
+// redocument starts a resync of each table whose documents are now made otherwise.
+// The plans have nil for a table that has none.
 func (f *Feed) redocument(ctx context.Context, view *state.View, plans []*tableplan.Plan) error {
 	digests, rivals := map[string]string{}, view.Rivals(f.Shaping())
 	for _, p := range planned(plans) {

@@ -68,6 +68,9 @@ func (r *Ranges) TurnBegan(barrier time.Time) time.Time {
 // Measure divides the rows after a position into ranges, each about as large as what has been read
 // so far or larger. If the table cannot be measured, that costs only speed: there is then one range.
 func (r *Ranges) Measure(ctx context.Context, p *tableplan.Plan, pos state.Position) []state.KeyRange {
+	if p == nil { // the table was gone at the last look, and may be back
+		return []state.KeyRange{{}}
+	}
 	var keys [][]byte
 	highest, cat := int64(math.MinInt64), p.Table.Catalog
 	open := Request{Tag: "spez-sample", Priority: cat.Priority}.Query(p.Query().AfterKey(pos.Key).Sample(sampleKeys))

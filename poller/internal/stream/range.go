@@ -24,9 +24,7 @@ type Range struct {
 
 // Step reads until the range ends, or the turn does.
 func (r *Range) Step(ctx context.Context) (time.Duration, error) {
-	if pos := r.Cursor.Position; r.Table.Plan() == nil { // the table is gone
-		return 0, r.Cursor.HandOver(ctx, state.Finish())
-	} else if pos.Range.Cutting {
+	if pos := r.Cursor.Position; pos.Range.Cutting {
 		return 0, r.Cursor.HandOver(ctx, state.Cut(pos, r.Ranges.Measure(ctx, r.Table.Plan(), pos)))
 	}
 	view, err := r.Cursor.AwaitView(ctx, func(v *state.View) bool {
