@@ -186,6 +186,19 @@ func TestAReplicaThatBringsANewTableBindsNoDisputedOne(t *testing.T) {
 	equal(t, "names", column(rec.all(), "Name"), []string{"public", "other", "public"})
 }
 
+func TestAResyncOfANewTableOutlastsReplicasThatLackIt(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Other"), createStream(googleSQL, "changes", "ALL", "NEW_ROW"))
+	rec := &recorder{}
+	old, next := s.streamConfig(rec), s.streamConfig(rec, items, "Other")
+	s.apply(item("Other", 1, "other"))
+	s.once(old)
+	must(t, s.poller(next).Feed().Resync(t.Context(), "Other"))
+	s.once(old)
+	s.once(next)
+	equal(t, "names", column(rec.all(), "Name"), []string{"other"})
+}
+
 // cluster is a sink with a name and an identity.
 type cluster struct {
 	recorder

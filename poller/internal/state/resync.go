@@ -34,7 +34,8 @@ func (c *Change) resync(v *View, s Settings, tables []string, reason string) {
 			c.restartScan(v, t, time.Time{})
 		}
 	}
-	if s.Stream == "" {
+	// A replica that lacks a table would pass over its snapshot, so that of a new one begins when it is adopted.
+	if tables = within(tables, v.StreamTables()); len(tables) == 0 {
 		return
 	}
 	var units []Unit

@@ -164,7 +164,8 @@ func (s Settings) adoptStream(v *View) Change {
 	}
 	added, unread := without(s.IDs(), feed.Tables...), []string(nil)
 	for _, t := range s.Tables {
-		if (s.Snapshot || t.Copy) && !t.Gone && !slices.Contains(feed.Snapshotted, t.ID) {
+		asked := slices.Contains(added, t.ID) && !v.History[t.ID].Resync.Began.IsZero()
+		if (s.Snapshot || t.Copy || asked) && !t.Gone && !slices.Contains(feed.Snapshotted, t.ID) {
 			unread = append(unread, t.ID)
 		}
 	}
