@@ -43,7 +43,7 @@ func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copy
 			continue
 		}
 		status.Records[source] = l.note.Record
-		if l.note.Created != l.found.CreationTime {
+		if l.replaced() {
 			status.Damage[source] = "its copy was restored or replaced"
 		}
 		if l.note.Feed != feed {
@@ -114,13 +114,17 @@ func (k keeper) deadLetters(ctx context.Context, source string) (refused []copys
 	return refused, nil
 }
 
-// unchanged returns a new look at a table, or [copysink.ErrStale] if its record is no longer as it was seen.
+// unchanged returns a new look at a table, or [copysink.ErrStale] if it is no longer as it was seen.
+// Writing a record takes the table for the one that it describes, which would hide a restore.
 func (k keeper) unchanged(ctx context.Context, seen copysink.Status, source string) (*look, error) {
 	l, err := k.look(ctx, source)
-	if err == nil && !reflect.DeepEqual(l.note.Record, seen.Records[source]) {
+	if err != nil {
+		return nil, err
+	}
+	if !reflect.DeepEqual(l.note.Record, seen.Records[source]) || l.replaced() && seen.Damage[source] == "" {
 		return nil, copysink.ErrStale
 	}
-	return l, err
+	return l, nil
 }
 
 func (s *Sink) patch(ctx context.Context, source string, found, changed *bigquery.Table) error {

@@ -69,6 +69,9 @@ type look struct {
 	tables  sync.Map // the *table for each schema, by its name
 }
 
+// replaced reports whether the table has the note of another.
+func (l *look) replaced() bool { return l.note.Format != 0 && l.note.Created != l.found.CreationTime }
+
 func (s *Sink) recent(ctx context.Context, source string) (*look, error) {
 	if known, ok := s.looks.Load(source); ok && time.Since(known.(*look).seen) < recheck {
 		return known.(*look), nil

@@ -27,6 +27,7 @@ import (
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/bigquerysink"
+	"github.com/spez/spez/poller/copysink"
 	"github.com/spez/spez/speztest"
 	"github.com/spez/spez/speztest/sinktest"
 )
@@ -221,6 +222,16 @@ func TestLongATableThatMayHaveLostRowsIsResynced(t *testing.T) {
 	must(r.server.Client.Tables.Insert("p", "shop", restored).Do())
 	r.expect(`{"k":1}`)
 
+	// It is restored after a look at it, and before a change to its record.
+	keeper, feed := r.Describe("t").Copy, "default@"+r.env.Spanner.DatabaseName()
+	seen := must(keeper.Inspect(ctx, feed, []string{"t"}))
+	must(r.server.Client.Tables.Insert("p", "shop", must(r.server.Client.Tables.Get("p", "shop", "t").Do())).Do())
+	same := []copysink.Table{{Name: "t", Record: seen.Records["t"]}}
+	if err := keeper.Prepare(ctx, feed, seen, same); !errors.Is(err, copysink.ErrStale) {
+		t.Errorf("a record for the table as it was gave %v", err)
+	}
+	r.expect(`{"k":1}`)
+
 	r.put("k", 2)
 	must(0, r.once())
 	must(0, r.env.PubSub.SubscriptionAdminClient.DeleteSubscription(ctx, &pubsubpb.DeleteSubscriptionRequest{Subscription: r.Names("t").Subscription}))
@@ -234,7 +245,7 @@ func TestLongATableThatMayHaveLostRowsIsResynced(t *testing.T) {
 	must(0, r.once())
 	must(0, admin.DeleteSubscription(ctx, &pubsubpb.DeleteSubscriptionRequest{Subscription: name}))
 	wantError(t, r.CheckSchema(ctx, r.schema()), "does not exist") // which ends the last look, as a minute does
-	_, err := r.Describe("t").Copy.Inspect(ctx, "default@"+r.env.Spanner.DatabaseName(), []string{"absent", "t"})
+	_, err := r.Describe("t").Copy.Inspect(ctx, feed, []string{"absent", "t"})
 	wantError(t, err, "absent")
 	must(admin.CreateSubscription(ctx, sound))
 	r.expect(`{"k":1}`, `{"k":2}`, `{"k":3}`)
