@@ -157,13 +157,10 @@ func (f Feed) Resend(ctx context.Context, filter RejectFilter) (Resent, error) {
 			result.Fail(rejects[0].Table, rejects[0], err)
 			return nil
 		}
-		t, r := chosen[0], resend.Resender{Store: feed.Store, Log: f.wiring.log}
-		if _, err := feed.Plan(ctx, t); err != nil { // it refuses a misspelt column
+		if _, err := feed.Plan(ctx, chosen[0]); err != nil { // it refuses a misspelt column
 			return err
 		}
-		if r.Plan, err = resend.Plan(ctx, t, view, catalog.Latest); err != nil {
-			return err
-		}
+		r := resend.Resender{Table: chosen[0], Settings: feed.Settings, Store: feed.Store, Log: f.wiring.log}
 		return r.Resend(ctx, rejects, &result)
 	})
 	resent := Resent{result.Sent, result.Outdated, result.Refused, rejectsOf(view, result.Refusals)}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"cloud.google.com/go/spanner"
@@ -109,6 +110,26 @@ func TestAResendOvertakesNoChangeInAQueue(t *testing.T) {
 	_, err = resend()
 	must(t, err)
 	equal(t, "history", history(out.collect()), []string{"snapshot 1 blue/a", "update 0 blue/b", "update 0 blue/c", "snapshot 0 blue/c"})
+}
+
+func TestAResendStopsOnceTheFeedHashesAColumn(t *testing.T) {
+	t.Parallel()
+	s, rec := itemsStack(t, googleSQL), &recorder{}
+	cfg := s.config(poller.Wrap(rec, func(context.Context, poller.Batch, func(context.Context) error) error {
+		return poller.Unsendable(errors.New("no"))
+	}))
+	s.put(0, 201, 201, "secret") // one more than a round takes
+	wantError(t, s.tryOnce(cfg), "rejected")
+	hashing := s.config(rec)
+	hashing.Tables[0].HashColumns, hashing.Tables[0].HashKey = []string{"Name"}, []byte("sixteen bytes or more")
+	rollout := sync.OnceFunc(func() { wantError(t, s.tryOnce(hashing), "rejected") })
+	cfg.Sink = poller.Wrap(rec, func(ctx context.Context, _ poller.Batch, next func(context.Context) error) error {
+		rollout()
+		return next(ctx)
+	})
+	n, err := cleared(s.poller(cfg).Feed().Resend(t.Context(), poller.RejectFilter{All: true}))
+	wantError(t, err, "has hashed")
+	equal(t, "cleared and sent", []int{n, rec.len()}, []int{200, 200})
 }
 
 func cleared(r poller.Resent, err error) (int, error) { return r.Sent + r.Outdated, err }

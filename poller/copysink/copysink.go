@@ -155,10 +155,11 @@ func Tags(columns []avro.Column) []string {
 // RowIDLength is how much of an event's ID names its row. The rest is its version, which sorts in commit order.
 const RowIDLength = 20
 
-// A version begins with the commit time, in base 32.
+// A version begins with the commit time and the change's place in its transaction, in base 32.
 const (
 	secondDigits  = 8
 	timeDigits    = secondDigits + 6
+	placeDigits   = 2
 	yearOneToUnix = 62135596800
 )
 
@@ -178,6 +179,16 @@ func TimeOf(version string) time.Time {
 		return time.Time{}
 	}
 	return time.Unix(seconds-yearOneToUnix, nanos).UTC()
+}
+
+// Number returns a version as one number, for a copy that compares those. It is the commit time in nanoseconds,
+// whose last three digits Spanner leaves free for the change's place. A snapshot's row has the last of them.
+func Number(version string) int64 {
+	if len(version) < timeDigits+placeDigits {
+		return 0
+	}
+	place, _ := strconv.ParseInt(version[timeDigits:][:placeDigits], 32, 64)
+	return TimeOf(version).UnixNano() + min(place, int64(time.Microsecond-1))
 }
 
 var notInNames = regexp.MustCompile(`\W`)

@@ -20,6 +20,20 @@ func ExampleMark() {
 	// 2026-03-01 12:00:00 +0000 UTC
 }
 
+func TestNumbersOrderARowsChangesWithinACommit(t *testing.T) {
+	noon, last := time.Date(2026, 3, 1, 12, 0, 0, 0, time.UTC), int64(0)
+	for _, c := range []event.Change{
+		{CommitTime: noon}, {CommitTime: noon, Place: 1}, {CommitTime: noon, Place: 998},
+		{CommitTime: noon, Snapshot: true}, {CommitTime: noon.Add(time.Microsecond)},
+	} {
+		n := copysink.Number(event.NewID(c)[copysink.RowIDLength:])
+		if n <= last || !time.Unix(0, n).Truncate(time.Microsecond).Equal(c.CommitTime) {
+			t.Errorf("%+v has number %d, after %d", c, n, last)
+		}
+		last = n
+	}
+}
+
 func TestATagChangesOnlyWithWhatValuesMean(t *testing.T) {
 	tag := copysink.Tag(avro.Column{Name: "Email", Type: "STRING(MAX)", Nullable: true})
 	if got := copysink.Tag(avro.Column{Name: "Email", Type: "STRING(80)"}); got != tag {

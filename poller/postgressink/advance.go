@@ -102,6 +102,7 @@ func (s *step) load(ctx context.Context) error {
 }
 
 // checkWitnesses makes sure that a witness which is gone after the step is one that the step has deleted.
+// The lock waits for another's delete that is under way, and holds off any later one.
 func (s *step) checkWitnesses(ctx context.Context) error {
 	var witnessed []*table
 	for _, t := range s.targets {
@@ -109,7 +110,7 @@ func (s *step) checkWitnesses(ctx context.Context) error {
 			witnessed = append(witnessed, t.table)
 		}
 	}
-	emptied, err := s.emptied(ctx, witnessed)
+	emptied, err := s.emptied(ctx, witnessed, "FOR KEY SHARE")
 	if len(emptied) > 0 {
 		return copysink.ErrStale
 	}
@@ -188,8 +189,9 @@ func (s *step) record(ctx context.Context) error {
 	for _, t := range s.targets {
 		filled := t.Record.Filled || t.sweeping
 		complete = complete && filled
-		if t.touched && filled {
-			statements = append(statements, t.noteRowsSQL())
+		// A first snapshot's rows pass no step. A disowned table is resynced whatever befalls it.
+		if t.touched && filled || !filled && t.Record.Settings != "" {
+			statements = append(statements, t.noteRowsSQL(filled))
 		}
 	}
 	through := "NULL"
@@ -209,13 +211,14 @@ func (s *step) record(ctx context.Context) error {
 			progressTable, name, through, s.Rejected, refusedTable, key)))
 }
 
-// noteRowsSQL marks a table as filled, and gives it new witnesses if it needs them.
-func (t *target) noteRowsSQL() string {
-	sql := fmt.Sprintf(`UPDATE %s SET has_rows = EXISTS (SELECT FROM %s), witnesses = %s,
-		record = record || '{"filled": true}' WHERE table_name = %s`,
-		tablesTable, t.name, t.witnessesSQL(), literal(t.source))
-	if t.HasWitnesses {
-		sql += " AND NOT " + t.witnessedSQL()
+// noteRowsSQL gives a table new witnesses if it needs them, and may mark it as filled.
+func (t *target) noteRowsSQL(filled bool) string {
+	set, where := "witnesses = "+t.witnessesSQL(), "table_name = "+literal(t.source)
+	if filled {
+		set += `, record = record || '{"filled": true}', has_rows = EXISTS (SELECT FROM ` + t.name + ")"
 	}
-	return sql
+	if t.HasWitnesses && !t.sweeping {
+		where += " AND NOT " + t.witnessedSQL("")
+	}
+	return "UPDATE " + tablesTable + " SET " + set + " WHERE " + where
 }

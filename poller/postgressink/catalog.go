@@ -221,7 +221,7 @@ type stored struct {
 // storedTables returns those of some tables that have a row, by the source's name.
 func (s session) storedTables(ctx context.Context, sources []string) (map[string]*stored, error) {
 	const query = "SELECT table_name, record, columns, file, has_rows, last_read, " +
-		"witnesses IS NOT NULL AND record ? 'filled' FROM " + tablesTable + " WHERE table_name = ANY ($1::text[])"
+		"witnesses IS NOT NULL FROM " + tablesTable + " WHERE table_name = ANY ($1::text[])"
 	list, err := pgx.CollectRows(s.rows(ctx, query, sources), pgx.RowToAddrOfStructByPos[stored])
 	found := map[string]*stored{}
 	for _, t := range list {
@@ -240,21 +240,23 @@ func (t *table) witnessesSQL() string {
 }
 
 // witnessedSQL is the condition that the table still has one of the rows whose keys are stored.
-func (t *table) witnessedSQL() string {
+// The locking clause, if any, applies to that row.
+func (t *table) witnessedSQL(locking string) string {
 	return fmt.Sprintf("EXISTS (SELECT FROM %s s, jsonb_to_recordset(s.witnesses) w (%s), LATERAL (SELECT FROM %s t "+
-		"WHERE %s OFFSET 0) t WHERE s.table_name = %s)",
+		"WHERE %s OFFSET 0 %s) t WHERE s.table_name = %s)",
 		tablesTable, join(t.keys, ", ", (*column).definition), t.name,
-		join(t.keys, " AND ", func(c *column) string { return "t." + c.quoted() + " = w." + c.quoted() }), literal(t.source))
+		join(t.keys, " AND ", func(c *column) string { return "t." + c.quoted() + " = w." + c.quoted() }),
+		locking, literal(t.source))
 }
 
 // emptied returns those of some tables with witnesses that have lost them all.
-func (s session) emptied(ctx context.Context, tables []*table) (sources []string, err error) {
+func (s session) emptied(ctx context.Context, tables []*table, locking string) (sources []string, err error) {
 	if len(tables) == 0 {
 		return nil, nil
 	}
 	tests := make([]string, len(tables))
 	for i, t := range tables {
-		tests[i] = fmt.Sprintf("CASE WHEN NOT %s THEN %s END", t.witnessedSQL(), literal(t.source))
+		tests[i] = fmt.Sprintf("CASE WHEN NOT %s THEN %s END", t.witnessedSQL(locking), literal(t.source))
 	}
 	err = s.row(ctx, "SELECT array_remove(ARRAY["+strings.Join(tests, ", ")+"], NULL)").Scan(&sources)
 	return sources, err

@@ -222,7 +222,7 @@ func (k keeper) inspectTables(ctx context.Context, tx session, all survey, p pro
 			}
 		}
 	}
-	emptied, err := tx.emptied(ctx, witnessed)
+	emptied, err := tx.emptied(ctx, witnessed, "")
 	for _, source := range emptied {
 		status.Damage[source] = "its copy was emptied"
 	}

@@ -144,6 +144,7 @@ func (s session) store(ctx context.Context, source string, shape []avro.Column, 
 	upsert := fmt.Sprintf(`INSERT INTO %s AS old VALUES ($1, $2, $3, $4, $5, %s, %s) ON CONFLICT (table_name) DO UPDATE
 		SET owner = $2, record = $3, columns = $4, shape = $5, file = excluded.file,
 			has_rows = old.has_rows AND excluded.has_rows,
+			witnesses = CASE WHEN excluded.record ? 'filled' THEN old.witnesses END,
 			last_read = CASE WHEN old.owner = $2 THEN old.last_read ELSE '' END`, tablesTable, fileOf("$6"), hasRows)
 	return s.exec(ctx, upsert, source, r.Feed, string(record), string(columns), t.shape(), t.name)
 }
@@ -165,9 +166,11 @@ func (k keeper) Prepare(ctx context.Context, feed string, seen copysink.Status, 
 		if err != nil {
 			return err
 		}
-		for _, source := range sources {
-			// Feeds of two names have two locks, so another may have claimed the table since.
-			if row := all.stored[source]; row != nil && row.Record.Feed != seen.Records[source].Feed {
+		for source, row := range all.stored {
+			// Feeds of two names have two locks, so another may have claimed the table since. And a new
+			// record takes the table for what it is, so it must not hide damage that the caller has not seen.
+			damaged := row.damage(all.relations[source], p.Reloaded) != ""
+			if row.Record.Feed != seen.Records[source].Feed || damaged && seen.Damage[source] == "" {
 				return copysink.ErrStale
 			}
 		}

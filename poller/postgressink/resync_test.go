@@ -2,6 +2,7 @@ package postgressink_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -15,6 +16,7 @@ import (
 	"github.com/spez/spez/internal/pgtest"
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/copysink"
 	"github.com/spez/spez/poller/postgressink"
 	"github.com/spez/spez/speztest"
 )
@@ -50,6 +52,47 @@ func TestLongTheCopyMendsItself(t *testing.T) {
 			wantError(r.t, r.tryOnce(), "constraint held")
 			r.exec(`ALTER TABLE "Orders" DROP CONSTRAINT held; DELETE FROM spez_copy_staged`)
 			r.server.Restore(r.t, r.url, r.server.Dump(r.t, r.url))
+		}},
+		"restored from before a resend": {befall: func(r *rig, changes func()) {
+			changes()
+			r.cfg.Sink = poller.Wrap(r.sink, func(context.Context, poller.Batch, func(context.Context) error) error {
+				return poller.Unsendable(errors.New("no"))
+			})
+			wantError(r.t, r.tryOnce(), "rejected")
+			r.cfg.Sink = r.sink
+			dump := r.server.Dump(r.t, r.url)
+			must(r.feed().Resend(r.t.Context(), poller.RejectFilter{All: true}))
+			r.once()
+			r.server.Restore(r.t, r.url, dump)
+		}},
+		"emptied under a step": {befall: func(r *rig, changes func()) {
+			tx := must(r.pool.Begin(r.t.Context()))
+			must(tx.Exec(r.t.Context(), `DELETE FROM "Orders"`))
+			changes()
+			p := r.start()
+			r.await("SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'", "true")
+			must(0, tx.Commit(r.t.Context()))
+			p.wait()
+			p.stop()
+		}},
+		"emptied before a resync's sweep": {befall: func(r *rig, changes func()) {
+			changes()
+			must(0, r.feed().Resync(r.t.Context()))
+			r.cfg.Sink = sweepless{r.sink}
+			before, p := r.versions("Orders"), r.start()
+			r.await(`SELECT min(substr(_spez_id, 21)) > '`+before+`' AND count(*) = 3 AND max("ID") = 3 FROM "Orders" WHERE "ID" <> 1`, "true")
+			p.stop()
+			r.cfg.Sink = r.sink
+			r.exec(`DELETE FROM "Orders"`)
+		}},
+		"altered before its record is written": {befall: func(r *rig, changes func()) {
+			changes()
+			r.once()
+			ctx, keeper, feed := r.t.Context(), r.sink.Describe("Orders").Copy, "default@"+r.Spanner.DatabaseName()
+			seen := must(keeper.Inspect(ctx, feed, []string{"Orders"}))
+			r.exec(`ALTER TABLE "Orders" DROP "Item"`)
+			same := copysink.Table{Name: "Orders", Record: seen.Records["Orders"], Schema: must(r.poller().Schema(ctx, "Orders"))}
+			wantError(r.t, keeper.Prepare(ctx, feed, seen, []copysink.Table{same}), copysink.ErrStale.Error())
 		}},
 		"made anew": {befall: func(r *rig, changes func()) {
 			changes()
@@ -153,6 +196,22 @@ func TestAResyncThatOvertakesAnotherRequestLosesNoRow(t *testing.T) {
 		}
 	}
 	onOneServer(t, tests)
+}
+
+// sweepless is a sink whose copy ends no resync.
+type sweepless struct{ *postgressink.Sink }
+
+func (s sweepless) Describe(table string) poller.Destination {
+	d := s.Sink.Describe(table)
+	d.Copy = sweeplessKeeper{d.Copy}
+	return d
+}
+
+type sweeplessKeeper struct{ copysink.Keeper }
+
+func (k sweeplessKeeper) Advance(ctx context.Context, feed string, seen copysink.Status, step copysink.Step) error {
+	step.Sweep = nil
+	return k.Keeper.Advance(ctx, feed, seen, step)
 }
 
 func afterChanges(sql string) func(*rig, func()) {

@@ -210,10 +210,13 @@ func (s *Sink) checkAdoptable(ctx context.Context, table string) error {
 		"set searchPrefix, or empty the index", s.Index(table))
 }
 
-// unchanged returns the tables' notes, or [copysink.ErrStale] if a record is no longer as it was seen.
+// unchanged returns the tables' notes, or [copysink.ErrStale] if one has another record now, or has gone back.
 func (k keeper) unchanged(ctx context.Context, seen copysink.Status, tables []string) (map[string]note, error) {
 	notes, err := k.notes(ctx, tables)
-	changed := func(table string) bool { return !reflect.DeepEqual(notes[table].Record, seen.Records[table]) }
+	changed := func(table string) bool {
+		n, known := notes[table]
+		return !reflect.DeepEqual(n.Record, seen.Records[table]) || known && n.Through.Before(seen.Through)
+	}
 	if err == nil && slices.ContainsFunc(tables, changed) {
 		err = copysink.ErrStale
 	}
@@ -282,7 +285,7 @@ func (k keeper) Advance(ctx context.Context, _ string, seen copysink.Status, ste
 		if !swept && !step.Through.After(n.Through) {
 			continue
 		}
-		if n.Record.Filled { // an index that nobody searches is not refreshed, and so fills faster
+		if n.Record.Settings != "" { // a disowned table is resynced whatever befalls it, and may have no index
 			if n.Witnesses, err = k.chooseWitnesses(ctx, table, n.Witnesses); err != nil {
 				return err
 			}

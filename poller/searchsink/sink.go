@@ -23,6 +23,7 @@ import (
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller"
+	"github.com/spez/spez/poller/copysink"
 )
 
 // maxBatchBytes is in the range that the servers' makers advise for a bulk request.
@@ -160,7 +161,7 @@ func documentsOf(b poller.Batch) ([]document, error) {
 	docs, text := make([]document, len(b.Events)), make([]byte, 0, 256*len(b.Events))
 	for i, row := range b.Rows {
 		e, start := &b.Events[i], len(text)
-		docs[i] = document{id: documentID(columns, row), version: e.CommitTime.UnixNano()}
+		docs[i] = document{id: documentID(columns, row), version: copysink.Number(e.ID[copysink.RowIDLength:])}
 		if e.Op == event.Delete {
 			continue
 		}

@@ -22,6 +22,8 @@ import (
 	"github.com/spez/spez/internal/searchtest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/copycheck"
+	"github.com/spez/spez/poller/copysink"
+	"github.com/spez/spez/poller/searchsink"
 	"github.com/spez/spez/speztest"
 	"github.com/spez/spez/speztest/sinktest"
 )
@@ -40,6 +42,7 @@ func TestLongAgainstARealServer(t *testing.T) {
 		"damage starts a resync":         checkDamage,
 		"an index deleted under a feed":  checkDeletedWhileRunning,
 		"a cluster that has gone back":   checkRestoredCluster,
+		"damage within a resync":         checkDamageWithinAResync,
 		"the mapping follows the schema": checkSchemaChanges,
 		"verify and repair":              checkVerify,
 		"stored notes and tombstones":    checkStored,
@@ -246,6 +249,101 @@ func checkRestoredCluster(t *testing.T, server *searchtest.Server) {
 	s.do("DELETE", fmt.Sprint("orders/_doc/2?version_type=external_gte&version=", at.UnixNano()), "")
 	s.do("PUT", notePath, strings.Replace(note, `"filled":true`, `"filled":false`, 1))
 	s.catchUp("1=a 2=b")
+}
+
+// sweepless is a sink whose copy ends no resync. It calls due at the third step that would have.
+type sweepless struct {
+	*searchsink.Sink
+	due func()
+}
+
+func (s sweepless) Describe(table string) poller.Destination {
+	d := s.Sink.Describe(table)
+	d.Copy = &sweeplessKeeper{Keeper: d.Copy, due: s.due}
+	return d
+}
+
+type sweeplessKeeper struct {
+	copysink.Keeper
+	due   func()
+	steps int
+}
+
+func (k *sweeplessKeeper) Advance(ctx context.Context, feed string, seen copysink.Status, step copysink.Step) error {
+	if k.steps += len(step.Sweep); k.steps == 3 {
+		k.due()
+	}
+	step.Sweep = nil
+	return k.Keeper.Advance(ctx, feed, seen, step)
+}
+
+// In each case the index loses row 1 after a resync has sent it, and so must have it sent once more.
+func checkDamageWithinAResync(t *testing.T, server *searchtest.Server) {
+	notePath := func(s *shop) string { return "spez-copies/_doc/" + s.cfg.Prefix + "orders" }
+	// backUp returns what puts the disks back. The index stays the same one.
+	backUp := func(s *shop) (restore func()) {
+		s.do("PUT", "orders/_settings", `{"index.gc_deletes":"0s"}`)
+		note, row := s.do("GET", notePath(s), "").Get("_source").Raw, s.do("GET", "orders/_doc/1", "")
+		return func() {
+			s.do("DELETE", "orders/_doc/1?refresh=true", "")
+			s.do("POST", "orders/_close", "") // it forgets the delete's version
+			s.do("POST", "orders/_open?wait_for_active_shards=1", "")
+			s.do("PUT", "orders/_doc/1?version_type=external&version="+row.Get("_version").Raw, row.Get("_source").Raw)
+			s.do("PUT", notePath(s), note)
+		}
+	}
+	// interrupt stops a resync just before its sweep, once the feed has stored how far the index is.
+	interrupt := func(s *shop) {
+		must(0, s.feed(s.sink(), true).Feed().Resync(s.t.Context()))
+		ctx, stop := context.WithCancel(s.t.Context())
+		defer stop()
+		_ = s.feed(sweepless{s.sink(), stop}, false).Run(ctx)
+	}
+	for name, befall := range map[string]func(*shop){
+		"restored to before it": func(s *shop) {
+			restore := backUp(s)
+			interrupt(s)
+			restore()
+		},
+		"emptied": func(s *shop) {
+			interrupt(s)
+			s.do("POST", "orders/_refresh", "")
+			s.do("POST", "orders/_delete_by_query?refresh=true", `{"query":{"match_all":{}}}`)
+		},
+		"restored after it, and then slow to answer": func(s *shop) {
+			restore := backUp(s)
+			must(0, s.feed(s.sink(), true).Feed().Resync(s.t.Context()))
+			s.catchUp("1=a")
+			restore()
+			var failed atomic.Bool
+			s.answer(func(w http.ResponseWriter, r *http.Request) bool {
+				first := strings.HasSuffix(r.URL.Path, "_bulk") && !failed.Swap(true)
+				if first {
+					w.WriteHeader(http.StatusServiceUnavailable)
+				}
+				return first
+			})
+			_ = s.run(s.sink()) // it may give up at its start
+		},
+		"restored under a step": func(s *shop) {
+			restore, keeper := backUp(s), s.sink().Describe("Orders").Copy
+			s.catchUp("1=a")
+			seen := must(keeper.Inspect(s.t.Context(), "", []string{"Orders"}))
+			restore()
+			step := copysink.Step{Tables: []string{"Orders"}, Through: seen.Through.Add(time.Second)}
+			if err := keeper.Advance(s.t.Context(), "", seen, step); !errors.Is(err, copysink.ErrStale) {
+				s.t.Errorf("the step gave %v", err)
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newShop(t, server, ordersDDL)
+			s.apply(put(1, "a"))
+			s.catchUp("1=a")
+			befall(s)
+			s.catchUp("1=a")
+		})
+	}
 }
 
 func checkSchemaChanges(t *testing.T, server *searchtest.Server) {

@@ -9,6 +9,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/poller"
@@ -66,7 +67,9 @@ func (c *comparison) differs(id, problem string) {
 	c.tell(copycheck.Difference{Key: "_id=" + id, Problem: problem})
 }
 
-func (c *comparison) changedSince(version int64) bool { return version > c.report.Time.UnixNano() }
+func (c *comparison) changedSince(version int64) bool {
+	return time.Unix(0, version).Truncate(time.Microsecond).After(c.report.Time)
+}
 
 func (c *comparison) compareRows(ctx context.Context, b poller.Batch) error {
 	docs, err := documentsOf(b)

@@ -70,7 +70,7 @@ func (c *Capture) copyLag(table string, now time.Time) time.Duration {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	view := c.replica.View()
-	if !view.Bindings[table].Copy || !view.Copied[table].IsZero() {
+	if !view.Bindings[table].Copy || !view.Copied[table].Complete().IsZero() {
 		delete(c.unfilledSince, table)
 		return view.CopyLag(table, now.Add(-stream.Heartbeat))
 	}

@@ -49,28 +49,25 @@ func (p *pass) advance(ctx context.Context, next plan) (again bool, err error) {
 	if p.status.Stages {
 		through = p.status.Through
 	}
-	err = p.putCopied(ctx, func(t *tableplan.Table) time.Time {
-		if p.status.Records[t.Name].Filled || !slices.Contains(p.tables, t) {
-			return through
-		}
-		return time.Time{}
+	err = p.putCopied(ctx, func(t *tableplan.Table) state.Copied {
+		return state.Copied{Through: through, Filled: p.status.Records[t.Name].Filled || !slices.Contains(p.tables, t)}
 	})
 	return through.After(before.Through) && through.Before(step.Through), err
 }
 
-// putCopied stores how far each of the copy's tables is complete, for those who wait.
-func (p *pass) putCopied(ctx context.Context, through func(*tableplan.Table) time.Time) error {
-	copied := map[string]time.Time{}
-	maps.Copy(copied, p.view.Copied)
+// putCopied stores how far each of the copy's tables is, for those who wait and so that a restore shows.
+func (p *pass) putCopied(ctx context.Context, of func(*tableplan.Table) state.Copied) error {
+	seen, copied := p.view.Copied, map[string]state.Copied{}
+	maps.Copy(copied, seen)
 	for _, t := range p.copy.Tables {
-		copied[t.ID] = through(t)
+		copied[t.ID] = of(t)
 	}
-	if maps.EqualFunc(copied, p.view.Copied, time.Time.Equal) {
+	if p.view.Feed == nil || maps.EqualFunc(copied, seen, state.Copied.Equal) {
 		return nil
 	}
-	err := p.cfg.Feed.Store.PutCopied(ctx, copied)
-	p.cfg.Advanced()
-	return err
+	p.view.Copied = copied
+	defer p.cfg.Advanced()
+	return p.cfg.Feed.Store.PutCopied(ctx, seen, copied)
 }
 
 func (p *pass) recordRefusals(ctx context.Context) error {

@@ -148,7 +148,7 @@ func (d *Driver) report(ctx context.Context, c *driven, more bool, err error) {
 // Saw tells the driver of the state after a tick. It acts at once unless another replica has passed that on already.
 func (d *Driver) Saw(v *state.View) {
 	through := confirmed(v)
-	if slices.ContainsFunc(d.ids, func(id string) bool { return v.Copied[id].Before(through) }) {
+	if slices.ContainsFunc(d.ids, func(id string) bool { return v.Copied[id].Complete().Before(through) }) {
 		d.wake()
 	}
 }

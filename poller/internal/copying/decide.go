@@ -36,6 +36,8 @@ type facts struct {
 	began          time.Time
 	// copied is set if the feed has found a copy of the table complete before.
 	copied bool
+	// resent is set if rows were sent again as of a time that the copy has not reached. No rewind repeats those.
+	resent bool
 	// gap is set while the stream misses the table's changes.
 	gap bool
 	// through is the time up to which the sink has confirmed all changes.
@@ -120,6 +122,8 @@ func (f facts) doubt() string {
 		return f.lost
 	case f.restored && (!r.Filled || !f.began.Equal(r.Since)):
 		return "its copy was restored or restarted, and may lack part of a snapshot"
+	case f.restored && f.resent:
+		return "its copy was restored or restarted, and may lack rows that were sent again"
 	case r.Filled && f.began.Before(r.Since):
 		return "the feed was made anew"
 	}

@@ -35,6 +35,7 @@ func TestWhatATableNeeds(t *testing.T) {
 		"with a default":         {func(f *facts) { f.changed, f.drift = true, "default" }, mend[1:]},
 		"a restore":              {func(f *facts) { f.restored = true }, nil},
 		"to before a resync":     {func(f *facts) { f.restored, f.began = true, at(20) }, mend},
+		"to before a resend":     {func(f *facts) { f.restored, f.resent = true, true }, mend},
 		"to within a snapshot":   {func(f *facts) { f.restored, f.record.Filled = true, false }, mend},
 		"a migration":            {func(f *facts) { f.record, f.began = &copysink.Record{}, time.Time{} }, []action{reshape, sweep}},
 		"of an old backup":       {func(f *facts) { f.record = &copysink.Record{} }, mend[1:]},

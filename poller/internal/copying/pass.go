@@ -202,7 +202,7 @@ func (p *pass) planTable(next *plan, t *tableplan.Table, f facts) {
 func (p *pass) restored(ctx context.Context) (bool, error) {
 	behind := func(t *tableplan.Table) bool {
 		_, known := p.status.Records[t.Name]
-		return p.status.Stages && known && p.view.Copied[t.ID].After(p.status.Through)
+		return p.status.Stages && known && p.view.Copied[t.ID].Through.After(p.status.Through)
 	}
 	if len(p.status.Records) == 0 || !p.status.Restored && !slices.ContainsFunc(p.tables, behind) {
 		return false, nil
@@ -222,8 +222,9 @@ func (p *pass) facts(ctx context.Context, t *tableplan.Table) (f facts, err erro
 		rivals: len(p.view.Rivals(map[string]string{t.ID: shaping})) > 0,
 		damage: p.status.Damage[t.Name], now: p.schema.read,
 		begun: p.view.Feed != nil && slices.Contains(p.view.Feed.Snapshotted, t.ID), began: h.Resync.Began,
-		reading: p.view.Backfilling(t.ID), through: confirmed(p.view), copied: !p.view.Copied[t.ID].IsZero(),
-		gap: slices.ContainsFunc(h.Gaps, func(g state.Gap) bool { return g.To.IsZero() }),
+		reading: p.view.Backfilling(t.ID), through: confirmed(p.view), copied: p.view.Copied[t.ID].Filled,
+		resent: h.Resent.After(p.status.Through),
+		gap:    slices.ContainsFunc(h.Gaps, func(g state.Gap) bool { return g.To.IsZero() }),
 	}
 	record, known := p.status.Records[t.Name]
 	if known {
@@ -267,21 +268,28 @@ func (p *pass) driftSince(ctx context.Context, table string, r copysink.Record, 
 	return drift(r, columns, versions.of(table), p.status.DropsColumns), nil
 }
 
-// prepare changes the copy's records. That makes the copy forget that it was restored, so the rewind comes first.
+// prepare changes the copy's records. A restore is forgotten only once all that follows from it is stored:
+// by the copy after the rewind, and by the feed after the records.
 func (p *pass) prepare(ctx context.Context, next plan) error {
 	if next.rewind {
 		if err := p.rewind(ctx); err != nil {
 			return err
 		}
 	}
-	if (next.restored || len(p.status.Records) == 0) && p.view.Feed != nil {
-		if err := p.putCopied(ctx, func(*tableplan.Table) time.Time { return time.Time{} }); err != nil {
+	wentBack := next.restored || len(p.status.Records) == 0
+	if wentBack {
+		unfilled := func(t *tableplan.Table) state.Copied { return state.Copied{Through: p.view.Copied[t.ID].Through} }
+		if err := p.putCopied(ctx, unfilled); err != nil {
 			return err
 		}
 	}
-	return p.slowly(ctx, func(ctx context.Context) error {
+	err := p.slowly(ctx, func(ctx context.Context) error {
 		return p.copy.Keeper.Prepare(ctx, p.cfg.Owner, p.status, next.prepare)
 	})
+	if err != nil || !wentBack {
+		return err
+	}
+	return p.putCopied(ctx, func(*tableplan.Table) state.Copied { return state.Copied{} })
 }
 
 // rewind has all that follows the copy's progress sent again. Even where no stored position

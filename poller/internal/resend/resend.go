@@ -18,6 +18,7 @@ import (
 
 	"github.com/spez/spez/event"
 	"github.com/spez/spez/internal/delivery"
+	"github.com/spez/spez/poller/internal/catalog"
 	"github.com/spez/spez/poller/internal/document"
 	"github.com/spez/spez/poller/internal/problem"
 	"github.com/spez/spez/poller/internal/reading"
@@ -45,9 +46,13 @@ var (
 
 // Resender resends the rejected rows of one table.
 type Resender struct {
-	Store store.Store
-	Plan  *tableplan.Plan
-	Log   *slog.Logger
+	Table    *tableplan.Table
+	Settings state.Settings
+	Store    store.Store
+	Log      *slog.Logger
+
+	// plan is the present round's.
+	plan *tableplan.Plan
 }
 
 // Result is what has become of rejected rows.
@@ -78,16 +83,23 @@ type row struct {
 
 // Resend adds what becomes of the rows to a result. It stops at an error that is no row's fault.
 func (r *Resender) Resend(ctx context.Context, rejects []state.Reject, res *Result) error {
-	rejects = slices.DeleteFunc(slices.Clone(rejects), func(rej state.Reject) bool {
-		if len(r.Plan.Info.Key) > 0 && r.Plan.KeyParts(rej.Key) == nil {
-			res.Fail(r.Plan.Table.Name, rej, errors.New("the table now has another key"))
-			return true
+	for rejects = slices.Clone(rejects); len(rejects) > 0; {
+		at, err := r.replan(ctx)
+		if err != nil {
+			return err
 		}
-		return false
-	})
-	for len(rejects) > 0 {
-		n := min(r.Plan.KeysPerRead(roundRows), len(rejects))
-		done, rows, err := r.round(ctx, rejects[:n])
+		rejects = slices.DeleteFunc(rejects, func(rej state.Reject) bool {
+			rekeyed := len(r.plan.Info.Key) > 0 && r.plan.KeyParts(rej.Key) == nil
+			if rekeyed {
+				res.Fail(r.Table.Name, rej, errors.New("the table now has another key"))
+			}
+			return rekeyed
+		})
+		n := min(r.plan.KeysPerRead(roundRows), len(rejects))
+		if n == 0 {
+			break
+		}
+		done, rows, err := r.round(ctx, rejects[:n], at)
 		if err != nil {
 			return err
 		}
@@ -97,7 +109,7 @@ func (r *Resender) Resend(ctx context.Context, rejects []state.Reject, res *Resu
 			case found == nil:
 				left = append(left, rej)
 			case found.refusal != nil:
-				res.Fail(r.Plan.Table.Name, rej, found.refusal)
+				res.Fail(r.Table.Name, rej, found.refusal)
 			case found.sent:
 				res.Sent++
 			default:
@@ -109,23 +121,42 @@ func (r *Resender) Resend(ctx context.Context, rejects []state.Reject, res *Resu
 	return nil
 }
 
+// replan plans a round, and returns the time as of which the plan holds and the feed has these settings.
+// A resend holds no lease, so no rollout waits for it. Rows of that time are older than any resync that one begins.
+func (r *Resender) replan(ctx context.Context) (time.Time, error) {
+	view, err := r.Store.View(ctx)
+	if err != nil {
+		return time.Time{}, err
+	}
+	err = r.Store.Change(ctx, "spez-resend", view, func(v *state.View) (state.Change, error) {
+		view = v
+		return state.NoteResend(v, r.Table.ID), r.Settings.Check(v)
+	})
+	if err == nil {
+		r.plan, err = Plan(ctx, r.Table, view, view.Time)
+	}
+	return view.Time, err
+}
+
 // key returns a rejected row's key as the plan makes it now. It differs from the stored one
 // if a key column has since joined or left the hashed columns.
 func (r *Resender) key(rej state.Reject) string {
-	return string(r.Plan.AppendKey(nil, r.Plan.KeyOnly(rej.Key)))
+	return string(r.plan.AppendKey(nil, r.plan.KeyOnly(rej.Key)))
 }
 
 // round sends some of the rows and clears them. It returns those that were still on
 // record, and by key what became of the ones that it got to.
-func (r *Resender) round(ctx context.Context, rejects []state.Reject) (recorded []state.Reject, rows map[string]*row, err error) {
-	transactional := r.Plan.Table.Target.Mutations != nil
+func (r *Resender) round(
+	ctx context.Context, rejects []state.Reject, at time.Time,
+) (recorded []state.Reject, rows map[string]*row, err error) {
+	transactional := r.Table.Target.Mutations != nil
 	if !transactional {
-		if rows, _, err = r.send(ctx, rejects, time.Time{}); err != nil {
+		if rows, _, err = r.send(ctx, rejects, at, time.Time{}); err != nil {
 			return nil, nil, err
 		}
 	}
 	update := r.Store.Update
-	if transactional && !r.Plan.Table.Target.ExcludeFromStreams {
+	if transactional && !r.Table.Target.ExcludeFromStreams {
 		update = r.Store.UpdateWatched
 	}
 	err = update(ctx, "spez-resend", func(txCtx context.Context, tx *store.Tx) (err error) {
@@ -139,9 +170,10 @@ func (r *Resender) round(ctx context.Context, rejects []state.Reject) (recorded 
 			if err != nil {
 				return err
 			}
-			position, _ := (&state.View{Units: units}).Watermark(r.Plan.Table.ID)
+			position, _ := (&state.View{Units: units}).Watermark(r.Table.ID)
 			var writes []*spanner.Mutation
-			if rows, writes, err = r.send(ctx, recorded, position); err != nil { // the client refuses a read under txCtx
+			// The client refuses a read under txCtx.
+			if rows, writes, err = r.send(ctx, recorded, catalog.Latest, position); err != nil {
 				return err
 			}
 			tx.Write(writes...)
@@ -156,12 +188,12 @@ func (r *Resender) round(ctx context.Context, rejects []state.Reject) (recorded 
 	return recorded, rows, err
 }
 
-// send reads rows and sends them, or for a transactional sink returns their writes.
+// send reads rows as of a time and sends them, or for a transactional sink returns their writes.
 // position, if set, is that of a feed whose order the rows must keep.
 func (r *Resender) send(
-	ctx context.Context, rejects []state.Reject, position time.Time,
+	ctx context.Context, rejects []state.Reject, at, position time.Time,
 ) (rows map[string]*row, writes []*spanner.Mutation, err error) {
-	items, rows, err := r.reread(ctx, rejects, position)
+	items, rows, err := r.reread(ctx, rejects, at, position)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -178,7 +210,7 @@ func (r *Resender) send(
 			return nil
 		},
 	}
-	if r.Plan.Table.Target.Mutations != nil {
+	if r.Table.Target.Mutations != nil {
 		cfg.Serial = roundRows
 	}
 	pipe := delivery.New(ctx, cfg)
@@ -186,11 +218,11 @@ func (r *Resender) send(
 	return rows, writes, err
 }
 
-// reread returns the events that stand for rejected rows now, and the keys that it got to.
+// reread returns the events that stand for rejected rows at a time, and the keys that it got to.
 func (r *Resender) reread(
-	ctx context.Context, rejects []state.Reject, position time.Time,
+	ctx context.Context, rejects []state.Reject, at, position time.Time,
 ) (items []delivery.Item, rows map[string]*row, err error) {
-	p, t := r.Plan, r.Plan.Table
+	p, t := r.plan, r.plan.Table
 	rejectedAt := map[string]time.Time{}
 	for _, rej := range rejects {
 		key := r.key(rej)
@@ -201,7 +233,7 @@ func (r *Resender) reread(
 	if err != nil {
 		return nil, nil, err
 	}
-	rows, bytes, txn := map[string]*row{}, 0, t.Catalog.Client.Single()
+	rows, bytes, txn := map[string]*row{}, 0, t.Catalog.Client.Single().WithTimestampBound(catalog.Bound(at))
 	// A stream's row goes as it is at the time of the read. A scan's goes only if
 	// it is unchanged, since a later version is the scan's to send.
 	add := func(key string, values []*structpb.Value, op event.Op) (err error) {
@@ -243,8 +275,8 @@ func (r *Resender) reread(
 func (r *Resender) read(
 	ctx context.Context, txn *spanner.ReadOnlyTransaction, keys []string, each func([]*structpb.Value) error,
 ) error {
-	c := r.Plan.Table.Catalog
-	open := reading.Request{Tag: "spez-resend", Priority: c.Priority}.AtKeys(r.Plan, keys)
+	c := r.Table.Catalog
+	open := reading.Request{Tag: "spez-resend", Priority: c.Priority}.AtKeys(r.plan, keys)
 	return reading.Rows(ctx, txn, open, c.Timeout, func(row *spanner.Row) error {
 		return each(reading.Values(nil, row))
 	})
@@ -255,7 +287,7 @@ func (r *Resender) read(
 func (r *Resender) changedSince(
 	ctx context.Context, keys []string, position time.Time,
 ) (changed func(key string, now []*structpb.Value, op event.Op) bool, err error) {
-	p, then := r.Plan, map[string][sha256.Size]byte{}
+	p, then := r.plan, map[string][sha256.Size]byte{}
 	if position.IsZero() || !p.Table.Streaming || p.Embeds != nil {
 		return func(string, []*structpb.Value, event.Op) bool { return false }, nil
 	}

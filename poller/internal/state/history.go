@@ -24,6 +24,8 @@ type History struct {
 	Gaps    []Gap   `json:"gaps,omitempty"`
 	Columns Columns `json:"columns,omitempty"`
 	Resync  Resync  `json:"resync,omitzero"`
+	// Resent is when some of the table's rows were last read to be sent to a copy again.
+	Resent time.Time `json:"resent,omitzero"`
 	// Document is set if the table's events are documents, or ever were.
 	Document Document `json:"document,omitzero"`
 	// Accounted is kept for a scanned table whose rows expire. What was committed up to

@@ -214,11 +214,20 @@ func (s Settings) ResendWhere(v *View, table, condition string) (c Change, err e
 		scan.Position.Again = &Again{Where: condition}
 		return Change{Reset: []Unit{scan}}, nil
 	}
+	c = NoteResend(v, table)
 	c.Reset = withSnapshot(v.Units, []string{table}, v.Time)
 	where := map[string]string{table: condition}
 	maps.Copy(where, snapshot.Position.Where)
 	c.Reset[len(c.Reset)-1].Position.Where = where
 	return c, nil
+}
+
+// NoteResend notes that some of a table's rows are sent again, if that is to a copy.
+func NoteResend(v *View, table string) (c Change) {
+	if v.Bindings[table].Copy {
+		c.editHistory(v, table, func(h History) History { h.Resent = v.Time; return h })
+	}
+	return c
 }
 
 // Hurry decides to ask the replicas to get to a time.

@@ -113,8 +113,8 @@ type View struct {
 	Bindings map[string]Binding
 	// Wanted is the latest time that someone has waited for. Replicas hurry to get there.
 	Wanted time.Time
-	// Copied says, by table, up to what time its copy was last found complete.
-	Copied map[string]time.Time
+	// Copied is by table.
+	Copied map[string]Copied
 	// Paused is when the feed was paused, or zero.
 	Paused time.Time
 	// Exit is the fault that last stopped a replica, until another starts.
@@ -123,6 +123,26 @@ type View struct {
 	Units    []Unit
 	// History is by table. A replica's tick does without it.
 	History map[string]History
+}
+
+// Copied is how far a table's copy was last found to be. One that is behind that has been restored.
+type Copied struct {
+	Through time.Time `json:"through,omitzero"`
+	// Filled is unset while the copy lacks part of a snapshot.
+	Filled bool `json:"filled,omitempty"`
+}
+
+// Complete returns the time as of which the copy had all rows, or zero.
+func (c Copied) Complete() time.Time {
+	if !c.Filled {
+		return time.Time{}
+	}
+	return c.Through
+}
+
+// Equal reports whether the two say the same.
+func (c Copied) Equal(other Copied) bool {
+	return c.Through.Equal(other.Through) && c.Filled == other.Filled
 }
 
 // Name returns a table's spelling, or its ID if the history lacks that.
@@ -150,7 +170,7 @@ func (v *View) Watermark(table string) (t time.Time, found bool) {
 // HasSent reports whether all of a table's changes up to a time have been sent, and
 // nothing else is under way for it. A copy must also have applied them.
 func (v *View) HasSent(table string, until time.Time) bool {
-	if v.Bindings[table].Copy && v.Copied[table].Before(until) {
+	if v.Bindings[table].Copy && v.Copied[table].Complete().Before(until) {
 		return false
 	}
 	if v.Feed != nil && v.Feed.Stream != "" && !slices.Contains(v.Feed.Tables, table) {
@@ -165,7 +185,7 @@ func (v *View) HasSent(table string, until time.Time) bool {
 // CopyLag returns how far a table's copy is behind a time, or zero if it has none. One that is
 // being filled has been behind since its resync began, which only a view with histories knows.
 func (v *View) CopyLag(table string, now time.Time) time.Duration {
-	since := cmp.Or(v.Copied[table], v.History[table].Resync.Began)
+	since := cmp.Or(v.Copied[table].Complete(), v.History[table].Resync.Began)
 	if !v.Bindings[table].Copy || since.IsZero() {
 		return 0
 	}

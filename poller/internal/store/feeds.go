@@ -3,7 +3,9 @@ package store
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"maps"
 	"time"
 
 	"cloud.google.com/go/spanner"
@@ -74,11 +76,19 @@ func (tx *Tx) putExit(exit problem.Problem) {
 	tx.set("last_exit", spanner.NullString{StringVal: tx.text(json.Marshal(exit)), Valid: exit.What != ""})
 }
 
-// PutCopied stores [state.View.Copied] for a feed that has run. It reads nothing, and so waits for no tick.
-func (s Store) PutCopied(ctx context.Context, copied map[string]time.Time) error {
-	return s.Update(ctx, "spez-copied", func(_ context.Context, tx *Tx) error {
-		tx.set("copied", tx.text(json.Marshal(copied)))
-		return nil
+// PutCopied stores [state.View.Copied] for a feed that has run, unless that is no longer as it was seen.
+// It reads nothing that a tick writes, and so waits for none.
+func (s Store) PutCopied(ctx context.Context, seen, copied map[string]state.Copied) error {
+	return s.Update(ctx, "spez-copied", func(ctx context.Context, tx *Tx) error {
+		var stored map[string]state.Copied
+		err := tx.read(ctx, feeds, spanner.Key{tx.feed}, "copied").Do(func(row *spanner.Row) error {
+			var text spanner.NullString
+			return errors.Join(row.Column(0, &text), decode(text, &stored))
+		})
+		if err == nil && maps.EqualFunc(stored, seen, state.Copied.Equal) {
+			tx.set("copied", tx.text(json.Marshal(copied)))
+		}
+		return err
 	})
 }
 
