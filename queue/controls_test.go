@@ -10,6 +10,7 @@ import (
 	"cloud.google.com/go/spanner"
 
 	"github.com/spez/spez/internal/proctest"
+	"github.com/spez/spez/speztest"
 )
 
 func TestPauseAndLimitsHoldOverAllReceivers(t *testing.T) {
@@ -108,4 +109,22 @@ func TestALeaseThatRanOutDoesNotComeBackOverTheLimit(t *testing.T) {
 		t.Errorf("Extend: %v", err)
 	}
 	g.has(Stats{Due: 1})
+}
+
+func TestALeaseThatRunsOutDuringItsRenewalDoesNotPassTheLimit(t *testing.T) {
+	g := plainRig(t)
+	g.control(Controls{InFlight: 1})
+	g.send("", "a")
+	r := g.receiver(ReceiverConfig{LeaseDuration: time.Second})
+	ds := must(r.Claim(g.ctx, 1))
+	g.send("", "b")
+	release, extended := g.env.Inject(speztest.Fault{Stall: true, Match: callsOf("settle")}), make(chan error)
+	go func() { extended <- r.Extend(g.ctx, time.Hour, ds...) }()
+	g.reaches(Stats{Due: 2})
+	g.claims(g.receiver(ReceiverConfig{}), "b")
+	release()
+	if err := await(g, "the renewal", extended); !errors.Is(err, ErrClaimLost) {
+		t.Errorf("Extend: %v", err)
+	}
+	g.has(Stats{Due: 1, InFlight: 1})
 }

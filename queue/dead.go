@@ -88,7 +88,10 @@ func (q *Queue) eachDeadPage(ctx context.Context, f func(store.View, []*claim.En
 func (q *Queue) changeAllDead(
 	ctx context.Context, by time.Time, act func(*store.Tx, *store.Row),
 ) (total int, err error) {
-	err = q.eachDeadPage(ctx, func(_ store.View, page []*claim.Entry) error {
+	err = q.eachDeadPage(ctx, func(v store.View, page []*claim.Entry) error {
+		if v.At.Before(by) { // a key that was listed may have died again since
+			by = v.At
+		}
 		n, err := q.changeDead(ctx, page, by, act)
 		total += n
 		return err

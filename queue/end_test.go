@@ -59,6 +59,15 @@ func TestWaitTellsHowAJobEnded(t *testing.T) {
 		end  func(*Delivery) error
 	}{
 		{StateFinished, ack}, {StateCancelled, abort}, {StateFinished, ack},
+		{StateCancelled, func(d *Delivery) error {
+			var stalled atomic.Bool
+			stall := func(speztest.Call) bool { stalled.Store(true); return true }
+			defer g.env.Inject(speztest.Fault{Caller: "waiter", Match: stall, Stall: true})()
+			proctest.Eventually(t, "the wait stalls", stalled.Load)
+			err := r.Nack(g.ctx, Permanent(errors.New("no")), d)
+			must(g.Purge(g.ctx, "a"))
+			return err
+		}},
 		{StateDead, func(d *Delivery) error { return r.Nack(g.ctx, Permanent(errors.New("no")), d) }},
 	} {
 		g.send("", "a")

@@ -214,12 +214,17 @@ func (g *rig) run(cfg ReceiverConfig, h Handler) (stop func()) {
 	return g.start(func(ctx context.Context) error { return r.Run(ctx, h) })
 }
 
-// commitsOf chooses the commits of one kind of the queue's own transactions.
-func commitsOf(what string) func(speztest.Call) bool {
+// callsOf chooses the calls of one kind of the queue's own transactions.
+func callsOf(what string) func(speztest.Call) bool {
 	return func(c speztest.Call) bool {
-		req, ok := c.Request.(*sppb.CommitRequest)
+		req, ok := c.Request.(interface{ GetRequestOptions() *sppb.RequestOptions })
 		return ok && req.GetRequestOptions().GetTransactionTag() == "spez-queue-"+what
 	}
+}
+
+// commitsOf chooses their commits.
+func commitsOf(what string) func(speztest.Call) bool {
+	return func(c speztest.Call) bool { return c.Method == "Commit" && callsOf(what)(c) }
 }
 
 func await[T any](g *rig, what string, c <-chan T) T {

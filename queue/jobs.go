@@ -120,7 +120,7 @@ func (q *Queue) get(ctx context.Context, key string) (*store.Row, time.Time, err
 
 // Wait returns the job with a key once it is finished, cancelled or dead, which its State tells. If another
 // takes its place meanwhile, Wait follows that one. A job that had ended before the call, and is not kept,
-// is [ErrNoJob]. Wait looks at least twice a second.
+// is [ErrNoJob]. Wait looks at least twice a second, and a job that dies and is purged in between counts as cancelled.
 func (q *Queue) Wait(ctx context.Context, key string) (Job, error) {
 	var seen *store.Row
 	for pause := 10 * time.Millisecond; ; pause = min(pause*3/2, 500*time.Millisecond) {

@@ -271,7 +271,7 @@ func (q *Queue) fire(ctx context.Context, now, missedBefore time.Time) store.Fir
 		}
 		tick := s.Next
 		if tick.Before(missedBefore) && s.Missed == MissedNone {
-			tick = times.Next(times.Last(tick, now))
+			tick = times.Next(times.Last(tick, missedBefore))
 		} else if tick.Before(missedBefore) && s.Missed != MissedAll {
 			tick = times.Last(tick, now)
 		}

@@ -130,6 +130,19 @@ func TestMissedTicks(t *testing.T) {
 	}
 }
 
+func TestMissedNoneSendsTheTicksThatAreNotYetMissed(t *testing.T) {
+	g := plainRig(t)
+	g.ok(g.Schedule(g.ctx, Schedule{Key: "s", Cron: "@every 1h", Missed: MissedNone}))
+	now := time.Now()
+	g.owe("s", now.Add(-190*time.Minute))
+	due := store.Entries(must(must(g.store.View(g.ctx, false)).Schedules(g.ctx)))
+	g.ok(g.store.Transact(g.ctx, "test", func(ctx context.Context, tx *store.Tx) error {
+		_, err := tx.Maintain(ctx, due, now, g.fire(ctx, now, now.Add(-90*time.Minute)))
+		return err
+	}))
+	g.has(Stats{Due: 2})
+}
+
 func overdue(s Schedule) Schedule {
 	s.Overdue = true
 	return s

@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"cloud.google.com/go/spanner"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/queue/internal/run"
 	"github.com/spez/spez/speztest"
@@ -68,6 +71,25 @@ func TestExtendNeverShortens(t *testing.T) {
 	g.elapse("a")
 	g.ok(r.Extend(g.ctx, 2*time.Hour, d))
 	g.ok(r.Extend(g.ctx, 0, d))
+	if left := time.Until(g.job("a").Until); left < 110*time.Minute {
+		t.Errorf("the lease has %v left", left)
+	}
+}
+
+// The shorter one commits when the longer one has, and its caller has yet to hear of that.
+func TestOverlappingExtendsKeepTheLongerLease(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "a")
+	r := g.receiver(ReceiverConfig{})
+	d := g.claims(r, "a")[0]
+	g.env.Inject(speztest.Fault{
+		Method: "Commit", Times: 1, DropReply: true, Err: status.Error(codes.Unknown, "lost"),
+		Match: commitsOf("settle"),
+	})
+	if r.Extend(g.ctx, 2*time.Hour, d) == nil {
+		t.Fatal("the reply was not lost")
+	}
+	g.ok(r.Extend(g.ctx, time.Minute, d))
 	if left := time.Until(g.job("a").Until); left < 110*time.Minute {
 		t.Errorf("the lease has %v left", left)
 	}
@@ -169,5 +191,24 @@ func TestOnlyTheDeadLettersThatWereCountedAreChanged(t *testing.T) {
 	}
 	if dead := g.dead(); len(dead) != 1 || dead[0].Key != "later" {
 		t.Errorf("%+v", dead)
+	}
+}
+
+func TestPurgeAllSparesAKeyThatDiesAgainMeanwhile(t *testing.T) {
+	g := plainRig(t)
+	r := g.receiver(ReceiverConfig{})
+	die := func() { g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), g.claims(r, "a")...)) }
+	g.send("", "a")
+	die()
+	var overtaken atomic.Bool
+	g.env.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
+		if callsOf("dead")(c) && !overtaken.Swap(true) {
+			must(g.Redrive(g.ctx, "a"))
+			die()
+		}
+		return false
+	}})
+	if n := must(g.PurgeAll(g.ctx)); n != 0 || len(g.dead()) != 1 {
+		t.Errorf("it purged %d", n)
 	}
 }

@@ -96,17 +96,51 @@ func TestNoChildStartsAfterItsParentsCancellation(t *testing.T) {
 	must(g.q.RedriveAll(ctx))
 
 	mended.Store(true)
-	run := func(kind workflow.Kind[int, string], f body) {
-		w := must(queue.NewWorker(queue.WorkerConfig{Queues: []queue.Weighted{{Queue: g.q}}, Receiver: queue.ReceiverConfig{Once: true}}))
-		workflow.Handle(w, kind, queue.KindConfig{}, f)
-		must(0, w.Run(ctx))
-	}
 	g.start("a", 2)
 	g.start("b", 2)
-	run(flow, fanOut)
+	g.runOnly(flow, fanOut)
 	must(g.q.Cancel(ctx, "a", "b"))
-	run(child, part)
+	g.runOnly(child, part)
 	equal(t, "effects", g.effects(), "")
+}
+
+// runOnly works off the due runs of one kind.
+func (g rig) runOnly(kind workflow.Kind[int, string], f body) {
+	w := must(queue.NewWorker(queue.WorkerConfig{Queues: []queue.Weighted{{Queue: g.q}}, Receiver: queue.ReceiverConfig{Once: true}}))
+	workflow.Handle(w, kind, queue.KindConfig{}, f)
+	must(0, w.Run(g.t.Context()))
+}
+
+func jammed(context.Context, *workflow.Run, int) (string, error) {
+	return "", queue.Permanent(errors.New("jammed"))
+}
+
+func TestPurgingAParentCancelsAChildThatWasRedrivenAndIsRunning(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	g.start("k", 1)
+	_, err := g.finish("k", fanOut, jammed)
+	wantError(t, err, "jammed")
+	must(g.q.Retry(ctx, must(workflow.Steps(ctx, g.q, "k"))[0].Children[0].Key))
+	g.runOnly(child, func(ctx context.Context, r *workflow.Run, _ int) (string, error) {
+		must(g.q.Purge(ctx, "k"))
+		return effect(ctx, r, "charge")
+	})
+	equal(t, "effects", g.effects(), "")
+}
+
+func TestARetriedParentFindsAChildThatFinishedJustBeforeItDied(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	g.start("k", 1)
+	g.runOnly(flow, fanOut)
+	g.runOnly(child, jammed)
+	must(g.q.RedriveAll(ctx))
+	g.runOnly(child, func(context.Context, *workflow.Run, int) (string, error) { return "done", nil })
+	_, err := g.finish("k", fanOut, jammed)
+	wantError(t, err, "jammed")
+	must(g.q.Retry(ctx, "k"))
+	equal(t, "the result", must(g.finish("k", fanOut, jammed)), "done")
 }
 
 func TestChildrenHaveTheirParentsTenant(t *testing.T) {

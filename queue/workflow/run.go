@@ -23,8 +23,9 @@ var (
 )
 
 // Run is one pass of a workflow's function. Steps may run on several goroutines, and a wait on none beside them.
-// One step's failure must not cancel another's context: that fails the attempt, and so keeps it from compensating.
 type Run struct {
+	// attempt is the handler's context.
+	attempt  context.Context
 	delivery *queue.Delivery
 	held     run.Held
 	clock    store.Clock
@@ -34,7 +35,8 @@ type Run struct {
 	// used has the names of this pass, of which last is the latest.
 	used map[string]bool
 	last string
-	// passed are the waits that this pass has found to be over. They go into the next commit, for people to read.
+	// passed go into the next commit: the waits that this pass has found to be over, for people to read,
+	// and a step that an earlier pass took for fatal.
 	passed []store.Step
 	// halt is the error after which no step may run. With errAsleep, the rest say what the run waits for.
 	halt     error
@@ -56,7 +58,7 @@ func (r *Run) now() time.Time { return r.clock.At(time.Now()) }
 
 // resume reads a run's steps. It returns no Run if the function is not to be called.
 func resume(ctx context.Context, d *queue.Delivery) (_ *Run, err error) {
-	r := &Run{delivery: d, held: run.HeldBy(d), used: map[string]bool{}}
+	r := &Run{attempt: ctx, delivery: d, held: run.HeldBy(d), used: map[string]bool{}}
 	if !r.held.Row().IsRun {
 		if begun, err := r.begin(ctx); !begun {
 			return nil, err
@@ -87,7 +89,7 @@ func (r *Run) begin(ctx context.Context) (begun bool, err error) {
 			return err
 		}
 		if kept {
-			tx.Purge(r.held.Row())
+			tx.Discard(r.held.Row())
 			return nil
 		}
 		return tx.BeginRuns(ctx, store.Parent{}, r.Key())
@@ -142,6 +144,11 @@ func (r *Run) enter(name string, kind store.StepKind) (*store.Step, error) {
 		return nil, r.halt
 	}
 	r.used[name], r.last = true, name
+	if stored != nil && stored.FatalFor.Equal(r.delivery.SentAt) { // its worker ended before it could bury the run
+		survived := *stored
+		survived.FatalFor = time.Time{}
+		r.passed = append(r.passed, survived)
+	}
 	return stored, nil
 }
 
@@ -199,12 +206,12 @@ func (r *Run) commit(ctx context.Context, change store.Func) error {
 	})
 }
 
-// write adds a change to a transaction, with the waits that have passed.
+// write adds a change to a transaction, with the steps that have passed.
 func (r *Run) write(ctx context.Context, rw *spanner.ReadWriteTransaction, change store.Func) error {
 	return r.held.Store.Within(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
 		r.mu.Lock()
-		for _, wait := range r.passed {
-			tx.PutStep(r.Key(), wait)
+		for _, s := range r.passed {
+			tx.PutStep(r.Key(), s)
 		}
 		r.mu.Unlock()
 		return change(ctx, tx)

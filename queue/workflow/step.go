@@ -2,6 +2,7 @@ package workflow
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -122,6 +123,8 @@ func step[T any](
 
 // take does a step, and returns nil once its result or its lasting failure is stored.
 func (r *Run) take(ctx context.Context, s *store.Step, do func(context.Context, *store.Step) error) error {
+	ctx, cancel := r.outlastFailures(ctx)
+	defer cancel()
 	ctx, end := r.held.Telemetry.Step(ctx, s.Name)
 	err := do(ctx, s)
 	end(err != nil)
@@ -151,4 +154,28 @@ func decodeStored[T any](r *Run, what string, data []byte) (T, error) {
 		return value, r.stop(queue.Permanent(fmt.Errorf("%w: restore the type, or give the step a new name", err)))
 	}
 	return value, nil
+}
+
+// outlastFailures returns a context like the given one, that does not end for another step's failure as an
+// errgroup's does. A run can compensate only once it knows how each of its steps has ended.
+func (r *Run) outlastFailures(given context.Context) (context.Context, context.CancelFunc) {
+	ctx, release := context.WithoutCancel(given), func() {}
+	if deadline, ok := given.Deadline(); ok {
+		ctx, release = context.WithDeadline(ctx, deadline)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	follow := func() {
+		if cause := context.Cause(given); errors.As(cause, new(*StepError)) {
+			context.AfterFunc(r.attempt, func() { cancel(context.Cause(r.attempt)) })
+		} else if errors.Is(given.Err(), context.Canceled) {
+			cancel(cause)
+		}
+	}
+	follow() // a step must not begin under a context that has ended
+	stop := context.AfterFunc(given, follow)
+	return ctx, func() {
+		stop()
+		cancel(nil)
+		release()
+	}
 }

@@ -9,12 +9,14 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 	"cloud.google.com/go/spanner/apiv1/spannerpb"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -246,6 +248,124 @@ func TestACommitThatTheClientRepeatsTakesEffectOnce(t *testing.T) {
 	must(0, g.q.Send(ctx, queue.Message{Key: "k", Kind: flow.Name, Payload: []byte("0")}))
 	equal(t, "the result", must(g.finish("k", saga)), "early")
 	equal(t, "effects", g.effects(), "k charge")
+}
+
+func TestATimeoutThatTheClientRepeatsStandsAgainstALateSignal(t *testing.T) {
+	t.Parallel()
+	g, ctx := newRig(t, googleSQL), t.Context()
+	g.start("k", 0)
+	g.untilAsleep("k", saga)
+	var dropped, signalled atomic.Bool
+	g.Inject(speztest.Fault{
+		Method: "Commit", DropReply: true, Err: status.Error(codes.Internal, "stream terminated by RST_STREAM"),
+		Match: func(c speztest.Call) bool {
+			tag := c.Request.(*spannerpb.CommitRequest).GetRequestOptions().GetTransactionTag()
+			return tag == "spez-queue-step" && !dropped.Swap(true)
+		},
+	})
+	fate := make(chan workflow.Fate, 1)
+	g.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
+		req, _ := c.Request.(interface {
+			GetRequestOptions() *spannerpb.RequestOptions
+		})
+		again := req != nil && req.GetRequestOptions().GetTransactionTag() == "spez-queue-step" && c.Method != "Commit"
+		if again && dropped.Load() && !signalled.Swap(true) {
+			fate <- must(workflow.Deliver(ctx, g.q, "k", "shipped", "parcel"))
+		}
+		return false
+	}})
+	equal(t, "the result", must(g.finish("k", saga)), "refund")
+	equal(t, "the signal's fate", <-fate, workflow.Late)
+}
+
+func TestASignalBySQLIsNotOvertaken(t *testing.T) {
+	t.Parallel()
+	for _, d := range []databasepb.DatabaseDialect{googleSQL, postgreSQL} {
+		g := newRig(t, d)
+		g.start("k", 0)
+		g.untilAsleep("k", saga)
+		g.signalBySQL(d, "k", "shipped", `"first"`)
+		equal(t, "the fate", must(workflow.Deliver(t.Context(), g.q, "k", "shipped", "second")), workflow.Repeat)
+		equal(t, "the result", must(g.finish("k", saga)), "first")
+	}
+}
+
+func declined(context.Context, string) (int, error) {
+	return 0, queue.Permanent(errors.New("declined"))
+}
+
+func TestStepsInAnErrgroupCanCompensate(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, googleSQL)
+	g.start("k", 0)
+	result, err := g.finish("k", func(ctx context.Context, r *workflow.Run, _ int) (string, error) {
+		group, both := errgroup.WithContext(ctx)
+		group.Go(func() error {
+			_, err := workflow.Step(both, r, "charge", declined)
+			return err
+		})
+		group.Go(func() error {
+			<-both.Done()
+			_, err := effect(both, r, "reserve")
+			return err
+		})
+		if err := group.Wait(); !errors.As(err, new(*workflow.StepError)) {
+			return "", err
+		}
+		return effect(ctx, r, "release")
+	})
+	equal(t, "the result", must(result, err), "release")
+	equal(t, "effects", g.effects(), "k release, k reserve")
+}
+
+func TestAStepsContextEndsForAnyOtherCause(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, googleSQL)
+	for in, want := range []string{context.Canceled.Error(), context.DeadlineExceeded.Error()} {
+		g.start(want, in)
+		_, err := g.finish(want, func(ctx context.Context, r *workflow.Run, in int) (string, error) {
+			ctx, cancel := context.WithTimeout(ctx, []time.Duration{time.Hour, time.Millisecond}[in])
+			defer cancel()
+			return workflow.Step(ctx, r, "a", func(ctx context.Context, _ string) (string, error) {
+				if in == 0 {
+					cancel()
+				}
+				<-ctx.Done()
+				return "", ctx.Err()
+			})
+		})
+		wantError(t, err, want)
+	}
+}
+
+// The first worker has noted that the run dies of the step, and ends before it buries the run. The next has new code.
+func TestARetryDoesNotTakeUpAStepThatWasCompensatedAfterAll(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, googleSQL)
+	var charges atomic.Int64
+	charge := func(ctx context.Context, r *workflow.Run, _ int) (string, error) {
+		_, err := workflow.Step(ctx, r, "charge", func(ctx context.Context, key string) (int, error) {
+			charges.Add(1)
+			return declined(ctx, key)
+		})
+		return "", err
+	}
+	g.start("k", 0)
+	_, _ = queuetest.Run(t, g.q, "k", queue.Kind[int]{Name: flow.Name}, func(ctx context.Context, d *queue.Delivery, in int) error {
+		_ = workflow.Handler(charge)(ctx, d, in)
+		return queue.Snooze(0)
+	})
+	compensate := func(ctx context.Context, r *workflow.Run, in int) (string, error) {
+		_, failure := charge(ctx, r, in)
+		_, err := effect(ctx, r, "release")
+		return "", errors.Join(failure, err)
+	}
+	for range 2 {
+		_, err := g.finish("k", compensate)
+		wantError(t, err, "declined")
+		must(g.q.Retry(t.Context(), "k"))
+	}
+	equal(t, "charges", charges.Load(), 1)
 }
 
 func TestARunsStepsGoWhenItDoes(t *testing.T) {

@@ -85,7 +85,12 @@ func Await[T any](ctx context.Context, r *Run, name string, timeout time.Duratio
 func (r *Run) timeOut(ctx context.Context, wait *store.Step) (signal *store.Step, err error) {
 	lost := *wait
 	lost.State, lost.Ended = store.StepTimedOut, r.now()
-	err = r.commit(ctx, func(ctx context.Context, tx *store.Tx) (err error) {
+	err = r.commit(ctx, func(ctx context.Context, tx *store.Tx) error {
+		// The client tries again after some errors that follow a commit, and a signal may have come late meanwhile.
+		stored, err := tx.Step(ctx, r.Key(), wait.StepID)
+		if signal = nil; err != nil || stored != nil && stored.State == store.StepTimedOut {
+			return err
+		}
 		if signal, err = tx.ArrivedSignal(ctx, r.Key(), wait.Name); signal != nil || err != nil {
 			return err
 		}

@@ -93,9 +93,11 @@ func (l *Lease) checkClaim(ctx context.Context, tx *store.Tx) error {
 	return err
 }
 
-// counted reports whether the message takes a place under a limit on those in flight.
-func (l *Lease) counted() bool {
-	return l.view.controls.InFlight > 0 || l.view.scopes.Tenant(l.Row.Tenant).InFlight > 0
+// displaced reports whether the lease had run out by a time, under a limit on those in flight.
+// Its place may then have gone to another.
+func (l *Lease) displaced(at time.Time) bool {
+	counted := l.view.controls.InFlight > 0 || l.view.scopes.Tenant(l.Row.Tenant).InFlight > 0
+	return counted && l.status().until.Before(at)
 }
 
 func sendOrder(a, b *Lease) int { return claim.SendOrder(&a.Row.Entry, &b.Row.Entry) }

@@ -178,11 +178,12 @@ func (s *settler) settlePart(ctx context.Context, p *pace.Pace, runs [][]*Lease,
 		return err
 	}
 	s.size.Regain(messages) // no claim may come to do so before all is settled
+	late := st.loseLateRenewals()
 	s.record(ctx, st)
 	if *woke {
 		Wake(s.Store)
 	}
-	return nil
+	return s.settleTogether(ctx, p, late)
 }
 
 // fitting returns how many leading runs go into one commit, at least one, and how many messages they have.
@@ -216,6 +217,7 @@ func (s *settler) begin() *settlement {
 // decide checks the claims in tx, and applies the verdicts on those that hold.
 func (s *settlement) decide(ctx context.Context, tx *store.Tx, runs [][]*Lease, vs verdicts) error {
 	var wanted []*claim.Entry
+	fence := tx.Fence
 	for _, run := range runs {
 		if run[0].queue != tx.Address() {
 			return errors.New("a delivery was not claimed from this queue")
@@ -224,9 +226,12 @@ func (s *settlement) decide(ctx context.Context, tx *store.Tx, runs [][]*Lease, 
 			if l.status().result != ack {
 				wanted = append(wanted, &l.Row.Entry)
 			}
+			if vs[l].action == extend {
+				fence = tx.FenceLeases
+			}
 		}
 	}
-	rows, err := tx.Fence(ctx, wanted)
+	rows, err := fence(ctx, wanted)
 	if err != nil {
 		return err
 	}
@@ -251,9 +256,11 @@ func (s *settlement) decideRun(tx *store.Tx, run []*Lease, vs verdicts, rows map
 			}
 		case broken:
 			s.apply(tx, l, verdict{action: release})
-		case v.action == extend && l.counted() && l.status().until.Before(s.now):
-			// Its place under the limit may have gone to another since its lease ran out.
+		case v.action == extend && l.displaced(s.now):
 			s.results[l], broken = verdict{action: lose}, true
+		case v.action == extend:
+			s.results[l] = v
+			tx.Renew(r, l.view.clock.At(s.now).Add(v.after))
 		case asked:
 			s.apply(tx, l, v)
 			broken = v.action == retry || v.action == snooze || v.action == release
@@ -274,11 +281,23 @@ func (s *settlement) apply(tx *store.Tx, l *Lease, v verdict) {
 		tx.Reprieve(l.Row, v.reason, now, v.after)
 	case deadLetter:
 		tx.Bury(l.Row, v.reason, now)
-	case extend:
-		tx.Renew(l.Row, now.Add(max(v.after, l.status().until.Sub(s.now))))
 	default:
 		tx.GiveBack(l.Row, v.action == retry, v.reason, now, v.after)
 	}
+}
+
+// loseLateRenewals follows the commit. It returns the releases of the leases that it may have renewed too late.
+func (s *settlement) loseLateRenewals() (late verdicts) {
+	now := time.Now()
+	for l, v := range s.results {
+		if v.action == extend && l.displaced(now) {
+			if late == nil {
+				late = verdicts{}
+			}
+			s.results[l], late[l] = verdict{action: lose}, verdict{action: release}
+		}
+	}
+	return late
 }
 
 // record notes the results of a settlement that has committed.

@@ -120,8 +120,14 @@ func (tx *Tx) Redrive(r *Row) {
 	tx.move(r.Key, claim.Ready, claim.Untimed, change)
 }
 
-// Purge deletes a message, and keeps no record of it.
-func (tx *Tx) Purge(r *Row) { tx.remove(r) }
+// Discard deletes a message, and keeps no record of it.
+func (tx *Tx) Discard(r *Row) { tx.remove(r) }
+
+// Purge deletes a dead letter. Whoever waits for it must not take it for acknowledged.
+func (tx *Tx) Purge(r *Row) {
+	tx.remove(r)
+	tx.keepDropped(r)
+}
 
 // DeadLetters looks at the first n of the wanted messages, which is as many as one commit can change. It
 // returns those that had died by a time, and are still dead, in order.

@@ -66,6 +66,7 @@ var (
 	// fenceColumns leaves out due_at, so that a transaction which has checked its claim holds no lock that a
 	// renewal needs.
 	fenceColumns  = strings.Fields("message_key state sent_at claim is_head group_version")
+	leaseColumns  = slices.Concat(fenceColumns, []string{"due_at"})
 	statusColumns = strings.Fields(
 		"message_key state sent_at seq due_at group_key group_id is_head group_version attempts claim tenant " +
 			formatColumn)

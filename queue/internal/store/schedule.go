@@ -135,8 +135,7 @@ func (tx *Tx) Maintain(
 		run, signal, isSignal := signalIn(r.Key)
 		switch {
 		case r.State == claim.Incoming && isSignal:
-			tx.write(spanner.Delete(tx.messages, spanner.Key{r.Hash, r.Key}))
-			if _, err := tx.Signal(ctx, run, signal, r.Payload, r.ChangedAt); err != nil {
+			if err := tx.takeSignal(ctx, r, run, signal); err != nil {
 				return nil, err
 			}
 		case r.State == claim.Incoming, misplaced(&r.Entry):

@@ -23,6 +23,11 @@ func (tx *Tx) Fence(ctx context.Context, wanted []*claim.Entry) (map[string]*Row
 	return tx.get(ctx, wanted, query{columns: fenceColumns, tag: "fence"})
 }
 
+// FenceLeases is [Tx.Fence] for renewals. It reads when each lease ends, so two renewals of one take turns.
+func (tx *Tx) FenceLeases(ctx context.Context, wanted []*claim.Entry) (map[string]*Row, error) {
+	return tx.get(ctx, wanted, query{columns: leaseColumns, tag: "fence"})
+}
+
 // Holder is who claims, and until when.
 type Holder struct {
 	Token int64
@@ -61,8 +66,10 @@ func (tx *Tx) Claim(r *Row, h Holder, leads bool) {
 	tx.move(r.Key, claim.Claimed, h.Until, r.leaveLane(change))
 }
 
-// Renew makes a lease last until a time.
-func (tx *Tx) Renew(r *Row, until time.Time) { tx.update(r.Key, cells{"due_at": until}) }
+// Renew makes a lease that [Tx.FenceLeases] has read last at least until a time.
+func (tx *Tx) Renew(r *Row, until time.Time) {
+	tx.update(r.Key, cells{"due_at": later(until, r.DueAt)})
+}
 
 // Report stores how far a handler has got.
 func (tx *Tx) Report(r *Row, progress string) { tx.update(r.Key, cells{"progress": progress}) }
@@ -73,7 +80,7 @@ type Outcome string
 const (
 	// Cancelled is a job that was cancelled while finished ones were kept.
 	Cancelled Outcome = "cancelled"
-	// Dropped is one that was cancelled while they were not. It is there only to tell whoever waits for it.
+	// Dropped is one that was purged, or cancelled while they were not. It is there only to tell whoever waits for it.
 	Dropped     Outcome = "dropped"
 	droppedKeep         = time.Hour
 	// resultKeep is how long a job with a result is kept, unless the controls say.
@@ -122,10 +129,14 @@ func (tx *Tx) keepCancelled(ctx context.Context, rows []*Row) error {
 			tx.keep(cmp.Or(whole[r.Key], r), Cancelled, f)
 			tx.endRunAs(r, runEnd{failure: "it was cancelled", keepUntil: f.Now.Add(f.Keep)})
 		} else {
-			tx.keep(&Row{Entry: r.Entry}, Dropped, Finish{Now: time.Now(), Keep: droppedKeep})
+			tx.keepDropped(r)
 		}
 	}
 	return err
+}
+
+func (tx *Tx) keepDropped(r *Row) {
+	tx.keep(&Row{Entry: r.Entry}, Dropped, Finish{Now: time.Now(), Keep: droppedKeep})
 }
 
 // Ack removes a claimed message.

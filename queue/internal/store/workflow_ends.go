@@ -170,50 +170,63 @@ func (tx *Tx) deferParents(ctx context.Context, messages []*Row) (rest []*Row, _
 	return rest, err
 }
 
-// cancelChildren cancels the children that a run waits for, and sees to it that no dead one runs if it is redriven.
+// cancelChildren cancels a run's children, and sees to it that no dead one runs if it is redriven.
 func (tx *Tx) cancelChildren(ctx context.Context, run string) error {
 	// The run's message is locked, so it can start no more, and the steps need no locks.
 	steps, _, err := tx.Steps(ctx, run, math.MaxInt)
 	if err != nil {
 		return err
 	}
-	var keys, failed []string
+	var keys []string
 	for id, s := range steps {
 		for item := range s.Children {
-			if child := steps[StepID{id.Name, item}]; child == nil || child.State == StepWaiting {
+			if child := steps[StepID{id.Name, item}]; child == nil || child.State != StepDone {
 				keys = append(keys, ChildKey(run, s, item))
-			} else if child.State == StepFailed {
-				failed = append(failed, ChildKey(run, s, item))
 			}
 		}
 	}
-	rows, err := tx.status(ctx, Keyed(failed...))
+	// A child may have died or been redriven with no change to those steps, so its own message decides.
+	rows, err := tx.status(ctx, Keyed(keys...))
 	if err != nil {
 		return err
 	}
-	for key, r := range rows {
-		if r.IsRun {
+	var alive []string
+	for _, key := range keys {
+		switch r := rows[key]; {
+		case r == nil || !r.IsRun:
+		case r.State == claim.Dead:
 			tx.PutStep(key, Step{StepID: CancelMark})
+		default:
+			alive = append(alive, key)
 		}
 	}
 	tx.cancelsChildren = true
-	_, err = tx.Abort(ctx, Keyed(keys...))
+	_, err = tx.Abort(ctx, Keyed(alive...))
 	return err
 }
 
-// ReviveChildren redrives those of a step's children that are dead, and returns the items that are under way.
+// ReviveChildren redrives those of a step's failed children that are dead, and returns the items that are under way.
+// It stores the result of any that was redriven and has finished while its parent was not waiting.
 func (tx *Tx) ReviveChildren(ctx context.Context, run string, all *Step, items []int64) (underWay []int64, err error) {
 	keys := make([]string, len(items))
 	for i, item := range items {
 		keys[i] = ChildKey(run, all, item)
 	}
 	rows, err := tx.status(ctx, Keyed(keys...))
+	if err != nil {
+		return nil, err
+	}
+	q := query{table: tx.finished, columns: []string{"message_key", "changed_at", "result", "outcome"}}
+	finished, err := tx.get(ctx, Keyed(keys...), q)
 	for i, key := range keys {
-		if r := rows[key]; r != nil && r.State.IsMessage() {
+		switch r, f := rows[key], finished[key]; {
+		case r != nil && r.State.IsMessage():
 			if r.State == claim.Dead {
 				tx.Redrive(r)
 			}
 			underWay = append(underWay, items[i])
+		case f != nil && f.Outcome == "":
+			tx.PutStep(run, Step{StepID: StepID{all.Name, items[i]}, State: StepDone, Result: f.Result, Ended: f.ChangedAt})
 		}
 	}
 	return underWay, err

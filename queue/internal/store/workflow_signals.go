@@ -26,8 +26,26 @@ const (
 	SignalRepeats SignalFate = "repeat"
 )
 
-// Signal stores a signal, and wakes its run.
+// Signal stores a signal, and wakes its run. One of that name that SQL has sent before comes first.
 func (tx *Tx) Signal(ctx context.Context, run, name string, payload []byte, now time.Time) (SignalFate, error) {
+	earlier, err := tx.signalFromSQL(ctx, run, name)
+	if earlier != nil && err == nil {
+		err = tx.takeSignal(ctx, earlier, run, name)
+	}
+	if err != nil {
+		return "", err
+	}
+	return tx.deliver(ctx, run, name, payload, now)
+}
+
+// takeSignal delivers a signal from SQL, and deletes its row.
+func (tx *Tx) takeSignal(ctx context.Context, r *Row, run, name string) error {
+	tx.write(spanner.Delete(tx.messages, spanner.Key{r.Hash, r.Key}))
+	_, err := tx.deliver(ctx, run, name, r.Payload, r.ChangedAt)
+	return err
+}
+
+func (tx *Tx) deliver(ctx context.Context, run, name string, payload []byte, now time.Time) (SignalFate, error) {
 	fate, message, err := tx.openForSignal(ctx, run, now)
 	if err != nil || fate == SignalLate {
 		return fate, err
@@ -106,19 +124,29 @@ func (tx *Tx) ArrivedSignal(ctx context.Context, run, name string) (*Step, error
 	if signal != nil || err != nil {
 		return signal, err
 	}
+	r, err := tx.signalFromSQL(ctx, run, name)
+	if r == nil || err != nil {
+		return nil, err
+	}
+	signal = &Step{StepID: id, State: StepDone, Result: r.Payload, Ended: r.ChangedAt}
+	tx.PutStep(run, *signal)
+	return signal, nil
+}
+
+// signalFromSQL returns the row of a signal that no receiver has delivered, or nil. Only SQL knows its key's hash.
+func (tx *Tx) signalFromSQL(ctx context.Context, run, name string) (r *Row, _ error) {
 	d, err := tx.Dialect(ctx)
 	if err != nil {
 		return nil, err
 	}
-	stmt := d.Statement(fmt.Sprintf("SELECT payload, changed_at FROM %s WHERE key_hash = %s(@p1) AND message_key = @p1",
-		d.Quote(tx.messages), d.Pick("FARM_FINGERPRINT", "spanner.farm_fingerprint")), signalPrefix+name+":"+run)
+	text := fmt.Sprintf("SELECT key_hash, message_key, payload, changed_at FROM %s "+
+		"WHERE key_hash = %s(@p1) AND message_key = @p1",
+		d.Quote(tx.messages), d.Pick("FARM_FINGERPRINT", "spanner.farm_fingerprint"))
 	opts := spanner.QueryOptions{RequestTag: "spez-queue-signal"}
-	err = tx.rw.QueryWithOptions(ctx, stmt, opts).Do(func(row *spanner.Row) error {
-		signal = &Step{StepID: id, State: StepDone}
-		return row.Columns(&signal.Result, &signal.Ended)
+	rows := tx.rw.QueryWithOptions(ctx, d.Statement(text, signalPrefix+name+":"+run), opts)
+	err = rows.Do(func(row *spanner.Row) (err error) {
+		r, err = decode(row)
+		return err
 	})
-	if signal != nil && err == nil {
-		tx.PutStep(run, *signal)
-	}
-	return signal, err
+	return r, err
 }
