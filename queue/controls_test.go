@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/speztest"
@@ -115,9 +117,9 @@ func TestALeaseThatRunsOutDuringItsRenewalDoesNotPassTheLimit(t *testing.T) {
 	g := plainRig(t)
 	g.control(Controls{InFlight: 1})
 	g.send("", "a")
+	g.send("", "b")
 	r := g.receiver(ReceiverConfig{LeaseDuration: time.Second})
 	ds := must(r.Claim(g.ctx, 1))
-	g.send("", "b")
 	release, extended := g.env.Inject(speztest.Fault{Stall: true, Match: callsOf("settle")}), make(chan error)
 	go func() { extended <- r.Extend(g.ctx, time.Hour, ds...) }()
 	g.reaches(Stats{Due: 2})
@@ -127,4 +129,22 @@ func TestALeaseThatRunsOutDuringItsRenewalDoesNotPassTheLimit(t *testing.T) {
 		t.Errorf("Extend: %v", err)
 	}
 	g.has(Stats{Due: 1, InFlight: 1})
+}
+
+func TestARenewalThatLandsUnheardOfHoldsNoPlaceUnderTheLimit(t *testing.T) {
+	g := plainRig(t)
+	g.control(Controls{InFlight: 1})
+	g.send("", "a")
+	r := g.receiver(ReceiverConfig{LeaseDuration: time.Second})
+	ds := must(r.Claim(g.ctx, 1))
+	lost := status.Error(codes.Unknown, "lost")
+	mend := g.env.Inject(speztest.Fault{Match: commitsOf("settle"), DropReply: true, Err: lost})
+	until := g.job("a").Until
+	_ = r.Extend(g.ctx, time.Hour, ds...)
+	mend()
+	proctest.Eventually(t, "the lease that it knows of ends", func() bool { return must(g.Stats(g.ctx)).Time.After(until) })
+	if err := r.Extend(g.ctx, time.Hour, ds...); !errors.Is(err, ErrClaimLost) {
+		t.Errorf("Extend: %v", err)
+	}
+	g.has(Stats{Due: 1})
 }

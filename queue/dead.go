@@ -6,6 +6,9 @@ import (
 	"iter"
 	"time"
 
+	"cloud.google.com/go/spanner"
+	"google.golang.org/grpc/codes"
+
 	"github.com/spez/spez/queue/internal/claim"
 	"github.com/spez/spez/queue/internal/store"
 )
@@ -103,17 +106,20 @@ func (q *Queue) changeAllDead(
 func (q *Queue) changeDead(
 	ctx context.Context, wanted []*claim.Entry, by time.Time, act func(*store.Tx, *store.Row),
 ) (total int, err error) {
-	for len(wanted) > 0 {
+	for most := claim.MaxBatch; len(wanted) > 0; {
 		var dead []*store.Row
 		var n int
 		err := q.commit(ctx, "dead", func(ctx context.Context, tx *store.Tx) (err error) {
-			dead, n, err = tx.DeadLetters(ctx, wanted, by)
+			dead, n, err = tx.DeadLetters(ctx, wanted[:min(len(wanted), most)], by)
 			for _, r := range dead {
 				act(tx, r)
 			}
 			return err
 		})
-		if err != nil {
+		if spanner.ErrCode(err) == codes.InvalidArgument && n > 1 { // a run's children can make the commit too large
+			most = n / 2
+			continue
+		} else if err != nil {
 			return total, err
 		}
 		total, wanted = total+len(dead), wanted[n:]

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"cloud.google.com/go/spanner"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -209,6 +210,20 @@ func TestPurgeAllSparesAKeyThatDiesAgainMeanwhile(t *testing.T) {
 		return false
 	}})
 	if n := must(g.PurgeAll(g.ctx)); n != 0 || len(g.dead()) != 1 {
+		t.Errorf("it purged %d", n)
+	}
+}
+
+func TestAPurgeThatIsTooLargeIsMadeSmaller(t *testing.T) {
+	g := plainRig(t)
+	r := g.receiver(ReceiverConfig{})
+	g.send("", "a", "b", "c")
+	g.ok(r.Nack(g.ctx, Permanent(errors.New("no")), g.claims(r, "a", "b", "c")...))
+	tooLarge := status.Error(codes.InvalidArgument, "The transaction contains too many mutations")
+	g.env.Inject(speztest.Fault{Err: tooLarge, Match: func(c speztest.Call) bool {
+		return commitsOf("dead")(c) && len(c.Request.(*spannerpb.CommitRequest).GetMutations()) > 2
+	}})
+	if n := must(g.PurgeAll(g.ctx)); n != 3 {
 		t.Errorf("it purged %d", n)
 	}
 }

@@ -210,8 +210,8 @@ func (r *Run) commit(ctx context.Context, change store.Func) error {
 func (r *Run) write(ctx context.Context, rw *spanner.ReadWriteTransaction, change store.Func) error {
 	return r.held.Store.Within(ctx, rw, func(ctx context.Context, tx *store.Tx) error {
 		r.mu.Lock()
-		for _, s := range r.passed {
-			tx.PutStep(r.Key(), s)
+		for _, passed := range r.passed {
+			tx.PutStep(r.Key(), passed)
 		}
 		r.mu.Unlock()
 		return change(ctx, tx)

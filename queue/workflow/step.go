@@ -165,7 +165,7 @@ func (r *Run) outlastFailures(given context.Context) (context.Context, context.C
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	follow := func() {
-		if cause := context.Cause(given); errors.As(cause, new(*StepError)) {
+		if cause := context.Cause(given); errors.As(cause, new(*StepError)) && r.attempt.Err() == nil {
 			context.AfterFunc(r.attempt, func() { cancel(context.Cause(r.attempt)) })
 		} else if errors.Is(given.Err(), context.Canceled) {
 			cancel(cause)

@@ -183,7 +183,7 @@ func (s *settler) settlePart(ctx context.Context, p *pace.Pace, runs [][]*Lease,
 	if *woke {
 		Wake(s.Store)
 	}
-	return s.settleTogether(ctx, p, late)
+	return s.settleTogether(ctx, s.commits, late)
 }
 
 // fitting returns how many leading runs go into one commit, at least one, and how many messages they have.
@@ -257,6 +257,9 @@ func (s *settlement) decideRun(tx *store.Tx, run []*Lease, vs verdicts, rows map
 		case broken:
 			s.apply(tx, l, verdict{action: release})
 		case v.action == extend && l.displaced(s.now):
+			if r.DueAt.After(l.view.clock.At(s.now)) { // a renewal has landed unheard of, or too late
+				s.apply(tx, l, verdict{action: release})
+			}
 			s.results[l], broken = verdict{action: lose}, true
 		case v.action == extend:
 			s.results[l] = v

@@ -132,7 +132,6 @@ func (tx *Tx) Purge(r *Row) {
 // DeadLetters looks at the first n of the wanted messages, which is as many as one commit can change. It
 // returns those that had died by a time, and are still dead, in order.
 func (tx *Tx) DeadLetters(ctx context.Context, wanted []*claim.Entry, by time.Time) (dead []*Row, n int, err error) {
-	wanted = wanted[:min(len(wanted), claim.MaxBatch)]
 	rows, err := tx.get(ctx, wanted, query{columns: endColumns})
 	for bytes := int64(0); n < len(wanted) && bytes < CommitBytes; n++ {
 		if r := rows[wanted[n].Key]; r != nil && r.State == claim.Dead && !r.ChangedAt.After(by) {

@@ -196,6 +196,7 @@ func (tx *Tx) cancelChildren(ctx context.Context, run string) error {
 		case r == nil || !r.IsRun:
 		case r.State == claim.Dead:
 			tx.PutStep(key, Step{StepID: CancelMark})
+			tx.update(key, cells{"state": string(r.State)}) // under repeatable read only a write conflicts with a redrive
 		default:
 			alive = append(alive, key)
 		}
