@@ -98,14 +98,14 @@ func (s *step) load(ctx context.Context) error {
 		}
 		s.targets = append(s.targets, t)
 	}
-	return s.checkWitnesses(ctx)
+	return nil
 }
 
 // checkWitnesses makes sure that a witness which is gone after the step is one that the step has deleted.
 // The lock waits for another's delete that is under way, and holds off any later one.
 func (s *step) checkWitnesses(ctx context.Context) error {
 	var witnessed []*table
-	for _, t := range s.targets {
+	for _, t := range s.touched() {
 		if t.HasWitnesses {
 			witnessed = append(witnessed, t.table)
 		}
@@ -175,6 +175,9 @@ func (s *step) moveUpTo(ctx context.Context, to string, last bool) error {
 		t.sweeping = last && s.canSweep(t, to)
 		t.touched = t.relation != nil && (t.sweeping || slices.Contains(staged, t.source))
 	}
+	if err := s.checkWitnesses(ctx); err != nil {
+		return err
+	}
 	return s.apply(ctx)
 }
 
@@ -190,7 +193,7 @@ func (s *step) record(ctx context.Context) error {
 		filled := t.Record.Filled || t.sweeping
 		complete = complete && filled
 		// A first snapshot's rows pass no step. A disowned table is resynced whatever befalls it.
-		if t.touched && filled || !filled && t.Record.Settings != "" {
+		if t.Record.Settings != "" && (t.touched || !filled && !t.HasWitnesses) {
 			statements = append(statements, t.noteRowsSQL(filled))
 		}
 	}

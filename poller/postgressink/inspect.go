@@ -211,15 +211,15 @@ func (k keeper) inspectTables(ctx context.Context, tx session, all survey, p pro
 		status.Records[source] = t.Record
 		k.fills.Delete(source)
 		r := all.relations[source]
-		switch damage := t.damage(r, p.Reloaded); {
-		case damage != "":
+		if damage := t.damage(r, p.Reloaded); damage != "" {
 			status.Damage[source] = damage
-		case t.HasWitnesses:
+			continue
+		}
+		if t.HasWitnesses {
 			witnessed = append(witnessed, t.table)
-		case !t.Record.Filled && !t.HasRows:
-			if key, _ := r.keyIndex(t.table); key.Unique { // it turns away a repeat
-				k.fills.Store(source, &writer{table: t.table, shape: t.shape(), sql: t.insertSQL()})
-			}
+		}
+		if key, _ := r.keyIndex(t.table); !t.Record.Filled && !t.HasRows && key.Unique { // it turns away a repeat
+			k.fills.Store(source, &writer{table: t.table, shape: t.shape(), sql: t.insertSQL()})
 		}
 	}
 	emptied, err := tx.emptied(ctx, witnessed, "")

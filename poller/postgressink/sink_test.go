@@ -56,6 +56,37 @@ func TestTheCopyIsAGoodGuest(t *testing.T) {
 	})
 }
 
+func TestAFirstSnapshotIsNotStagedAfterItsFirstStepEither(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, pgtest.Start(t), "Orders", ordersDDL)
+	r.fill(1)
+	r.cfg.Sink = sweepless{r.sink}
+	p := r.start()
+	r.await(`SELECT count(*) FROM pg_tables WHERE tablename = 'spez_copy_tables'`, "1")
+	r.await("SELECT witnesses IS NOT NULL FROM spez_copy_tables", "true")
+	p.stop()
+	feed := r.query("SELECT owner FROM spez_copy_feeds")
+	must(r.sink.Describe("Orders").Copy.Inspect(t.Context(), feed, []string{"Orders"}))
+	must(0, r.poller().Read(t.Context(), "Orders", r.apply(remove("Orders", 0), order(1, "new")), func(b poller.Batch) error {
+		b.Feed = feed
+		return r.sink.Send(t.Context(), b)
+	}))
+	r.expect(`SELECT "Item" FROM "Orders" WHERE "ID" = 1`, "new")
+}
+
+func TestRowsThatAUserHasLockedInOneTableHoldUpNoOther(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, pgtest.Start(t), "Orders,Other", ordersDDL, "CREATE TABLE Other (k INT64) PRIMARY KEY (k)")
+	r.apply(put("Other", "k", 1))
+	r.once()
+	tx := must(r.pool.Begin(t.Context()))
+	defer func() { _ = tx.Rollback(t.Context()) }()
+	must(tx.Exec(t.Context(), `SELECT FROM "Other" FOR UPDATE`))
+	r.apply(order(0, "a"))
+	r.once()
+	r.expect(orders, "0a")
+}
+
 func TestABacklogIsAppliedInPartsUnlessTheStepIsWhole(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, pgtest.Start(t), "Orders", ordersDDL)

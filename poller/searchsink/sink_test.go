@@ -251,33 +251,28 @@ func checkRestoredCluster(t *testing.T, server *searchtest.Server) {
 	s.catchUp("1=a 2=b")
 }
 
-// sweepless is a sink whose copy ends no resync. It calls due at the third step that would have.
-type sweepless struct {
+// stepping is a sink whose steps go through a function.
+type stepping struct {
 	*searchsink.Sink
-	due func()
+	step func(step copysink.Step, advance func(copysink.Step) error) error
 }
 
-func (s sweepless) Describe(table string) poller.Destination {
+func (s stepping) Describe(table string) poller.Destination {
 	d := s.Sink.Describe(table)
-	d.Copy = &sweeplessKeeper{Keeper: d.Copy, due: s.due}
+	d.Copy = steppingKeeper{d.Copy, s}
 	return d
 }
 
-type sweeplessKeeper struct {
+type steppingKeeper struct {
 	copysink.Keeper
-	due   func()
-	steps int
+	sink stepping
 }
 
-func (k *sweeplessKeeper) Advance(ctx context.Context, feed string, seen copysink.Status, step copysink.Step) error {
-	if k.steps += len(step.Sweep); k.steps == 3 {
-		k.due()
-	}
-	step.Sweep = nil
-	return k.Keeper.Advance(ctx, feed, seen, step)
+func (k steppingKeeper) Advance(ctx context.Context, feed string, seen copysink.Status, step copysink.Step) error {
+	return k.sink.step(step, func(step copysink.Step) error { return k.Keeper.Advance(ctx, feed, seen, step) })
 }
 
-// In each case the index loses row 1 after a resync has sent it, and so must have it sent once more.
+// In each case the index loses a version of row 1 while the feed is busy with it, and must have it sent once more.
 func checkDamageWithinAResync(t *testing.T, server *searchtest.Server) {
 	notePath := func(s *shop) string { return "spez-copies/_doc/" + s.cfg.Prefix + "orders" }
 	// backUp returns what puts the disks back. The index stays the same one.
@@ -297,7 +292,14 @@ func checkDamageWithinAResync(t *testing.T, server *searchtest.Server) {
 		must(0, s.feed(s.sink(), true).Feed().Resync(s.t.Context()))
 		ctx, stop := context.WithCancel(s.t.Context())
 		defer stop()
-		_ = s.feed(sweepless{s.sink(), stop}, false).Run(ctx)
+		sweeps := 0
+		_ = s.feed(stepping{s.sink(), func(step copysink.Step, advance func(copysink.Step) error) error {
+			if sweeps += len(step.Sweep); sweeps == 3 {
+				stop()
+			}
+			step.Sweep = nil
+			return advance(step)
+		}}, false).Run(ctx)
 	}
 	for name, befall := range map[string]func(*shop){
 		"restored to before it": func(s *shop) {
@@ -324,6 +326,18 @@ func checkDamageWithinAResync(t *testing.T, server *searchtest.Server) {
 				return first
 			})
 			_ = s.run(s.sink()) // it may give up at its start
+		},
+		"restored just after a step": func(s *shop) {
+			restore := backUp(s)
+			s.apply(put(1, "b"))
+			s.catchUp("1=b")
+			restore = sync.OnceFunc(restore)
+			must(0, s.run(stepping{s.sink(), func(step copysink.Step, advance func(copysink.Step) error) error {
+				defer restore()
+				return advance(step)
+			}}))
+			s.catchUp("1=b")
+			s.apply(put(1, "a"))
 		},
 		"restored under a step": func(s *shop) {
 			restore, keeper := backUp(s), s.sink().Describe("Orders").Copy

@@ -38,6 +38,8 @@ func (p *pass) advance(ctx context.Context, next plan) (again bool, err error) {
 		}
 		if p.status, err = p.inspect(ctx); err != nil {
 			return false, err
+		} else if p.status.Through.Before(before.Through) { // storing that would hide the restore from the next pass
+			return false, copysink.ErrStale
 		}
 	}
 	// Whoever waits for the copy must find its rejected rows on record.

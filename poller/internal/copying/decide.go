@@ -36,7 +36,8 @@ type facts struct {
 	began          time.Time
 	// copied is set if the feed has found a copy of the table complete before.
 	copied bool
-	// resent is set if rows were sent again as of a time that the copy has not reached. No rewind repeats those.
+	// resent is set if rows are being sent again, or were as of a time that the copy has not reached.
+	// No rewind repeats those.
 	resent bool
 	// gap is set while the stream misses the table's changes.
 	gap bool
