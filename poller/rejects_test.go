@@ -121,7 +121,7 @@ func TestAResendStopsOnceTheFeedHashesAColumn(t *testing.T) {
 	s.put(0, 201, 201, "secret") // one more than a round takes
 	wantError(t, s.tryOnce(cfg), "rejected")
 	hashing := s.config(rec)
-	hashing.Tables[0].HashColumns, hashing.Tables[0].HashKey = []string{"Name"}, []byte("sixteen bytes or more")
+	hashing.Tables[0].HashColumns, hashing.Tables[0].HashKey = []string{"Name"}, hashKey
 	rollout := sync.OnceFunc(func() { wantError(t, s.tryOnce(hashing), "rejected") })
 	cfg.Sink = poller.Wrap(rec, func(ctx context.Context, _ poller.Batch, next func(context.Context) error) error {
 		rollout()

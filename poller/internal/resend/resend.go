@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"reflect"
 	"slices"
 	"time"
 
@@ -124,18 +125,39 @@ func (r *Resender) Resend(ctx context.Context, rejects []state.Reject, res *Resu
 // replan plans a round, and returns the time as of which the plan holds and the feed has these settings.
 // A resend holds no lease, so no rollout waits for it. Rows of that time are older than any resync that one begins.
 func (r *Resender) replan(ctx context.Context) (time.Time, error) {
-	view, err := r.Store.View(ctx)
-	if err != nil {
-		return time.Time{}, err
+	for {
+		planned, err := r.Store.View(ctx)
+		if err == nil {
+			err = r.Settings.Check(planned)
+		}
+		if err == nil {
+			r.plan, err = Plan(ctx, r.Table, planned, planned.Time)
+		}
+		if err != nil {
+			return time.Time{}, err
+		} else if !planned.Bindings[r.Table.ID].Copy {
+			return planned.Time, nil
+		}
+		if at, holds, err := r.noteResend(ctx, planned); holds || err != nil {
+			return at, err
+		}
 	}
-	err = r.Store.Change(ctx, "spez-resend", view, func(v *state.View) (state.Change, error) {
-		view = v
-		return state.NoteResend(v, r.Table.ID), r.Settings.Check(v)
+}
+
+// noteResend stores that a copy is to get rows as of now, and reports whether a plan from an earlier view still holds.
+// A copy refuses rows of a time that it has passed, so the planning must not come between the two.
+func (r *Resender) noteResend(ctx context.Context, planned *state.View) (at time.Time, holds bool, err error) {
+	id := r.Table.ID
+	err = r.Store.Change(ctx, "spez-resend", planned, func(v *state.View) (state.Change, error) {
+		at, holds = v.Time, reflect.DeepEqual(v.Bindings[id], planned.Bindings[id]) &&
+			reflect.DeepEqual(v.History[id].Columns, planned.History[id].Columns)
+		return state.NoteResend(v, id), nil
 	})
-	if err == nil {
-		r.plan, err = Plan(ctx, r.Table, view, view.Time)
+	if err != nil {
+		return at, false, err
 	}
-	return view.Time, err
+	altered, _, err := r.Table.Catalog.Version(ctx, at)
+	return at, holds && !altered.After(planned.Time), err
 }
 
 // key returns a rejected row's key as the plan makes it now. It differs from the stored one
@@ -322,10 +344,10 @@ func Plan(ctx context.Context, t *tableplan.Table, view *state.View, at time.Tim
 	}
 	narrowed := tableplan.New(t.Settings, t.Target, t.Catalog)
 	narrowed.Feed = t.Feed
-	var h tableplan.ColumnHistory
+	h := tableplan.ColumnHistory{Withheld: map[string]time.Time{}}
 	for name, c := range view.History[t.ID].Columns {
 		if c.Withheld && !tableplan.ContainsFold(t.Hash, name) {
-			h.Withheld = append(h.Withheld, name)
+			h.Withheld[name] = time.Time{}
 		}
 	}
 	narrowed.Remember(h)
