@@ -1,9 +1,11 @@
 package poller_test
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
+	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
 
 	"github.com/spez/spez/internal/dialect"
@@ -27,4 +29,21 @@ func TestARowDeletionPolicyThatHasOvertakenAScanIsAGap(t *testing.T) {
 		cfg.Feed = "new"
 		s.once(cfg)
 	})
+}
+
+// The lease is so long that the scan catches up before the replica next looks at the schema.
+func TestAScanThatWasCutOffForLongerThanItsRowsLiveLeavesAGap(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL, "ALTER TABLE "+items+" ADD ROW DELETION POLICY (OLDER_THAN(Timestamp, INTERVAL 9 DAY))")
+	cfg := s.config(&recorder{})
+	cfg.LeaseDuration = time.Minute
+	p := s.start(cfg)
+	s.awaitPast(p.Poller, s.put(0, 1, 1, "a"))
+	then := time.Now().Add(-10 * 24 * time.Hour)
+	s.apply(spanner.Update("spez_tables", []string{"feed", "table_name", "history"},
+		[]any{"default", items, fmt.Sprintf(`{"accounted":%q}`, then.Format(time.RFC3339Nano))}))
+	_, err := p.Feed().Rewind(t.Context(), then)
+	must(t, err)
+	s.awaitPast(p.Poller, s.put(1, 2, 1, "a"))
+	equal(t, "gaps", len(s.status(p.Poller).Gaps), 1)
 }

@@ -177,6 +177,26 @@ func TestAReplicaThatAPauseDidNotSeeTakesNothing(t *testing.T) {
 	equal(t, "events", sink.len(), 0)
 }
 
+func TestAReplicaWhoseLeaseHasLapsedQueuesNothingAfterAPause(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	out := s.outlet("queue")
+	cfg := s.config(out.sink)
+	cfg.LeaseDuration = time.Second
+	p := s.start(cfg)
+	s.awaitPast(p.Poller, s.put(0, 1, 1, "a"))
+	release := s.Inject(speztest.Fault{Stall: true, Match: func(c speztest.Call) bool {
+		return tagged("spez-checkpoint")(c) && c.Method != "Commit" // an open transaction would hold up the emulator
+	}})
+	s.awaitStatus(p.Poller, "its lease lapses", func(st poller.Status) bool { return len(st.Replicas) == 0 })
+	must(t, p.Feed().Pause(t.Context()))
+	s.put(1, 2, 1, "a")
+	awaitMore(t, s.counter(tagged("spez-scan")), 2)
+	release()
+	s.awaitStatus(p.Poller, "it stands still", func(st poller.Status) bool { return len(st.Replicas) == 1 && st.ByReplica[st.Replicas[0]].Paused })
+	equal(t, "sent", column(out.collect(), "ID"), []string{"0"})
+}
+
 // runOnAShortLease returns a replica that has begun its feed and sent a row, and the result of its run.
 func runOnAShortLease(t *testing.T) (stack, *poller.Poller, <-chan error) {
 	t.Helper()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -244,6 +245,75 @@ func TestANewColumnWithAWithheldOnesNameIsSentFromItsFirstRow(t *testing.T) {
 			equal(t, "colors", column(rec.all(), "Color"), []string{"", "blue"})
 		})
 	}
+}
+
+// The column is the table's last, so the table is then just as it was.
+func TestANewColumnLetsNoValueOutOfAWithheldOneOfItsName(t *testing.T) {
+	t.Parallel()
+	for _, capture := range []string{"NEW_ROW", "OLD_AND_NEW_VALUES"} {
+		t.Run(capture, func(t *testing.T) {
+			t.Parallel()
+			add := "ALTER TABLE " + items + " ADD COLUMN Note STRING(MAX)"
+			s, rec := itemsStack(t, googleSQL, add, createStream(googleSQL, "changes", items, capture)), &recorder{}
+			write := func(id int, note string) {
+				s.apply(item(items, id, "a"), spanner.Update(items, []string{"ID", "Note"}, []any{id, note}))
+			}
+			cfg := s.streamConfig(rec)
+			cfg.Tables[0].ExcludeColumns = []string{"Note"}
+			write(0, "secret")
+			s.once(cfg)
+			s.ddl("ALTER TABLE " + items + " DROP COLUMN Note")
+			cfg.Tables[0].ExcludeColumns = nil
+			s.once(cfg)
+			s.ddl(add)
+			write(1, "public")
+			for _, expired := range []bool{false, true} {
+				_, err := s.poller(cfg).Feed().Rewind(t.Context(), cfg.Tables[0].Start)
+				if must(t, err); expired {
+					s.expireVersions()
+					cfg.MissingColumns = poller.Latest
+				}
+				s.once(cfg)
+			}
+			notes := slices.DeleteFunc(column(rec.all(), "Note"), func(note string) bool { return note == "" })
+			equal(t, "notes", slices.Compact(notes), []string{"public"})
+		})
+	}
+}
+
+func TestAColumnThatIsDroppedWhileItsTableIsPlannedIsStillSent(t *testing.T) {
+	t.Parallel()
+	s, rec := itemsStack(t, googleSQL), &recorder{}
+	cfg := s.streamConfig(rec)
+	s.put(0, 1, 1, "a")
+	drop := sync.OnceFunc(func() { s.ddl("ALTER TABLE " + items + " DROP COLUMN Color") })
+	s.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
+		if query, _ := c.Request.(*spannerpb.ExecuteSqlRequest); strings.HasSuffix(query.GetSql(), "LIMIT 0") {
+			drop()
+		}
+		return false
+	}})
+	s.once(cfg)
+	equal(t, "history", history(rec.all()), []string{"insert 0 blue/a"})
+}
+
+// The lease is so long that the replica moves past the change of schema before it next looks at that.
+func TestLongAStreamThatMissesChangesJustAfterAForwardRewindLeavesAGap(t *testing.T) {
+	proctest.Long(t)
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	cfg := s.streamConfig(&recorder{})
+	cfg.LeaseDuration = time.Minute
+	p := s.start(cfg)
+	s.awaitPast(p.Poller, s.put(0, 1, 1, "a"))
+	_, err := p.Feed().Rewind(t.Context(), time.Now().Add(time.Second))
+	must(t, err)
+	s.ddl("ALTER CHANGE STREAM changes DROP FOR ALL")
+	s.apply(spanner.Delete(items, spanner.Key{0}))
+	s.ddl("ALTER CHANGE STREAM changes SET FOR " + items)
+	s.awaitPast(p.Poller, s.put(1, 2, 1, "a"))
+	p.stop()
+	wantError(t, s.tryOnce(cfg), "did not watch it")
 }
 
 func TestAnOldChangeIsNotReadWithItsColumnsNewType(t *testing.T) {

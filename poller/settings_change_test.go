@@ -173,7 +173,7 @@ func TestAReplicaThatBringsANewTableBindsNoDisputedOne(t *testing.T) {
 	t.Parallel()
 	s, rec := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Other")), &recorder{}
 	old, next := s.config(rec), s.config(rec, items, "Other")
-	next.Tables[0].HashColumns, next.Tables[0].HashKey = []string{"Name"}, []byte("sixteen bytes or more")
+	old.LeaseDuration, next.Tables[0].HashColumns, next.Tables[0].HashKey = time.Minute, []string{"Name"}, hashKey
 	first := s.start(old)
 	s.awaitPast(first.Poller, s.put(0, 1, 1, "public"))
 	second := s.start(next)
@@ -190,11 +190,13 @@ func TestAResyncOfANewTableOutlastsReplicasThatLackIt(t *testing.T) {
 	t.Parallel()
 	s := itemsStack(t, googleSQL, itemsDDL(googleSQL, "Other"), createStream(googleSQL, "changes", "ALL", "NEW_ROW"))
 	rec := &recorder{}
-	old, next := s.streamConfig(rec), s.streamConfig(rec, items, "Other")
 	s.apply(item("Other", 1, "other"))
+	old, next := s.streamConfig(rec), s.streamConfig(rec, items, "Other")
 	s.once(old)
 	must(t, s.poller(next).Feed().Resync(t.Context(), "Other"))
 	s.once(old)
+	_, err := s.poller(next).Feed().Rewind(t.Context(), old.Tables[0].Start)
+	must(t, err)
 	s.once(next)
 	equal(t, "names", column(rec.all(), "Name"), []string{"other"})
 }

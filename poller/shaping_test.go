@@ -123,16 +123,19 @@ func TestShapingNeverFallsOpenWhenAColumnGoes(t *testing.T) {
 
 func TestAHashedColumnStaysOutAfterItIsDropped(t *testing.T) {
 	t.Parallel()
-	s, rec := itemsStack(t, googleSQL), &recorder{}
-	cfg := s.streamConfig(rec)
-	cfg.Tables[0].HashColumns, cfg.Tables[0].HashKey = []string{"Color", "Name"}, hashKey
-	s.once(cfg)
-	s.put(0, 1, 1, "a")
-	s.ddl("ALTER CHANGE STREAM changes SET FOR ALL", "ALTER TABLE "+items+" DROP COLUMN Color")
-	cfg.Tables[0].HashColumns = []string{"Name"}
-	must(t, s.poller(cfg).Feed().SwitchSink(t.Context()))
-	s.once(cfg)
-	equal(t, "colours and names", fmt.Sprint(column(rec.all(), "Color"), column(rec.all(), "Name")), "[] ["+hashOf("a")+"]")
+	for _, included := range [][]string{nil, {"Color", "Name"}} {
+		s, rec := itemsStack(t, googleSQL), &recorder{}
+		cfg := s.streamConfig(rec)
+		cfg.Tables[0].HashColumns, cfg.Tables[0].HashKey = []string{"Color", "Name"}, hashKey
+		cfg.Tables[0].IncludeColumns = included
+		s.once(cfg)
+		s.put(0, 1, 1, "a")
+		s.ddl("ALTER CHANGE STREAM changes SET FOR ALL", "ALTER TABLE "+items+" DROP COLUMN Color")
+		cfg.Tables[0].HashColumns = []string{"Name"}
+		must(t, s.poller(cfg).Feed().SwitchSink(t.Context()))
+		s.once(cfg)
+		equal(t, "colours and names", fmt.Sprint(column(rec.all(), "Color"), column(rec.all(), "Name")), "[] ["+hashOf("a")+"]")
+	}
 }
 
 func TestAFeedIsTiedToItsHashKey(t *testing.T) {

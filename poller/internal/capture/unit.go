@@ -97,6 +97,7 @@ func (c *Capture) newReader(id state.UnitID, cursor *reading.Cursor, log *slog.L
 	default:
 		r := &scan.Reader{
 			Unit: id, Table: t, Cursor: cursor, Ranges: c.ranges, NoRepeats: t.Target.Mutations != nil, Log: log,
+			Account: c.monitor.Refresh,
 		}
 		if c.cfg.Probe {
 			r.Probes = &c.probes
@@ -187,6 +188,10 @@ func (u *unit) record(ctx context.Context, r delivery.Receipt[state.Position]) e
 	tag := "spez-reject"
 	if r.Mark != nil {
 		tag = "spez-send"
+	}
+	// A pause and a rollout wait only for live replicas, and leave the tokens as they are.
+	if err := u.task.AwaitLease(ctx); err != nil {
+		return stateError{err}
 	}
 	began := time.Now()
 	err := u.task.Commit(ctx, tag, u.watched, func(_ context.Context, tx *store.Tx, stored state.Unit) error {

@@ -53,7 +53,7 @@ func (f *findings) warn(subject, fix, format string, args ...any) {
 func (f *Feed) Check(ctx context.Context) []Finding {
 	var found findings
 	var view *state.View
-	infos, sourceErr := f.Catalog.Tables(ctx, catalog.Latest, f.Settings.IDs()...)
+	schema, sourceErr := f.Catalog.Snapshot(ctx, catalog.Latest, f.Settings.IDs()...)
 	found.add("source", sourceErr)
 	if sourceErr == nil || f.Store.Client.DatabaseName() != f.Catalog.Client.DatabaseName() {
 		view = f.checkState(ctx, &found)
@@ -61,11 +61,11 @@ func (f *Feed) Check(ctx context.Context) []Finding {
 	plans, ofTables := make([]*tableplan.Plan, len(f.Tables)), make([]findings, len(f.Tables))
 	f.eachTable(func(i int, t *tableplan.Table) {
 		defer func() { ofTables[i].add(t.Name, f.CheckSink(ctx, t.ID, plans[i])) }()
-		if sourceErr != nil || t.Discovered && infos[t.ID] == nil {
+		if sourceErr != nil || t.Discovered && schema.Tables[t.ID] == nil {
 			return
 		}
 		var err error
-		if plans[i], err = f.plan(ctx, t, infos[t.ID], view); err != nil {
+		if plans[i], err = f.plan(ctx, t, schema, view); err != nil {
 			plans[i] = nil
 			ofTables[i].add(t.Name, err)
 		} else {
@@ -243,12 +243,12 @@ func (f *Feed) passesOver(w catalog.Watched) bool {
 // SourceDDL returns the statement that creates the stream, if it is missing, and
 // those that would give the scanned tables shard indexes.
 func (f *Feed) SourceDDL(ctx context.Context, oldValues bool) (streamDDL, shardDDL []string, err error) {
-	infos, err := f.Catalog.Tables(ctx, catalog.Latest, f.Settings.IDs()...)
+	schema, err := f.Catalog.Snapshot(ctx, catalog.Latest, f.Settings.IDs()...)
 	if err != nil {
 		return nil, nil, err
 	}
 	plans, errs := make([]*tableplan.Plan, len(f.Tables)), make([]error, len(f.Tables))
-	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = f.plan(ctx, t, infos[t.ID], nil) })
+	f.eachTable(func(i int, t *tableplan.Table) { plans[i], errs[i] = f.plan(ctx, t, schema, nil) })
 	if err := cmp.Or(errs...); err != nil {
 		return nil, nil, err
 	}

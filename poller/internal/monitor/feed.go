@@ -59,11 +59,11 @@ func planned(plans []*tableplan.Plan) []*tableplan.Plan {
 
 // Plan plans one table as it is now. It needs no state tables.
 func (f *Feed) Plan(ctx context.Context, t *tableplan.Table) (*tableplan.Plan, error) {
-	infos, err := f.Catalog.Tables(ctx, catalog.Latest, t.Name)
+	schema, err := f.Catalog.Snapshot(ctx, catalog.Latest, t.Name)
 	if err != nil {
 		return nil, err
 	}
-	return f.plan(ctx, t, infos[t.ID], nil)
+	return f.plan(ctx, t, schema, nil)
 }
 
 // Count returns how many rows meet an operator's condition, and refuses one that is none.
@@ -91,8 +91,11 @@ func (f *Feed) Count(ctx context.Context, t *tableplan.Table, condition string) 
 // plan plans a table, and refuses a column list with a name that the feed has never had:
 // a misspelt column would be leaked or lost. Once a table is planned, a column that
 // goes missing has been dropped, which is no fault. The view may be nil.
-func (f *Feed) plan(ctx context.Context, t *tableplan.Table, info *catalog.Table, view *state.View) (*tableplan.Plan, error) {
-	p, err := t.PlanFor(ctx, info, catalog.Latest)
+func (f *Feed) plan(
+	ctx context.Context, t *tableplan.Table, schema catalog.Snapshot, view *state.View,
+) (*tableplan.Plan, error) {
+	info := schema.Tables[t.ID]
+	p, err := t.PlanFor(ctx, info, schema.At)
 	if err != nil || t.Plan() != nil || len(t.Unmatched(info)) == 0 {
 		return p, err
 	}
@@ -162,28 +165,28 @@ func (f *Feed) checkStart(ctx context.Context, view *state.View) error {
 	return f.Stream.CheckStart(ctx, f.Tables, start)
 }
 
-// columnsAfter returns what the feed is to remember of a table's columns under a
-// plan, and the columns that start to be sent.
-func columnsAfter(known state.Columns, p *tableplan.Plan, now time.Time) (state.Columns, []string) {
-	sent := map[string]bool{}
+// lookAt returns what a plan, made for the table as of a time, says of its columns.
+func lookAt(p *tableplan.Plan, at time.Time) state.Look {
+	l := state.Look{At: at, Sent: map[string]bool{}, Unmatched: map[string]bool{}}
 	for _, c := range p.Info.Columns {
-		sent[c.Name] = p.Sends(c.Name)
+		l.Sent[c.Name] = p.Sends(c.Name)
 	}
 	for _, name := range p.Table.Unmatched(p.Info) {
-		sent[name] = len(p.Table.Include) > 0
+		l.Unmatched[name] = tableplan.ContainsFold(p.Table.Exclude, name)
 	}
-	return known.With(sent, now)
+	return l
 }
 
 // columnHistory returns what a table's plans need to know of its stored columns, given the table as of a time.
 func columnHistory(columns state.Columns, info *catalog.Table, at time.Time) tableplan.ColumnHistory {
-	h := tableplan.ColumnHistory{GoneAt: at, Added: map[string]time.Time{}}
+	h := tableplan.ColumnHistory{Withheld: map[string]time.Time{}, Added: map[string]time.Time{}}
 	for name, c := range columns {
 		if _, exists := info.Column(name); !exists && c.Withheld {
-			h.Withheld = append(h.Withheld, name)
+			h.Withheld[name] = at
+		} else if !c.WithheldUntil.IsZero() {
+			h.Withheld[name] = c.WithheldUntil
 		}
 		h.Added[strings.ToLower(name)] = c.Added
 	}
-	slices.Sort(h.Withheld)
 	return h
 }

@@ -199,7 +199,7 @@ func (m *Monitor) planTable(
 	} else if info == nil && t.Discovered {
 		return nil, nil //nolint:nilnil // it is gone, which its gap reports
 	}
-	p, err := m.cfg.Feed.plan(ctx, t, info, view)
+	p, err := m.cfg.Feed.plan(ctx, t, schema, view)
 	if err == nil && before != nil {
 		// A sink that is merely away is waited for when there is something to send.
 		if err := m.cfg.Feed.CheckSink(ctx, t.ID, p); problem.Is(err) {
@@ -241,7 +241,7 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 	var after *state.View
 	started := make([][]string, len(plans))
 	err = f.Store.Change(ctx, "spez-history", view, func(v *state.View) (state.Change, error) {
-		c := state.Change{History: map[string]state.History{}}
+		c, rivals := state.Change{History: map[string]state.History{}}, v.Rivals(f.Shaping())
 		for i, t := range f.Tables {
 			h := v.History[t.ID]
 			if h.Checked.Equal(view.History[t.ID].Checked) { // or another hand has been there since
@@ -252,7 +252,9 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 			}
 			if plans[i] != nil {
 				h.Name, h.Outline = t.Name, outline(plans[i])
-				h.Columns, started[i] = columnsAfter(h.Columns, plans[i], now)
+				look := lookAt(plans[i], at)
+				look.Unsure = rivals[t.ID].ID != "" || !reflect.DeepEqual(h.Columns, view.History[t.ID].Columns)
+				h.Columns, started[i] = h.Columns.With(look, now)
 				position, _ := v.Watermark(t.ID)
 				h = h.Expire(position, v.Time, plans[i].RowLifetime())
 			}

@@ -124,6 +124,11 @@ func (t *Task) WhileLeased(ctx context.Context, f func(context.Context) error) e
 	return t.replica.lease.do(ctx, f)
 }
 
+// AwaitLease waits until the lease holds.
+func (t *Task) AwaitLease(ctx context.Context) error {
+	return t.WhileLeased(ctx, func(context.Context) error { return nil })
+}
+
 // Commit runs f in a transaction that first checks the task's token. If the token has changed, it ends
 // Sending. With watched set, change streams record the commit: see [store.Store.UpdateWatched].
 func (t *Task) Commit(

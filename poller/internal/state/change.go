@@ -106,15 +106,17 @@ func Finish(successors ...Unit) Handover {
 // The scan keeps the rows that rest picks.
 func Split(at time.Time, rest Shards, added []string) Handover {
 	return Handover{Decide: func(scan Unit, _ []Unit) (c Change) {
+		existing := scan.Position.Reached(at).Existing
 		for _, value := range added {
 			c.Reset = append(c.Reset, Unit{
 				UnitID: UnitID{Kind: Shard, Table: scan.Table, Part: value},
 				Position: Position{
-					Time: at, Shards: &Shards{Column: rest.Column, Expression: rest.Expression, Values: []string{value}},
+					Time: at, Existing: existing,
+					Shards: &Shards{Column: rest.Column, Expression: rest.Expression, Values: []string{value}},
 				},
 			})
 		}
-		scan.Position = Position{Time: at, Shards: &rest}
+		scan.Position = Position{Time: at, Existing: existing, Shards: &rest}
 		c.Reset = append(c.Reset, scan)
 		return c
 	}}
@@ -129,6 +131,11 @@ func Merge(pos Position) Handover {
 		shards = append(shards, Unit{UnitID: UnitID{Kind: Shard, Table: scan.Table, Part: "rest"}, Position: pos})
 		merged := Position{Time: latestOf(shards), Again: pos.Again}
 		for _, u := range shards {
+			merged.Existing = Later(merged.Existing, u.Position.Existing)
+			if merged.Time.IsZero() { // none has sent anything, and a zero Stop is none
+				c.Delete = append(c.Delete, u.UnitID)
+				continue
+			}
 			u.Position.Stop, u.Position.Again = merged.Time, nil
 			c.Reset, merged.Parents = append(c.Reset, u), append(merged.Parents, u.UnitID)
 		}

@@ -18,6 +18,8 @@ type History struct {
 	Name string `json:"name,omitempty"`
 	// Checked is when the last version of the schema that was looked at took effect.
 	Checked time.Time `json:"checked,omitzero"`
+	// Restarted is the time from which versions are to be looked at, while Checked is zero.
+	Restarted time.Time `json:"restarted,omitzero"`
 	// Unwatched gives the reasons why, in that version, changes could pass unseen.
 	Unwatched []string `json:"blind,omitempty"`
 	// Gaps stay until an operator closes them.
@@ -133,9 +135,9 @@ func (h History) withGap(g Gap) History {
 	return h
 }
 
-// restarted returns the history of a table whose next look is to be a first one.
-func (h History) restarted() History {
-	h.Checked, h.Unwatched = time.Time{}, nil
+// restarted returns the history of a table whose next look is to be a first one, as of a time.
+func (h History) restarted(at time.Time) History {
+	h.Checked, h.Unwatched, h.Restarted = time.Time{}, nil, at
 	return h
 }
 
@@ -146,6 +148,10 @@ type Columns map[string]Column
 type Column struct {
 	// Withheld is set if events lacked it when it was last seen.
 	Withheld bool `json:"withheld,omitempty"`
+	// Dropped is set once a withheld column has been seen gone, until its name is seen again.
+	Dropped bool `json:"dropped,omitempty"`
+	// WithheldUntil is when that was. The values up to then stay out, whatever a later column of the name is.
+	WithheldUntil time.Time `json:"withheld_until,omitzero"`
 	// Added is when it was first seen, or zero if it was there at the first look.
 	Added time.Time `json:"added,omitzero"`
 }
@@ -156,22 +162,49 @@ func (c Columns) Get(name string) (Column, bool) {
 	return column, ok
 }
 
+// Look is what was seen of a table's columns at a time.
+type Look struct {
+	At time.Time
+	// Sent has each column that the table had, and whether events have it.
+	Sent map[string]bool
+	// Unmatched are the other names that the settings list, and whether they exclude them.
+	Unmatched map[string]bool
+	// Unsure is set if other replicas may have other settings, or later ones. No column then ceases to be withheld.
+	Unsure bool
+}
+
 // With returns c after a look at the table, and the columns that start to be sent.
-// sent has each column that was seen, and whether events have it.
-func (c Columns) With(sent map[string]bool, now time.Time) (after Columns, started []string) {
+func (c Columns) With(l Look, now time.Time) (after Columns, started []string) {
 	after = Columns{}
 	maps.Copy(after, c)
-	for name, isSent := range sent {
+	for name, excluded := range l.Unmatched {
+		column, _ := c.Get(name)
+		column.Withheld = column.Withheld || excluded
+		after[strings.ToLower(name)] = column
+	}
+	present := Columns{}
+	for name, isSent := range l.Sent {
 		column, known := c.Get(name)
 		if len(c) > 0 && !known {
 			column.Added = now
 		}
+		if isSent && column.Withheld && l.Unsure {
+			present[strings.ToLower(name)] = column
+			continue
+		}
 		if len(c) > 0 && isSent && (!known || column.Withheld) {
 			started = append(started, name)
 		}
-		column.Withheld = !isSent
-		after[strings.ToLower(name)] = column
+		column.Withheld, column.Dropped = !isSent, false
+		present[strings.ToLower(name)] = column
 	}
+	for name, column := range after {
+		if _, exists := present[name]; !exists && column.Withheld && !column.Dropped {
+			column.Dropped, column.WithheldUntil = true, Later(column.WithheldUntil, l.At)
+			after[name] = column
+		}
+	}
+	maps.Copy(after, present)
 	slices.Sort(started)
 	return after, started
 }

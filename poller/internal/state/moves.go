@@ -21,9 +21,9 @@ func (s Settings) Rewind(v *View, to time.Time, tables []string) (c Change, err 
 				continue
 			}
 			// Whoever asks for the last hours again may not know that older rows are yet to be sent.
-			scan, _ := v.Unit(ScanID(t.ID))
+			sendsExisting := func(u Unit) bool { return u.Table == t.ID && !u.Position.Existing.IsZero() }
 			from, _ := v.Watermark(t.ID)
-			if to.After(from) && (v.Backfilling(t.ID) || !scan.Position.Existing.IsZero()) {
+			if to.After(from) && (v.Backfilling(t.ID) || slices.ContainsFunc(v.Units, sendsExisting)) {
 				c.addGap(v, t.ID, Gap{From: from, To: to, Reason: "a rewind ended its backfill"})
 			}
 			c.restartScan(v, t, to)
@@ -32,7 +32,9 @@ func (s Settings) Rewind(v *View, to time.Time, tables []string) (c Change, err 
 	}
 	from, _ := v.Watermark("")
 	c = s.restartStream(v, to, s.Snapshot && to.After(from))
-	c.Feed.Removed = v.RemovedTables()
+	if v.Feed != nil {
+		c.Feed.Removed, c.Feed.Asked = v.Feed.Removed, v.Feed.Asked
+	}
 	if to.After(from) { // what the schema did in the span that is skipped no longer matters
 		for _, id := range s.IDs() {
 			if v.Bindings[id].Copy {
@@ -40,7 +42,7 @@ func (s Settings) Rewind(v *View, to time.Time, tables []string) (c Change, err 
 			}
 			c.editHistory(v, id, func(h History) History {
 				h.Gaps = slices.DeleteFunc(slices.Clone(h.Gaps), func(g Gap) bool { return s.Snapshot && g.closed() })
-				return h.restarted()
+				return h.restarted(to)
 			})
 		}
 	}
@@ -135,7 +137,7 @@ func (s Settings) SwitchSource(v *View, earliest time.Time) (c Change) {
 	from := s.SwitchPoint(v)
 	for _, id := range s.IDs() {
 		c.editHistory(v, id, func(h History) History {
-			if h = h.restarted(); from.Before(earliest) {
+			if h = h.restarted(Later(from, earliest)); from.Before(earliest) {
 				reason := "change stream " + v.Feed.Stream + " could no longer be read, and a snapshot shows no deletes"
 				h = h.withGap(Gap{From: from, To: earliest, Reason: reason})
 			}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -193,5 +194,43 @@ func TestDealGivesNoKeyToATableThatIsListedTwice(t *testing.T) {
 	reset := SplitByTable(pos).Decide(Unit{UnitID: SnapshotID}, nil).Reset
 	if whole := reset[len(reset)-1].Position.NextTable(false); len(whole.Tables) != 1 || len(whole.Where) != 0 || whole.Key != nil {
 		t.Errorf("the resend of the whole table begins at %+v", whole)
+	}
+}
+
+// split returns a scan of existing rows that has just been split, and has sent none.
+func split() (*View, Unit) {
+	scan := Unit{UnitID: ScanID("a"), Position: Position{Existing: at(50)}}
+	v := &View{Time: at(60), Feed: &Feed{}, Units: []Unit{scan}}
+	v = v.With(Split(time.Time{}, Shards{Values: []string{"1"}, Except: true}, []string{"1"}).Decide(scan, nil))
+	scan, _ = v.Unit(scan.UnitID)
+	return v, scan
+}
+
+func TestShardsThatHaveSentNothingMergeAtOnce(t *testing.T) {
+	v, scan := split()
+	scan.Position.Again = &Again{Where: "TRUE"}
+	v = v.With(Merge(scan.Position).Decide(scan, v.Units))
+	want := Position{Existing: at(50), Again: scan.Position.Again}
+	if len(v.Units) != 1 || !reflect.DeepEqual(v.Units[0].Position, want) {
+		t.Errorf("the units are %+v", v.Units)
+	}
+}
+
+func TestARewindPastRowsThatAShardHasYetToSendLeavesAGap(t *testing.T) {
+	v, scan := split()
+	scan.Position = scan.Position.Reached(at(55))
+	v = v.With(Change{Reset: []Unit{scan}})
+	if c, err := settings("", false, "a").Rewind(v, at(40), []string{"a"}); err != nil || len(c.History["a"].Gaps) != 1 {
+		t.Errorf("got %+v, %v", c.History, err)
+	}
+}
+
+func TestNoUnsureLookLetsAColumnOut(t *testing.T) {
+	known := Columns{"color": {Withheld: true}}
+	for _, unsure := range []bool{false, true} {
+		after, _ := known.With(Look{At: at(1), Sent: map[string]bool{"Color": true}, Unsure: unsure}, at(1))
+		if after["color"].Withheld != unsure {
+			t.Errorf("with Unsure %t: %+v", unsure, after)
+		}
 	}
 }

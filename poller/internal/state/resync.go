@@ -34,7 +34,14 @@ func (c *Change) resync(v *View, s Settings, tables []string, reason string) {
 			c.restartScan(v, t, time.Time{})
 		}
 	}
+	if s.Stream == "" {
+		return
+	}
 	// A replica that lacks a table would pass over its snapshot, so that of a new one begins when it is adopted.
+	if unread := without(tables, v.StreamTables()...); len(unread) > 0 && v.Feed != nil {
+		feed := *v.Feed
+		feed.Asked, c.Feed = slices.Concat(without(feed.Asked, unread...), unread), &feed
+	}
 	if tables = within(tables, v.StreamTables()); len(tables) == 0 {
 		return
 	}

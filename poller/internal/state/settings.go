@@ -164,8 +164,8 @@ func (s Settings) adoptStream(v *View) Change {
 	}
 	added, unread := without(s.IDs(), feed.Tables...), []string(nil)
 	for _, t := range s.Tables {
-		asked := slices.Contains(added, t.ID) && !v.History[t.ID].Resync.Began.IsZero()
-		if (s.Snapshot || t.Copy || asked) && !t.Gone && !slices.Contains(feed.Snapshotted, t.ID) {
+		wanted := s.Snapshot || t.Copy || slices.Contains(feed.Asked, t.ID)
+		if wanted && !t.Gone && !slices.Contains(feed.Snapshotted, t.ID) {
 			unread = append(unread, t.ID)
 		}
 	}
@@ -173,6 +173,7 @@ func (s Settings) adoptStream(v *View) Change {
 		return Change{}
 	}
 	feed.Tables, feed.Snapshotted = slices.Concat(feed.Tables, added), slices.Concat(feed.Snapshotted, unread)
+	feed.Asked = without(feed.Asked, unread...)
 	// Every unit gets a new token. That stops the replicas that would pass over a
 	// new table's changes, or run past a barrier that they have not seen.
 	c := Change{Feed: &feed, Reset: withSnapshot(units, unread, v.Time)}

@@ -23,6 +23,8 @@ type Feed struct {
 	Tables []string `json:"tables,omitempty"`
 	// Snapshotted are the tables whose snapshot has begun.
 	Snapshotted []string `json:"snapshotted,omitempty"`
+	// Asked are the tables that were to be resynced before the stream was read for them.
+	Asked []string `json:"asked,omitempty"`
 	// Removed are the tables that an operator has taken out of a stream's feed.
 	Removed []string `json:"removed,omitempty"`
 }

@@ -174,7 +174,7 @@ func (r *Partition) shapeIn(ctx context.Context, v *version, t *tableplan.Table,
 		return nil, err
 	}
 	if last := r.planned[t]; last == nil || last.plan != plan || !slices.Equal(last.listed, c.Columns) {
-		r.planned[t], err = plannedShape(plan, c.Columns)
+		r.planned[t], err = plannedShape(plan, c)
 	}
 	return r.planned[t], err
 }

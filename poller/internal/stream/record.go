@@ -117,18 +117,20 @@ func (r *Partition) newShape(ctx context.Context, t *tableplan.Table, c *changer
 			"the change to %s at %s lacks %s, and Spanner no longer knows whether the table had that column", t.Name, at, name)
 	}
 	if err == nil && len(pl.Extra) > 0 {
-		return plannedShape(pl, c.Columns)
+		return plannedShape(pl, c)
 	}
 	shape, _, err := shapeFor(pl, c, op)
 	return shape, err
 }
 
 // plannedShape returns the shape that has just the plan's columns, whichever of them are listed.
-func plannedShape(pl *tableplan.Plan, listed []changerecord.Column) (_ *recordShape, err error) {
+func plannedShape(pl *tableplan.Plan, change *changerecord.Change) (_ *recordShape, err error) {
+	listed := change.Columns
 	shape := &recordShape{Layout: &pl.Layout, plan: pl, listed: listed}
 	for _, planned := range pl.Read {
 		c := recordColumn{Column: planned, commitTimestamp: slices.Contains(pl.Info.CommitTimestamps, planned.Name), extra: slices.Contains(pl.Extra, planned.Name)}
-		if i := slices.IndexFunc(listed, func(lc changerecord.Column) bool { return lc.Name == c.Name }); i < 0 {
+		i := slices.IndexFunc(listed, func(lc changerecord.Column) bool { return lc.Name == c.Name })
+		if i < 0 || superseded(pl, listed[i], change) {
 			shape.widened = true
 		} else if c.wire, err = changerecord.ParseType(listed[i].Type); err != nil {
 			return nil, err
@@ -138,10 +140,16 @@ func plannedShape(pl *tableplan.Plan, listed []changerecord.Column) (_ *recordSh
 	return shape, nil
 }
 
+// superseded reports whether a record's column is a withheld one, whose name a later column of the plan's has.
+func superseded(pl *tableplan.Plan, c changerecord.Column, change *changerecord.Change) bool {
+	return !c.Key && tableplan.ContainsFold(pl.Table.Withheld(change.CommitTime), c.Name) &&
+		!slices.Contains(pl.Unsent, c.Name)
+}
+
 // presentShape is plannedShape for a record whose own version of the table has expired. It refuses
 // a value whose column has another type now: bytes would pass for text, or text be decoded as base64.
 func presentShape(pl *tableplan.Plan, change *changerecord.Change) (*recordShape, error) {
-	shape, err := plannedShape(pl, change.Columns)
+	shape, err := plannedShape(pl, change)
 	if err != nil {
 		return nil, err
 	}
@@ -169,6 +177,9 @@ func shapeFor(
 		leftOut := exists && !slices.Contains(pl.Unrecorded, lc.Name) || !pl.Table.Wants(lc.Name, change.CommitTime)
 		if i < 0 && !lc.Key && leftOut {
 			continue // hidden, or not chosen
+		} else if superseded(pl, lc, change) {
+			whole = false
+			continue
 		}
 		c := recordColumn{commitTimestamp: slices.Contains(pl.Info.CommitTimestamps, lc.Name)}
 		if c.wire, err = changerecord.ParseType(lc.Type); err != nil {
@@ -187,7 +198,7 @@ func shapeFor(
 		columns[i] = c.Column
 	}
 	if whole && op == event.Delete || slices.Equal(columns, planned) {
-		shape, err = plannedShape(pl, listed)
+		shape, err = plannedShape(pl, change)
 		return shape, true, err
 	}
 	l, err := tableplan.NewLayout(pl.Table, columns, pl.Unsent)

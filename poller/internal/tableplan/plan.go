@@ -121,6 +121,11 @@ func (p *Plan) RowLifetime() time.Duration {
 	return max(expiry.Age, least+min(p.Table.PollInterval, 24*time.Hour))
 }
 
+// readsAny reports whether the plan reads one of some columns.
+func (p *Plan) readsAny(columns []string) bool {
+	return slices.ContainsFunc(p.Columns, func(name string) bool { return ContainsFold(columns, name) })
+}
+
 // Sends reports whether the data of events has a column, and not just its hash.
 func (p *Plan) Sends(column string) bool {
 	if p.Table.Payload != "" {

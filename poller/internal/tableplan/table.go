@@ -64,10 +64,9 @@ type Table struct {
 
 // ColumnHistory is what the feed knows of a table's columns that its catalog entry does not say.
 type ColumnHistory struct {
-	// Withheld are dropped columns that events lacked, in order. Old stream records still have them.
-	Withheld []string
-	// GoneAt, if set, is a time at which the table had none of them. A later column of the same name is another.
-	GoneAt time.Time
+	// Withheld has the dropped columns that events lacked, and that old stream records still have. Each comes with a
+	// time at which the table was without it, or zero for ever. A later column of the same name is another.
+	Withheld map[string]time.Time
 	// Added says when the feed first saw each column that was added, by lower-case name.
 	Added map[string]time.Time
 }
@@ -94,12 +93,14 @@ func (t *Table) AddedAfter(column string, at time.Time) bool {
 }
 
 // Withheld returns the columns of the table as it was at a time that are left out whatever the settings say.
-func (t *Table) Withheld(at time.Time) []string {
-	h := t.history.Load()
-	if !h.GoneAt.IsZero() && (at.IsZero() || at.After(h.GoneAt)) {
-		return nil
+func (t *Table) Withheld(at time.Time) (names []string) {
+	for name, until := range t.history.Load().Withheld {
+		if until.IsZero() || !at.IsZero() && !at.After(until) {
+			names = append(names, name)
+		}
 	}
-	return h.Withheld
+	slices.Sort(names)
+	return names
 }
 
 // Wants reports whether a column that the table had at a time, and that is not part of the key, is to be sent.
@@ -118,14 +119,15 @@ func (t *Table) Unmatched(info *catalog.Table) []string {
 
 // Describe plans how to read the table as it was at a time.
 func (t *Table) Describe(ctx context.Context, at time.Time) (*Plan, error) {
-	infos, err := t.Catalog.Tables(ctx, at, t.Name)
+	schema, err := t.Catalog.Snapshot(ctx, at, t.Name)
 	if err != nil {
 		return nil, err
 	}
-	return t.PlanFor(ctx, infos[t.ID], at)
+	return t.PlanFor(ctx, schema.Tables[t.ID], schema.At)
 }
 
-// PlanFor returns the current plan if it still fits the table's catalog entry, or a new one.
+// PlanFor returns the current plan if it still fits the table's catalog entry, or a new one. The time
+// is that of the entry: at any other, a column that was dropped in between would pass for a hidden one.
 func (t *Table) PlanFor(ctx context.Context, info *catalog.Table, at time.Time) (*Plan, error) {
 	if err := t.checkReadable(info); err != nil {
 		return nil, err
@@ -133,7 +135,7 @@ func (t *Table) PlanFor(ctx context.Context, info *catalog.Table, at time.Time) 
 	if t.Embed != nil {
 		return t.planDocument(ctx, at)
 	}
-	if old := t.Plan(); old != nil && reflect.DeepEqual(old.Info, info) {
+	if old := t.Plan(); old != nil && reflect.DeepEqual(old.Info, info) && !old.readsAny(t.Withheld(at)) {
 		return old, nil
 	}
 	d, err := t.Catalog.Dialect(ctx)
