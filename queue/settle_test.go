@@ -227,3 +227,13 @@ func TestAPurgeThatIsTooLargeIsMadeSmaller(t *testing.T) {
 		t.Errorf("it purged %d", n)
 	}
 }
+
+func TestAClaimThatTheClientRepeatsIsKept(t *testing.T) {
+	g := plainRig(t)
+	g.send("", "a")
+	reset := status.Error(codes.Internal, "stream terminated by RST_STREAM")
+	g.env.Inject(speztest.Fault{Match: commitsOf("claim"), Times: 1, DropReply: true, Err: reset})
+	r := g.receiver(ReceiverConfig{})
+	g.ok(r.Ack(g.ctx, g.claims(r, "a")...))
+	g.has(Stats{})
+}

@@ -94,6 +94,9 @@ func (t *taker) takePart(ctx context.Context, p claim.Plan, v *view) (*taking, e
 		if err != nil {
 			return err
 		}
+		if c.committed(rows) { // the client tries again after some errors that follow a commit
+			return nil
+		}
 		c = t.begin(v)
 		if c.quotas, err = lockQuotas(ctx, tx, rows, v); err != nil {
 			return err
@@ -108,6 +111,14 @@ func (t *taker) takePart(ctx context.Context, p claim.Plan, v *view) (*taking, e
 		return tx.Park(ctx, p.Parkings, now)
 	})
 	return c, c.end(ctx, err)
+}
+
+// committed reports whether the locked rows show this try's claim.
+func (c *taking) committed(rows map[string]*store.Row) bool {
+	return slices.ContainsFunc(c.leases, func(l *Lease) bool {
+		r := rows[l.Row.Key]
+		return r != nil && r.Claim == c.holder.Token
+	})
 }
 
 // spend stores that the claim was made, and what it has used of each limit.
