@@ -316,6 +316,21 @@ func TestLongAStreamThatMissesChangesJustAfterAForwardRewindLeavesAGap(t *testin
 	wantError(t, s.tryOnce(cfg), "did not watch it")
 }
 
+func TestLongARewindBackAgainFindsTheGapThatItHadSkipped(t *testing.T) {
+	proctest.Long(t)
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	cfg := s.streamConfig(&recorder{})
+	s.once(cfg)
+	s.ddl("ALTER CHANGE STREAM changes DROP FOR ALL")
+	s.ddl("ALTER CHANGE STREAM changes SET FOR " + items)
+	for _, to := range []time.Time{time.Now().Add(time.Second), cfg.Tables[0].Start} {
+		_, err := s.poller(cfg).Feed().Rewind(t.Context(), to)
+		must(t, err)
+	}
+	wantError(t, s.tryOnce(cfg), "did not watch it")
+}
+
 func TestAnOldChangeIsNotReadWithItsColumnsNewType(t *testing.T) {
 	t.Parallel()
 	s := itemsStack(t, googleSQL, createStream(googleSQL, "changes", items, "OLD_AND_NEW_VALUES"))

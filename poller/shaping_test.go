@@ -138,6 +138,25 @@ func TestAHashedColumnStaysOutAfterItIsDropped(t *testing.T) {
 	}
 }
 
+func TestLongABacklogKeepsTheHashesOfAColumnThatIsDroppedMeanwhile(t *testing.T) {
+	proctest.Long(t)
+	t.Parallel()
+	s, rec := itemsStack(t, googleSQL, createStream(googleSQL, "changes", items, "OLD_AND_NEW_VALUES")), &recorder{}
+	s.put(0, 1, 1, "a")
+	cfg := s.streamConfig(rec)
+	cfg.LeaseDuration, cfg.Tables[0].HashColumns, cfg.Tables[0].HashKey = time.Second, []string{"Color"}, hashKey
+	p := s.start(cfg)
+	s.awaitPast(p.Poller, s.apply(rename(0, "b")))
+	must(t, p.Feed().Pause(t.Context()))
+	s.awaitStatus(p.Poller, "it stands still", func(st poller.Status) bool { return len(st.Replicas) == 1 && st.ByReplica[st.Replicas[0]].Paused })
+	at := s.apply(spanner.Update(items, []string{"ID", "Color"}, []any{0, "red"}))
+	s.ddl("ALTER CHANGE STREAM changes SET FOR ALL", "ALTER TABLE "+items+" DROP COLUMN Color")
+	p.awaitError(t, 0, "has no column Color")
+	must(t, p.Feed().Resume(t.Context()))
+	s.awaitPast(p.Poller, at)
+	equal(t, "the last colour", rec.all()[rec.len()-1].row["Color"], hashOf("red"))
+}
+
 func TestAFeedIsTiedToItsHashKey(t *testing.T) {
 	t.Parallel()
 	s, rec := itemsStack(t, googleSQL), &recorder{}

@@ -97,7 +97,7 @@ func (c *Capture) newReader(id state.UnitID, cursor *reading.Cursor, log *slog.L
 	default:
 		r := &scan.Reader{
 			Unit: id, Table: t, Cursor: cursor, Ranges: c.ranges, NoRepeats: t.Target.Mutations != nil, Log: log,
-			Account: c.monitor.Refresh,
+			Account: c.monitor.Account,
 		}
 		if c.cfg.Probe {
 			r.Probes = &c.probes

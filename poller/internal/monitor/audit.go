@@ -43,7 +43,10 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 			continue // it has never been captured
 		}
 		position, _ := view.Watermark(t.ID)
-		if since[t.ID] = cmp.Or(checked, view.History[t.ID].Restarted, position, now); checked.IsZero() || effective.IsZero() || checked.Before(effective) {
+		if restarted := view.History[t.ID].Restarted; !restarted.IsZero() && restarted.Before(position) {
+			position = restarted
+		}
+		if since[t.ID] = cmp.Or(checked, position, now); checked.IsZero() || effective.IsZero() || checked.Before(effective) {
 			oldest = slices.MinFunc([]time.Time{oldest, since[t.ID].Add(-time.Nanosecond)}, time.Time.Compare)
 		}
 	}

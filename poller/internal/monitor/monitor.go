@@ -44,6 +44,9 @@ type Monitor struct {
 	refreshing sync.Mutex
 	lastLook   time.Time // when the schema was last looked at
 
+	accounting sync.Mutex
+	accounted  time.Time // when Account last refreshed
+
 	mu      sync.Mutex
 	unfit   map[string]error // by table, and absent for one that can be captured
 	history map[string]state.History
@@ -167,6 +170,20 @@ func (m *Monitor) Refresh(ctx context.Context) error {
 		errs[i] = m.Unfit(t.ID)
 	}
 	return f.canRun(ctx, plans, errs)
+}
+
+// Account is [Monitor.Refresh] for the scans that are behind their rows' lifetime. They share one a minute.
+func (m *Monitor) Account(ctx context.Context) error {
+	m.accounting.Lock()
+	defer m.accounting.Unlock()
+	if time.Since(m.accounted) < time.Minute {
+		return nil
+	}
+	err := m.Refresh(ctx)
+	if err == nil {
+		m.accounted = time.Now()
+	}
+	return err
 }
 
 // canRun returns why the feed cannot run, given why each of its tables cannot be captured.

@@ -40,8 +40,6 @@ type Reader struct {
 	Account func(context.Context) error
 	Log     *slog.Logger
 
-	// accounted is when Account last succeeded.
-	accounted time.Time
 	// narrowed, if set, ends the next sorted window early, because the whole
 	// proved too large to sort.
 	narrowed time.Time
@@ -76,8 +74,12 @@ func (r *Reader) request(tag string) reading.Request {
 // Step reads the next window.
 func (r *Reader) Step(ctx context.Context) (time.Duration, error) {
 	plan := r.Table.Plan()
-	if err := r.account(ctx, plan.RowLifetime()); err != nil {
-		return 0, err
+	// Once the scan has caught up, nothing shows that it was further behind than the table's rows live.
+	at, lifetime := r.Cursor.Position.Time, plan.RowLifetime()
+	if lifetime > 0 && !tableplan.IsFirstRead(at) && time.Since(at) > lifetime {
+		if err := r.Account(ctx); err != nil {
+			return 0, err
+		}
 	}
 	ctx, done := r.Cursor.Trace(ctx, r.Table.ID)
 	pause, err := r.read(ctx, window{Position: r.Cursor.Position, plan: plan})
@@ -95,20 +97,6 @@ func (r *Reader) Step(ctx context.Context) (time.Duration, error) {
 		return 0, err
 	}
 	return pause, nil
-}
-
-// account comes before a read from a position that is older than the table's rows may be. Once the scan has
-// caught up, nothing shows that it was behind.
-func (r *Reader) account(ctx context.Context, lifetime time.Duration) error {
-	at := r.Cursor.Position.Time
-	if lifetime == 0 || tableplan.IsFirstRead(at) || time.Since(at) < lifetime || time.Since(r.accounted) < lifetime/4 {
-		return nil
-	}
-	err := r.Account(ctx)
-	if err == nil {
-		r.accounted = time.Now()
-	}
-	return err
 }
 
 // read reads a window, and returns how long to pause.

@@ -130,7 +130,7 @@ func plannedShape(pl *tableplan.Plan, change *changerecord.Change) (_ *recordSha
 	for _, planned := range pl.Read {
 		c := recordColumn{Column: planned, commitTimestamp: slices.Contains(pl.Info.CommitTimestamps, planned.Name), extra: slices.Contains(pl.Extra, planned.Name)}
 		i := slices.IndexFunc(listed, func(lc changerecord.Column) bool { return lc.Name == c.Name })
-		if i < 0 || superseded(pl, listed[i], change) {
+		if i < 0 || pl.Supersedes(c.Name, change.CommitTime) {
 			shape.widened = true
 		} else if c.wire, err = changerecord.ParseType(listed[i].Type); err != nil {
 			return nil, err
@@ -138,12 +138,6 @@ func plannedShape(pl *tableplan.Plan, change *changerecord.Change) (_ *recordSha
 		shape.columns = append(shape.columns, c)
 	}
 	return shape, nil
-}
-
-// superseded reports whether a record's column is a withheld one, whose name a later column of the plan's has.
-func superseded(pl *tableplan.Plan, c changerecord.Column, change *changerecord.Change) bool {
-	return !c.Key && tableplan.ContainsFold(pl.Table.Withheld(change.CommitTime), c.Name) &&
-		!slices.Contains(pl.Unsent, c.Name)
 }
 
 // presentShape is plannedShape for a record whose own version of the table has expired. It refuses
@@ -177,7 +171,7 @@ func shapeFor(
 		leftOut := exists && !slices.Contains(pl.Unrecorded, lc.Name) || !pl.Table.Wants(lc.Name, change.CommitTime)
 		if i < 0 && !lc.Key && leftOut {
 			continue // hidden, or not chosen
-		} else if superseded(pl, lc, change) {
+		} else if pl.Supersedes(lc.Name, change.CommitTime) {
 			whole = false
 			continue
 		}

@@ -41,6 +41,8 @@ type Plan struct {
 	// Document is set for the root of a document. It is equal among plans that make the same of the same rows.
 	Document string
 
+	// at is the time of the catalog entry that it was made from.
+	at time.Time
 	// types has the key, the columns that may be sent, and those that only join.
 	types   map[string]*spannerpb.Type
 	sources documentSchema
@@ -121,9 +123,10 @@ func (p *Plan) RowLifetime() time.Duration {
 	return max(expiry.Age, least+min(p.Table.PollInterval, 24*time.Hour))
 }
 
-// readsAny reports whether the plan reads one of some columns.
-func (p *Plan) readsAny(columns []string) bool {
-	return slices.ContainsFunc(p.Columns, func(name string) bool { return ContainsFold(columns, name) })
+// Supersedes reports whether the plan sends a later column with the name of one that is withheld as of a time.
+func (p *Plan) Supersedes(column string, at time.Time) bool {
+	return ContainsFold(p.Table.Withheld(at), column) && !ContainsFold(p.Table.Withheld(p.at), column) &&
+		slices.Contains(p.Columns, column) && !slices.Contains(p.Unsent, column) && !p.Info.IsKey(column)
 }
 
 // Sends reports whether the data of events has a column, and not just its hash.

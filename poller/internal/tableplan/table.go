@@ -135,7 +135,9 @@ func (t *Table) PlanFor(ctx context.Context, info *catalog.Table, at time.Time) 
 	if t.Embed != nil {
 		return t.planDocument(ctx, at)
 	}
-	if old := t.Plan(); old != nil && reflect.DeepEqual(old.Info, info) && !old.readsAny(t.Withheld(at)) {
+	old := t.Plan()
+	superseded := func(c catalog.Column) bool { return old.Supersedes(c.Name, at) }
+	if old != nil && reflect.DeepEqual(old.Info, info) && !slices.ContainsFunc(info.Columns, superseded) {
 		return old, nil
 	}
 	d, err := t.Catalog.Dialect(ctx)
@@ -162,6 +164,7 @@ func (t *Table) checkReadable(info *catalog.Table) error {
 
 // fill completes a plan that has its catalog entry and its joins.
 func (t *Table) fill(ctx context.Context, p *Plan, at time.Time) (err error) {
+	p.at = at
 	if err := t.checkHashed(ctx, p.Info, at); err != nil {
 		return err
 	}
