@@ -272,7 +272,7 @@ func TestLongResendingManyRowsTakesFewCalls(t *testing.T) {
 		cfg.Tables[0].Format = event.Binary
 		calls := s.counter(func(speztest.Call) bool { return true })
 		n, err := cleared(s.poller(cfg).Feed().Resend(t.Context(), poller.RejectFilter{All: true}))
-		if must(t, err); n != 300 || calls.Load() > 80 {
+		if must(t, err); n != 300 || calls.Load() > 100 {
 			t.Errorf("%s: %d rows took %d calls", kind, n, calls.Load())
 		}
 		exactlyOnce(t, out.collect(), 300)

@@ -52,8 +52,9 @@ type Resender struct {
 	Store    store.Store
 	Log      *slog.Logger
 
-	// plan is the present round's.
-	plan *tableplan.Plan
+	// plan is the present round's, and planned the view that it was made by.
+	plan    *tableplan.Plan
+	planned *state.View
 }
 
 // Result is what has become of rejected rows.
@@ -122,42 +123,41 @@ func (r *Resender) Resend(ctx context.Context, rejects []state.Reject, res *Resu
 	return nil
 }
 
-// replan plans a round, and returns the time as of which the plan holds and the feed has these settings.
+// replan returns a time as of which the plan holds and the feed has these settings, and plans anew if need be.
 // A resend holds no lease, so no rollout waits for it. Rows of that time are older than any resync that one begins.
 func (r *Resender) replan(ctx context.Context) (time.Time, error) {
 	for {
-		planned, err := r.Store.View(ctx)
-		if err == nil {
-			err = r.Settings.Check(planned)
-		}
-		if err == nil {
-			r.plan, err = Plan(ctx, r.Table, planned, planned.Time)
-		}
+		view, err := r.Store.View(ctx)
 		if err != nil {
 			return time.Time{}, err
-		} else if !planned.Bindings[r.Table.ID].Copy {
-			return planned.Time, nil
 		}
-		if at, holds, err := r.noteResend(ctx, planned); holds || err != nil {
-			return at, err
+		err = r.Store.Change(ctx, "spez-resend", view, func(v *state.View) (state.Change, error) {
+			view = v
+			return state.NoteResend(v, r.Table.ID), r.Settings.Check(v)
+		})
+		if err != nil {
+			return time.Time{}, err
+		}
+		if holds, err := r.planHolds(ctx, view); holds || err != nil {
+			return view.Time, err
+		}
+		r.planned = view
+		// A copy refuses rows of a time that it has passed, as it may have during the planning.
+		if r.plan, err = Plan(ctx, r.Table, view, view.Time); err != nil || !view.Bindings[r.Table.ID].Copy {
+			return view.Time, err
 		}
 	}
 }
 
-// noteResend stores that a copy is to get rows as of now, and reports whether a plan from an earlier view still holds.
-// A copy refuses rows of a time that it has passed, so the planning must not come between the two.
-func (r *Resender) noteResend(ctx context.Context, planned *state.View) (at time.Time, holds bool, err error) {
+// planHolds reports whether a plan as of a later view would be the same.
+func (r *Resender) planHolds(ctx context.Context, v *state.View) (bool, error) {
 	id := r.Table.ID
-	err = r.Store.Change(ctx, "spez-resend", planned, func(v *state.View) (state.Change, error) {
-		at, holds = v.Time, reflect.DeepEqual(v.Bindings[id], planned.Bindings[id]) &&
-			reflect.DeepEqual(v.History[id].Columns, planned.History[id].Columns)
-		return state.NoteResend(v, id), nil
-	})
-	if err != nil {
-		return at, false, err
+	if r.planned == nil || !reflect.DeepEqual(v.Bindings[id], r.planned.Bindings[id]) ||
+		!reflect.DeepEqual(v.History[id].Columns, r.planned.History[id].Columns) {
+		return false, nil
 	}
-	altered, _, err := r.Table.Catalog.Version(ctx, at)
-	return at, holds && !altered.After(planned.Time), err
+	altered, _, err := r.Table.Catalog.Version(ctx, v.Time)
+	return !altered.After(r.planned.Time), err
 }
 
 // key returns a rejected row's key as the plan makes it now. It differs from the stored one
