@@ -169,7 +169,8 @@ func (l *loop) settled(results verdicts, next []*Lease, err error) error {
 		return err
 	}
 	for lease, v := range results {
-		if until := time.Now().Add(v.after); lease.status().deferred && until.After(l.polls.deferredUntil) {
+		until := lease.view.clock.At(time.Now()).Add(v.after)
+		if lease.status().deferred && until.After(l.polls.deferredUntil) {
 			l.polls.deferredUntil = until
 		}
 		l.buffer.add(lease, -1)

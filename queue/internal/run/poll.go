@@ -29,8 +29,8 @@ type polls struct {
 	endedAt, claimedAt time.Time
 	notice             time.Time
 
-	// For Once: what the gate had no room for is due again by deferredUntil. If a poll found
-	// the queue empty while nothing was held, the next one sweeps to be sure.
+	// For Once: what the gate had no room for is due again by deferredUntil, on Spanner's clock. If a poll
+	// found the queue empty while nothing was held, the next one sweeps to be sure.
 	deferredUntil time.Time
 	foundEmpty    bool
 }
@@ -140,7 +140,8 @@ func (l *loop) budget(ld load) claim.Budget {
 
 func (l *loop) startPoll(b claim.Budget) {
 	p, settlements := &l.polls, l.buffer.settlements
-	mayEnd := l.cfg.Once && l.buffer.messages == 0 && time.Now().After(p.deferredUntil)
+	allDue := p.deferredUntil.IsZero() || l.receiver.finder.latest.Load().clock.Read.After(p.deferredUntil)
+	mayEnd := l.cfg.Once && l.buffer.messages == 0 && allDue
 	if mayEnd && p.foundEmpty {
 		l.receiver.SweepNext()
 	}
