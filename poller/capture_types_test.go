@@ -13,6 +13,7 @@ import (
 
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -283,11 +284,22 @@ func TestLargeRowsAreReadAFewAtATime(t *testing.T) {
 		writes = append(writes, spanner.Update(items, []string{"ID", "Color"}, []any{id, "red"}))
 	}
 	s.apply(writes...)
-	reads := s.counter(tagged("spez-lookup"))
+	sizes := make(chan int, 100)
+	s.counter(func(c speztest.Call) bool {
+		if read, _ := c.Request.(*spannerpb.ReadRequest); tagged("spez-lookup")(c) {
+			sizes <- len(read.GetKeySet().GetKeys())
+		}
+		return false
+	})
 	s.once(cfg)
 	exactlyOnce(t, rec.all(), 12)
 	equal(t, "rows", fold(t, rec.all()), s.names())
-	equal(t, "reads: all at once, and then each half", reads.Load(), 3)
+	if len(sizes) < 3 || len(sizes) >= 12 {
+		t.Fatalf("it took %d reads", len(sizes))
+	}
+	// A first send that is slow has the rest read again, so only these two are certain.
+	equal(t, "reads: all at once, and then a half", []int{<-sizes, <-sizes}, []int{12, 6})
+
 }
 
 func TestEventsSayWhenATransactionIsWhole(t *testing.T) {

@@ -202,6 +202,7 @@ func TestFrozenOwnerIsFenced(t *testing.T) {
 			frozen := s.spawn("frozen", j)
 			awaitMore(t, tries, 1)
 			frozen.Freeze()
+			j.Lease = time.Minute // a lapse of the successor's own would repeat a publish
 			s.finish(j)
 			mend()
 			exactlyOnce(t, out.collect(), 200)

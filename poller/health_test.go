@@ -189,9 +189,9 @@ func TestAReplicaWhoseLeaseHasLapsedQueuesNothingAfterAPause(t *testing.T) {
 		return tagged("spez-checkpoint")(c) && c.Method != "Commit" // an open transaction would hold up the emulator
 	}})
 	s.awaitStatus(p.Poller, "its lease lapses", func(st poller.Status) bool { return len(st.Replicas) == 0 })
-	must(t, p.Feed().Pause(t.Context()))
 	s.put(1, 2, 1, "a")
 	awaitMore(t, s.counter(tagged("spez-scan")), 2)
+	must(t, p.Feed().Pause(t.Context()))
 	release()
 	s.awaitStatus(p.Poller, "it stands still", func(st poller.Status) bool { return len(st.Replicas) == 1 && st.ByReplica[st.Replicas[0]].Paused })
 	equal(t, "sent", column(out.collect(), "ID"), []string{"0"})

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
@@ -129,7 +130,7 @@ func TestIdleShardsReadNoRows(t *testing.T) {
 	// The state is elsewhere, so that all rows read here are the table's.
 	other := newStack(t, speztest.Config{})
 	cfg := s.config(&recorder{})
-	cfg.State = other.Spanner
+	cfg.State, cfg.LeaseDuration = other.Spanner, time.Hour // which puts off the next look at the catalog
 	p := s.start(cfg)
 	s.awaitStatus(p.Poller, "shards", func(st poller.Status) bool { return len(st.Units) == 17 })
 	s.awaitPast(p.Poller, s.put(0, 1, 1, "b"))

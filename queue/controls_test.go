@@ -123,7 +123,7 @@ func TestALeaseThatRunsOutDuringItsRenewalDoesNotPassTheLimit(t *testing.T) {
 	release, extended := g.env.Inject(speztest.Fault{Stall: true, Match: callsOf("settle")}), make(chan error)
 	go func() { extended <- r.Extend(g.ctx, time.Hour, ds...) }()
 	g.reaches(Stats{Due: 2})
-	g.claims(g.receiver(ReceiverConfig{}), "b")
+	g.claims(g.receiver(ReceiverConfig{}), map[string]string{"a": "b", "b": "a"}[ds[0].Key])
 	release()
 	if err := await(g, "the renewal", extended); !errors.Is(err, ErrClaimLost) {
 		t.Errorf("Extend: %v", err)

@@ -72,6 +72,7 @@ func TestLongFourProcessesShareWithoutRepeats(t *testing.T) {
 		return keys, busy
 	}
 	proctest.Eventually(t, "1,600 messages", func() bool { keys, _ := printed(); return len(keys) >= len(want) })
+	g.reaches(Stats{})
 	for _, w := range workers {
 		if code := w.Stop(); code != 0 {
 			t.Errorf("exit code %d", code)

@@ -12,6 +12,7 @@ import (
 	grpcstatus "google.golang.org/grpc/status"
 
 	"github.com/spez/spez/internal/pace"
+	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/queue/internal/store"
 	"github.com/spez/spez/speztest"
 )
@@ -62,7 +63,10 @@ func TestKeptKeysAreFreedFasterThanASweepAtATime(t *testing.T) {
 		msgs = append(msgs, Message{Key: key, UniqueFor: time.Nanosecond})
 	}
 	g.ok(g.Send(g.ctx, msgs...))
+	began := time.Now()
 	g.ok(r.Ack(g.ctx, g.claims(r, keys...)...))
+	acked := time.Now() // a key is kept by an estimate of Spanner's time, which errs late by a read's delay at most
+	proctest.Eventually(t, "all keys are due", func() bool { return must(g.Stats(g.ctx)).Time.After(acked.Add(acked.Sub(began))) })
 	g.claims(r)
 	g.send("", keys...)
 }

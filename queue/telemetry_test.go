@@ -14,6 +14,8 @@ import (
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+
+	"github.com/spez/spez/internal/proctest"
 )
 
 func TestTelemetry(t *testing.T) {
@@ -47,7 +49,12 @@ func TestTelemetry(t *testing.T) {
 	}
 
 	defer must(g.ObserveDepth())()
-	got := collect(g, reader)
+	var got map[string]int64
+	proctest.Eventually(t, "the count ends", func() bool {
+		got = collect(g, reader)
+		_, counted := got["spez.queue.depth due"]
+		return counted
+	})
 	for series, want := range map[string]int64{
 		"messaging.client.sent.messages": 3, "messaging.client.consumed.messages": 2, "messaging.process.duration": 1, "messaging.process.duration timeout": 1,
 		"spez.queue.settled acked": 1, "spez.queue.settled dead": 1, "spez.queue.dead_letters": 1, "spez.queue.timeouts": 1, "spez.queue.attempts": 2,

@@ -72,7 +72,7 @@ func tradesWith(more, action string) func(*testing.T, *pgtest.Server) {
 		slices.Reverse(r.cfg.Tables)
 		r.expectVerified(p, 40)
 		r.expect(theirs, before)
-		if r.log.has("outage") || r.rejects() != nil {
+		if r.log.has("activity=copy") || r.log.has("activity=send") || r.rejects() != nil {
 			t.Errorf("the feed was held, or rejected %q", r.rejects())
 		}
 	}
