@@ -9,6 +9,8 @@ import (
 	"time"
 
 	sppb "cloud.google.com/go/spanner/apiv1/spannerpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/internal/proctest"
 	"github.com/spez/spez/queue/internal/store"
@@ -47,6 +49,9 @@ func TestABusyGroupSurvivesWhatHappensBehindItsHead(t *testing.T) {
 			err = g.Send(ctx, Message{Key: "m000007", Group: "g", IfExists: IfExistsReplace})
 		case "m000009":
 			g.env.Inject(speztest.Fault{Match: commitsOf("settle"), DropReply: true, Times: 1})
+		case "m000002": // the client runs this one's transaction again
+			reset := status.Error(codes.Internal, "stream terminated by RST_STREAM")
+			g.env.Inject(speztest.Fault{Match: commitsOf("settle"), DropReply: true, Times: 1, Err: reset})
 		}
 		if d.Attempt != 1 {
 			t.Errorf("%s lost an attempt", d.Key)

@@ -31,6 +31,9 @@ func (t *taker) handOver(
 	c, acks := t.begin(v), t.settler.begin()
 	err := t.settler.commit(ctx, "settle", len(heads), func(ctx context.Context, tx *store.Tx) error {
 		rows, err := tx.Lock(ctx, wanted)
+		if err != nil || c.committed(rows) {
+			return err
+		}
 		c, acks = t.begin(v), t.settler.begin()
 		for _, l := range heads {
 			head, next := rows[l.Row.Key], rows[behind[l][0].Key]
@@ -46,7 +49,7 @@ func (t *taker) handOver(
 			}
 		}
 		tx.MarkClaim()
-		return err
+		return nil
 	})
 	if err == nil {
 		t.settler.record(ctx, acks)

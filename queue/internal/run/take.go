@@ -94,7 +94,7 @@ func (t *taker) takePart(ctx context.Context, p claim.Plan, v *view) (*taking, e
 		if err != nil {
 			return err
 		}
-		if c.committed(rows) { // the client tries again after some errors that follow a commit
+		if c.committed(rows) {
 			return nil
 		}
 		c = t.begin(v)
@@ -113,7 +113,8 @@ func (t *taker) takePart(ctx context.Context, p claim.Plan, v *view) (*taking, e
 	return c, c.end(ctx, err)
 }
 
-// committed reports whether the locked rows show this try's claim.
+// committed reports whether the locked rows show this try's claim. The client tries a transaction
+// again after some errors that follow its commit.
 func (c *taking) committed(rows map[string]*store.Row) bool {
 	return slices.ContainsFunc(c.leases, func(l *Lease) bool {
 		r := rows[l.Row.Key]
