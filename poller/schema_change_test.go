@@ -319,16 +319,21 @@ func TestLongAStreamThatMissesChangesJustAfterAForwardRewindLeavesAGap(t *testin
 func TestLongARewindBackAgainFindsTheGapThatItHadSkipped(t *testing.T) {
 	proctest.Long(t)
 	t.Parallel()
-	s := itemsStack(t, googleSQL)
-	cfg := s.streamConfig(&recorder{})
-	s.once(cfg)
-	s.ddl("ALTER CHANGE STREAM changes DROP FOR ALL")
-	s.ddl("ALTER CHANGE STREAM changes SET FOR " + items)
-	for _, to := range []time.Time{time.Now().Add(time.Second), cfg.Tables[0].Start} {
-		_, err := s.poller(cfg).Feed().Rewind(t.Context(), to)
+	for runsBetween, want := range map[bool]string{false: "did not watch it", true: "a rewind had skipped"} {
+		s := itemsStack(t, googleSQL)
+		cfg := s.streamConfig(&recorder{})
+		s.once(cfg)
+		s.ddl("ALTER CHANGE STREAM changes DROP FOR ALL")
+		s.ddl("ALTER CHANGE STREAM changes SET FOR " + items)
+		_, err := s.poller(cfg).Feed().Rewind(t.Context(), time.Now().Add(time.Second))
+		if must(t, err); runsBetween {
+			s.once(cfg)
+		}
+		_, err = s.poller(cfg).Feed().Rewind(t.Context(), cfg.Tables[0].Start)
 		must(t, err)
+		_ = s.tryOnce(cfg) // a gap that is unsure fails no run
+		wantError(t, fmt.Errorf("%v", s.status(s.poller(cfg)).Gaps), want)
 	}
-	wantError(t, s.tryOnce(cfg), "did not watch it")
 }
 
 func TestAnOldChangeIsNotReadWithItsColumnsNewType(t *testing.T) {

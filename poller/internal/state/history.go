@@ -18,7 +18,7 @@ type History struct {
 	Name string `json:"name,omitempty"`
 	// Checked is when the last version of the schema that was looked at took effect.
 	Checked time.Time `json:"checked,omitzero"`
-	// Restarted is the time from which versions are to be looked at, while Checked is zero.
+	// Restarted, if set, is the time from which versions are looked at. A rewind has skipped the earlier ones.
 	Restarted time.Time `json:"restarted,omitzero"`
 	// Unwatched gives the reasons why, in that version, changes could pass unseen.
 	Unwatched []string `json:"blind,omitempty"`

@@ -45,6 +45,15 @@ func (s Settings) Rewind(v *View, to time.Time, tables []string) (c Change, err 
 				return h.restarted(to)
 			})
 		}
+		return c, nil
+	}
+	for _, id := range s.IDs() {
+		if h := v.History[id]; to.Before(h.Restarted) && to.Before(h.Checked) {
+			h = h.withGap(Gap{From: to, To: h.Restarted, Unsure: true,
+				Reason: "the schema has changed since, and a rewind had skipped the versions of that span"})
+			h.Restarted = to
+			c.editHistory(v, id, func(History) History { return h })
+		}
 	}
 	return c, nil
 }
