@@ -299,7 +299,6 @@ func TestLargeRowsAreReadAFewAtATime(t *testing.T) {
 	}
 	// A first send that is slow has the rest read again, so only these two are certain.
 	equal(t, "reads: all at once, and then a half", []int{<-sizes, <-sizes}, []int{12, 6})
-
 }
 
 func TestEventsSayWhenATransactionIsWhole(t *testing.T) {

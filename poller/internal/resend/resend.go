@@ -126,7 +126,7 @@ func (r *Resender) Resend(ctx context.Context, rejects []state.Reject, res *Resu
 // replan returns a time as of which the plan holds and the feed has these settings, and plans anew if need be.
 // A resend holds no lease, so no rollout waits for it. Rows of that time are older than any resync that one begins.
 func (r *Resender) replan(ctx context.Context) (time.Time, error) {
-	for {
+	for fresh := false; ; fresh = true {
 		view, err := r.Store.View(ctx)
 		if err != nil {
 			return time.Time{}, err
@@ -138,7 +138,7 @@ func (r *Resender) replan(ctx context.Context) (time.Time, error) {
 		if err != nil {
 			return time.Time{}, err
 		}
-		if holds, err := r.planHolds(ctx, view); holds || err != nil {
+		if holds, err := r.planHolds(ctx, view, fresh); holds || err != nil {
 			return view.Time, err
 		}
 		r.planned = view
@@ -150,14 +150,15 @@ func (r *Resender) replan(ctx context.Context) (time.Time, error) {
 }
 
 // planHolds reports whether a plan as of a later view would be the same.
-func (r *Resender) planHolds(ctx context.Context, v *state.View) (bool, error) {
+// Where Spanner does not date its schema, only a fresh one is taken to.
+func (r *Resender) planHolds(ctx context.Context, v *state.View, fresh bool) (bool, error) {
 	id := r.Table.ID
 	if r.planned == nil || !reflect.DeepEqual(v.Bindings[id], r.planned.Bindings[id]) ||
 		!reflect.DeepEqual(v.History[id].Columns, r.planned.History[id].Columns) {
 		return false, nil
 	}
 	altered, _, err := r.Table.Catalog.Version(ctx, v.Time)
-	return !altered.After(r.planned.Time), err
+	return (fresh || !altered.IsZero()) && !altered.After(r.planned.Time), err
 }
 
 // key returns a rejected row's key as the plan makes it now. It differs from the stored one

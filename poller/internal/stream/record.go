@@ -130,7 +130,7 @@ func plannedShape(pl *tableplan.Plan, change *changerecord.Change) (_ *recordSha
 	for _, planned := range pl.Read {
 		c := recordColumn{Column: planned, commitTimestamp: slices.Contains(pl.Info.CommitTimestamps, planned.Name), extra: slices.Contains(pl.Extra, planned.Name)}
 		i := slices.IndexFunc(listed, func(lc changerecord.Column) bool { return lc.Name == c.Name })
-		if i < 0 || pl.Supersedes(c.Name, change.CommitTime) {
+		if i < 0 || !listed[i].Key && pl.Supersedes(c.Name, change.CommitTime) {
 			shape.widened = true
 		} else if c.wire, err = changerecord.ParseType(listed[i].Type); err != nil {
 			return nil, err
@@ -171,7 +171,7 @@ func shapeFor(
 		leftOut := exists && !slices.Contains(pl.Unrecorded, lc.Name) || !pl.Table.Wants(lc.Name, change.CommitTime)
 		if i < 0 && !lc.Key && leftOut {
 			continue // hidden, or not chosen
-		} else if pl.Supersedes(lc.Name, change.CommitTime) {
+		} else if !lc.Key && pl.Supersedes(lc.Name, change.CommitTime) {
 			whole = false
 			continue
 		}

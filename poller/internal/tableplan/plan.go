@@ -126,7 +126,7 @@ func (p *Plan) RowLifetime() time.Duration {
 // Supersedes reports whether the plan sends a later column with the name of one that is withheld as of a time.
 func (p *Plan) Supersedes(column string, at time.Time) bool {
 	return ContainsFold(p.Table.Withheld(at), column) && !ContainsFold(p.Table.Withheld(p.at), column) &&
-		slices.Contains(p.Columns, column) && !slices.Contains(p.Unsent, column) && !p.Info.IsKey(column)
+		slices.Contains(p.Columns, column) && !slices.Contains(p.Unsent, column)
 }
 
 // Sends reports whether the data of events has a column, and not just its hash.
