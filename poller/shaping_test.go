@@ -288,7 +288,7 @@ func TestAHiddenValueLeavesInNothingMadeOfIt(t *testing.T) {
 	s.apply(paint(1, "blue", "a@example.com"))
 	wantError(t, s.tryOnce(cfg), "Folded is generated from Name")
 	table.ExcludeColumns = []string{"Folded"}
-	wantError(t, s.tryOnce(cfg), "Trimmed is generated from Name")
+	wantError(t, s.tryOnce(cfg), "Trimmed is generated from Folded")
 	equal(t, "events", rec.len(), 0)
 
 	table.ExcludeColumns, table.OrderingColumns = []string{"Folded", "Trimmed", "Color"}, []string{"Color"}
@@ -297,6 +297,23 @@ func TestAHiddenValueLeavesInNothingMadeOfIt(t *testing.T) {
 	table.HashColumns = []string{"Name", "Color"}
 	s.once(cfg)
 	equal(t, "names", column(rec.all(), "Name"), []string{hashOf("a@example.com")})
+}
+
+func TestAnExcludedValueLeavesInNothingMadeOfIt(t *testing.T) {
+	t.Parallel()
+	s, rec := itemsStack(t, googleSQL), &recorder{}
+	cfg := s.config(rec)
+	table := &cfg.Tables[0]
+	table.ExcludeColumns = []string{"name"}
+	s.once(cfg)
+	s.ddl("ALTER TABLE " + items + " ADD COLUMN Folded STRING(MAX) AS (LOWER(Name)) STORED")
+	s.apply(paint(1, "blue", "A@example.com"))
+	wantError(t, s.tryOnce(cfg), "excludeColumns", "Folded is generated from Name")
+	equal(t, "events", rec.len(), 0)
+
+	table.ExcludeColumns, table.IncludeColumns = nil, []string{"Folded"}
+	s.once(cfg)
+	equal(t, "values that were asked for", column(rec.all(), "Folded"), []string{"a@example.com"})
 }
 
 func TestAStreamMustWatchWhatAFiltersColumnIsMadeOf(t *testing.T) {

@@ -189,19 +189,24 @@ func sources(info *catalog.Table, c catalog.Column) []catalog.Column {
 	return all
 }
 
-// checkSent refuses to send a key column that is excluded, and a column that could show a hashed one
+// checkSent refuses to send a key column that is excluded, and a column that could show a hashed or excluded one
 // unless the settings name it.
 func (t *Table) checkSent(info *catalog.Table, c catalog.Column) error {
 	if ContainsFold(t.Exclude, c.Name) && !ContainsFold(t.Hash, c.Name) && t.Payload == "" {
 		return t.misfit("excludeColumns", "column %s is part of the key, without which no event can be used: "+
 			"put it in hashColumns to hide it, or take it out of the list", c.Name)
 	}
-	if len(t.Hash) == 0 || ContainsFold(t.Hash, c.Name) || ContainsFold(t.Include, c.Name) {
+	if ContainsFold(t.Hash, c.Name) || ContainsFold(t.Include, c.Name) {
 		return nil
 	}
+	const shows = "column %s is generated from %s, and could show it: " +
+		"hash or exclude it too, or name the columns to send in includeColumns"
 	for _, source := range sources(info, c) {
-		if ContainsFold(t.Hash, source.Name) {
-			return t.misfit("hashColumns", "column %s is generated from %s, and could show it: hash or exclude it too, or name it in includeColumns", c.Name, source.Name)
+		switch {
+		case ContainsFold(t.Hash, source.Name):
+			return t.misfit("hashColumns", shows, c.Name, source.Name)
+		case ContainsFold(t.Exclude, source.Name) && t.Payload == "":
+			return t.misfit("excludeColumns", shows, c.Name, source.Name)
 		}
 	}
 	return nil
