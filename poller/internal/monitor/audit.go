@@ -43,6 +43,9 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 			continue // it has never been captured
 		}
 		position, _ := view.Watermark(t.ID)
+		if view.Feed == nil && f.Stream != nil { // it has yet to begin, and may begin in the past
+			position = f.position(view, t.ID)
+		}
 		if restarted := view.History[t.ID].Restarted; !restarted.IsZero() && restarted.Before(position) {
 			position = restarted
 		}
