@@ -25,6 +25,9 @@ func (p *pass) advance(ctx context.Context, next plan) (again bool, err error) {
 	if err := p.recordRefusals(ctx); err != nil {
 		return false, err
 	}
+	if err := p.cfg.Feed.Store.Change(ctx, "spez-resend", p.view, state.NoteEndedResends); err != nil {
+		return false, err
+	}
 	if step.Rejected, err = p.countRejects(ctx, next.sweep); err != nil {
 		return false, err
 	}

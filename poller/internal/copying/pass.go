@@ -223,7 +223,7 @@ func (p *pass) facts(ctx context.Context, t *tableplan.Table) (f facts, err erro
 		damage: p.status.Damage[t.Name], now: p.schema.read,
 		begun: p.view.Feed != nil && slices.Contains(p.view.Feed.Snapshotted, t.ID), began: h.Resync.Began,
 		reading: p.view.Backfilling(t.ID), through: confirmed(p.view), copied: p.view.Copied[t.ID].Filled,
-		resent: h.Resent.After(p.status.Through) || p.view.Backfilling(t.ID),
+		resent: h.MayLackResent(p.status.Through) || p.view.Backfilling(t.ID),
 		gap:    slices.ContainsFunc(h.Gaps, func(g state.Gap) bool { return g.To.IsZero() }),
 	}
 	record, known := p.status.Records[t.Name]

@@ -28,6 +28,8 @@ type History struct {
 	Resync  Resync  `json:"resync,omitzero"`
 	// Resent is when some of the table's rows were last read to be sent to a copy again.
 	Resent time.Time `json:"resent,omitzero"`
+	// Resending is set from a request for the rows that meet a condition, until Resent is after the last of them.
+	Resending bool `json:"resending,omitempty"`
 	// Document is set if the table's events are documents, or ever were.
 	Document Document `json:"document,omitzero"`
 	// Accounted is kept for a scanned table whose rows expire. What was committed up to

@@ -225,7 +225,9 @@ func (s Settings) ResendWhere(v *View, table, condition string) (c Change, err e
 		scan.Position.Again = &Again{Where: condition}
 		return Change{Reset: []Unit{scan}}, nil
 	}
-	c = NoteResend(v, table)
+	if v.Bindings[table].Copy {
+		c.editHistory(v, table, func(h History) History { h.Resending = true; return h })
+	}
 	c.Reset = withSnapshot(v.Units, []string{table}, v.Time)
 	where := map[string]string{table: condition}
 	maps.Copy(where, snapshot.Position.Where)
@@ -240,6 +242,20 @@ func NoteResend(v *View, table string) (c Change) {
 	}
 	return c
 }
+
+// NoteEndedResends dates each [Settings.ResendWhere] to a copy that has ended. Its rows are read over
+// several turns, and the copy's progress passes the first of them before the last is sent.
+func NoteEndedResends(v *View) (c Change, _ error) {
+	for table, h := range v.History {
+		if h.Resending && !v.Backfilling(table) {
+			c.editHistory(v, table, func(h History) History { h.Resent, h.Resending = v.Time, false; return h })
+		}
+	}
+	return c, nil
+}
+
+// MayLackResent reports whether a copy that is complete through a time may lack rows that were sent again.
+func (h History) MayLackResent(through time.Time) bool { return h.Resending || h.Resent.After(through) }
 
 // Hurry decides to ask the replicas to get to a time.
 func Hurry(until time.Time) func(*View) (Change, error) {

@@ -57,6 +57,34 @@ func show(v *View) string {
 	return strings.Join(parts, ", ")
 }
 
+func TestACopyFromTheMiddleOfAResendMayLackItsRows(t *testing.T) {
+	s := settings("changes", false, "a")
+	v := &View{
+		Time: at(20), Feed: &Feed{Stream: "changes", Tables: []string{"a"}}, Units: []Unit{{UnitID: FirstPartition}},
+		Bindings: map[string]Binding{"a": {Copy: true}},
+	}
+	step := func(second int, decide func(*View) (Change, error)) {
+		v.Time = at(second)
+		c, err := decide(v)
+		if err != nil {
+			t.Fatal(err)
+		}
+		v = v.With(c)
+	}
+	step(20, func(v *View) (Change, error) { return s.ResendWhere(v, "a", "TRUE") })
+	step(25, NoteEndedResends)
+	step(40, func(*View) (Change, error) { return Change{Delete: []UnitID{SnapshotID}}, nil })
+	for _, second := range []int{41, 60} {
+		if !v.History["a"].MayLackResent(at(30)) {
+			t.Errorf("before second %d, a copy from between two turns passes for whole", second)
+		}
+		step(second, NoteEndedResends)
+	}
+	if v.History["a"].MayLackResent(at(50)) {
+		t.Error("a copy from after the resend is doubted")
+	}
+}
+
 func TestWhatEachStepDoesToTheUnits(t *testing.T) {
 	scans := &View{Time: at(100), Feed: &Feed{}, Bindings: map[string]Binding{"a": {Destination: "x"}}, Units: []Unit{
 		{UnitID: ScanID("a"), Position: Position{Time: at(90)}}, {UnitID: UnitID{Shard, "a", "1"}, Position: Position{Time: at(70)}},
