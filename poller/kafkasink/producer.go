@@ -49,7 +49,7 @@ func (s *Sink) producer(ctx context.Context, table string) (*producer, error) {
 	if err != nil {
 		return nil, err
 	}
-	if old != nil && !topic.known {
+	if old != nil && !old.topic.unanswered && !topic.known {
 		topic = old.topic
 	}
 	o.lookedAt = time.Now()

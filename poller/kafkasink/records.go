@@ -136,7 +136,10 @@ func (b *recordBuilder) records(enc *encoder, events []event.Event, topic topicS
 		if sharesKey && topic.compacted {
 			return nil, errSharedKeys(enc.topic)
 		}
-		if err := b.build(r, e); err != nil {
+		err := b.build(r, e)
+		if topic.unanswered && (err != nil || sharesKey || enc.embeds) {
+			return nil, errUnanswered(enc.topic)
+		} else if err != nil {
 			return nil, poller.Unsendable(err)
 		}
 		records = append(records, r)

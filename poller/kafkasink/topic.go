@@ -5,11 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"strconv"
 	"strings"
 
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/spez/spez/internal/failure"
 )
 
 const (
@@ -38,12 +43,20 @@ type NewTopics struct {
 // topicSettings is what a topic's configuration means for its records.
 type topicSettings struct {
 	// known is false if this user may write to the topic, and not read its configuration.
-	known     bool
-	compacted bool
-	maxBytes  int // of a batch
+	known bool
+	// unanswered is set if the question was lost on its way, so that asking again may tell.
+	unanswered bool
+	compacted  bool
+	maxBytes   int // of a batch
 }
 
-// describeTopic fails only if asking again may help. Some services and users can never be answered.
+// errUnanswered makes a batch wait whose fate depends on settings that are yet to be read.
+func errUnanswered(topic string) error {
+	return failure.Outage(fmt.Errorf("the brokers did not answer when asked for the configuration of topic %s, "+
+		"which says whether it can keep these rows", topic))
+}
+
+// describeTopic fails only if the broker says to ask again. Some services and users can never be answered.
 func (s *Sink) describeTopic(ctx context.Context, topic string) (topicSettings, error) {
 	t := topicSettings{maxBytes: cmp.Or(s.cfg.MaxBytes, usualMaxBytes)}
 	req := kmsg.NewPtrDescribeConfigsRequest()
@@ -52,6 +65,7 @@ func (s *Sink) describeTopic(ctx context.Context, topic string) (topicSettings, 
 	}}
 	reply, err := req.RequestWith(ctx, s.admin)
 	if err != nil || len(reply.Resources) == 0 {
+		t.unanswered = kgo.IsRetryableBrokerErr(err) || errors.Is(err, io.EOF) || errors.As(err, new(net.Error))
 		return t, ctx.Err()
 	}
 	if err := kerr.ErrorForCode(reply.Resources[0].ErrorCode); kerr.IsRetriable(err) {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/tidwall/gjson"
@@ -17,6 +18,7 @@ import (
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/event"
+	"github.com/spez/spez/internal/failure"
 	"github.com/spez/spez/internal/kafkatest"
 	"github.com/spez/spez/poller"
 	"github.com/spez/spez/poller/kafkasink"
@@ -81,6 +83,36 @@ func TestATopicThatIsMadeAgainGetsTheNextBatch(t *testing.T) {
 	must(0, sink.Send(t.Context(), batch(insert(1, "b"))))
 	if got := cluster.Take("Orders"); len(got) != 1 {
 		t.Errorf("the new topic has %d records", len(got))
+	}
+}
+
+func TestALostQuestionAboutTheTopicCostsNoRow(t *testing.T) {
+	t.Parallel()
+	cluster := kafkatest.Start(t, kfake.NumBrokers(1))
+	must(0, cluster.CreateTopic("Orders", 1, map[string]string{"max.message.bytes": "4000000"}))
+	must(0, cluster.CreateTopic("Shared", 1, map[string]string{"cleanup.policy": "compact"}))
+	var answers atomic.Bool
+	cluster.ControlKey(int16(kmsg.DescribeConfigs), func(kmsg.Request) (kmsg.Response, error, bool) {
+		if answers.Load() {
+			return nil, nil, false
+		}
+		cluster.KeepControl()
+		return nil, errors.New("hang up"), true
+	})
+	sink, large := newSink(t, cluster, kafkasink.Config{}), batch(insert(1, strings.Repeat("x", 2_000_000)))
+	sink.LookEachTime()
+	must(0, sink.Send(t.Context(), batch(insert(2, "small"))))
+	if err := sink.Send(t.Context(), large); !failure.IsOutage(err) || poller.IsPermanent(err) {
+		t.Errorf("a row that may fit: %v", err)
+	}
+	shared := newSink(t, cluster, kafkasink.Config{Topic: "Shared", SharedTopic: true})
+	if err := shared.Send(t.Context(), rowOf("Items", 1, "ID")); !failure.IsOutage(err) {
+		t.Errorf("a row that compaction may lose: %v", err)
+	}
+	answers.Store(true)
+	must(0, sink.Send(t.Context(), large))
+	if orders, lost := cluster.Take("Orders"), cluster.Take("Shared"); len(orders) != 2 || len(lost) != 0 {
+		t.Errorf("the topics have %d and %d records", len(orders), len(lost))
 	}
 }
 
