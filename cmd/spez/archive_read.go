@@ -77,6 +77,7 @@ func (a *app) printArchive(ctx context.Context, r *archiver.Reader, w io.Writer)
 
 func (a *app) archiveReplayCommand() *cobra.Command {
 	var choice archiveChoice
+	var asArchived bool
 	cmd := &cobra.Command{
 		Use:   "replay",
 		Short: "Send archived events again",
@@ -96,6 +97,10 @@ A foreign or damaged object is named, the rest is still sent, and the exit code 
 			return a.readArchive(choice, func(r *archiver.Reader) error {
 				sent, err := r.Replay(cmd.Context(), func(table string) (archiver.Destination, error) {
 					t := a.settings.Table(table)
+					if setting := unappliedSetting(t); setting != "" && !asArchived {
+						return archiver.Destination{}, fmt.Errorf("a replay cannot apply the %s of %s, and the archive "+
+							"may hold what that leaves out: if all of it may be sent, pass --as-archived", setting, t.Name)
+					}
 					if toTopic || toQueue { // stronger than a table's own settings
 						t.TopicColumn = ""
 					}
@@ -119,7 +124,26 @@ A foreign or damaged object is named, the rest is still sent, and the exit code 
 		},
 	}
 	choice.addFlags(cmd)
+	cmd.Flags().BoolVar(&asArchived, "as-archived", false, "send a table's events although its filters cannot be applied")
 	return cmd
+}
+
+// unappliedSetting names a setting that keeps rows or values back, and that archived events cannot be checked against.
+func unappliedSetting(t config.Table) string {
+	switch {
+	case t.Filter != "":
+		return "filter"
+	case t.When != "":
+		return "when"
+	}
+	for embeds := t.Embed; len(embeds) > 0; embeds = slices.Concat(embeds[1:], embeds[0].Embed) {
+		if e := embeds[0]; e.Filter != "" {
+			return "filter of embed " + e.Name
+		} else if len(e.IncludeColumns) > 0 {
+			return "includeColumns of embed " + e.Name
+		}
+	}
+	return ""
 }
 
 func (a *app) replayDestination(ctx context.Context, t config.Table) (archiver.Destination, error) {

@@ -65,7 +65,9 @@ func TestArchiveRunCatReplay(t *testing.T) {
 	s.fails(1, "archive", "replay", "--topic", "rebuild", "--include-columns", "Timestamp").says("show column Color")
 	s.fails(2, "archive", "replay", "--topic", "rebuild", "--filter", "false").says("cannot filter")
 	s.fails(2, "archive", "replay", "--topic", "rebuild", "--table", "").says("--table is empty")
-	wantAll(t, s.ok("archive", "replay", "--topic", "rebuild"), "events sent: 5")
+	filtered := s.with("SPEZ_FILTER=row.ID < 3")
+	filtered.fails(1, "archive", "replay", "--topic", "rebuild").says("cannot apply the filter of Paints")
+	wantAll(t, filtered.ok("archive", "replay", "--topic", "rebuild", "--as-archived"), "events sent: 5")
 	s.expect(1, 2, 3, 4, 5)
 	for _, m := range s.got {
 		wantAll(t, all, m.Attributes["spez_id"])
@@ -105,6 +107,23 @@ func TestAReplayLooksForHiddenColumnsInsideEmbeds(t *testing.T) {
 		c.embed.Name = "customer"
 		if got := hiddenColumn(config.Embed{Embed: []config.Embed{c.embed}}, columns); got != c.want {
 			t.Errorf("%+v hides %q", c.embed, got)
+		}
+	}
+}
+
+func TestAReplayNamesWhatItCannotApply(t *testing.T) {
+	within := func(e config.Embed) config.Table {
+		e.Name = "product"
+		return config.Table{Embed: []config.Embed{{Name: "customer"}, {Name: "items", Embed: []config.Embed{e}}}}
+	}
+	for want, table := range map[string]config.Table{
+		"":                                within(config.Embed{ExcludeColumns: []string{"Cost"}}),
+		"when":                            {When: "op == 'insert'"},
+		"filter of embed product":         within(config.Embed{Filter: "row.Public"}),
+		"includeColumns of embed product": within(config.Embed{IncludeColumns: []string{"Name"}}),
+	} {
+		if got := unappliedSetting(table); got != want {
+			t.Errorf("got %q, want %q", got, want)
 		}
 	}
 }
