@@ -281,6 +281,26 @@ func TestANewColumnLetsNoValueOutOfAWithheldOneOfItsName(t *testing.T) {
 	}
 }
 
+func TestAWithheldColumnThatIsReplacedWhileNoReplicaRunsStaysOut(t *testing.T) {
+	t.Parallel()
+	add := "ALTER TABLE " + items + " ADD COLUMN Note STRING(MAX)"
+	s, rec := itemsStack(t, googleSQL, add), &recorder{}
+	write := func(id int, note string) {
+		s.apply(spanner.Insert(items, []string{"ID", "Name", "Color", "Note", "Timestamp"},
+			[]any{id, "a", "blue", note, spanner.CommitTimestamp}))
+	}
+	cfg := s.streamConfig(rec)
+	cfg.Tables[0].ExcludeColumns = []string{"Note"}
+	s.once(cfg)
+	write(0, "secret")
+	s.ddl("ALTER TABLE " + items + " DROP COLUMN Note")
+	s.ddl(add)
+	write(1, "public")
+	cfg.Tables[0].ExcludeColumns = nil
+	s.once(cfg)
+	equal(t, "notes", slices.Sorted(slices.Values(column(rec.all(), "Note"))), []string{"", "public"})
+}
+
 func TestAColumnThatIsDroppedWhileItsTableIsPlannedIsStillSent(t *testing.T) {
 	t.Parallel()
 	s, rec := itemsStack(t, googleSQL), &recorder{}

@@ -25,6 +25,16 @@ type version struct {
 	stream    *catalog.Stream
 }
 
+// lacks returns those of a table's withheld columns that the version is without.
+func (v version) lacks(table string, columns state.Columns) (names []string) {
+	for name, c := range columns {
+		if _, exists := cmp.Or(v.tables[table], &catalog.Table{}).Column(name); c.Withheld && !exists {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
 // audit returns, for each table and oldest first, what the versions of the schema that
 // its history has yet to see meant for it. A change stream records nothing of the times
 // when it did not watch a table, so the schema's own history is the only witness.
@@ -62,6 +72,7 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 		from, audited := since[t.ID]
 		for n, v := range versions {
 			o := state.Observation{From: v.effective, At: v.effective, Unwatched: f.unwatched(v, t, cmp.Or(plans[i], t.Plan())), Expired: expired && n == 0 && t.Streaming}
+			o.Lacks = v.lacks(t.ID, view.History[t.ID].Columns)
 			if plans[i] != nil && plans[i].Document == view.History[t.ID].Document.Digest { // a new embed brings a resync
 				o.Unwatched = append(o.Unwatched, f.unwatchedParts(v, plans[i])...)
 			}

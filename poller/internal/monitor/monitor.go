@@ -270,7 +270,7 @@ func (m *Monitor) updateHistory(ctx context.Context, view *state.View, plans []*
 			if plans[i] != nil {
 				h.Name, h.Outline = t.Name, outline(plans[i])
 				look := lookAt(plans[i], at)
-				look.Unsure = rivals[t.ID].ID != "" || !reflect.DeepEqual(h.Columns, view.History[t.ID].Columns)
+				look.Unsure = rivals[t.ID].ID != "" || !reflect.DeepEqual(v.History[t.ID].Columns, view.History[t.ID].Columns)
 				h.Columns, started[i] = h.Columns.With(look, now)
 				position, _ := v.Watermark(t.ID)
 				h = h.Expire(position, v.Time, plans[i].RowLifetime())

@@ -93,6 +93,8 @@ type Observation struct {
 	Unwatched []string
 	// Expired is set if Spanner no longer has the versions just before this one.
 	Expired bool
+	// Lacks has the withheld columns that the version is without, by lower-case name.
+	Lacks []string
 }
 
 // Observe returns the history after further versions. A reason that was there at
@@ -122,6 +124,12 @@ func (h History) observe(o Observation) History {
 		}
 		for _, reason := range without(o.Unwatched, h.Unwatched...) {
 			h = h.withGap(Gap{From: Later(o.From, h.Checked), Reason: reason})
+		}
+	}
+	for _, name := range o.Lacks { // a later look may find another column of that name
+		if c := h.Columns[name]; c.Withheld && !c.Dropped {
+			c.WithheldUntil, h.Columns = Later(c.WithheldUntil, o.At), maps.Clone(h.Columns)
+			h.Columns[name] = c
 		}
 	}
 	h.Checked, h.Unwatched = o.At, o.Unwatched
