@@ -16,7 +16,19 @@ func (f *Feed) redocument(ctx context.Context, view *state.View, plans []*tablep
 			digests[p.Table.ID] = p.Document
 		}
 	}
-	return f.Store.Change(ctx, "spez-history", view, func(v *state.View) (state.Change, error) {
-		return f.Settings.Redocument(v, digests, view.Time), f.Settings.Check(v)
+	var after *state.View
+	err := f.Store.Change(ctx, "spez-history", view, func(v *state.View) (state.Change, error) {
+		c := f.Settings.Redocument(v, digests, view.Time)
+		after = v.With(c)
+		return c, f.Settings.Check(v)
 	})
+	if err != nil {
+		return err
+	}
+	for _, t := range f.Tables {
+		if d := after.History[t.ID].Document; d.Replaced {
+			t.SetReshaped(d.Seen)
+		}
+	}
+	return nil
 }

@@ -71,6 +71,8 @@ type Document struct {
 	// Digest is empty if the table embeds nothing. Seen is when it was found to hold.
 	Digest string    `json:"digest,omitempty"`
 	Seen   time.Time `json:"seen,omitzero"`
+	// Replaced is set if the feed sent the table in another form until then.
+	Replaced bool `json:"replaced,omitempty"`
 }
 
 // Redocument notes what the tables' documents are made of, as was seen at a time. Those that
@@ -82,11 +84,12 @@ func (s Settings) Redocument(v *View, digests map[string]string, seen time.Time)
 		if stored := v.History[id].Document; !planned || digest == stored.Digest || !seen.After(stored.Seen) {
 			continue
 		}
+		replaced := slices.Contains(v.StreamTables(), id)
 		c.editHistory(v, id, func(h History) History {
-			h.Document = Document{Digest: digest, Seen: seen}
+			h.Document = Document{Digest: digest, Seen: seen, Replaced: replaced}
 			return h
 		})
-		if slices.Contains(v.StreamTables(), id) {
+		if replaced {
 			changed = append(changed, id)
 		}
 	}

@@ -174,7 +174,7 @@ func (r *Partition) addFanOut(ctx context.Context, t *tableplan.Table, j *tablep
 // begin readies a round at a time, or at the present if that is [catalog.Latest] or had another schema than
 // the table's plan: rows must not go out in an old form, which may show a column that has been dropped.
 func (d *documents) begin(ctx context.Context, at time.Time) (leave func(), err error) {
-	present := at.Equal(catalog.Latest)
+	present := at.Equal(catalog.Latest) || d.table.ReshapedAfter(at)
 	if present {
 		if at, err = d.stream.Catalog.Now(ctx); err != nil {
 			return nil, err

@@ -66,6 +66,16 @@ func (t *Table) DocumentTables() (ids []string) {
 // KeepsSeconds reports whether the table's documents must be the source's as of each whole second.
 func (t *Table) KeepsSeconds() bool { return t.Embed != nil && t.Target.Atomic }
 
+// SetReshaped says when the table's documents took their present form in place of another.
+func (t *Table) SetReshaped(at time.Time) { t.reshaped.Store(&at) }
+
+// ReshapedAfter reports whether the table's documents had another form at a time. That version of
+// the schema may look like today's, and yet have a hidden column under the name of one that is sent.
+func (t *Table) ReshapedAfter(at time.Time) bool {
+	reshaped := t.reshaped.Load()
+	return reshaped != nil && reshaped.After(at)
+}
+
 // Parts yields the plan, and then those of all that it embeds.
 func (p *Plan) Parts() iter.Seq[*Plan] {
 	return func(yield func(*Plan) bool) {

@@ -58,8 +58,9 @@ type Table struct {
 	// Feed has all the tables of the feed, since a document may not show what one of them hides.
 	Feed Tables
 
-	plan    atomic.Pointer[Plan]
-	history atomic.Pointer[ColumnHistory]
+	plan     atomic.Pointer[Plan]
+	history  atomic.Pointer[ColumnHistory]
+	reshaped atomic.Pointer[time.Time]
 }
 
 // ColumnHistory is what the feed knows of a table's columns that its catalog entry does not say.
