@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -256,10 +257,33 @@ func TestADocumentOnWhichTheFilterFailsIsRejectedAndNotDeleted(t *testing.T) {
 }
 
 // Spanner need not work out that a parameter is a date, though the emulator does.
-func TestLongAFanOutFollowsADateThatIsNotSent(t *testing.T) {
-	proctest.Long(t)
+func TestAnEmbedsExcludedColumnStaysOutWhenAnotherTakesItsName(t *testing.T) {
 	t.Parallel()
-	const payments = 1100
+	const add = "ALTER TABLE rates ADD COLUMN note STRING(MAX)"
+	s, rec := newStack(t, speztest.Config{}, "CREATE TABLE rates (id INT64, rate INT64) PRIMARY KEY (id)", add,
+		"CREATE TABLE payments (id INT64) PRIMARY KEY (id)",
+		createStream(googleSQL, "changes", "payments, rates", "NEW_ROW_AND_OLD_VALUES")), &recorder{}
+	cfg := s.streamConfig(rec, "payments")
+	cfg.Tables[0].Embed = []poller.Embed{{
+		Name: "rate", Table: "rates", On: map[string]string{"id": "id"}, ExcludeColumns: []string{"note"},
+	}}
+	s.once(cfg)
+	s.apply(write("payments id", 1), write("rates id note", 1, "secret"))
+	s.ddl("ALTER TABLE rates DROP COLUMN note")
+	s.ddl(add)
+	cfg.Tables[0].Embed[0].ExcludeColumns = nil
+	s.once(cfg)
+	shows := func(e seen) bool { return strings.Contains(string(e.Data), "secret") }
+	if rec.len() == 0 || slices.ContainsFunc(rec.all(), shows) {
+		t.Errorf("sent %v", column(rec.all(), "rate"))
+	}
+}
+
+// payments is enough documents for a fan-out.
+const payments = 1100
+
+// paymentsAtANewRate returns a feed whose one change is in the documents of all payments.
+func paymentsAtANewRate(t *testing.T) (stack, poller.Config, *recorder) {
 	s, rec := newStack(t, speztest.Config{}, "CREATE TABLE rates (day DATE, rate INT64) PRIMARY KEY (day)",
 		"CREATE TABLE payments (id INT64, sum INT64, day DATE) PRIMARY KEY (id)", "CREATE INDEX by_day ON payments (day)"), &recorder{}
 	var writes []*spanner.Mutation
@@ -272,6 +296,40 @@ func TestLongAFanOutFollowsADateThatIsNotSent(t *testing.T) {
 	cfg.Tables[0].IncludeColumns = []string{"sum"}
 	cfg.Tables[0].Embed = []poller.Embed{{Name: "rate", Table: "rates", On: map[string]string{"day": "day"}}}
 	s.apply(write("rates day rate", "2026-01-01", 2))
+	return s, cfg, rec
+}
+
+func TestLongOnceWaitsForAFanOutThatBeginsWithinATick(t *testing.T) {
+	proctest.Long(t)
+	t.Parallel()
+	s, cfg, rec := paymentsAtANewRate(t)
+	// The fan-out is stored after a tick's read has begun, and that read lasts until the partition has gone on.
+	var adding atomic.Bool
+	reading := make(chan struct{})
+	read := sync.OnceFunc(func() { close(reading) })
+	defer read()
+	s.Inject(speztest.Fault{Match: func(c speztest.Call) bool {
+		if tagged("spez-fan-out")(c) && !adding.Swap(true) {
+			<-reading
+		}
+		return false
+	}})
+	s.Inject(speztest.Fault{Delay: 1500 * time.Millisecond, Times: 1, Match: func(c speztest.Call) bool {
+		req, _ := c.Request.(*spannerpb.ReadRequest)
+		held := adding.Load() && req.GetTable() == "spez_units" && req.GetRequestOptions().GetTransactionTag() == ""
+		if held {
+			read()
+		}
+		return held
+	}})
+	s.once(cfg)
+	equal(t, "documents", rec.len(), payments)
+}
+
+func TestLongAFanOutFollowsADateThatIsNotSent(t *testing.T) {
+	proctest.Long(t)
+	t.Parallel()
+	s, cfg, rec := paymentsAtANewRate(t)
 	untyped := s.counter(func(c speztest.Call) bool {
 		req, _ := c.Request.(*spannerpb.ExecuteSqlRequest)
 		return req.GetParams().GetFields()["p1"].GetStringValue() == "2026-01-01" && req.ParamTypes["p1"].GetCode() != spannerpb.TypeCode_DATE

@@ -95,7 +95,7 @@ func (r *Replica) Run(ctx context.Context) error {
 		case err != nil && !r.Leaving():
 			r.cfg.Ticked(ctx, err)
 			pause = min(tracker.Failed(ctx, err), r.cfg.Checkpoint)
-		case r.Leaving(), r.cfg.Done != nil && r.cfg.Done(r.View()):
+		case r.Leaving(), r.done(lasting):
 			return nil
 		default:
 			settled = true
@@ -111,6 +111,16 @@ func (r *Replica) Run(ctx context.Context) error {
 			return context.Cause(ctx)
 		}
 	}
+}
+
+// done reports whether [Config.Done] holds. The last view's positions are newer than its list of units,
+// so it can lack a unit to which a task has since left work. Only a new read can tell.
+func (r *Replica) done(ctx context.Context) bool {
+	if r.cfg.Done == nil || !r.cfg.Done(r.View()) {
+		return false
+	}
+	view, err := r.read(ctx)
+	return err == nil && r.cfg.Done(view) // the next tick reports an error that lasts
 }
 
 // QuickestCommit returns about what a commit with nothing in it takes.

@@ -65,14 +65,18 @@ func (r *Replica) leaseDuration() time.Duration {
 	return max(r.cfg.Lease, 3*(r.commits.Usual()+r.reads.Usual()))
 }
 
+func (r *Replica) read(ctx context.Context) (view *state.View, err error) {
+	err = r.reads.Try(ctx, func(ctx context.Context) (err error) {
+		view, err = r.cfg.Store.Brief(ctx)
+		return err
+	})
+	return view, err
+}
+
 // currentView reads the state, and first brings it into line with the settings.
 func (r *Replica) currentView(ctx context.Context) (view *state.View, err error) {
 	for {
-		err = r.reads.Try(ctx, func(ctx context.Context) (err error) {
-			view, err = r.cfg.Store.Brief(ctx)
-			return err
-		})
-		if err != nil || r.Leaving() {
+		if view, err = r.read(ctx); err != nil || r.Leaving() {
 			return view, err
 		} else if seen := r.View(); seen != nil && seen.Feed != nil && view.Feed == nil {
 			return nil, state.ErrDeleted
