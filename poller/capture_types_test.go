@@ -339,7 +339,7 @@ func TestNothingIsPlayedForwardAcrossAGap(t *testing.T) {
 	s.ddl("ALTER CHANGE STREAM changes SET FOR " + items)
 	s.apply(rename(0, "b"))
 	s.Inject(speztest.Fault{Match: tagged("spez-lookup"), Delay: 500 * time.Millisecond, Times: 1}) // so that the rest share a batch
-	s.once(cfg)
+	wantError(t, s.tryOnce(cfg), "did not watch it")
 	equal(t, "history", history(rec.all()), []string{"update 0 green/a", "update 0 red/a", "update 0 black/b"})
 }
 

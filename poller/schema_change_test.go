@@ -340,10 +340,12 @@ func TestANewFeedFindsTheGapThatFollowsItsStart(t *testing.T) {
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
 	cfg := s.streamConfig(&recorder{})
-	cfg.Tables[0].Start = s.put(0, 1, 1, "a")
+	s.put(0, 1, 1, "a")
 	s.ddl("ALTER CHANGE STREAM changes DROP FOR ALL")
 	s.apply(spanner.Delete(items, spanner.Key{0}))
 	s.ddl("ALTER CHANGE STREAM changes SET FOR " + items)
+	wantError(t, s.tryOnce(cfg), "did not watch it")
+	cfg.Feed, cfg.Tables[0].Start = "from-the-beginning", time.Time{}
 	wantError(t, s.tryOnce(cfg), "did not watch it")
 }
 

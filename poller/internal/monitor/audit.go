@@ -46,6 +46,10 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 	if err != nil {
 		return nil, now, err
 	}
+	start, err := f.start(ctx, view)
+	if err != nil {
+		return nil, now, err
+	}
 	since, oldest := map[string]time.Time{}, now
 	for i, t := range f.Tables {
 		checked := view.History[t.ID].Checked
@@ -53,9 +57,7 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 			continue // it has never been captured
 		}
 		position, _ := view.Watermark(t.ID)
-		if view.Feed == nil && f.Stream != nil { // it has yet to begin, and may begin in the past
-			position = f.position(view, t.ID)
-		}
+		position = cmp.Or(position, start)
 		if restarted := view.History[t.ID].Restarted; !restarted.IsZero() && restarted.Before(position) {
 			position = restarted
 		}
@@ -73,7 +75,8 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 		for n, v := range versions {
 			o := state.Observation{From: v.effective, At: v.effective, Unwatched: f.unwatched(v, t, cmp.Or(plans[i], t.Plan())), Expired: expired && n == 0 && t.Streaming}
 			o.Lacks = v.lacks(t.ID, view.History[t.ID].Columns)
-			if plans[i] != nil && plans[i].Document == view.History[t.ID].Document.Digest { // a new embed brings a resync
+			// A new embed brings a resync, except in a new feed.
+			if plans[i] != nil && (view.Feed == nil || plans[i].Document == view.History[t.ID].Document.Digest) {
 				o.Unwatched = append(o.Unwatched, f.unwatchedParts(v, plans[i])...)
 			}
 			switch h := view.History[t.ID]; {
@@ -87,6 +90,20 @@ func (f *Feed) audit(ctx context.Context, view *state.View, plans []*tableplan.P
 		}
 	}
 	return observations, now, err
+}
+
+// start returns the time from which a feed that has yet to begin will read its stream, and zero for any other.
+func (f *Feed) start(ctx context.Context, view *state.View) (time.Time, error) {
+	if view.Feed != nil || f.Stream == nil {
+		return time.Time{}, nil
+	} else if at := f.position(view, ""); !at.IsZero() {
+		return at, nil
+	}
+	at, err := f.Stream.Earliest(ctx)
+	if err != nil && !failure.IsOutage(err) {
+		return time.Time{}, nil // the check of the stream says what is wrong with it
+	}
+	return at, err
 }
 
 // versions returns the versions of the schema from the one that held at since to the
