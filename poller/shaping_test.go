@@ -304,7 +304,9 @@ func TestAnExcludedValueLeavesInNothingMadeOfIt(t *testing.T) {
 	s, rec := itemsStack(t, googleSQL), &recorder{}
 	cfg := s.config(rec)
 	table := &cfg.Tables[0]
-	table.ExcludeColumns = []string{"name"}
+	table.ExcludeColumns = []string{"name", "Timestamp"}
+	s.ddl("ALTER TABLE "+items+" ADD COLUMN Doc JSON",
+		"ALTER TABLE "+items+" ADD COLUMN Due TIMESTAMP AS (CAST(JSON_VALUE(Doc, '$.name') AS TIMESTAMP)) STORED")
 	s.once(cfg)
 	s.ddl("ALTER TABLE " + items + " ADD COLUMN Folded STRING(MAX) AS (LOWER(Name)) STORED")
 	s.apply(paint(1, "blue", "A@example.com"))

@@ -240,4 +240,6 @@ func (t *Table) keepsOrder(info *catalog.Table, shard catalog.Column) bool {
 	})
 }
 
-var words = regexp.MustCompile(`\w+`)
+// words finds all that may be a column in an expression. A type, a JSON path's first key and a function keep
+// the mark beside them, and so equal no column's name.
+var words = regexp.MustCompile(`(?i)(\bAS |::|\$\.)?\w+\(?`)
