@@ -94,13 +94,24 @@ A foreign or damaged object is named, the rest is still sent, and the exit code 
 			} else if cmd.Flags().Changed("filter") || cmd.Flags().Changed("when") {
 				return usagef("a replay sends events as they were archived, and cannot filter them")
 			}
+			check := func(table string) error {
+				if setting := unappliedSetting(a.settings.Table(table)); setting != "" && !asArchived {
+					return fmt.Errorf("a replay cannot apply the %s of %s, and the archive may hold what that leaves out: "+
+						"if all of it may be sent, pass --as-archived", setting, table)
+				}
+				return nil
+			}
+			for _, table := range choice.tablesOr(a.settings) { // before any is sent
+				if err := check(table); err != nil {
+					return err
+				}
+			}
 			return a.readArchive(choice, func(r *archiver.Reader) error {
 				sent, err := r.Replay(cmd.Context(), func(table string) (archiver.Destination, error) {
-					t := a.settings.Table(table)
-					if setting := unappliedSetting(t); setting != "" && !asArchived {
-						return archiver.Destination{}, fmt.Errorf("a replay cannot apply the %s of %s, and the archive "+
-							"may hold what that leaves out: if all of it may be sent, pass --as-archived", setting, t.Name)
+					if err := check(table); err != nil {
+						return archiver.Destination{}, err
 					}
+					t := a.settings.Table(table)
 					if toTopic || toQueue { // stronger than a table's own settings
 						t.TopicColumn = ""
 					}
@@ -204,9 +215,8 @@ func (a *app) readArchive(choice archiveChoice, f func(*archiver.Reader) error) 
 	} else if choice.tables != nil && len(choice.tables) == 0 {
 		return usagef("--table is empty: name a table, or leave the flag out")
 	}
-	cfg := archiver.ReaderConfig{Bucket: s.BucketName, Tables: choice.tables, MaxBufferBytes: s.MaxBufferBytes, Logger: a.log}
-	if len(cfg.Tables) == 0 && !s.HasAllTables() {
-		cfg.Tables = tableNames(s.Tables)
+	cfg := archiver.ReaderConfig{
+		Bucket: s.BucketName, Tables: choice.tablesOr(s), MaxBufferBytes: s.MaxBufferBytes, Logger: a.log,
 	}
 	if cfg.From, cfg.To, err = choice.span(time.Now()); err != nil {
 		return err
@@ -226,6 +236,14 @@ func (a *app) readArchive(choice archiveChoice, f func(*archiver.Reader) error) 
 		return fmt.Sprintf("%s (day %d of %d): %d objects read, %d events", p.Day.Format(time.DateOnly), min(p.Done+1, p.Days), p.Days, p.Objects, p.Events)
 	})()
 	return f(r)
+}
+
+// tablesOr returns the chosen tables, or else those of the settings. None means all.
+func (c *archiveChoice) tablesOr(s *config.Settings) []string {
+	if len(c.tables) > 0 || s.HasAllTables() {
+		return c.tables
+	}
+	return tableNames(s.Tables)
 }
 
 func (c *archiveChoice) span(now time.Time) (from, to time.Time, err error) {
