@@ -130,6 +130,7 @@ func TestBigQueryCopy(t *testing.T) {
 		"bigquery.googleapis.com", "PRIMARY KEY (`ID`) NOT ENFORCED", `"${PUBSUB_AGENT:?}" --role=roles/bigquery.dataEditor`,
 		`"${PUBSUB_AGENT:?}" --role=roles/pubsub.publisher`,
 		"--max-retry-delay=60s --bigquery-table=p:shop.Paints --use-table-schema --dead-letter-topic=",
+		`--max-delivery-attempts=100 --labels=spez-made="$(date +%s)"`,
 		`"${PUBSUB_AGENT:?}" --role=roles/pubsub.subscriber`,
 	} {
 		places = append(places, strings.Index(script, part))

@@ -8,22 +8,13 @@ import (
 	"slices"
 	"strings"
 
-	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"google.golang.org/api/bigquery/v2"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/avro"
-	"github.com/spez/spez/internal/subscription"
 	"github.com/spez/spez/poller/copysink"
 )
 
-const (
-	maxClusterColumns = 4
-	// maxAttempts is the most that Pub/Sub allows. It outlasts the while in which a subscription does not know a new
-	// column.
-	maxAttempts = 100
-)
+const maxClusterColumns = 4
 
 func backquoted(names []string) string { return "`" + strings.Join(names, "`, `") + "`" }
 
@@ -63,27 +54,24 @@ func (s *Sink) Create(ctx context.Context, schema *avro.Schema) error {
 		return err
 	}
 	names := s.Names(schema.Table())
-	_, err = s.cfg.PubSub.SubscriptionAdminClient.GetSubscription(ctx,
-		&pubsubpb.GetSubscriptionRequest{Subscription: names.Subscription})
-	subscribed := err == nil
-	if !subscribed && status.Code(err) != codes.NotFound {
-		return fmt.Errorf("look at subscription %s: %w", names.Subscription, err)
+	if err := s.createTable(ctx, schema.Table(), t); err != nil {
+		return err
 	}
-	for err = copysink.ErrStale; errors.Is(err, copysink.ErrStale); {
-		err = s.createTable(ctx, schema.Table(), t, subscribed)
-	}
+	made, err := s.createSubscriptions(ctx, names)
 	if err != nil {
 		return err
 	}
-	if err := s.createSubscriptions(ctx, names); err != nil {
+	for err = copysink.ErrStale; errors.Is(err, copysink.ErrStale); {
+		err = s.migrate(ctx, schema.Table(), t, made)
+	}
+	if err != nil {
 		return err
 	}
 	return s.CheckSchema(ctx, schema)
 }
 
-func (s *Sink) createTable(ctx context.Context, source string, t *table, subscribed bool) error {
-	names := s.Names(source)
-	found, err := s.get(ctx, source)
+func (s *Sink) createTable(ctx context.Context, source string, t *table) error {
+	_, err := s.get(ctx, source)
 	if hasStatus(err, http.StatusNotFound) {
 		key := &bigquery.TableConstraintsPrimaryKey{Columns: t.primaryKey()}
 		ref := &bigquery.TableReference{ProjectId: s.cfg.Project, DatasetId: s.cfg.Dataset, TableId: tableID(source)}
@@ -93,25 +81,28 @@ func (s *Sink) createTable(ctx context.Context, source string, t *table, subscri
 			TableConstraints: &bigquery.TableConstraints{PrimaryKey: key},
 			Clustering:       &bigquery.Clustering{Fields: t.cluster()},
 		}).Context(ctx).Do()
-		if hasStatus(err, http.StatusConflict) { // a rival has made it
-			return nil
-		}
-		return explain(names, err)
-	} else if err != nil {
+	}
+	if hasStatus(err, http.StatusConflict) { // a rival has made it
+		return nil
+	}
+	return explain(s.Names(source), err)
+}
+
+// migrate adds Spez's own columns to a table that lacks them. It vouches for the rows of
+// one of the first format, unless its subscriptions are new and so may have missed some.
+func (s *Sink) migrate(ctx context.Context, source string, t *table, made stamps) error {
+	names := s.Names(source)
+	found, err := s.get(ctx, source)
+	if err != nil {
 		return explain(names, err)
 	}
 	n, err := noteOf(names, found)
-	if err != nil {
+	changed := &bigquery.Table{Schema: withFields(found, ownFields())}
+	if err != nil || len(changed.Schema.Fields) == len(fieldsOf(found)) {
 		return err
 	}
-	changed := &bigquery.Table{Schema: withFields(found, ownFields())}
-	switch {
-	case n.Format != 0 && !subscribed:
-		changed.Description = describe(found, withoutSubscription(n.Record))
-	case len(changed.Schema.Fields) == len(fieldsOf(found)):
-		return nil
-	case n.Format == 0 && subscribed:
-		changed.Description = describe(found, migrated(t, found))
+	if n.Format == 0 && made.adopted() {
+		changed.Description = describe(found, made, migrated(t, found))
 	}
 	return s.patch(ctx, source, found, changed)
 }
@@ -130,28 +121,4 @@ func migrated(t *table, found *bigquery.Table) (r copysink.Record) {
 		}
 	}
 	return r
-}
-
-func (s *Sink) createSubscriptions(ctx context.Context, names Names) error {
-	client := s.cfg.PubSub
-	for _, topic := range []string{names.Topic, names.DeadTopic} {
-		_, err := client.TopicAdminClient.CreateTopic(ctx, &pubsubpb.Topic{Name: topic})
-		if err != nil && status.Code(err) != codes.AlreadyExists {
-			return fmt.Errorf("create %s: %w", topic, err)
-		}
-	}
-	dead := subscription.Durable(client, names.DeadSubscription, names.DeadTopic)
-	writing := subscription.Durable(client, names.Subscription, names.Topic)
-	writing.EnableMessageOrdering = false // the sequence numbers keep the order
-	writing.BigqueryConfig = &pubsubpb.BigQueryConfig{Table: names.Table, UseTableSchema: true}
-	writing.DeadLetterPolicy = &pubsubpb.DeadLetterPolicy{DeadLetterTopic: names.DeadTopic,
-		MaxDeliveryAttempts: maxAttempts}
-	for _, sub := range []*pubsubpb.Subscription{dead, writing} {
-		_, err := client.SubscriptionAdminClient.CreateSubscription(ctx, sub)
-		if err != nil && status.Code(err) != codes.AlreadyExists {
-			return fmt.Errorf("create %s, for which Pub/Sub's own account needs the grants that `spez setup --print` "+
-				"gives: %w", sub.GetName(), err)
-		}
-	}
-	return nil
 }

@@ -43,8 +43,8 @@ func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copy
 			continue
 		}
 		status.Records[source] = l.note.Record
-		if l.replaced() {
-			status.Damage[source] = "its copy was restored or replaced"
+		if damage := l.damage(); damage != "" {
+			status.Damage[source] = damage
 		}
 		if l.note.Feed != feed {
 			continue
@@ -58,7 +58,7 @@ func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copy
 	return status, failed
 }
 
-// disown records that a table's subscription is gone. Whoever makes it again may leave no other trace of that.
+// disown records that a table's subscription is gone. Whoever makes it again may give it the old one's stamp.
 func (k keeper) disown(ctx context.Context, feed, source string) error {
 	found, err := k.get(ctx, source)
 	if err != nil {
@@ -68,12 +68,8 @@ func (k keeper) disown(ctx context.Context, feed, source string) error {
 	if err != nil || n.Feed != feed || n.Settings == "" {
 		return err
 	}
-	return k.patch(ctx, source, found, &bigquery.Table{Description: describe(found, withoutSubscription(n.Record))})
-}
-
-func withoutSubscription(r copysink.Record) copysink.Record {
-	r.Settings, r.Filled, r.Reason = "", false, "its subscription was gone, with whatever was published meanwhile"
-	return r
+	n.Settings, n.Filled, n.Reason = "", false, "its subscription was gone, with whatever was published meanwhile"
+	return k.patch(ctx, source, found, &bigquery.Table{Description: describe(found, n.Stamps, n.Record)})
 }
 
 // refusals returns the dead letters that were taken and are not yet on record. It takes more once with each look.
@@ -121,7 +117,7 @@ func (k keeper) unchanged(ctx context.Context, seen copysink.Status, source stri
 	if err != nil {
 		return nil, err
 	}
-	if !reflect.DeepEqual(l.note.Record, seen.Records[source]) || l.replaced() && seen.Damage[source] == "" {
+	if !reflect.DeepEqual(l.note.Record, seen.Records[source]) || l.damage() != "" && seen.Damage[source] == "" {
 		return nil, copysink.ErrStale
 	}
 	return l, nil
@@ -144,7 +140,7 @@ func (k keeper) Prepare(ctx context.Context, _ string, seen copysink.Status, tab
 		if err != nil {
 			return err
 		}
-		changed := &bigquery.Table{Description: describe(l.found, given.Record)}
+		changed := &bigquery.Table{Description: describe(l.found, l.made, given.Record)}
 		if given.Schema != nil {
 			t, err := newTable(given.Schema)
 			if err == nil {
@@ -185,7 +181,8 @@ func (k keeper) Advance(ctx context.Context, _ string, seen copysink.Status, ste
 		}
 		record := l.note.Record
 		record.Filled = true
-		if err := k.patch(ctx, source, l.found, &bigquery.Table{Description: describe(l.found, record)}); err != nil {
+		changed := &bigquery.Table{Description: describe(l.found, l.made, record)}
+		if err := k.patch(ctx, source, l.found, changed); err != nil {
 			return err
 		}
 	}

@@ -3,18 +3,13 @@ package bigquerysink
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"cloud.google.com/go/iam/apiv1/iampb"
-	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"google.golang.org/api/bigquery/v2"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/spez/spez/avro"
 	"github.com/spez/spez/internal/failure"
@@ -36,6 +31,8 @@ type note struct {
 	Format int `json:"format"`
 	// Created is the table's creation time. A table that is restored or cloned has another.
 	Created int64 `json:"created"`
+	// Stamps are those of the subscriptions that have carried its rows.
+	Stamps stamps `json:"stamps"`
 	copysink.Record
 }
 
@@ -52,9 +49,10 @@ func noteOf(names Names, t *bigquery.Table) (n note, err error) {
 }
 
 // describe returns a table's description with another record in it.
-func describe(t *bigquery.Table, r copysink.Record) string {
+func describe(t *bigquery.Table, made stamps, r copysink.Record) string {
 	theirs, _, _ := strings.Cut(t.Description, noteMark)
-	text, _ := json.Marshal(note{Format: format, Created: t.CreationTime, Record: r}) // it has only texts and times
+	n := note{Format: format, Created: t.CreationTime, Stamps: made, Record: r}
+	text, _ := json.Marshal(n) // it has only texts and times
 	return strings.TrimSpace(strings.TrimSpace(theirs) + "\n\n" + noteMark + string(text))
 }
 
@@ -62,6 +60,7 @@ func describe(t *bigquery.Table, r copysink.Record) string {
 type look struct {
 	names Names
 	found *bigquery.Table
+	made  stamps
 	note  note
 	seen  time.Time
 	// drained is set once its dead letters have been asked for, and there were none.
@@ -69,8 +68,18 @@ type look struct {
 	tables  sync.Map // the *table for each schema, by its name
 }
 
-// replaced reports whether the table has the note of another.
-func (l *look) replaced() bool { return l.note.Format != 0 && l.note.Created != l.found.CreationTime }
+// damage says why the table's note no longer vouches for its rows, if it does not.
+func (l *look) damage() string {
+	switch {
+	case l.note.Format == 0:
+		return ""
+	case l.note.Created != l.found.CreationTime:
+		return "its copy was restored or replaced"
+	case l.note.Stamps != l.made:
+		return "a subscription of its copy was made again, without what the old one held"
+	}
+	return ""
+}
 
 func (s *Sink) recent(ctx context.Context, source string) (*look, error) {
 	if known, ok := s.looks.Load(source); ok && time.Since(known.(*look).seen) < recheck {
@@ -95,7 +104,7 @@ func (s *Sink) look(ctx context.Context, source string) (_ *look, err error) {
 		return nil, failure.Refuse("table %s lacks Spez's own columns: run `spez setup`, which adds them and keeps its "+
 			"rows", l.names.Table)
 	}
-	if err := s.checkSubscription(ctx, l.names); err != nil {
+	if l.made, err = s.checkSubscriptions(ctx, l.names); err != nil {
 		return nil, err
 	}
 	s.looks.Store(source, l)
@@ -145,89 +154,4 @@ func (s *Sink) CheckSchema(ctx context.Context, schema *avro.Schema) error {
 		return err
 	}
 	return t.fit(l.names.Table, l.found, l.note.Format != 0)
-}
-
-func (s *Sink) subscription(ctx context.Context, name string, otherwise error) (*pubsubpb.Subscription, error) {
-	req := &pubsubpb.GetSubscriptionRequest{Subscription: name}
-	sub, err := s.cfg.PubSub.SubscriptionAdminClient.GetSubscription(ctx, req, failure.NoRetry)
-	if status.Code(err) == codes.NotFound {
-		return nil, fmt.Errorf("subscription %s does not exist, so %w: run `spez setup`", name, otherwise)
-	} else if err != nil {
-		return nil, fmt.Errorf("look at subscription %s, which needs roles/pubsub.viewer: %w", name, err)
-	}
-	return sub, nil
-}
-
-var (
-	errNothingArrives = failure.Refuse("nothing would reach BigQuery")
-	errExpireUnseen   = failure.Refuse("rows that BigQuery refuses would expire unseen")
-)
-
-func (s *Sink) checkSubscription(ctx context.Context, names Names) error {
-	sub, err := s.subscription(ctx, names.Subscription, errNothingArrives)
-	if err != nil {
-		return err
-	}
-	dead, err := s.subscription(ctx, names.DeadSubscription, errExpireUnseen)
-	if err != nil {
-		return err
-	}
-	if err := judge(names, sub, dead); err != nil {
-		return err
-	}
-	// A policy that this account may not read is no fault: `spez setup` and `spez doctor` check it for one that may.
-	topicPolicy, err1 := s.cfg.PubSub.TopicAdminClient.GetIamPolicy(ctx,
-		&iampb.GetIamPolicyRequest{Resource: names.DeadTopic}, failure.NoRetry)
-	subPolicy, err2 := s.cfg.PubSub.SubscriptionAdminClient.GetIamPolicy(ctx,
-		&iampb.GetIamPolicyRequest{Resource: names.Subscription}, failure.NoRetry)
-	if err1 != nil || err2 != nil {
-		return nil
-	}
-	return judgeGrants(names, topicPolicy, subPolicy)
-}
-
-func judge(names Names, sub, dead *pubsubpb.Subscription) error {
-	c, dotted := sub.GetBigqueryConfig(), strings.NewReplacer(":", ".").Replace
-	switch {
-	case sub.GetTopic() != names.Topic || dotted(c.GetTable()) != dotted(names.Table) || !c.GetUseTableSchema():
-		return failure.Refuse("subscription %s must write topic %s to table %s, by the table's schema: correct it",
-			names.Subscription, names.Topic, names.Table)
-	case c.GetDropUnknownFields():
-		return failure.Refuse("subscription %s drops unknown fields, which would lose a new column's values in "+
-			"silence: turn that off",
-			names.Subscription)
-	case c.GetState() != pubsubpb.BigQueryConfig_ACTIVE && c.GetState() != pubsubpb.BigQueryConfig_STATE_UNSPECIFIED:
-		return failure.Refuse("subscription %s is in state %s, and writes nothing: check the table, and the grants "+
-			"that `spez setup --print` gives",
-			names.Subscription, c.GetState())
-	case sub.GetDeadLetterPolicy().GetDeadLetterTopic() != names.DeadTopic:
-		return failure.Refuse("subscription %s must have the dead-letter topic %s, or %s: correct it",
-			names.Subscription, names.DeadTopic, errExpireUnseen)
-	case dead.GetTopic() != names.DeadTopic:
-		return failure.Refuse("subscription %s must be of topic %s, or %s: delete it, and run `spez setup`",
-			names.DeadSubscription, names.DeadTopic, errExpireUnseen)
-	}
-	return nil
-}
-
-// judgeGrants refuses policies under which Pub/Sub's own account could not move a message to the dead letters.
-func judgeGrants(names Names, deadTopic, subscription *iampb.Policy) error {
-	for _, need := range []struct {
-		policy         *iampb.Policy
-		resource, role string
-	}{
-		{deadTopic, names.DeadTopic, "roles/pubsub.publisher"},
-		{subscription, names.Subscription, "roles/pubsub.subscriber"},
-	} {
-		isAgent := func(member string) bool { return strings.HasSuffix(member, "@gcp-sa-pubsub.iam.gserviceaccount.com") }
-		granted := slices.ContainsFunc(need.policy.GetBindings(), func(b *iampb.Binding) bool {
-			return b.GetRole() == need.role && slices.ContainsFunc(b.GetMembers(), isAgent)
-		})
-		if !granted {
-			return failure.Refuse("%s does not grant %s to Pub/Sub's own account, so %s: grant it there, as `spez setup "+
-				"--print` shows",
-				need.resource, need.role, errExpireUnseen)
-		}
-	}
-	return nil
 }

@@ -238,7 +238,7 @@ func TestLongATableThatMayHaveLostRowsIsResynced(t *testing.T) {
 	must(0, r.Create(ctx, r.schema()))
 	r.expect(`{"k":1}`, `{"k":2}`)
 
-	// A running feed finds it missing, and another hand makes it again.
+	// A running feed finds it missing, and another hand makes it again, label and all.
 	admin, name := r.env.PubSub.SubscriptionAdminClient, r.Names("t").Subscription
 	sound := must(admin.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: name}))
 	r.put("k", 3)
@@ -251,9 +251,57 @@ func TestLongATableThatMayHaveLostRowsIsResynced(t *testing.T) {
 	r.expect(`{"k":1}`, `{"k":2}`, `{"k":3}`)
 }
 
+// remake deletes a subscription with all that it holds, and makes it again as another hand would.
+func (r *rig) remake(name string, labels map[string]string) {
+	ctx, admin := r.t.Context(), r.env.PubSub.SubscriptionAdminClient
+	sub := must(admin.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: name}))
+	must(0, admin.DeleteSubscription(ctx, &pubsubpb.DeleteSubscriptionRequest{Subscription: name}))
+	sub.Labels = labels
+	must(admin.CreateSubscription(ctx, sub))
+}
+
+func TestLongASubscriptionThatIsMadeAgainUnseenLosesNoRow(t *testing.T) {
+	proctest.Long(t)
+	r, ctx := newRig(t, "(k INT64) PRIMARY KEY (k)"), t.Context()
+	names := r.Names("t")
+	var want []string
+	publish := func() {
+		r.put("k", len(want))
+		want = append(want, fmt.Sprintf(`{"k":%d}`, len(want)))
+		must(0, r.once())
+	}
+
+	// By the printed script.
+	publish()
+	r.remake(names.Subscription, map[string]string{"spez-made": "1800000000"})
+	r.expect(want...)
+
+	// By hand, twice. The row that is drained stands for one that BigQuery refused.
+	for _, name := range []string{names.Subscription, names.Subscription, names.DeadSubscription} {
+		publish()
+		r.published()
+		r.remake(name, map[string]string{"team": "shop"})
+		wantError(t, r.once(), name, "run `spez setup`")
+		must(0, r.Create(ctx, r.schema()))
+		r.expect(want...)
+		sub := must(r.env.PubSub.SubscriptionAdminClient.GetSubscription(ctx, &pubsubpb.GetSubscriptionRequest{Subscription: name}))
+		if sub.GetLabels()["team"] != "shop" {
+			t.Errorf("%s now has the labels %v", name, sub.GetLabels())
+		}
+	}
+
+	must(0, r.Create(ctx, r.schema()))
+	must(0, r.once())
+	if again := r.published(); len(again) > 0 {
+		t.Errorf("a setup that found nothing to do had %d rows sent again", len(again))
+	}
+}
+
 func TestLongACopyOfTheFirstFormatIsMigratedWithNoSnapshot(t *testing.T) {
 	proctest.Long(t)
 	r, ctx := newRig(t, "(k INT64) PRIMARY KEY (k)"), t.Context()
+	r.remake(r.Names("t").Subscription, nil)
+	r.remake(r.Names("t").DeadSubscription, nil)
 	r.put("k", 1)
 	r.alter("CREATE CHANGE STREAM spez_default FOR t OPTIONS (value_capture_type = 'NEW_ROW')")
 	first := &bigquery.Table{

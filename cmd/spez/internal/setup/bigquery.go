@@ -34,7 +34,7 @@ func (p *planner) bigQueryTable(sink *bigquerysink.Sink, schema *avro.Schema) (S
 		words := []string{"gcloud", "pubsub", "subscriptions", "create", name, "--topic=" + topic,
 			"--expiration-period=never",
 			"--ack-deadline=60", "--min-retry-delay=1s", "--max-retry-delay=60s"}
-		return Command(append(words, flags...)...)
+		return Command(append(words, flags...)...) + " --labels=" + bigquerysink.StampLabel + `="$(date +%s)"`
 	}
 	projectNumber := Command("gcloud", "projects", "describe", p.project, "--format=value(projectNumber)")
 	return Step{
