@@ -36,6 +36,8 @@ type job struct {
 	Once, Snapshot    bool
 	Telemetry, German bool
 	Lease, Checkpoint time.Duration
+	// Names are further tables, with default settings. Hundreds of whole ones are too long for an argument.
+	Names []string
 }
 
 func (s stack) job() job {
@@ -65,6 +67,9 @@ func connect(ctx context.Context, args []string) (*clients, error) {
 	c := &clients{}
 	var errs [3]error
 	errs[0] = json.Unmarshal([]byte(args[0]), &c.job)
+	for _, name := range c.Names {
+		c.Tables = append(c.Tables, poller.Table{Name: name})
+	}
 	c.spanner, errs[1] = spanner.NewClient(ctx, c.Database)
 	c.pubsub, errs[2] = pubsub.NewClient(ctx, c.Project)
 	return c, errors.Join(errs[:]...)

@@ -30,9 +30,8 @@ func BenchmarkReachStuckTables(b *testing.B) {
 		b.Run(fmt.Sprint(n), func(b *testing.B) {
 			s, tables := manyTables(b, n)
 			j, name := s.job(), strings.Repeat("x", 2_500_000)
-			j.Lease, j.Checkpoint, j.Tables = 0, 0, nil
+			j.Lease, j.Checkpoint, j.Tables, j.Names = 0, 0, nil, tables
 			for _, table := range tables {
-				j.Tables = append(j.Tables, poller.Table{Name: table})
 				must(b, s.Subscribe(b.Context(), pubsubsink.TopicID(table), "sub-"+table))
 				s.apply(item(table, 0, name))
 			}

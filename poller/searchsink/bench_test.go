@@ -31,7 +31,9 @@ func batchFrom(first int) poller.Batch {
 	for id := first; id < first+batchRows; id++ {
 		row := must(structpb.NewList([]any{fmt.Sprint(id), "blue", "a name of ordinary length",
 			now.Format(time.RFC3339Nano)}))
-		b.Events, b.Rows = append(b.Events, event.Event{Op: event.Insert, CommitTime: now}), append(b.Rows, row.GetValues())
+		e := event.Event{Op: event.Insert, CommitTime: now}
+		e.ID = event.NewID(event.Change{Table: "items", Key: fmt.Append(nil, id), CommitTime: now})
+		b.Events, b.Rows = append(b.Events, e), append(b.Rows, row.GetValues())
 	}
 	return b
 }
