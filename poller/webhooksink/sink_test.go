@@ -154,6 +154,7 @@ func TestRetryAfterIsHeededAndARepeatKeepsItsID(t *testing.T) {
 }
 
 // Each answer takes 50 ms. The baseline is what the lanes allow: lanes × batch ÷ 50 ms.
+// A table's first read is short, so the time includes the quarter second in which the emulator begins the second.
 func BenchmarkReachWebhook(b *testing.B) {
 	env, rows := speztest.New(b, speztest.Config{DDL: append(poller.DDL(0), benchkit.TableDDL)}), 100_000*benchkit.Scale()
 	benchkit.Fill(b, env.Spanner, rows)
