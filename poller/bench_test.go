@@ -198,9 +198,8 @@ func BenchmarkReachIdleTables(b *testing.B) {
 	benchkit.OneSize(b)
 	s, tables := manyTables(b, 100)
 	j := s.job()
-	j.Lease, j.Checkpoint, j.Tables = 0, 0, nil
+	j.Lease, j.Checkpoint, j.Tables, j.Names = 0, 0, nil, tables
 	for _, name := range tables {
-		j.Tables = append(j.Tables, poller.Table{Name: name})
 		must(b, s.Subscribe(b.Context(), pubsubsink.TopicID(name), "sub-"+name))
 	}
 	child := proctest.StartChild(b, s.Environ(), "ours", j.String())

@@ -36,7 +36,7 @@ type job struct {
 	Once, Snapshot    bool
 	Telemetry, German bool
 	Lease, Checkpoint time.Duration
-	// Names are further tables, with default settings. Hundreds of whole ones are too long for an argument.
+	// Names are further tables, with default settings. As Tables, hundreds would not fit in the child's argument.
 	Names []string
 }
 
