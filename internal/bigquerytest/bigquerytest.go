@@ -95,6 +95,7 @@ func (s *Server) serve(w http.ResponseWriter, r *http.Request) {
 		f.Type = strings.NewReplacer("INT64", "INTEGER", "FLOAT64", "FLOAT", "BOOLEAN", "BOOLEAN", "BOOL",
 			"BOOLEAN").Replace(f.Type)
 	}
+	table.NumRows = uint64(len(s.live(table.TableReference.TableId)))
 	_ = json.NewEncoder(w).Encode(table)
 }
 
@@ -190,9 +191,20 @@ func holds(f *bigquery.TableFieldSchema, value any) bool {
 }
 
 // Rows returns the message that each of a table's rows comes from, by key.
-func (s *Server) Rows(table string) (messages []*pubsubpb.PubsubMessage) {
+func (s *Server) Rows(table string) []*pubsubpb.PubsubMessage {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	return s.live(table)
+}
+
+// Truncate removes a table's rows, and keeps its definition and its creation time.
+func (s *Server) Truncate(table string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.rows, table)
+}
+
+func (s *Server) live(table string) (messages []*pubsubpb.PubsubMessage) {
 	for _, key := range slices.Sorted(maps.Keys(s.rows[table])) {
 		if row := s.rows[table][key]; !row.deleted {
 			messages = append(messages, row.message)

@@ -32,7 +32,9 @@ type keeper struct{ *Sink }
 func (k keeper) Name() string { return "bigquery://" + k.cfg.Project + "." + k.cfg.Dataset }
 
 func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copysink.Status, error) {
-	status := copysink.Status{Records: map[string]copysink.Record{}, Damage: map[string]string{}}
+	status := copysink.Status{
+		Records: map[string]copysink.Record{}, Damage: map[string]string{}, Outdated: map[string]bool{},
+	}
 	var failed error // the later tables are looked at all the same, since their subscriptions may be gone
 	for _, source := range tables {
 		l, err := k.recent(ctx, source)
@@ -42,7 +44,7 @@ func (k keeper) Inspect(ctx context.Context, feed string, tables []string) (copy
 		if failed = cmp.Or(failed, err); failed != nil || l.note.Format == 0 {
 			continue
 		}
-		status.Records[source] = l.note.Record
+		status.Records[source], status.Outdated[source] = l.note.Record, l.outgrown()
 		if damage := l.damage(); damage != "" {
 			status.Damage[source] = damage
 		}

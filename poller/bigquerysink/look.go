@@ -33,6 +33,8 @@ type note struct {
 	Created int64 `json:"created"`
 	// Stamps are those of the subscriptions that have carried its rows.
 	Stamps stamps `json:"stamps"`
+	// Rows is BigQuery's count of its rows when the note was written. A truncation leaves no other trace.
+	Rows uint64 `json:"rows,omitempty"`
 	copysink.Record
 }
 
@@ -51,8 +53,8 @@ func noteOf(names Names, t *bigquery.Table) (n note, err error) {
 // describe returns a table's description with another record in it.
 func describe(t *bigquery.Table, made stamps, r copysink.Record) string {
 	theirs, _, _ := strings.Cut(t.Description, noteMark)
-	n := note{Format: format, Created: t.CreationTime, Stamps: made, Record: r}
-	text, _ := json.Marshal(n) // it has only texts and times
+	n := note{Format: format, Created: t.CreationTime, Stamps: made, Rows: t.NumRows, Record: r}
+	text, _ := json.Marshal(n) // it has only texts, numbers and times
 	return strings.TrimSpace(strings.TrimSpace(theirs) + "\n\n" + noteMark + string(text))
 }
 
@@ -77,9 +79,14 @@ func (l *look) damage() string {
 		return "its copy was restored or replaced"
 	case l.note.Stamps != l.made:
 		return "a subscription of its copy was made again, without what the old one held"
+	case 2*l.found.NumRows < l.note.Rows:
+		return "its copy has lost most of its rows, and may have been truncated"
 	}
 	return ""
 }
+
+// outgrown reports whether the note's count is due again. BigQuery limits patches, so that is once for each doubling.
+func (l *look) outgrown() bool { return l.found.NumRows > 2*l.note.Rows }
 
 func (s *Sink) recent(ctx context.Context, source string) (*look, error) {
 	if known, ok := s.looks.Load(source); ok && time.Since(known.(*look).seen) < recheck {

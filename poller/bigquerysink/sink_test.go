@@ -251,6 +251,46 @@ func TestLongATableThatMayHaveLostRowsIsResynced(t *testing.T) {
 	r.expect(`{"k":1}`, `{"k":2}`, `{"k":3}`)
 }
 
+func TestLongATruncatedTableIsResynced(t *testing.T) {
+	proctest.Long(t)
+	r := newRig(t, "(k INT64) PRIMARY KEY (k)")
+	var want []string
+	add := func(n int) {
+		for range n {
+			r.put("k", len(want))
+			want = append(want, fmt.Sprintf(`{"k":%d}`, len(want)))
+		}
+	}
+	quiet := func(after string) {
+		must(0, r.once())
+		if again := r.published(); len(again) > 0 {
+			t.Errorf("after %s, %d rows were sent again", after, len(again))
+		}
+	}
+	add(1)
+	r.expect(want...)
+	quiet("the first row")
+	r.server.Truncate("t")
+	r.expect(want...)
+
+	// It has grown since, and a row arrives between the truncation and the next look.
+	add(7)
+	r.expect(want...)
+	quiet("its growth")
+	add(1)
+	must(0, r.once())
+	r.server.Truncate("t")
+	r.events()
+	r.expect(want...)
+	quiet("its resync")
+
+	must(r.env.Spanner.Apply(t.Context(), []*spanner.Mutation{spanner.Delete("t", spanner.KeyRange{
+		Start: spanner.Key{5}, End: spanner.Key{9},
+	})}))
+	r.expect(want[:5]...)
+	quiet("the source deleted less than half")
+}
+
 // remake deletes a subscription with all that it holds, and makes it again as another hand would.
 func (r *rig) remake(name string, labels map[string]string) {
 	ctx, admin := r.t.Context(), r.env.PubSub.SubscriptionAdminClient

@@ -66,6 +66,8 @@ type Status struct {
 	Records map[string]Record
 	// Damage says what has happened to a table behind the feed's back, as in "it was emptied".
 	Damage map[string]string
+	// Outdated asks for a table's record to be stored again, to renew what the keeper keeps beside it to find damage.
+	Outdated map[string]bool
 
 	// Stages is set if the copy needs every [Step], to apply changes or only to note Through: how far it has got.
 	Stages  bool

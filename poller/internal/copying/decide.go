@@ -22,6 +22,8 @@ type facts struct {
 	record       *copysink.Record
 	damage, lost string
 	restored     bool
+	// outdated is set if the copy asks for its record to be stored again.
+	outdated bool
 
 	// columns are those to send as of now, which is after the copy was inspected.
 	// changed is set if the source's schema is newer than the record, and drift says why that needs a resync.
@@ -91,6 +93,8 @@ func decide(f facts) (action, copysink.Record) {
 		return reshape, r
 	case f.began.After(r.Since):
 		r.Since, r.Filled = f.began, false
+		return note, r
+	case f.outdated:
 		return note, r
 	case r.Filled || !f.begun:
 		return follow, r

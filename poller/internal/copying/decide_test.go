@@ -24,6 +24,8 @@ func TestWhatATableNeeds(t *testing.T) {
 		"nothing":                {func(*facts) {}, nil},
 		"no record":              {func(f *facts) { f.record = nil }, mend[1:]},
 		"damage":                 {func(f *facts) { f.damage = "emptied" }, mend},
+		"an outdated record":     {func(f *facts) { f.outdated = true }, mend[:1]},
+		"with damage":            {func(f *facts) { f.outdated, f.damage = true, "emptied" }, mend},
 		"other settings":         {func(f *facts) { f.settings = "other" }, mend},
 		"a rival":                {func(f *facts) { f.settings, f.rivals = "other", true }, mend[:1]},
 		"an open gap":            {func(f *facts) { f.gap = true }, mend[:1]},
@@ -55,7 +57,7 @@ func TestWhatATableNeeds(t *testing.T) {
 			case sweep:
 				record.Filled = true
 			}
-			f.record, f.damage, f.restored, f.changed, f.drift = &record, "", false, false, ""
+			f.record, f.damage, f.restored, f.changed, f.drift, f.outdated = &record, "", false, false, "", false
 		}
 		if !slices.Equal(got, c.want) {
 			t.Errorf("%s: got %v, want %v", name, got, c.want)

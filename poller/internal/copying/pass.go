@@ -220,7 +220,7 @@ func (p *pass) facts(ctx context.Context, t *tableplan.Table) (f facts, err erro
 	f = facts{
 		feed: p.cfg.Owner, settings: shaping + "/" + t.HashKey.ID,
 		rivals: len(p.view.Rivals(map[string]string{t.ID: shaping})) > 0,
-		damage: p.status.Damage[t.Name], now: p.schema.read,
+		damage: p.status.Damage[t.Name], outdated: p.status.Outdated[t.Name], now: p.schema.read,
 		begun: p.view.Feed != nil && slices.Contains(p.view.Feed.Snapshotted, t.ID), began: h.Resync.Began,
 		reading: p.view.Backfilling(t.ID), through: confirmed(p.view), copied: p.view.Copied[t.ID].Filled,
 		resent: h.MayLackResent(p.status.Through) || p.view.Backfilling(t.ID),
