@@ -15,6 +15,7 @@ import (
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"cloud.google.com/go/spanner"
 	"cloud.google.com/go/spanner/admin/database/apiv1/databasepb"
+	"cloud.google.com/go/spanner/apiv1/spannerpb"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -218,6 +219,36 @@ func TestFrozenOwnerIsFenced(t *testing.T) {
 			exactlyOnce(t, out.collect(), 201)
 		})
 	}
+}
+
+// The owner's lease still holds and it has not heard of the rewind, so only the token stops its commit.
+func TestASendThatARewindHasOvertakenIsFenced(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	out := s.outlet("queue")
+	to, last := s.put(0, 1, 1, "a"), s.put(1, 2, 1, "a")
+	j := s.job()
+	j.Queue, j.Lease = true, time.Minute
+	s.spawn("owner", j)
+	p := s.poller(s.config(nil))
+	s.awaitPast(p, last)
+	out.collect()
+
+	looking := func(c speztest.Call) bool {
+		read, ok := c.Request.(*spannerpb.ReadRequest)
+		return ok && c.Caller == "owner" && tagged("spez-state")(c) && read.RequestOptions.TransactionTag == ""
+	}
+	looks := s.counter(looking)
+	release := s.Inject(speztest.Fault{Match: looking, Stall: true})
+	awaitMore(t, looks, 1)
+	_, err := p.Feed().Rewind(t.Context(), to)
+	must(t, err)
+	ended := s.counter(func(c speztest.Call) bool { return c.Caller == "owner" && (sends(c) || c.Method == "Rollback") })
+	last = s.put(2, 3, 1, "a")
+	proctest.Eventually(t, "its send ends", func() bool { return ended.Load() > 0 })
+	release()
+	s.awaitPast(p, last)
+	equal(t, "sent", slices.Sorted(slices.Values(column(out.collect(), "ID"))), []string{"0", "1", "1", "2"})
 }
 
 func TestQueueSinkIsExactlyOnceThroughKillsAndLostReplies(t *testing.T) {
