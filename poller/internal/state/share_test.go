@@ -160,3 +160,12 @@ func TestAUnitWaitsForItsParents(t *testing.T) {
 		t.Error("a child was taken before its parent had finished")
 	}
 }
+
+func TestAUnitIsTakenOnlyAsItWasPlanned(t *testing.T) {
+	seen := Unit{UnitID: PartitionID("p"), Token: 1}
+	moved := seen
+	moved.Token++
+	if same, other := MayTake("a", seen, seen, nil, time.Time{}), MayTake("a", seen, moved, nil, time.Time{}); !same || other {
+		t.Errorf("may take = %v under the token that was seen, and %v under another", same, other)
+	}
+}
