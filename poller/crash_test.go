@@ -251,6 +251,19 @@ func TestASendThatARewindHasOvertakenIsFenced(t *testing.T) {
 	equal(t, "sent", slices.Sorted(slices.Values(column(out.collect(), "ID"))), []string{"0", "1", "1", "2"})
 }
 
+func TestASendIntoAQueueThatFailsIsMadeAgain(t *testing.T) {
+	t.Parallel()
+	s := itemsStack(t, googleSQL)
+	out := s.outlet("queue")
+	s.put(0, 10, 10, "a")
+	calls := s.counter(tagged("spez-send"))
+	s.Inject(speztest.Fault{Match: tagged("spez-send"), Times: 1, Err: status.Error(codes.DeadlineExceeded, "down")})
+	p := s.start(s.config(out.sink))
+	proctest.Eventually(t, "its first send fails", func() bool { return calls.Load() > 0 })
+	s.awaitPast(p.Poller, s.put(10, 11, 1, "a"))
+	exactlyOnce(t, out.collect(), 11)
+}
+
 func TestQueueSinkIsExactlyOnceThroughKillsAndLostReplies(t *testing.T) {
 	t.Parallel()
 	s := itemsStack(t, googleSQL)
